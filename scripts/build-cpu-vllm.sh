@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Builds a vLLM 0.35.0 that serves on an x86-64 CPU, in the environment named by $1. For tests only.
+# The published wheel is a CUDA build; it serves on a CPU once ten of its C++ files are compiled and three
+# Python lines are changed. vLLM does not support this arrangement, so it must be redone for each version.
+set -euo pipefail
+VERSION=0.35.0
+"${PYTHON:-python3}" -m venv --clear "$1"
+cd "$1"
+. bin/activate
+
+pip install --quiet torch==2.13.0
+pip install --quiet --no-deps "vllm==$VERSION" xgrammar==0.2.9
+SITE=$(python -c 'import site; print(site.getsitepackages()[0])')
+TORCH=$SITE/torch
+sed -n 's/^Requires-Dist: //p' "$SITE/vllm-$VERSION.dist-info/METADATA" | grep -viE \
+  'extra ==|^(torch|xgrammar|pynv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)' >needs.txt
+pip install --quiet -r needs.txt torch==2.13.0 'setuptools>=78.1.1,<81' setuptools-scm setuptools-rust wheel
+VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VERSION \
+  pip download --quiet --no-deps --no-binary vllm --no-build-isolation "vllm==$VERSION"
+tar xf "vllm-$VERSION.tar.gz" "vllm-$VERSION/csrc"
+cd "vllm-$VERSION/csrc/cpu"
+
+# Head sizes 32, 64 and 128 only, which keeps the compile near a minute.
+sed -i -E 's/^(HEAD_DIMS_32 =).*/\1 [32, 64, 128]/; s/^(HEAD_DIMS_16 =|ISA_FOR_FP8 =).*/\1 []/' generate_cpu_attn_dispatch.py
+python generate_cpu_attn_dispatch.py
+printf '#include "%s.cpp"\n' cpu_attn utils block_table input_batch sampling_kernels cpu_isa activation layernorm \
+  pos_encoding >all.cpp
+g++ -c all.cpp torch_bindings.cpp -std=c++20 -O1 -w -fPIC -fopenmp -mavx2 -mf16c -mfma -DVLLM_CPU_EXTENSION \
+  -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2 -I.. -I"$TORCH/include" -I"$TORCH/include/torch/csrc/api/include" \
+  -I"$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')"
+link() {
+  g++ -shared -fopenmp ./*.o -o "$SITE/vllm/_C.abi3.so" -L"$TORCH/lib" -Wl,-rpath,"$TORCH/lib" -ltorch -ltorch_cpu -lc10
+}
+link
+# The kernels that were left out abort if called.
+ldd -r "$SITE/vllm/_C.abi3.so" 2>&1 | awk '/undefined symbol: _Z/ {print "void " $3 "(){__builtin_abort();}"}' |
+  sort -u >stubs.c
+gcc -fPIC -c stubs.c
+link
+sed -i 's/CpuArchEnum.X86 and not HAS_TRITON:/CpuArchEnum.X86 and False:/; s/\(return not HAS_TRITON\) and .*X86/\1/' \
+  "$SITE/vllm/platforms/cpu.py"
+sed -i 's/^_supports_onednn = .*/_supports_onednn = False/' "$SITE/vllm/_cpu_ops.py"
