@@ -1,0 +1,105 @@
+"""The `reward-server` command."""
+
+import argparse
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from typing import NoReturn
+
+import uvicorn
+import uvloop
+
+from reward_server.app import create_app
+from reward_server.errors import SetupError
+from reward_server.protocol import TOKEN_VARIABLE
+from reward_server.registry import BUILT_IN, parse_specs
+from reward_server.service import Service
+
+SHUTDOWN_SECONDS = 30
+# Longer than clients keep an idle connection, so that it is they who close it, never we in mid-request.
+KEEP_ALIVE_SECONDS = 120
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        prog="reward-server",
+        description="Serves verifiers over HTTP.",
+        epilog=f"With {TOKEN_VARIABLE} set, every route but /health needs it as a bearer token.",
+    )
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    choices = f"{', '.join(BUILT_IN)}, NAME=file.py:function or NAME=module:function"
+    add("--verifiers", default="math", metavar="A,B", help=f"any of {choices}; default: %(default)s")
+    add("--option", action="append", default=[], metavar="VERIFIER.KEY=VALUE", help="a verifier's setting; repeatable")
+    cores = len(os.sched_getaffinity(0))
+    add("--workers", type=_positive, default=cores, metavar="N", help="processes a verifier; default: one a core")
+    add("--max-queue", type=_positive, default=4096, metavar="N", help="pending items a verifier; default: %(default)s")
+    add("--fd", type=int, metavar="N", help="serve on this inherited, listening socket")
+    add("--exit-with-stdin", action="store_true", help="shut down when standard input is closed")
+    add("--access-log", action="store_true", help="log every request")
+    return parser
+
+
+def main() -> None:
+    parser = _parser()
+    args = parser.parse_args()
+    logging.basicConfig(format="reward-server: %(message)s")
+    if args.exit_with_stdin:
+        threading.Thread(target=_terminate_at_end_of_stdin, daemon=True).start()
+    try:
+        service = Service(parse_specs(args.verifiers, args.option), args.workers, args.max_queue)
+        with contextlib.suppress(KeyboardInterrupt):
+            uvloop.run(_serve(service, _listener(args), args.access_log))
+    except SetupError as error:
+        parser.error(str(error))
+
+
+def _listener(args: argparse.Namespace) -> socket.socket:
+    try:
+        if args.fd is not None:
+            return socket.socket(fileno=args.fd)
+        family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+        return socket.create_server((args.host, args.port), family=family)
+    except (OSError, OverflowError, ValueError) as error:
+        place = f"{args.host}:{args.port}" if args.fd is None else f"--fd {args.fd}"
+        raise SetupError(f"cannot listen on {place}: {error}") from error
+
+
+async def _serve(service: Service, listener: socket.socket, access_log: bool) -> None:
+    config = uvicorn.Config(
+        create_app(service, os.environ.get(TOKEN_VARIABLE, "")),
+        lifespan="off",
+        ws="none",
+        log_level="info" if access_log else "warning",
+        access_log=access_log,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+    )
+    server = uvicorn.Server(config)
+    async with service.running():
+        # uvicorn raises the signal again once it has drained; by default that would skip closing the workers.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        await server.serve([listener])
+
+
+def _terminate_at_end_of_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

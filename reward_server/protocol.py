@@ -1,0 +1,60 @@
+"""What clients and the service exchange. Imports only pydantic."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, field_validator
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_ITEMS = 1024
+MAX_DETAIL_CHARS = 300
+TOKEN_VARIABLE = "REWARD_SERVER_TOKEN"
+
+Status = Literal["ok", "timeout", "invalid_reference", "error"]
+Prompt = str | list[dict[str, Any]]
+
+
+class Item(BaseModel):
+    prompt: Prompt | None = Field(None, description="Text, or a list of chat messages")
+    response: str
+    reference: Any = Field(None, description="What the verifier judges the response against")
+    metadata: dict[str, Any] | None = Field(default_factory=dict, description="The row's other columns")
+
+
+class Result(BaseModel):
+    reward: float | None = Field(allow_inf_nan=False, description="Null when the item could not be judged")
+    status: Status
+    detail: str = ""
+
+    @field_validator("detail", mode="before")
+    @classmethod
+    def _short_and_encodable(cls, detail: object) -> object:
+        """Details quote responses, which can be long and can hold lone surrogates."""
+        return detail[:MAX_DETAIL_CHARS].encode(errors="replace").decode() if isinstance(detail, str) else detail
+
+    @classmethod
+    def ok(cls, reward: float, detail: str = "") -> Self:
+        return cls(reward=float(reward), status="ok", detail=detail)
+
+    @classmethod
+    def timeout(cls, detail: str) -> Self:
+        return cls(reward=0.0, status="timeout", detail=detail)
+
+    @classmethod
+    def invalid_reference(cls, detail: str) -> Self:
+        return cls(reward=None, status="invalid_reference", detail=detail)
+
+    @classmethod
+    def error(cls, detail: str) -> Self:
+        return cls(reward=None, status="error", detail=detail)
+
+
+class ScoreRequest(BaseModel):
+    items: list[Item] = Field(max_length=MAX_ITEMS)
+
+
+class ScoreReply(BaseModel):
+    results: list[Result]
+
+
+class VerifierList(BaseModel):
+    verifiers: list[str]

@@ -1,0 +1,103 @@
+"""From the words of `--verifiers` and `--option` to a verifier."""
+
+import importlib.metadata
+import importlib.util
+import json
+import pkgutil
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from reward_server.errors import SetupError
+from reward_server.verifiers.function import verifier_class
+
+ENTRY_POINT_GROUP = "reward_server.verifiers"
+_IN_WORKERS = {
+    "math": "reward_server.verifiers.math.verifier:MathVerifier",
+    "code": "reward_server.verifiers.code.verifier:CodeVerifier",
+    "instructions": "reward_server.verifiers.instructions.verifier:InstructionsVerifier",
+    "format": "reward_server.verifiers.format:FormatVerifier",
+}
+_IN_SERVER = {
+    "reward_model": "reward_server.verifiers.reward_model:RewardModel",
+    "judge": "reward_server.verifiers.judge:Judge",
+}
+BUILT_IN = _IN_WORKERS | _IN_SERVER
+
+
+@dataclass
+class Spec:
+    name: str
+    source: str  # a key of BUILT_IN, `file.py:function` or `module:function`
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def needs_workers(self) -> bool:
+        return self.source not in _IN_SERVER
+
+
+def parse_specs(verifiers: str, options: list[str]) -> list[Spec]:
+    specs: dict[str, Spec] = {}
+    for word in verifiers.split(","):
+        name, _, source = word.strip().partition("=")
+        if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+            raise SetupError(f"--verifiers: {name!r} is not a name; write NAME, or NAME=file.py:function")
+        if name in specs:
+            raise SetupError(f"--verifiers: {name!r} is named twice")
+        specs[name] = Spec(name, _find(source or name))
+    for option in options:
+        if not (match := re.fullmatch(r"([\w-]+)\.(\w+)=(.*)", option, re.DOTALL)):
+            raise SetupError(f"--option {option!r}: write VERIFIER.KEY=VALUE")
+        name, key, text = match.groups()
+        if name not in specs:
+            raise SetupError(f"--option {name}.{key}: {name!r} is not in --verifiers")
+        try:
+            specs[name].options[key] = json.loads(text)
+        except ValueError:
+            specs[name].options[key] = text
+    return list(specs.values())
+
+
+def _find(source: str) -> str:
+    if source in BUILT_IN or ":" in source:
+        return source
+    installed = {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    if source not in installed:
+        known = ", ".join([*BUILT_IN, *installed])
+        raise SetupError(f"--verifiers: unknown verifier {source!r}; choose from {known}, or NAME=file.py:function")
+    return installed[source]
+
+
+def load(spec: Spec) -> Any:
+    """A Verifier if the spec needs workers, else a Scorer."""
+    try:
+        if spec.source in BUILT_IN:
+            kind = pkgutil.resolve_name(BUILT_IN[spec.source])
+        else:
+            kind = verifier_class(_import_function(spec.source))
+    except Exception as error:
+        raise SetupError(f"cannot load the verifier {spec.source!r}: {type(error).__name__}: {error}") from error
+    try:
+        return kind(**spec.options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join([spec.name, *map(str, fault["loc"][:1])])
+        raise SetupError(f"--option {key}: {fault['msg']} (its options: {', '.join(kind.model_fields)})") from error
+
+
+def _import_function(source: str) -> Any:
+    place, _, name = source.rpartition(":")
+    if not place.endswith(".py"):
+        sys.path.append(str(Path.cwd()))
+        return pkgutil.resolve_name(source)
+    path = Path(place).resolve()
+    sys.path.append(str(path.parent))  # the file may import its neighbours
+    found = importlib.util.spec_from_file_location("_verifier", path)
+    assert found and found.loader
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return getattr(module, name)
