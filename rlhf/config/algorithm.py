@@ -1,0 +1,140 @@
+"""The `algorithm` section. A null takes the named algorithm's own default."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from rlhf.algorithms.registry import ALGORITHMS, AlgorithmSpec, Reduction, Statistic
+from rlhf.config.section import Section
+
+KlEstimator = Literal["k1", "k2", "k3", "k3_ratio"]
+
+
+class AlgorithmConfig(Section):
+    name: str = "grpo"
+    """A name that `rlhf algorithms` lists, or that `plugin` registers."""
+    plugin: str | None = None
+    """A Python file or module that calls `rlhf.register_algorithm`."""
+
+    norm_mean: Statistic | None = None
+    """Whose mean is taken off a reward."""
+    norm_std: Statistic | None = None
+    """Whose standard deviation divides it."""
+    whiten_advantages: bool | None = None
+    """Give the step's token advantages mean 0 and variance 1."""
+    reduction: Reduction | None = None
+    """How token losses are weighted."""
+    token_budget: int | None = Field(None, gt=0)
+    """The constant length of the `token_budget` reduction; `rollout.max_new_tokens` if null."""
+
+    clip_low: float | None = Field(None, ge=0, le=1)
+    """The ratio is clipped below at 1 − this."""
+    clip_high: float | None = Field(None, ge=0)
+    """The ratio is clipped above at 1 + this."""
+    dual_clip: float | None = Field(None, gt=1)
+    """Caps the ratio of tokens whose advantage is negative."""
+    sapo_tau_pos: float = Field(1.0, gt=0)
+    """SAPO's gate temperature for positive advantages."""
+    sapo_tau_neg: float = Field(1.05, gt=0)
+    """SAPO's gate temperature for the others."""
+    m2po_budget: float = Field(0.04, gt=0)
+    """M2PO's bound on the mean squared log-ratio."""
+
+    kl_coef: float = Field(0.0, ge=0)
+    """Weight of the KL to the reference model."""
+    kl_estimator: KlEstimator = "k3"
+    """The per-token estimate of that KL in the loss."""
+    kl_in_reward: bool | None = None
+    """Put the KL penalty into the token rewards, and not into the loss."""
+    log_kl: bool = False
+    """Log `kl` even when `kl_coef` is 0."""
+    reference_model: str | None = None
+    """The reference model; `model.name` if null."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """Weight of the entropy bonus."""
+
+    sampler_correction: Literal["tis", "icepop", "in_ratio", "none"] = "tis"
+    """How the gap between the sampler's and the trainer's probabilities is corrected."""
+    sampler_clip_low: float = Field(0.0, ge=0, le=1)
+    """Lower bound of that correction."""
+    sampler_clip_high: float = Field(2.0, ge=1)
+    """Upper bound of that correction."""
+    seq_logprob_error_threshold: float | None = Field(None, ge=1)
+    """Mask samples whose sequence logprob error is above this."""
+    force_on_policy_ratio: bool | None = None
+    """Make the ratio exactly 1 and skip the `old` pass; if null, on wherever that is exact."""
+
+    overlong_filtering: bool = False
+    """Keep truncated samples out of the loss."""
+    overlong_buffer: int | None = Field(None, ge=0)
+    """The last tokens of the budget, over which the length penalty grows; 0 turns it off."""
+    overlong_penalty: float = Field(1.0, ge=0)
+    """The length penalty at the full budget."""
+    dynamic_sampling: bool | None = None
+    """Replace groups whose rewards are all equal with fresh ones."""
+    dynamic_sampling_max_rounds: int = Field(10, ge=1)
+    """The most rounds of prompts that one step draws."""
+
+    invalid_tool_call_advantage: float | None = None
+    """Replaces the advantage of a turn whose tool call did not parse."""
+    malformed_thinking_advantage: float | None = None
+    """Replaces the advantage of a turn with a repeated or stray thinking tag."""
+    advantage_clip_low: float | None = None
+    """The least advantage, a signed value."""
+    advantage_clip_high: float | None = None
+    """The greatest advantage."""
+
+    gamma: float = Field(1.0, ge=0, le=1)
+    """Discount a token."""
+    gae_lambda: float = Field(1.0, ge=0, le=1)
+    """GAE's λ."""
+    value_clip: float | None = Field(0.2, gt=0)
+    """How far a value may move in a step before its loss is clipped; null never clips."""
+    critic_warmup_steps: int = Field(0, ge=0)
+    """First steps in which only the critic trains."""
+    critic_model: str | None = None
+    """The critic's backbone; `model.name` if null. Its value head starts at zero."""
+    critic_lr: float | None = Field(None, ge=0)
+    """The critic's learning rate; `optimizer.lr` if null."""
+
+    teachers: dict[str, str] = Field(default_factory=dict)
+    """Teacher models by alias."""
+    teacher_key: str = "data_source"
+    """The column that holds a row's teacher alias."""
+    default_teacher: str | None = None
+    """The alias for rows that name no known teacher; if null, the only teacher."""
+
+    @property
+    def spec(self) -> AlgorithmSpec:
+        return ALGORITHMS[self.name]
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl_coef > 0 or self.log_kl
+
+    @property
+    def reward_kl_coef(self) -> float:
+        return self.kl_coef if self.kl_in_reward else 0.0
+
+    @property
+    def loss_kl_coef(self) -> float:
+        return 0.0 if self.kl_in_reward else self.kl_coef
+
+    def with_defaults(self, max_new_tokens: int, updates_per_step: int) -> "AlgorithmConfig":
+        """Fills each null that applies to this algorithm. A value that the user gave is never replaced."""
+        spec = self.spec
+        defaults = {
+            "norm_mean": spec.norm_mean,
+            "norm_std": spec.norm_std,
+            "whiten_advantages": spec.whiten_advantages,
+            "reduction": spec.reduction,
+            "token_budget": max_new_tokens if (self.reduction or spec.reduction) == "token_budget" else None,
+            "clip_low": spec.clip_low if spec.reads_clip_range else None,
+            "clip_high": spec.clip_high if spec.reads_clip_range else None,
+            "kl_in_reward": spec.allows_reward_kl,
+            "force_on_policy_ratio": updates_per_step == 1 and self.sampler_correction != "in_ratio",
+            "overlong_buffer": max_new_tokens // 5 if spec.overlong_shaping else 0,
+            "dynamic_sampling": spec.dynamic_sampling,
+            "default_teacher": next(iter(self.teachers)) if len(self.teachers) == 1 else None,
+        }
+        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})

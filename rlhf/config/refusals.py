@@ -1,0 +1,161 @@
+"""Combinations of keys that cannot mean what the user wants. Each rule yields messages with a way out."""
+
+from collections.abc import Iterator
+
+import yaml
+
+from rlhf.config.algorithm import AlgorithmConfig
+from rlhf.config.recipe import OptimizerConfig, Recipe
+
+
+def refusals(recipe: Recipe) -> list[str]:
+    """`recipe` has its derived defaults filled in."""
+    rules = (locked_keys, half_of_dr_grpo, sizes, on_policy, bounds, teachers, ignored_keys, sources, offload)
+    return [message for rule in rules for message in rule(recipe)]
+
+
+def _is(recipe: Recipe, key: str) -> str:
+    section, name = key.split(".")
+    value = recipe.model_dump(mode="json", include={section: {name}})[section][name]
+    return f"{key}={yaml.safe_dump([value], default_flow_style=True, width=2**20).strip()[1:-1]}"
+
+
+def locked_keys(recipe: Recipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    for key in algorithm.spec.locked:
+        fixed = getattr(algorithm.spec, key)
+        if getattr(algorithm, key) != fixed:
+            yield (
+                f"{_is(recipe, f'algorithm.{key}')}: {_is(recipe, 'algorithm.name')} fixes it at {str(fixed).lower()}. "
+                "Remove the key, or start from an algorithm that leaves it free, such as grpo."
+            )
+
+
+def half_of_dr_grpo(recipe: Recipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    for key, off in (("norm_std", "none"), ("whiten_advantages", False)):
+        if (
+            algorithm.reduction == "token_budget"
+            and getattr(algorithm, key) != off
+            and key not in algorithm.spec.locked
+        ):
+            yield (
+                f"algorithm.reduction=token_budget with {_is(recipe, f'algorithm.{key}')} is half of Dr. GRPO. "
+                f"Set algorithm.{key}={str(off).lower()}, or use algorithm.name=dr_grpo."
+            )
+
+
+def sizes(recipe: Recipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    compared_by = [key for key in ("norm_mean", "norm_std") if getattr(algorithm, key) == "group"]
+    compared_by += ["dynamic_sampling"] if algorithm.dynamic_sampling else []
+    if recipe.rollout.samples_per_prompt < 2 and compared_by:
+        yield (
+            f"rollout.samples_per_prompt=1: {_is(recipe, 'algorithm.name')} compares the samples of a group "
+            f"({_is(recipe, f'algorithm.{compared_by[0]}')}), so it needs at least 2."
+        )
+    if recipe.train.updates_per_step > recipe.rollout.prompts_per_step:
+        yield (
+            f"{_is(recipe, 'train.updates_per_step')} is above {_is(recipe, 'rollout.prompts_per_step')}, "
+            "and each update needs a whole group. Lower the first or raise the second."
+        )
+
+
+def on_policy(recipe: Recipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    for key, off_policy, way_out, moves_ratio in (
+        ("train.updates_per_step", recipe.train.updates_per_step > 1, "1", True),
+        ("algorithm.sampler_correction", algorithm.sampler_correction == "in_ratio", "tis", True),
+        ("rollout.max_staleness", recipe.rollout.max_staleness > 0, "0", False),
+    ):
+        if off_policy and algorithm.spec.on_policy_only:
+            yield (
+                f"{_is(recipe, key)}: {_is(recipe, 'algorithm.name')} has no importance ratio, so it must stay "
+                f"on policy. Set {key}={way_out}, or use an algorithm with a ratio, such as grpo."
+            )
+        elif off_policy and moves_ratio and algorithm.force_on_policy_ratio:
+            yield (
+                f"algorithm.force_on_policy_ratio=true with {_is(recipe, key)} would hide a ratio that is not 1. "
+                f"Set algorithm.force_on_policy_ratio=null, or {key}={way_out}."
+            )
+
+
+def bounds(recipe: Recipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    low, high = algorithm.advantage_clip_low, algorithm.advantage_clip_high
+    if low is not None and high is not None and low > high:
+        yield (
+            f"{_is(recipe, 'algorithm.advantage_clip_low')} is above {_is(recipe, 'algorithm.advantage_clip_high')}. "
+            "Both are signed values: for ±2, write -2 and 2."
+        )
+    if (algorithm.overlong_buffer or 0) > recipe.rollout.max_new_tokens:
+        yield (
+            f"{_is(recipe, 'algorithm.overlong_buffer')} is above {_is(recipe, 'rollout.max_new_tokens')}. "
+            "The buffer is the last part of that budget, so lower it."
+        )
+    if not all(0 <= beta < 1 for beta in recipe.optimizer.betas):
+        yield f"{_is(recipe, 'optimizer.betas')}: each must be at least 0 and below 1."
+
+
+def teachers(recipe: Recipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    if algorithm.spec.needs_teacher and not algorithm.teachers:
+        yield f"{_is(recipe, 'algorithm.name')} needs a teacher. Set algorithm.teachers={{alias: model}}."
+    if algorithm.teachers and algorithm.default_teacher not in (None, *algorithm.teachers):
+        yield (
+            f"{_is(recipe, 'algorithm.default_teacher')} is not among algorithm.teachers. "
+            f"Choose from {', '.join(algorithm.teachers)}."
+        )
+
+
+def ignored_keys(recipe: Recipe) -> Iterator[str]:
+    algorithm, spec = recipe.algorithm, recipe.algorithm.spec
+    name, reference = _is(recipe, "algorithm.name"), "algorithm.kl_coef=0 and algorithm.log_kl=false"
+    own_objective = callable(spec.objective)
+    uses = (
+        ("sapo_tau_pos sapo_tau_neg", spec.objective == "sapo" or own_objective, name),
+        ("m2po_budget", spec.objective == "m2po", name),
+        ("clip_low clip_high", spec.reads_clip_range, name),
+        ("dual_clip", spec.objective == "clip" or own_objective, name),
+        ("gae_lambda value_clip critic_warmup_steps critic_model critic_lr", spec.needs_critic, name),
+        ("gamma", spec.reads_token_rewards or spec.needs_critic, name),
+        ("teachers teacher_key default_teacher", spec.needs_teacher, name),
+        ("kl_in_reward", spec.allows_reward_kl, name),
+        ("overlong_buffer overlong_penalty dynamic_sampling dynamic_sampling_max_rounds", spec.reads_rewards, name),
+        ("token_budget", algorithm.reduction == "token_budget", _is(recipe, "algorithm.reduction")),
+        ("kl_estimator", not algorithm.kl_in_reward, "algorithm.kl_in_reward=true"),
+        ("reference_model", algorithm.needs_reference, reference),
+    )
+    for keys, used, because in uses:
+        for key in () if used else keys.split():
+            value, default = getattr(algorithm, key), AlgorithmConfig.model_fields[key].default
+            switched_off = key in ("kl_in_reward", "overlong_buffer", "dynamic_sampling", "teachers") and not value
+            if value != default and not switched_off:
+                yield f"{_is(recipe, f'algorithm.{key}')} has no effect with {because}. Remove the key."
+    for key in ("betas", "eps") if recipe.optimizer.name == "sgd" else ():
+        if getattr(recipe.optimizer, key) != OptimizerConfig.model_fields[key].default:
+            yield f"{_is(recipe, f'optimizer.{key}')} has no effect with optimizer.name=sgd. Remove the key."
+
+
+def sources(recipe: Recipe) -> Iterator[str]:
+    rollout, environment = recipe.rollout, recipe.rollout.environment
+    if rollout.engine == "replay":
+        if rollout.replay_path is None:
+            yield "rollout.engine=replay needs rollout.replay_path, a saved rollouts.jsonl."
+        return
+    if rollout.replay_path is not None:
+        yield f"{_is(recipe, 'rollout.replay_path')} is read only by rollout.engine=replay. Set that, or remove the key."
+    if rollout.urls and rollout.engine == "local":
+        yield f"{_is(recipe, 'rollout.urls')} is read only by rollout.engine=vllm. Set that, or rollout.urls=[]."
+    if not recipe.data.train and not recipe.data.eval:
+        yield "data.train is missing. Name a file of prompts."
+    if not recipe.rewards and not recipe.algorithm.spec.needs_teacher and not (environment and environment.factory):
+        yield f"rewards=[] leaves {_is(recipe, 'algorithm.name')} nothing to learn from. Add a verifier or a function."
+    if environment and bool(environment.tools) == bool(environment.factory):
+        yield "rollout.environment needs either tools or a factory, and not both."
+
+
+def offload(recipe: Recipe) -> Iterator[str]:
+    least_stage = {"none": 0, "optimizer": 1, "all": 3}[recipe.train.offload]
+    if recipe.train.zero_stage < least_stage:
+        yield f"{_is(recipe, 'train.offload')} with {_is(recipe, 'train.zero_stage')}: it needs stage {least_stage} or up."

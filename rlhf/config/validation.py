@@ -1,0 +1,81 @@
+"""The one validator: merged settings in, a resolved recipe or every mistake out."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from rlhf.algorithms.registry import ALGORITHMS
+from rlhf.config.recipe import Recipe
+from rlhf.config.refusals import refusals
+from rlhf.errors import InputError
+from rlhf.user_code import load_module
+
+
+def validate(settings: dict[str, Any]) -> Recipe:
+    try:
+        recipe = Recipe.model_validate(
+            {key: {} if _is_empty_section(key, value) else value for key, value in settings.items()}
+        )
+    except ValidationError as error:
+        raise InputError("\n".join(dict.fromkeys(map(_explain, error.errors())))) from None
+    algorithm = recipe.algorithm
+    if algorithm.plugin:
+        load_module(algorithm.plugin, "algorithm.plugin")
+    if algorithm.name not in ALGORITHMS:
+        nearest = get_close_matches(algorithm.name.lower(), ALGORITHMS, 1)
+        hint = f"Did you mean {nearest[0]}? " if nearest else ""
+        raise InputError(f"algorithm.name={algorithm.name} is unknown. {hint}Choose from {', '.join(ALGORITHMS)}.")
+    recipe.algorithm = algorithm.with_defaults(recipe.rollout.max_new_tokens, recipe.train.updates_per_step)
+    if messages := refusals(recipe):
+        raise InputError("\n".join(messages))
+    return recipe
+
+
+def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every dotted key with its pydantic field, each section before its own keys."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for inner in dict.fromkeys(_sections_in(field.annotation)):
+            yield from recipe_keys(inner, f"{prefix}{name}.")
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections_in(argument)
+
+
+def _is_empty_section(key: str, value: Any) -> bool:
+    """A heading whose lines are all commented out reads as null."""
+    field = Recipe.model_fields.get(key)
+    return value is None and field is not None and field.annotation in list(_sections_in(field.annotation))
+
+
+def _explain(error: ErrorDetails) -> str:
+    key, value = ".".join(map(str, error["loc"])), error["input"]
+    reason = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if error["type"] == "extra_forbidden":
+        return f"{key} is not a recipe key.{_suggestion(error['loc'])}"
+    if error["type"] == "missing":
+        return f"{'model.name' if key == 'model' else key} is missing."
+    if error["type"] == "model_type":
+        return f"{key}={value!r}: should be a section of keys and values."
+    if error["type"] == "string_type" and isinstance(value, dict | list):
+        return f"{key}={value!r}: should be text. Put text that holds a colon or a bracket in quotes."
+    return f"{key}={'null' if value is None else value}: {reason.rstrip('.')}."
+
+
+def _suggestion(location: tuple[int | str, ...]) -> str:
+    *parents, name = (str(part) for part in location if isinstance(part, str))
+    keys = [key for key, _ in recipe_keys()]
+    siblings = {key.rpartition(".")[2]: key for key in keys if key.split(".")[:-1] == parents}
+    anywhere = {key.rpartition(".")[2]: key for key in reversed(keys)}
+    name = name.lower().rpartition(".")[2]
+    for candidates, cutoff in ((siblings, 0.8), (anywhere, 0.8), (siblings, 0.5), (anywhere, 0.6)):
+        if nearest := get_close_matches(name, candidates, 1, cutoff):
+            return f" Did you mean {candidates[nearest[0]]}?"
+    return f" The keys here are {', '.join(siblings)}." if siblings else ""

@@ -1,0 +1,66 @@
+"""What the trainer and a generating engine ask of each other."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from rlhf.samples import FinishReason, Sample
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """`count` continuations of `tokens`, from the whole distribution: no top-k, top-p or penalty."""
+
+    group: str | int  # later turns of a group share a prefix with its first
+    tokens: list[int]
+    count: int
+    max_tokens: int
+    temperature: float  # 0 is greedy
+    seed: int  # continuation i uses seed + i; below 2**62
+    stop_tokens: frozenset[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    tokens: list[int]  # with the stop token, if one was sampled
+    logprobs: list[float]  # after the temperature
+    finish_reason: FinishReason
+
+
+class Weights(Protocol):
+    """The policy as engines see it. Every rank must make the same calls, and run each iterator to its end."""
+
+    def named_weights(self, merge_adapter: bool = True) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors under transformers' names, gathered a few at a time. A tied output head is not repeated.
+
+        Each stays valid until the next update and must not be written to.
+        """
+
+    def save(self, folder: Path, merge_adapter: bool = True) -> None:
+        """Rank 0 writes the weights and the config for `from_pretrained`."""
+
+    def save_adapter(self, folder: Path) -> None:
+        """Rank 0 writes the LoRA adapter as a PEFT folder."""
+
+    def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """The logprob of each sampled token at `rollout.temperature`. Every rank passes and gets them all."""
+
+    def offload(self) -> None:
+        """Moves the trainer's state to host memory, where none of the methods above can use it."""
+
+    def reload(self) -> None:
+        """Undoes `offload`."""
+
+
+class Engine(Protocol):
+    def load(self, version: int) -> None:
+        """Every rank: take the weights that `version` steps have made, and be ready to generate."""
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, int, Completion]]:
+        """Yields (request index, continuation index, completion) as they finish."""
+
+    def release(self) -> None:
+        """Every rank: the trainer is about to work, so give back any memory that is shared with it."""

@@ -1,0 +1,106 @@
+"""The ranks of a run, and the exchanges of Python objects between them."""
+
+import functools
+import logging
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rlhf.errors import InputError
+
+T = TypeVar("T")
+
+# A dead peer closes its sockets and fails a collective at once; this only has to outlast a long generation phase.
+TIMEOUT = timedelta(hours=12)
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Ranks form `replicas` data-parallel groups, each of `sequence_parallel` neighbours that share a micro-batch."""
+
+    rank: int
+    world_size: int
+    sequence_parallel: int
+    device: torch.device
+    sequence_group: Any  # None without sequence parallelism
+    host_group: Any  # gloo, so that waiting for rank 0 keeps no GPU busy
+
+    @property
+    def is_lead(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def replicas(self) -> int:
+        return self.world_size // self.sequence_parallel
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.sequence_parallel
+
+    @property
+    def shard(self) -> int:
+        return self.rank % self.sequence_parallel
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order. This rank's entry is `value` itself, not a copy."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+            values[self.rank] = value
+        return values
+
+    def from_lead(self, compute: Callable[[], T]) -> T:
+        """Runs `compute` on rank 0 alone; every rank waits for it and gets its result."""
+        box: list[Any] = [compute() if self.is_lead else None]
+        result = box[0]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return result if self.is_lead else box[0]
+
+    def barrier(self) -> None:
+        dist.barrier(self.host_group)
+
+
+@functools.cache
+def connect(sequence_parallel: int) -> Topology:
+    """Joins the launcher's ranks, or makes a world of one."""
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    if world_size % sequence_parallel:
+        raise InputError(
+            f"train.sequence_parallel={sequence_parallel} does not divide the number of ranks, {world_size}. "
+            f"Change it, or launch with `deepspeed --num_gpus {sequence_parallel} --module rlhf.train`."
+        )
+    device = _start_deepspeed()
+    rank = dist.get_rank()
+    sequence_group = None
+    if sequence_parallel > 1:
+        sequence_group, _ = dist.new_subgroups(sequence_parallel, timeout=TIMEOUT)
+    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+    return Topology(rank, world_size, sequence_parallel, device, sequence_group, host_group)
+
+
+@functools.cache
+def _start_deepspeed() -> torch.device:
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+    logging.disable(logging.WARNING)  # DeepSpeed logs as it is imported
+    import deepspeed
+
+    logging.disable(logging.NOTSET)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
+    if "RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    on_gpu = os.environ["DS_ACCELERATOR"] == "cuda"
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    deepspeed.init_distributed("nccl" if on_gpu else "gloo", auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
+    return device
