@@ -1,18 +1,91 @@
 """The `data` section."""
 
-from rlhf.config.section import Section
+from typing import Any
+
+from pydantic import Field, SerializerFunctionWrapHandler, field_serializer, field_validator, model_validator
+
+from rlhf.config.section import FreeForm, Section
+
+
+class SourceConfig(Section):
+    """A source of prompts. A plain string stands for its `path`."""
+
+    path: str = Field(min_length=1)
+    """A JSONL, JSON, Parquet, CSV or TSV file, a folder of them, or a hub data set."""
+    subset: str | None = None
+    """A hub data set's configuration, or a subfolder."""
+    split: str | None = None
+    """Of a folder or a hub data set; if null, `train` for training, and `validation` or `test` for evaluation."""
+    limit: int | None = Field(None, ge=1)
+    """Read only this many rows, from the top."""
+    weight: float | None = Field(None, gt=0)
+    """Its share of a mix. If no source has a weight, each counts by its number of rows; else null is 1."""
+    data_source: str | None = None
+    """Sets every row's `data_source` column, by which rewards are chosen."""
+    prompt_key: str | None = Field(None, min_length=1)
+    """In place of `data.prompt_key` and `data.prompt_template`."""
+    answer_key: str | None = Field(None, min_length=1)
+    """In place of `data.answer_key`."""
+    prompt_template: str | None = None
+    """In place of `data.prompt_template`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str) else value
 
 
 class DataConfig(Section):
-    train: str | None = None
-    """A file, or a hub data set."""
-    eval: str | None = None
-    """Held-out prompts."""
-    prompt_key: str = "prompt"
+    train: list[SourceConfig] = Field(default_factory=list)
+    """One source, or a list that is mixed by weight. A source is a path, or a section with these keys."""
+    eval: dict[str, SourceConfig] = Field(default_factory=dict)
+    """Held-out prompts: one source, or a mapping of names to sources."""
+    prompt_key: str = Field("prompt", min_length=1)
     """The column that holds text, or a list of chat messages."""
-    answer_key: str = "answer"
-    """The column that reaches verifiers as `reference`."""
+    answer_key: str = Field("answer", min_length=1)
+    """The column that reaches verifiers as `reference`. Dots reach into nested columns."""
+    prompt_template: str | None = None
+    """Builds the prompt from a row's columns, in Jinja: `Solve {{ question }}`."""
     system_prompt: str | None = None
     """Put before each prompt that has none."""
+    chat_template_kwargs: FreeForm = Field(default_factory=dict)
+    """Passed to the model's chat template, such as `{enable_thinking: false}`."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Longer prompts are dropped and counted. So are those that leave the model no room for a response."""
     shuffle: bool = True
     """Reshuffle each epoch."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else value if isinstance(value, list) else [value]
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _as_mapping(cls, value: Any) -> Any:
+        if isinstance(value, list):
+            raise ValueError("give each source a name, as in {gsm8k: a.jsonl, math: b.jsonl}")
+        is_named = isinstance(value, dict) and not value.keys() & SourceConfig.model_fields.keys()
+        return {} if value is None else value if is_named else {"eval": value}
+
+    @field_validator("eval")
+    @classmethod
+    def _is_not_mixed(cls, sources: dict[str, SourceConfig]) -> dict[str, SourceConfig]:
+        if any(source.weight is not None for source in sources.values()):
+            raise ValueError("each set is scored whole, so a weight has no effect. Remove it")
+        return sources
+
+    @field_serializer("train", mode="wrap")
+    def _train_as_typed(self, value: list[SourceConfig], dump: SerializerFunctionWrapHandler) -> Any:
+        sources = [_shortest(source) for source in dump(value)]
+        return sources[0] if len(sources) == 1 else sources or None
+
+    @field_serializer("eval", mode="wrap")
+    def _eval_as_typed(self, value: dict[str, SourceConfig], dump: SerializerFunctionWrapHandler) -> Any:
+        sources = {name: _shortest(source) for name, source in dump(value).items()}
+        return sources["eval"] if list(sources) == ["eval"] else sources or None
+
+
+def _shortest(source: dict[str, Any]) -> Any:
+    given = {key: value for key, value in source.items() if value is not None}
+    return given["path"] if list(given) == ["path"] else given

@@ -1,14 +1,59 @@
 """One entry of the `rewards` list."""
 
-from rlhf.config.section import Section
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from rlhf.config.section import FreeForm, Section
 
 
 class RewardConfig(Section):
-    verifier: str | None = None
-    """A verifier of the reward service."""
-    url: str | None = None
-    """Where it is served; if null, a server is started for the run."""
-    function: str | None = None
-    """A Python function, as `file.py:name`."""
+    verifier: str | None = Field(None, min_length=1)
+    """A verifier of the reward service, or your own as `name=file.py:function`."""
+    url: list[str] = Field(default_factory=list)
+    """Where it is served: one URL, or a list of replicas. If null, a server is started for the run."""
+    function: str | None = Field(None, min_length=1)
+    """A Python function with TRL's or verl's signature, as `file.py:name`."""
+    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
+    """Its name in metrics; if null, the verifier's or the function's."""
     weight: float = 1.0
     """Its weight in the sum."""
+    data_sources: list[str] = Field(default_factory=list)
+    """It scores only rows whose `data_source` is one of these, where `*` matches anything; if empty, all rows."""
+    options: FreeForm = Field(default_factory=dict)
+    """Settings of a verifier that the run starts, or keyword arguments of a function."""
+    timeout: float = Field(100.0, gt=0)
+    """The run stops when the verifier has answered nothing for this many seconds."""
+    concurrency: int = Field(16, ge=1)
+    """Requests in flight to each replica."""
+
+    @field_validator("url", "data_sources", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @field_validator("url")
+    @classmethod
+    def _are_http(cls, urls: list[str]) -> list[str]:
+        for parts in map(urlsplit, urls):
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
+                raise ValueError("should look like http://host:8000")
+        return urls
+
+    @field_serializer("url")
+    def _url_as_typed(self, urls: list[str]) -> Any:
+        return urls[0] if len(urls) == 1 else urls or None
+
+    @model_validator(mode="after")
+    def _every_key_has_an_effect(self) -> Self:
+        if (self.verifier is None) == (self.function is None):
+            raise ValueError("needs either a verifier or a function, and not both")
+        for key in ("url", "timeout", "concurrency") if self.function else ():
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+                raise ValueError(f"{key} has no effect on a function. Remove the key")
+        if self.url and self.options:
+            raise ValueError("options do not reach a service at a url. Start it with --option instead")
+        if self.url and "=" in (self.verifier or ""):
+            raise ValueError("a service at a url loads its own verifiers. Give only the verifier's name")
+        return self

@@ -1,0 +1,188 @@
+"""One reader for each kind of file. Each yields its rows with their numbers, and guesses no cell's type."""
+
+import csv
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from rlhf.errors import InputError
+
+Rows = Iterator[tuple[int, Any]]
+
+_DELIMITERS = ",;\t|"
+_TITLE_LINES = 20
+_CHUNK_CHARS = 2**20
+_MAX_ROW_CHARS = 2**28
+_SPACE = re.compile(r"[\s\ufeff]*")
+
+
+class SpelledNumber(float):
+    """A JSON number that a float would write differently, such as 1.50."""
+
+    text: str
+
+
+def _number(text: str) -> float:
+    if repr(number := float(text)) != text:
+        number = SpelledNumber(text)
+        number.text = text
+    return number
+
+
+_JSON = json.JSONDecoder(parse_float=_number, strict=False)
+
+
+def fold(column: str) -> str:
+    """What is left of a column's name without its letter case and spacing."""
+    return re.sub(r"[\s_-]+", "_", column.strip().casefold())
+
+
+def kind(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, columns: Collection[str]) -> Rows:
+    """A table's header is the first line that holds one of `columns`, which are folded."""
+    if kind(path) not in READERS:
+        raise InputError(f"{path}: its name should end in one of {', '.join(READERS)}. Rename or convert it.")
+    try:
+        yield from READERS[kind(path)](path, columns)
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise InputError(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def _open(path: Path) -> IO[str]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "rt", encoding="utf-8-sig")
+
+
+def _json(path: Path, _: Collection[str]) -> Rows:
+    """Reads one array, or values that follow each other, a chunk at a time. A row's number is its first line."""
+    with _open(path) as file:
+        text = _JsonText(file)
+        try:
+            while text.peek():
+                if not text.skip("["):
+                    yield text.line, text.value()
+                    continue
+                while not text.skip("]"):
+                    yield text.line, text.value()
+                    if not text.skip(",") and text.peek() != "]":
+                        raise ValueError("the list of rows goes on without a comma, or is never closed")
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, UnicodeDecodeError):
+                raise
+            raise InputError(f"{path}, line {text.line}: this is not JSON: {error}") from None
+
+
+class _JsonText:
+    def __init__(self, file: IO[str]) -> None:
+        self.line = 1
+        self._file, self._text, self._at = file, "", 0
+
+    def peek(self) -> str:
+        """The next character that is not white space; nothing at the end of the file."""
+        while True:
+            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+
+    def skip(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._at += found
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                may_be_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if may_be_cut_off and self._read_on():
+                    continue
+                near = self._text[max(error.pos - 30, self._at) : error.pos + 30]
+                raise ValueError(f"{error.msg.removesuffix(' at')}, near {near!r}") from None
+            self._move(end)
+            return value
+
+    def _move(self, to: int) -> None:
+        self.line += self._text.count("\n", self._at, to)
+        self._at = to
+
+    def _read_on(self) -> bool:
+        if more := self._file.read(max(_CHUNK_CHARS, len(self._text) - self._at)):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+
+def _delimited(path: Path, columns: Collection[str]) -> Rows:
+    csv.field_size_limit(_MAX_ROW_CHARS)
+    with _open(path) as file:
+        top = list(itertools.islice(file, _TITLE_LINES))
+        skipped, delimiter = _find_header(top, columns, "\t" if kind(path) == ".tsv" else ",")
+        reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
+        line = skipped + 1
+        try:
+            header = [name.strip() for name in next(reader, [])]
+            if repeated := [name for name in header if name and header.count(name) > 1]:
+                raise csv.Error(f"two columns are called {repeated[0]!r}")
+            line = skipped + reader.line_num + 1
+            for cells in reader:
+                if any(map(str.strip, cells)) and cells != header:
+                    yield line, _named(cells, header, delimiter)
+                line = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
+
+
+def _find_header(lines: list[str], columns: Collection[str], usual: str) -> tuple[int, str]:
+    for index, line in enumerate(lines):
+        for delimiter in usual + _DELIMITERS:
+            names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if any(fold(name) in columns for name in names):
+                return index, delimiter
+    # No line has the column. The first one then gives the message a list of what there is.
+    index = next((index for index, line in enumerate(lines) if line.strip()), 0)
+    return index, max(usual + _DELIMITERS, key="".join(lines[index : index + 1]).count)
+
+
+def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, Any]:
+    if any(map(str.strip, cells[len(header) :])):
+        raise csv.Error(
+            f"the row has {len(cells)} cells and the header has {len(header)}. "
+            f"Put a cell that holds {delimiter!r} in double quotes."
+        )
+    return {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
+
+
+def _parquet(path: Path, _: Collection[str]) -> Rows:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from arrow_rows(file.iter_batches(1024))
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def arrow_rows(batches: Iterable[Any]) -> Rows:
+    rows = itertools.chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
+    return enumerate(rows, 1)
+
+
+READERS: dict[str, Callable[[Path, Collection[str]], Rows]] = {
+    ".jsonl": _json,
+    ".ndjson": _json,
+    ".json": _json,
+    ".parquet": _parquet,
+    ".csv": _delimited,
+    ".tsv": _delimited,
+}

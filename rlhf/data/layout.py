@@ -1,0 +1,175 @@
+"""Which column of a row is its prompt, which its reference, and whether they can be used."""
+
+import functools
+import json
+import re
+from typing import Any
+
+import jinja2
+import jinja2.meta
+import jinja2.sandbox
+
+from rlhf.config.data import DataConfig, SourceConfig
+from rlhf.data.formats import SpelledNumber, fold
+from rlhf.errors import InputError
+from rlhf.samples import Message
+
+Row = dict[str, Any]
+
+# Columns that the trainer and the built-in verifiers look up by name.
+_KNOWN_COLUMNS = {
+    *("data_source", "extra_info", "reward_model"),
+    *("test", "entry_point", "test_list", "test_imports", "test_setup_code", "inputs", "outputs"),
+    *("instruction_id_list", "kwargs"),
+}
+_VERL_REFERENCE = ["reward_model", "ground_truth"]
+_CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+
+
+class BadRow(ValueError):
+    """Says what is wrong. Whoever catches it knows the file and row."""
+
+
+class Layout:
+    def __init__(self, source: SourceConfig, config: DataConfig, require_reference: bool) -> None:
+        self.template_text = source.prompt_template or (None if source.prompt_key else config.prompt_template)
+        self._prompt_key = source.prompt_key or config.prompt_key
+        self._answer_key = source.answer_key or config.answer_key
+        self._data_source = source.data_source
+        self._require_reference = require_reference
+        self._template, inputs = _compile(self.template_text) if self.template_text else (None, [self._prompt_key])
+        self._inputs = inputs
+        self.prompt_columns = {fold(name) for name in inputs}
+        self._names = {name: name for name in _KNOWN_COLUMNS}
+        self._names |= {fold(name): name for name in (*inputs, self._answer_key, self._answer_key.split(".")[0])}
+        self._renamed = functools.lru_cache(256)(self._rename)
+
+    def checked(self, row: Any) -> Row | None:
+        """The row with its columns named as the recipe names them; None if it is blank."""
+        if not isinstance(row, dict):
+            raise BadRow(f"a row should be an object of columns, not {row!r:.60}")
+        if names := self._renamed(tuple(row)):
+            row = dict(zip(names, row.values(), strict=True))
+        for key in (*self._inputs, self._answer_key):
+            if isinstance(value := row.get(key), SpelledNumber):
+                row[key] = value.text
+        is_complete = not any(_is_empty(row.get(key)) for key in self._inputs)
+        if not is_complete and all(map(_is_empty, row.values())):
+            return None
+        if not (is_complete and self._template):  # a template is slow, and can wait if it has all that it reads
+            self._content(row)
+        if row.get("images") or row.get("videos"):
+            raise BadRow("the row holds images or videos, and only text is supported")
+        if self._require_reference and _is_empty(self._reference(row)):
+            raise BadRow(_absent(row, self._answer_key, "answer_key"))
+        if self._data_source:
+            row["data_source"] = self._data_source
+        return row
+
+    def is_chat(self, row: Row) -> bool:
+        return not self._template and _is_chat(row[self._prompt_key])
+
+    def split(self, row: Row) -> tuple[str | list[Message], Any, Row]:
+        """A checked row's prompt, reference and other columns. The row is used up."""
+        content, reference = self._content(row), self._reference(row)
+        holder, key = self._place_of_reference(row)
+        holder.pop(key, None)
+        if not self._template:
+            row.pop(self._prompt_key, None)
+        return content, reference, row
+
+    def _rename(self, columns: tuple[str, ...]) -> list[str] | None:
+        names = [self._names.get(fold(column), column) for column in columns]
+        names = [column if name in columns else name for column, name in zip(columns, names, strict=True)]
+        if clashing := [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]:
+            raise BadRow(f"the columns {clashing} differ only in letter case or spacing. Rename one.")
+        return names if tuple(names) != columns else None
+
+    def _content(self, row: Row) -> str | list[Message]:
+        if self._template:
+            try:
+                return self._template.render({key: row[key] for key in self._inputs if row.get(key) is not None})
+            except Exception as error:  # a template can fail in every way that Python can
+                raise BadRow(f"prompt_template failed: {error}. The columns are {list(row)}.") from None
+        value = row.get(self._prompt_key)
+        if _is_empty(value):
+            raise BadRow(_absent(row, self._prompt_key, "prompt_key"))
+        if _is_chat(value):
+            return _chat(value)
+        if isinstance(value, dict | bool | bytes):
+            raise BadRow(f"{self._prompt_key!r} should be text or a list of chat messages, not {value!r:.60}")
+        return str(value)
+
+    def _place_of_reference(self, row: Row) -> tuple[Row, str]:
+        if row.get(self._answer_key) is None:
+            *parents, key = _VERL_REFERENCE if self._answer_key == "answer" else self._answer_key.split(".")
+            holder: Any = row
+            for parent in parents:
+                holder = holder.get(parent) if isinstance(holder, dict) else None
+            if isinstance(holder, dict):
+                return holder, key
+        return row, self._answer_key
+
+    def _reference(self, row: Row) -> Any:
+        holder, key = self._place_of_reference(row)
+        return holder.get(key)
+
+
+def _compile(text: str) -> tuple[jinja2.Template, list[str]]:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        undefined=jinja2.StrictUndefined, finalize=_printable, comment_start_string="{##", comment_end_string="##}"
+    )
+    try:
+        columns = jinja2.meta.find_undeclared_variables(environment.parse(text))
+        template = environment.from_string(text)
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"prompt_template is not Jinja: {error}") from None
+    if not columns:
+        raise InputError("prompt_template reads no column. Write each in double braces: {{ question }}")
+    return template, sorted(columns)
+
+
+def _printable(value: Any) -> Any:
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+        raise TypeError("it builds text, and this column holds a chat")
+    return value
+
+
+def _is_empty(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value != value or value == []  # NaN is how pandas writes a gap
+
+
+def _absent(row: Row, key: str, setting: str) -> str:
+    if key in row:
+        return f"{key!r} is empty"
+    return f"there is no column {key!r}. The columns are {list(row)}; choose one with data.{setting}."
+
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and _CHAT_AS_TEXT.match(value) is not None)
+
+
+def _chat(value: str | list[Any]) -> list[Message]:
+    try:
+        messages = [_message(message) for message in (json.loads(value) if isinstance(value, str) else value)]
+    except json.JSONDecodeError as error:
+        raise BadRow(f"the prompt looks like a list of chat messages, but is not JSON: {error.msg}") from None
+    if messages[-1]["role"] == "assistant":
+        raise BadRow("the chat ends with the assistant's message. Remove it: that is what the model is to write.")
+    return messages
+
+
+def _message(message: Any) -> Message:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise BadRow(f"a chat message needs a 'role' and a 'content', and this is {message!r:.80}")
+    # Parquet gives each message the keys of all the others, and templates test for a key's presence.
+    message = {key: value for key, value in message.items() if value is not None}
+    content = message.get("content", "" if "tool_calls" in message else None)
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise BadRow(f"the 'content' of a chat message should be text, not {content!r:.80}")
+    message["content"] = content
+    return message

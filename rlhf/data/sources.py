@@ -1,0 +1,75 @@
+"""Finds what a source names: a file, the files of one split of a folder, or a data set."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from rlhf.config.data import SourceConfig
+from rlhf.data.formats import READERS, Rows, arrow_rows, kind, read_file
+from rlhf.errors import InputError
+
+TRAIN_SPLITS = ("train",)
+EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
+
+
+def read_source(source: SourceConfig, splits: Sequence[str], columns: Collection[str]) -> Iterator[tuple[str, Rows]]:
+    """Each part's rows, with the words that go before a row's number. `splits` are tried if the source names none."""
+    path = Path(source.path).expanduser()
+    is_saved_data_set = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
+    if is_saved_data_set or (not path.exists() and _looks_like_a_hub_name(path)):
+        yield f"{source.path}, row", _data_set(source, splits, is_saved_data_set)
+        return
+    if not path.exists():
+        raise InputError(f"there is no file or folder {path.absolute()}")
+    if not path.is_dir() and (source.split or source.subset):
+        raise InputError(f"{path} is one file, so it has no split or subset. Remove the key.")
+    for file in _files(path / (source.subset or ""), source, splits) if path.is_dir() else [path]:
+        yield f"{file}, {'row' if kind(file) == '.parquet' else 'line'}", read_file(file, columns)
+
+
+def _looks_like_a_hub_name(path: Path) -> bool:
+    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path.as_posix())
+    return bool(has_the_form) and kind(path) not in READERS and not path.parent.exists()
+
+
+def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> list[Path]:
+    names = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if kind(path) in READERS and path.is_file()]
+    names = [name for name in names if name.name not in _NOT_DATA and not re.search(r"(^|/)(\.|__)", name.as_posix())]
+    if not names:
+        raise InputError(f"{folder} holds no file whose name ends in one of {', '.join(READERS)}")
+    found = {
+        split: files
+        for split in (*TRAIN_SPLITS, *EVAL_SPLITS, *filter(None, [source.split]))
+        if (files := [name for name in names if re.search(rf"(?i)(?<![a-z]){re.escape(split)}(?![a-z])", str(name))])
+    }
+    if source.split or len(found) > 1:
+        names = found[_choose_split(source, splits, list(found))]
+    return [folder / name for name in names]
+
+
+def _choose_split(source: SourceConfig, splits: Sequence[str], found: list[str]) -> str:
+    wanted = [source.split] if source.split else [*splits, *found] if len(found) == 1 else splits
+    if chosen := next((split for split in wanted if split in found), None):
+        return chosen
+    raise InputError(
+        f"{source.path} has no split {wanted[0]!r}. It has {', '.join(found) or 'none'}; "
+        f"choose with {{path: {source.path}, split: NAME}}."
+    )
+
+
+def _data_set(source: SourceConfig, splits: Sequence[str], is_saved: bool) -> Rows:
+    import datasets
+
+    if is_saved and source.subset:
+        raise InputError(f"{source.path} is one saved data set, so it has no subset. Remove the key.")
+    try:
+        if is_saved:
+            loaded = datasets.load_from_disk(str(Path(source.path).expanduser()))
+        else:
+            loaded = datasets.load_dataset(source.path, source.subset)
+    except Exception as error:  # the hub, the cache and each builder have exceptions of their own
+        what = "cannot be loaded" if is_saved else "is not a file or folder, and cannot be loaded as a hub data set"
+        raise InputError(f"{source.path} {what}: {error}") from None
+    by_split = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
+    return arrow_rows(by_split[_choose_split(source, splits, list(by_split))].with_format("arrow").iter(1024))

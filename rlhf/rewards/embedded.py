@@ -1,0 +1,98 @@
+"""The reward server that a run starts for verifiers that have no URL."""
+
+import contextlib
+import json
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import httpx
+
+from reward_server.protocol import TOKEN_VARIABLE
+from rlhf.config.rewards import RewardConfig
+from rlhf.errors import InputError
+
+_MAX_WORKERS = 16
+_RESTARTS = 3
+_EXIT_SECONDS = 3
+
+
+class EmbeddedServer:
+    """Serves each entry under its key. It ends when its standard input closes, so it cannot outlive this process."""
+
+    def __init__(self, entries: dict[str, RewardConfig]) -> None:
+        self.token = secrets.token_urlsafe()  # other users of this machine can reach the port too
+        # This process keeps the socket, so that the URL holds across a restart.
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        self._command = [sys.executable, "-P", "-m", "reward_server", "--exit-with-stdin", f"--workers={workers}"]
+        self._command += [f"--fd={self._listener.fileno()}", *_flags(entries)]
+        self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._lock = threading.Lock()
+        self._closed = False
+        self._process = self._spawn()
+
+    def wait_until_ready(self) -> None:
+        """Has no deadline, as a reward model may have to be downloaded first."""
+        with httpx.Client(trust_env=False, verify=False, timeout=0.5) as client:
+            while self._process.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    client.get(f"{self.url}/health")
+                    threading.Thread(target=self._restart_when_it_dies, daemon=True).start()
+                    return
+                time.sleep(0.05)
+        self._log.seek(0)
+        raise InputError(f"rewards: the run's reward server did not start.\n{self._log.read()[-2000:].strip()}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._end()
+        self._listener.close()
+        self._log.close()
+
+    def _spawn(self) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env=os.environ | {TOKEN_VARIABLE: self.token},
+            pass_fds=[self._listener.fileno()],
+            start_new_session=True,  # Ctrl-C is for the trainer, which may still want this step's scores
+        )
+
+    def _end(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def _restart_when_it_dies(self) -> None:
+        for _ in range(_RESTARTS):
+            self._process.wait()
+            with self._lock:
+                if self._closed:
+                    return
+                self._end()
+                self._process = self._spawn()
+
+
+def _flags(entries: dict[str, RewardConfig]) -> list[str]:
+    served = [f"{name}={(entry.verifier or '').split('=', 1)[-1]}" for name, entry in entries.items()]
+    options = [
+        f"--option={name}.{key}={json.dumps(value)}"
+        for name, entry in entries.items()
+        for key, value in entry.options.items()
+    ]
+    return [f"--verifiers={','.join(served)}", *options]

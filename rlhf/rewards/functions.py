@@ -1,0 +1,146 @@
+"""Calls reward functions that were written for TRL or verl, as those trainers call them."""
+
+import asyncio
+import copy
+import inspect
+import math
+import statistics
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from reward_server.protocol import Result
+from rlhf.config.recipe import Recipe
+from rlhf.data.formats import fold
+from rlhf.errors import InputError, RunError
+from rlhf.rewards.background import Background, wait_for
+from rlhf.samples import Sample
+
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_NOT_COLUMNS = ("prompt", "completion", "completion_ids")
+
+Logged = dict[str, list[float]]
+
+
+class RewardFunction:
+    def __init__(
+        self, name: str, function: Callable[..., Any], options: dict[str, Any], recipe: Recipe, loop: Background
+    ) -> None:
+        self._name, self._function, self._options, self._recipe, self._loop = name, function, options, recipe, loop
+        self._lock = threading.Lock()  # users' functions do not expect to be called from two threads at once
+        try:
+            self._parameters = inspect.signature(function).parameters
+        except (TypeError, ValueError):
+            raise InputError(f"the reward {name} is not a Python function") from None
+        self._takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        if unknown := [key for key in options if key not in self._parameters and not self._takes_anything]:
+            raise InputError(f"the reward {name} has no parameter {unknown[0]!r}, which its options give")
+        if not self._takes_anything and not self._parameters.keys() & {
+            *("completions", "completion_ids", "solution_str", "solution_strs")
+        }:
+            raise InputError(
+                f"the reward {name} should look like TRL's f(completions, **kwargs) "
+                "or verl's compute_score(data_source, solution_str, ground_truth, extra_info)"
+            )
+
+    def score(self, samples: list[Sample], step: int) -> tuple[list[Result | None], dict[str, float]]:
+        """A result for each sample, None where the function does not apply, and the means of what it logged."""
+        logged: Logged = defaultdict(list)
+        if "solution_str" in self._parameters:
+            values = self._call([_verl_arguments(sample) for sample in samples])
+        elif "solution_strs" in self._parameters:
+            rows = [_verl_arguments(sample) for sample in samples]
+            [values] = self._call([{f"{key}s": [row[key] for row in rows] for key in _VERL}])
+        else:
+            [values] = self._call([self._trl_arguments(samples, step, logged)])
+        values = values.tolist() if hasattr(values, "tolist") else values
+        if not isinstance(values, list | tuple) or len(values) != len(samples):
+            raise RunError(f"the reward {self._name} should return a list of {len(samples)}, not {values!r:.100}")
+        results = [self._result(value, logged) for value in values]
+        return results, {key: statistics.fmean(numbers) for key, numbers in logged.items()}
+
+    def _call(self, calls: list[dict[str, Any]]) -> list[Any]:
+        calls = [self._accepted(arguments | self._options) for arguments in calls]
+        try:
+            # In the caller's thread, because a function that sets an alarm works only in the main one.
+            with self._lock:
+                values = [self._function(**arguments) for arguments in calls]
+            return wait_for(self._loop.submit(_gather(values))) if inspect.isawaitable(values[0]) else values
+        except RunError:
+            raise
+        except Exception as error:
+            trace = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
+            raise RunError(f"the reward {self._name} failed:\n{trace}") from error
+
+    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name, parameter in self._parameters.items():
+            if name not in arguments and fold(name) in arguments:
+                arguments[name] = arguments[fold(name)]
+            is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+            if is_named and parameter.default is parameter.empty and name not in arguments:
+                raise InputError(f"the reward {self._name} takes {name!r}, but there is only {list(arguments)}")
+        return {key: value for key, value in arguments.items() if self._takes_anything or key in self._parameters}
+
+    def _trl_arguments(self, samples: list[Sample], step: int, logged: Logged) -> dict[str, Any]:
+        from transformers import TrainerState
+
+        def log_extra(column: str, values: list[Any]) -> None:
+            for sample, value in zip(samples, values, strict=False):
+                sample.details[f"{self._name}/{column}"] = str(value)
+
+        data = self._recipe.data
+        answer_keys = [data.answer_key, *filter(None, (s.answer_key for s in (*data.train, *data.eval.values())))]
+        rows = [dict.fromkeys(answer_keys, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
+        rows = [{fold(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
+        columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key not in _NOT_COLUMNS]
+        return {key: [row.get(key) for row in rows] for key in columns} | {
+            "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
+            "completions": [_completion(sample) for sample in samples],
+            "completion_ids": [list(sample.response_tokens) for sample in samples],
+            # TRL counts the steps that are done, so the first batch is scored at 0.
+            "trainer_state": TrainerState(global_step=max(step - 1, 0), max_steps=self._recipe.train.steps),
+            "log_metric": lambda name, value: _log(logged, name, value),
+            "log_extra": log_extra,
+        }
+
+    def _result(self, value: Any, logged: Logged) -> Result | None:
+        if isinstance(value, dict) and "score" in value:
+            for key in value.keys() - {"score"}:
+                _log(logged, key, value[key])
+            value = value["score"]
+        if value is None:
+            return None
+        if isinstance(value, str) or not hasattr(value, "__float__"):
+            raise RunError(f"the reward {self._name} should give a number, None or a 'score', not {value!r:.100}")
+        return Result.ok(value) if math.isfinite(value) else Result.error(f"the function returned {value}")
+
+
+async def _gather(values: list[Awaitable[Any]]) -> list[Any]:
+    return await asyncio.gather(*values)
+
+
+def _log(logged: Logged, name: str, value: Any) -> None:
+    if hasattr(value, "__float__") and not isinstance(value, str) and math.isfinite(value):
+        logged[name].append(float(value))
+
+
+def _completion(sample: Sample) -> Any:
+    if sample.messages:
+        return copy.deepcopy(sample.messages)
+    is_text = isinstance(sample.prompt.content, str)
+    return sample.response if is_text else [{"role": "assistant", "content": sample.response}]
+
+
+def _verl_arguments(sample: Sample) -> dict[str, Any]:
+    metadata = copy.deepcopy(sample.prompt.metadata)
+    extra_info = metadata.get("extra_info")
+    return {
+        "data_source": metadata.get("data_source"),
+        "solution_str": sample.response,
+        "ground_truth": copy.deepcopy(sample.prompt.reference),
+        # verl counts the prompt and every message after it.
+        "extra_info": (extra_info if isinstance(extra_info, dict) else {})
+        | {"num_turns": 1 + max(len(sample.messages), 1), "rollout_reward_scores": {}},
+    }

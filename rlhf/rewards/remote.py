@@ -1,0 +1,243 @@
+"""One verifier over HTTP: batches, replicas, retries, and the decision that an outage has lasted."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import random
+import socket
+import time
+from collections import deque
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import httpx
+from pydantic import ValidationError
+
+from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
+from rlhf.config.rewards import RewardConfig
+from rlhf.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
+
+BATCH_ITEMS = 16  # small, so that even a batch of endless loops is answered within the timeout
+_GATHER_SECONDS = 0.005
+_CHECK_SECONDS = 10
+_MAX_PAUSE_SECONDS = 5
+_ERRORS_OF_AN_OUTAGE = 16
+# Finds a host that has vanished without closing its connections, in 25 s.
+_KEEP_ALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3),
+]
+
+
+class _Unavailable(Exception):
+    """A failure that may pass."""
+
+    def __init__(self, reason: str, retry_after: float = 0.0) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
+
+@dataclass(eq=False)
+class _Replica:
+    client: httpx.AsyncClient
+    url: str  # without a password
+    in_flight: int = 0
+    failures: int = 0  # since its last answer
+    answered_at: float = 0.0
+    rests_until: float = 0.0
+
+
+class RemoteVerifier:
+    """Lives in one event loop."""
+
+    def __init__(self, verifier: str, urls: list[str], token: str | None, config: RewardConfig) -> None:
+        self._verifier, self._config = verifier, config
+        self._replicas = [_connect(url, token) for url in urls]
+        self._waiting: deque[tuple[bytes, asyncio.Future[Result]]] = deque()
+        self._senders: set[asyncio.Task[None]] = set()
+        self._failure: Exception | None = None
+        self._errors, self._errors_since = 0, 0.0
+
+    async def check(self, key: str) -> None:
+        for replica in self._replicas:
+            try:
+                reply = await replica.client.get("/v1/verifiers", timeout=min(_CHECK_SECONDS, self._config.timeout))
+            except httpx.HTTPError as error:
+                raise InputError(
+                    f"{key}.url: nothing answers at {replica.url} ({_describe(error)}). "
+                    "Start reward-server there, or remove the url and the run starts its own."
+                ) from None
+            try:
+                served = VerifierList.model_validate_json(reply.content).verifiers
+            except ValidationError:
+                hint = f"Set {TOKEN_VARIABLE} to its token." if reply.status_code == 401 else "Is it a reward-server?"
+                raise InputError(f"{key}.url: {replica.url} answers {_refusal(reply)}. {hint}") from None
+            if self._verifier not in served:
+                raise InputError(f"{key}.verifier: {replica.url} does not serve {self._verifier!r}, only {served}.")
+
+    async def score(self, item: bytes) -> Result:
+        """`item` is JSON."""
+        if self._failure:
+            raise self._failure
+        result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+        self._waiting.append((item, result))
+        starts_a_batch = len(self._waiting) % BATCH_ITEMS == 1
+        if starts_a_batch and len(self._senders) < self._config.concurrency * len(self._replicas):
+            self._senders.add(asyncio.create_task(self._send_what_waits()))
+        return await result
+
+    async def close(self) -> None:
+        for sender in self._senders:
+            sender.cancel()
+        await asyncio.gather(*self._senders, return_exceptions=True)
+        for replica in self._replicas:
+            await replica.client.aclose()
+
+    async def _send_what_waits(self) -> None:
+        await asyncio.sleep(_GATHER_SECONDS)
+        while self._waiting:
+            items, futures = zip(
+                *(self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH_ITEMS))), strict=True
+            )
+            results: list[Result] = []
+            try:
+                results = await self._score_batch(list(items))
+                self._watch_errors(results)
+            except Exception as error:  # reaches every caller, now and later
+                self._failure = self._failure or error
+            for index, future in enumerate(futures):
+                if future.done():
+                    continue
+                if self._failure:
+                    future.set_exception(self._failure)
+                else:
+                    future.set_result(results[index])
+        self._senders.discard(asyncio.current_task())  # type: ignore[arg-type]
+
+    async def _score_batch(self, items: list[bytes]) -> list[Result]:
+        body = b'{"items":[%b]}' % b",".join(items)
+        if len(body) <= MAX_BODY_BYTES and (reply := await self._post_until_answered(body)).status_code != 413:
+            return _results(reply, len(items))
+        if len(items) == 1:
+            return [Result.error(f"the item has {len(body)} bytes, which is more than the service takes")]
+        middle = len(items) // 2
+        return await self._score_batch(items[:middle]) + await self._score_batch(items[middle:])
+
+    async def _post_until_answered(self, body: bytes) -> httpx.Response:
+        began = time.monotonic()
+        for attempt in itertools.count():
+            if self._failure:
+                raise self._failure
+            now = time.monotonic()
+            replica = min(self._replicas, key=lambda r: (max(r.rests_until, now), r.in_flight, r.answered_at))
+            try:
+                return await self._post(replica, body, began)
+            except _Unavailable as error:
+                pause = min(0.1 * 2 ** min(attempt, 8), _MAX_PAUSE_SECONDS) * random.SystemRandom().uniform(0.5, 1)
+                await self._recover(replica, error, max(pause, error.retry_after), began)
+        raise AssertionError
+
+    async def _recover(self, replica: _Replica, error: _Unavailable, pause: float, began: float) -> None:
+        now = time.monotonic()
+        if now >= self._deadline(began):
+            raise RunError(
+                f"the verifier {self._verifier!r} at {self._urls} has answered nothing for "
+                f"{self._config.timeout:g} s ({error}). If it is only slow, raise the reward's timeout."
+            )
+        if not replica.failures and not error.retry_after:
+            log.warning("the verifier %r at %s failed (%s); trying again", self._verifier, replica.url, error)
+        replica.failures += 1
+        replica.rests_until = now + min(replica.failures, 30)
+        await asyncio.sleep(min(pause, self._deadline(began) - now))
+
+    def _deadline(self, began: float) -> float:
+        """A request may wait in the service's queue for as long as others are being answered."""
+        return max(began, *(replica.answered_at for replica in self._replicas)) + self._config.timeout
+
+    async def _post(self, replica: _Replica, body: bytes, began: float) -> httpx.Response:
+        sent = time.monotonic()
+        # With replicas, a silent one is given up while there is still time to ask another.
+        patience = self._config.timeout / min(len(self._replicas), 2)
+        request = asyncio.create_task(replica.client.post(f"/v1/verifiers/{quote(self._verifier)}/score", content=body))
+        replica.in_flight += 1
+        try:
+            while not request.done():
+                limit = max(min(max(sent, replica.answered_at) + patience, self._deadline(began)), sent + 1)
+                if time.monotonic() >= limit:
+                    replica.failures += 30
+                    raise _Unavailable("timed out")
+                await asyncio.wait([request], timeout=limit - time.monotonic())
+            reply = request.result()
+        except httpx.HTTPError as error:
+            raise _Unavailable(_describe(error)) from None
+        finally:
+            replica.in_flight -= 1
+            request.cancel()
+        if reply.status_code in (408, 429) or reply.is_server_error:
+            retry_after = reply.headers.get("Retry-After", "")
+            raise _Unavailable(_refusal(reply), float(retry_after) if retry_after.isdecimal() else 0.0)
+        if not reply.is_success and reply.status_code != 413:
+            raise RunError(f"the verifier {self._verifier!r} at {replica.url} answers {_refusal(reply)}")
+        replica.failures, replica.rests_until, replica.answered_at = 0, 0.0, time.monotonic()
+        return reply
+
+    def _watch_errors(self, results: list[Result]) -> None:
+        """A service that answers, but only with errors, is out too: a judge's own server may be down."""
+        if any(result.status != "error" for result in results):
+            self._errors = 0
+            return
+        if not self._errors:
+            self._errors_since = time.monotonic()
+        self._errors += len(results)
+        if self._errors >= _ERRORS_OF_AN_OUTAGE and time.monotonic() - self._errors_since >= self._config.timeout:
+            raise RunError(
+                f"the verifier {self._verifier!r} at {self._urls} has failed on every item for "
+                f"{self._config.timeout:g} s: {results[-1].detail!r}"
+            )
+
+    @property
+    def _urls(self) -> str:
+        return ", ".join(replica.url for replica in self._replicas)
+
+
+def _connect(text: str, token: str | None) -> _Replica:
+    url = httpx.URL(text)
+    bare = url.copy_with(userinfo=b"")
+    client = httpx.AsyncClient(
+        base_url=bare,
+        auth=(url.username, url.password) if url.userinfo else None,
+        headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {}),
+        timeout=httpx.Timeout(None, connect=_CHECK_SECONDS),
+        transport=httpx.AsyncHTTPTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None)),
+    )
+    return _Replica(client, str(bare))
+
+
+def _results(reply: httpx.Response, count: int) -> list[Result]:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if isinstance(results := reply.json()["results"], list) and len(results) == count:
+            return [_result(result) for result in results]
+    return [Result.error(f"the reply does not hold {count} results: {reply.text[:200]}")] * count
+
+
+def _result(raw: object) -> Result:
+    with contextlib.suppress(ValidationError):
+        result = Result.model_validate(raw)
+        if result.status in ("error", "invalid_reference"):
+            return result.model_copy(update={"reward": None})
+        if result.reward is not None:
+            return result
+    return Result.error(f"the reply holds no finite reward: {raw}")
+
+
+def _describe(error: httpx.HTTPError) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _refusal(reply: httpx.Response) -> str:
+    return f"{reply.status_code} {reply.text[:300]!r}"
