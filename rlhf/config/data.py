@@ -16,15 +16,15 @@ class SourceConfig(Section):
     """A hub data set's configuration, or a subfolder."""
     split: str | None = None
     """Of a folder or a hub data set; if null, `train` for training, and `validation` or `test` for evaluation."""
-    limit: int | None = Field(None, ge=1)
+    limit: int | None = Field(default=None, ge=1)
     """Read only this many rows, from the top."""
-    weight: float | None = Field(None, gt=0)
+    weight: float | None = Field(default=None, gt=0)
     """Its share of a mix. If no source has a weight, each counts by its number of rows; else null is 1."""
     data_source: str | None = None
     """Sets every row's `data_source` column, by which rewards are chosen."""
-    prompt_key: str | None = Field(None, min_length=1)
+    prompt_key: str | None = Field(default=None, min_length=1)
     """In place of `data.prompt_key` and `data.prompt_template`."""
-    answer_key: str | None = Field(None, min_length=1)
+    answer_key: str | None = Field(default=None, min_length=1)
     """In place of `data.answer_key`."""
     prompt_template: str | None = None
     """In place of `data.prompt_template`."""
@@ -40,9 +40,9 @@ class DataConfig(Section):
     """One source, or a list that is mixed by weight. A source is a path, or a section with these keys."""
     eval: dict[str, SourceConfig] = Field(default_factory=dict)
     """Held-out prompts: one source, or a mapping of names to sources."""
-    prompt_key: str = Field("prompt", min_length=1)
+    prompt_key: str = Field(default="prompt", min_length=1)
     """The column that holds text, or a list of chat messages."""
-    answer_key: str = Field("answer", min_length=1)
+    answer_key: str = Field(default="answer", min_length=1)
     """The column that reaches verifiers as `reference`. Dots reach into nested columns."""
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, in Jinja: `Solve {{ question }}`."""
@@ -50,7 +50,7 @@ class DataConfig(Section):
     """Put before each prompt that has none."""
     chat_template_kwargs: FreeForm = Field(default_factory=dict)
     """Passed to the model's chat template, such as `{enable_thinking: false}`."""
-    max_prompt_tokens: int | None = Field(None, ge=1)
+    max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Longer prompts are dropped and counted. So are those that leave the model no room for a response."""
     shuffle: bool = True
     """Reshuffle each epoch."""

@@ -9,13 +9,13 @@ from rlhf.config.section import FreeForm, Section
 
 
 class RewardConfig(Section):
-    verifier: str | None = Field(None, min_length=1)
+    verifier: str | None = Field(default=None, min_length=1)
     """A verifier of the reward service, or your own as `name=file.py:function`."""
     url: list[str] = Field(default_factory=list)
     """Where it is served: one URL, or a list of replicas. If null, a server is started for the run."""
-    function: str | None = Field(None, min_length=1)
+    function: str | None = Field(default=None, min_length=1)
     """A Python function with TRL's or verl's signature, as `file.py:name`."""
-    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$")
+    name: str | None = Field(default=None, pattern=r"^[A-Za-z0-9_-]+$")
     """Its name in metrics; if null, the verifier's or the function's."""
     weight: float = 1.0
     """Its weight in the sum."""
@@ -23,9 +23,9 @@ class RewardConfig(Section):
     """It scores only rows whose `data_source` is one of these, where `*` matches anything; if empty, all rows."""
     options: FreeForm = Field(default_factory=dict)
     """Settings of a verifier that the run starts, or keyword arguments of a function."""
-    timeout: float = Field(100.0, gt=0)
+    timeout: float = Field(default=100.0, gt=0)
     """The run stops when the verifier has answered nothing for this many seconds."""
-    concurrency: int = Field(16, ge=1)
+    concurrency: int = Field(default=16, ge=1)
     """Requests in flight to each replica."""
 
     @field_validator("url", "data_sources", mode="before")

@@ -37,7 +37,10 @@ class Layout:
         self._answer_key = source.answer_key or config.answer_key
         self._data_source = source.data_source
         self._require_reference = require_reference
-        self._template, inputs = _compile(self.template_text) if self.template_text else (None, [self._prompt_key])
+        self._template: jinja2.Template | None = None
+        inputs = [self._prompt_key]
+        if self.template_text:
+            self._template, inputs = _compile(self.template_text)
         self._inputs = inputs
         self.prompt_columns = {fold(name) for name in inputs}
         self._names = {name: name for name in _KNOWN_COLUMNS}
@@ -91,7 +94,7 @@ class Layout:
                 return self._template.render({key: row[key] for key in self._inputs if row.get(key) is not None})
             except Exception as error:  # a template can fail in every way that Python can
                 raise BadRow(f"prompt_template failed: {error}. The columns are {list(row)}.") from None
-        value = row.get(self._prompt_key)
+        value: Any = row.get(self._prompt_key)
         if _is_empty(value):
             raise BadRow(_absent(row, self._prompt_key, "prompt_key"))
         if _is_chat(value):

@@ -34,6 +34,14 @@ class RewardFunction:
             self._parameters = inspect.signature(function).parameters
         except (TypeError, ValueError):
             raise InputError(f"the reward {name} is not a Python function") from None
+        self._required = [
+            name
+            for name, parameter in self._parameters.items()
+            if parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        ]
+        # In a mix of sources, a batch may hold no row of the one that has the column.
+        self._columns = dict.fromkeys(self._required if len(recipe.data.train) > 1 else ())
         self._takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         if unknown := [key for key in options if key not in self._parameters and not self._takes_anything]:
             raise InputError(f"the reward {name} has no parameter {unknown[0]!r}, which its options give")
@@ -75,12 +83,9 @@ class RewardFunction:
             raise RunError(f"the reward {self._name} failed:\n{trace}") from error
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        for name, parameter in self._parameters.items():
-            if name not in arguments and fold(name) in arguments:
-                arguments[name] = arguments[fold(name)]
-            is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if is_named and parameter.default is parameter.empty and name not in arguments:
-                raise InputError(f"the reward {self._name} takes {name!r}, but there is only {list(arguments)}")
+        arguments = {name: arguments[fold(name)] for name in self._parameters if fold(name) in arguments} | arguments
+        if missing := [name for name in self._required if name not in arguments]:
+            raise InputError(f"the reward {self._name} takes {missing[0]!r}, but there is only {list(arguments)}")
         return {key: value for key, value in arguments.items() if self._takes_anything or key in self._parameters}
 
     def _trl_arguments(self, samples: list[Sample], step: int, logged: Logged) -> dict[str, Any]:
@@ -94,8 +99,8 @@ class RewardFunction:
         answer_keys = [data.answer_key, *filter(None, (s.answer_key for s in (*data.train, *data.eval.values())))]
         rows = [dict.fromkeys(answer_keys, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
         rows = [{fold(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
-        columns = [key for key in dict.fromkeys(key for row in rows for key in row) if key not in _NOT_COLUMNS]
-        return {key: [row.get(key) for row in rows] for key in columns} | {
+        self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
+        return {key: [row.get(key, row.get(fold(key))) for row in rows] for key in self._columns} | {
             "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
             "completions": [_completion(sample) for sample in samples],
             "completion_ids": [list(sample.response_tokens) for sample in samples],

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import random
 import socket
@@ -24,6 +23,7 @@ BATCH_ITEMS = 16  # small, so that even a batch of endless loops is answered wit
 _GATHER_SECONDS = 0.005
 _CHECK_SECONDS = 10
 _MAX_PAUSE_SECONDS = 5
+_MAX_REST_SECONDS = 30  # for which a failed replica is asked only if the others fail too
 _ERRORS_OF_AN_OUTAGE = 16
 # Finds a host that has vanished without closing its connections, in 25 s.
 _KEEP_ALIVE = [
@@ -50,6 +50,7 @@ class _Replica:
     failures: int = 0  # since its last answer
     answered_at: float = 0.0
     rests_until: float = 0.0
+    went_silent: bool = False
 
 
 class RemoteVerifier:
@@ -117,7 +118,7 @@ class RemoteVerifier:
                     future.set_exception(self._failure)
                 else:
                     future.set_result(results[index])
-        self._senders.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._senders.discard(asyncio.current_task())
 
     async def _score_batch(self, items: list[bytes]) -> list[Result]:
         body = b'{"items":[%b]}' % b",".join(items)
@@ -130,7 +131,8 @@ class RemoteVerifier:
 
     async def _post_until_answered(self, body: bytes) -> httpx.Response:
         began = time.monotonic()
-        for attempt in itertools.count():
+        pause = 0.1
+        while True:
             if self._failure:
                 raise self._failure
             now = time.monotonic()
@@ -138,9 +140,9 @@ class RemoteVerifier:
             try:
                 return await self._post(replica, body, began)
             except _Unavailable as error:
-                pause = min(0.1 * 2 ** min(attempt, 8), _MAX_PAUSE_SECONDS) * random.SystemRandom().uniform(0.5, 1)
-                await self._recover(replica, error, max(pause, error.retry_after), began)
-        raise AssertionError
+                jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the run's seeded generator alone
+                await self._recover(replica, error, max(pause * jitter, error.retry_after), began)
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     async def _recover(self, replica: _Replica, error: _Unavailable, pause: float, began: float) -> None:
         now = time.monotonic()
@@ -152,7 +154,9 @@ class RemoteVerifier:
         if not replica.failures and not error.retry_after:
             log.warning("the verifier %r at %s failed (%s); trying again", self._verifier, replica.url, error)
         replica.failures += 1
-        replica.rests_until = now + min(replica.failures, 30)
+        replica.rests_until = now + (
+            _MAX_REST_SECONDS if replica.went_silent else min(replica.failures, _MAX_REST_SECONDS)
+        )
         await asyncio.sleep(min(pause, self._deadline(began) - now))
 
     def _deadline(self, began: float) -> float:
@@ -162,14 +166,14 @@ class RemoteVerifier:
     async def _post(self, replica: _Replica, body: bytes, began: float) -> httpx.Response:
         sent = time.monotonic()
         # With replicas, a silent one is given up while there is still time to ask another.
-        patience = self._config.timeout / min(len(self._replicas), 2)
+        patience = self._config.timeout / (1 if len(self._replicas) == 1 else 10 if replica.went_silent else 2)
         request = asyncio.create_task(replica.client.post(f"/v1/verifiers/{quote(self._verifier)}/score", content=body))
         replica.in_flight += 1
         try:
             while not request.done():
                 limit = max(min(max(sent, replica.answered_at) + patience, self._deadline(began)), sent + 1)
                 if time.monotonic() >= limit:
-                    replica.failures += 30
+                    replica.went_silent = True
                     raise _Unavailable("timed out")
                 await asyncio.wait([request], timeout=limit - time.monotonic())
             reply = request.result()
@@ -183,7 +187,8 @@ class RemoteVerifier:
             raise _Unavailable(_refusal(reply), float(retry_after) if retry_after.isdecimal() else 0.0)
         if not reply.is_success and reply.status_code != 413:
             raise RunError(f"the verifier {self._verifier!r} at {replica.url} answers {_refusal(reply)}")
-        replica.failures, replica.rests_until, replica.answered_at = 0, 0.0, time.monotonic()
+        replica.failures, replica.rests_until, replica.went_silent = 0, 0.0, False
+        replica.answered_at = time.monotonic()
         return reply
 
     def _watch_errors(self, results: list[Result]) -> None:

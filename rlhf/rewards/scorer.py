@@ -102,16 +102,20 @@ class Scorer:
 
     def start(self, sample: Sample) -> None:
         """Sends a finished sample to its verifiers, and does not wait."""
+        names = [name for name in self._verifiers if applies(self.entries[name], sample.prompt)]
         with self._lock:
             if sample not in self._started:
-                self._started[sample] = self.ask(sample.prompt, sample.response)
+                self._started[sample] = {name: self.ask(name, sample.prompt, sample.response) for name in names}
 
-    def ask(self, prompt: Prompt, response: str) -> dict[str, Future[Result]]:
-        """The coming verdict of each verifier that applies."""
-        names = [name for name in self._verifiers if applies(self.entries[name], prompt)]
-        fields = {"prompt": prompt.content, "reference": prompt.reference, "metadata": prompt.metadata}
-        item = json.dumps(fields | {"response": response}).encode() if names else b""
-        return {name: self._http.submit(self._verifiers[name].score(item)) for name in names}
+    def ask(self, name: str, prompt: Prompt, response: str) -> Future[Result]:
+        """One verifier's coming verdict."""
+        item = {
+            "prompt": prompt.content,
+            "response": response,
+            "reference": prompt.reference,
+            "metadata": prompt.metadata,
+        }
+        return self._http.submit(self._verifiers[name].score(json.dumps(item).encode()))
 
     def finish(self, samples: Sequence[Sample], step: int) -> dict[str, float]:
         """Fills in the samples' rewards, and returns metrics."""

@@ -1,0 +1,84 @@
+"""`rlhf verify`: finds the rows on which no response could ever earn a reward."""
+
+import re
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+
+from reward_server.protocol import Result
+from rlhf.config.recipe import Recipe
+from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
+from rlhf.data.table import Table
+from rlhf.errors import InputError
+from rlhf.rewards.background import wait_for
+from rlhf.rewards.scorer import Scorer, applies
+from rlhf.samples import Prompt
+
+_ROWS_IN_FLIGHT = 512
+_ASKED_ONCE = ("reward_model", "judge")  # each item costs time or money, and they refuse no reference
+
+Questions = dict[str, tuple[Future[Result], bool]]  # by reward: the verdict, and whether it must be "right"
+
+
+def verify(recipe: Recipe) -> int:
+    """Prints each such row, and returns the exit status: 1 if there is one."""
+    data = recipe.data
+    tables = [Table(source, data, TRAIN_SPLITS, require_reference=False) for source in data.train]
+    tables += [Table(source, data, EVAL_SPLITS, require_reference=False) for source in data.eval.values()]
+    if not tables:
+        raise InputError("data.train is missing. Name a file of prompts.")
+    faulty_rows = 0
+    with Scorer(recipe) as scorer:
+        for table in tables:
+            faulty = 0
+            for prompt, questions in _asked(scorer, table):
+                if faults := list(_faults(scorer, prompt, questions)):
+                    faulty += 1
+                    print(f"{prompt.origin}: {'; '.join(faults)}")
+            print(f"{table.source.path}: {len(table) - faulty} of {len(table)} rows can be scored")
+            faulty_rows += faulty
+    if functions := [name for name, entry in scorer.entries.items() if entry.function]:
+        print(f"Loaded, but not called: {', '.join(functions)}")
+    return 1 if faulty_rows else 0
+
+
+def _asked(scorer: Scorer, table: Table) -> Iterator[tuple[Prompt, Questions]]:
+    """In the table's order, with later rows already on their way."""
+    window: deque[tuple[Prompt, Questions]] = deque()
+    verifiers = {name: entry for name, entry in scorer.entries.items() if entry.verifier}
+    for index in range(len(table)):
+        prompt, questions = table.prompt(index, None), {}
+        for name, entry in list(verifiers.items()):
+            if applies(entry, prompt):
+                right = _right_response(entry.verifier, prompt)
+                questions[name] = scorer.ask(name, prompt, right or "```python\npass\n```"), right is not None
+                if entry.verifier in _ASKED_ONCE:
+                    del verifiers[name]
+        window.append((prompt, questions))
+        if len(window) > _ROWS_IN_FLIGHT:
+            yield window.popleft()
+    yield from window
+
+
+def _right_response(verifier: str | None, prompt: Prompt) -> str | None:
+    """What the row itself offers as right, if anything."""
+    reference, columns = prompt.reference, prompt.metadata
+    if verifier == "math" and isinstance(reference, str | int | float):
+        is_a_solution = re.search(r"####|\\boxed|\\fbox", str(reference))
+        return str(reference) if is_a_solution else f"\\boxed{{{reference}}}"
+    if verifier == "code" and isinstance(columns.get("canonical_solution"), str):  # HumanEval
+        return f"```python\n{columns.get('prompt', prompt.content)}{columns['canonical_solution']}\n```"
+    if verifier == "code" and "test_list" in columns and isinstance(columns.get("code"), str):  # MBPP
+        return f"```python\n{columns['code']}\n```"
+    return None
+
+
+def _faults(scorer: Scorer, prompt: Prompt, questions: Questions) -> Iterator[str]:
+    if scorer.entries and not any(applies(entry, prompt) for entry in scorer.entries.values()):
+        yield f"no reward applies to its data_source, {prompt.metadata.get('data_source')!r}"
+    for name, (verdict, must_be_right) in questions.items():
+        result = wait_for(verdict)
+        if result.reward is None:
+            yield f"{name} reports {result.status} ({result.detail!r})"
+        elif must_be_right and result.reward < 1:
+            yield f"{name} does not accept the row's own answer ({result.detail!r})"
