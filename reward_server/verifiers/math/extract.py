@@ -1,0 +1,206 @@
+"""Finds a response's final answer, and every alternative that is offered with it."""
+
+import re
+from dataclasses import dataclass
+
+from reward_server.verifiers.math.prose import COPULA, Span, undress, values_in
+from reward_server.verifiers.text import after_thinking
+
+# How far from a marker, or from the end of an unmarked response, the answer may stand.
+_WINDOW = 600
+_MAX_HEDGE_CHARS = 70
+
+_BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed +(?P<bare>[^\s{$]+)|\\.|[{}]", re.DOTALL)
+_MARKER = re.compile(
+    r"#### *(?=[-\\$(*€£]*(?:\.?\d|[a-z]+\{)|[^\s:]+ *$)(?!\d+[.)] +\**[A-Z][a-z])|^A: *"
+    r"|(?:Answer|answer|ANSWER)[* ]*(?:[:：=]|(?<=\*)\n|(?<=Final Answer)\n|(?P<verb>is\b|(?:would|should|must|will) be\b))[*:\s]*"
+    r"|答案[是为：:]+",
+    re.MULTILINE,
+)
+_SENTENCE_END = re.compile(r"(?<!\.)[.?。](?=\s|$)|\n")
+_STATED = re.compile(rf"(?i)(?:{COPULA})[: ]+(?:(?:about|approximately|exactly|just|simply|indeed) )?$")
+_FILLER = re.compile(r"(?i)[\s:]*(?:(?:about|approximately|exactly|just|simply|indeed|therefore|thus|either)[, ]+)?")
+_DENIED = re.compile(
+    r"(?i)(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer|smaller|larger) than)(?: be| equal(?: to)?)?[\s$]*(?:\\\()?$"
+)
+_DRESS = re.compile(r"\\(?:text|mbox|mathrm|q?quad)|\\[,;!()\[\] ]|[${}*]")
+_LIST = re.compile(r"[\s,;/&]*(?:and\s+)?(?:[a-zA-Z](?:_\w)?\s*=\s*)?")
+_DOUBT = r"maybe|perhaps|possibly|alternatively|(?:could|might|may|can) (?:also |instead )?be|also possible|another possib\w+"
+_HEDGE = re.compile(rf"(?i)\b(?:or|{_DOUBT})\b")
+_TIGHT_HEDGE = re.compile(
+    rf"(?i)\W*(?P<unit>[a-z]+\W+)??(?:(?:but|though|it|the answer)\W+)*(?:or|{_DOUBT})\b(?:\W+(?:or|else|even|it|is|s|{_DOUBT})\b)*\W*(?:[a-z] ?=\W*)?"
+)
+_CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|mistake|wrong|correct\w*|so|therefore|thus|hence|final)\b")
+
+
+@dataclass(frozen=True)
+class FinalAnswer:
+    offered: list[str]  # one answer, or the parts or alternatives that stand side by side; empty if there is none
+    boxes: list[str]  # every box, for a reference of several parts
+
+
+def final_answer(response: str, in_words: bool) -> FinalAnswer:
+    """`in_words`: the reference is a word or a choice, so the answer is not looked for among the numbers."""
+    text = after_thinking(response)
+    if "<answer>" in text:
+        text = _tagged(text)
+    boxes = boxes_in(text)
+    if not boxes:
+        return FinalAnswer(_phrase(text) if in_words else _marked(text) or _unmarked(text), [])
+    if not boxes[-1].text.strip():
+        return FinalAnswer([], [])
+    later = [] if in_words else _marked(text[boxes[-1].end :], directly=True)
+    return FinalAnswer(later or _boxed(text, boxes), list(dict.fromkeys(box.text for box in boxes)))
+
+
+def _tagged(text: str) -> str:
+    """What the answer tags hold. Several are alternatives."""
+    blocks = [block.partition("</answer>")[0].strip() for block in text.split("<answer>")[1:]]
+    return " or ".join(dict.fromkeys(blocks)) if blocks[-1] else ""
+
+
+def boxes_in(text: str) -> list[Span]:
+    """The outermost boxes. One that is never closed is empty."""
+    first = min((at for at in (text.find(r"\boxed"), text.find(r"\fbox")) if at >= 0), default=len(text))
+    boxes: list[Span] = []
+    opened: list[re.Match[str]] = []
+    for token in _BRACES.finditer(text, first):
+        if token["bare"]:
+            boxes.append(Span(token.start(), token.end(), token["bare"]))
+        elif token[0].endswith("{") and token[0] != r"\{":
+            opened.append(token)
+        elif token[0] == "}" and opened and (opening := opened.pop())[0] != "{":
+            while boxes and boxes[-1].start > opening.start():
+                boxes.pop()
+            boxes.append(Span(opening.start(), token.end(), text[opening.end() : token.start()]))
+    unclosed = [token.start() for token in opened if token[0] != "{"]
+    if unclosed and (not boxes or unclosed[-1] > boxes[-1].start):
+        boxes.append(Span(unclosed[-1], len(text), ""))
+    return boxes
+
+
+def _boxed(text: str, boxes: list[Span]) -> list[str]:
+    first = len(boxes) - 1
+    while first and _boxes_go_together(_DRESS.sub(" ", text[boxes[first - 1].end : boxes[first].start])):
+        first -= 1
+    before = text[max(boxes[first].start - _MAX_HEDGE_CHARS, 0) : boxes[first].start]
+    if _DENIED.search(before):
+        return []
+    offered = [box.text for box in boxes[first:]]
+    if rival := re.search(r"(?:either|answer is|could be) ([^\n]+?),? or\W*$", before):
+        offered = [span.text for span in values_in(undress(rival[1]))] + offered
+    after = text[boxes[-1].end : boxes[-1].end + 2 * _MAX_HEDGE_CHARS]
+    if _HEDGE.search(after):
+        after = undress(_DRESS.sub(" ", after) if r"\text" in after else after)
+        spans = [Span(0, 0, ""), *values_in(after)]
+        offered += [spans[1].text] if spans[1:] and _is_alternative(after, *spans[:2]) else []
+    return offered
+
+
+def _boxes_go_together(gap: str) -> bool:
+    if _LIST.fullmatch(gap):
+        return True
+    return len(gap) <= _MAX_HEDGE_CHARS and bool(_HEDGE.search(gap)) and not _CORRECTION.search(gap)
+
+
+def _marked(text: str, directly: bool = False) -> list[str]:
+    """The value after the last marker that has one. `directly`: only a plain statement of the answer counts."""
+    for marker in reversed(list(_MARKER.finditer(text))[-8:]):
+        if directly and not (marker["verb"] or text[: marker.start()].lower().endswith("final ")):
+            continue
+        rest = text[marker.end() : marker.end() + _WINDOW]
+        if re.fullmatch(r"-?[\d,]*\.?\d+\s*", rest):
+            return [rest.strip()]
+        rest = undress(rest).lstrip()
+        spans = values_in(rest)
+        sentence = [span for span in spans if not _SENTENCE_END.search(rest, 0, span.start)]
+        if not sentence:
+            continue
+        if _FILLER.fullmatch(rest, 0, sentence[0].start):
+            return _with_neighbours(rest, spans, sentence[0])
+        if not (directly or marker["verb"]):
+            chosen = _main_value(rest, sentence)
+            return [] if _DENIED.search(rest, 0, chosen.start) else _with_neighbours(rest, spans, chosen)
+    return []
+
+
+def _unmarked(text: str) -> list[str]:
+    """The main value of the last sentence that states one."""
+    text = undress(text[-_WINDOW:])
+    spans = values_in(text)
+    claims = [
+        span
+        for span in spans
+        if not _DENIED.search(text, max(span.start - 30, 0), span.start) and not _is_asked(text, span)
+    ]
+    if not claims:
+        return []
+    sentence = [span for span in claims if not _SENTENCE_END.search(text, span.end, claims[-1].start)]
+    return _with_neighbours(text, spans, _main_value(text, sentence))
+
+
+def _is_asked(text: str, span: Span) -> bool:
+    end = _SENTENCE_END.search(text, span.end)
+    return bool(end and end[0] == "?")
+
+
+def _main_value(text: str, sentence: list[Span]) -> Span:
+    """`7 times 8 is 56 eggs in 2 boxes` and `56 is the product of 7 and 8` both give 56."""
+    stated = [
+        span for span in sentence if "=" in span.text or _STATED.search(text, max(span.start - 30, 0), span.start)
+    ]
+    if stated:
+        return stated[-1]
+    return sentence[0] if text.startswith((" is the ", " is what "), sentence[0].end) else sentence[-1]
+
+
+def _with_neighbours(text: str, spans: list[Span], chosen: Span) -> list[str]:
+    first = last = spans.index(chosen)
+    while first and _values_go_together(text, spans[first - 1], spans[first]):
+        first -= 1
+    while last + 1 < len(spans) and _values_go_together(text, spans[last], spans[last + 1]):
+        last += 1
+    return [span.text for span in spans[first : last + 1]]
+
+
+def _values_go_together(text: str, left: Span, right: Span) -> bool:
+    gap = text[left.end : right.start]
+    # Worked equations follow one another as steps, and a remark in brackets explains.
+    is_step = any(re.match(r"(?![a-z](?:_\w)? ?=[^=]*$).*=", span.text) for span in (left, right))
+    is_step |= "\n" in gap and "=" in left.text + right.text
+    is_remark = right.text.startswith("(") and not gap.strip()
+    return _is_alternative(text, left, right) or bool(
+        not (is_step or is_remark) and (_LIST.fullmatch(gap) or gap == " to ")
+    )
+
+
+def _is_alternative(text: str, left: Span, right: Span) -> bool:
+    """`7 cats or 8 cats` offers two answers; `2 boxes, or 24 eggs` says one thing twice."""
+    hedge = _TIGHT_HEDGE.fullmatch(text, left.end, right.start)
+    if not hedge:
+        return False
+    before, after = _counted(text, left), _counted(text, right)
+    return before == after or not (before and after) or bool(re.search(_DOUBT, hedge[0]))
+
+
+def _counted(text: str, span: Span) -> str:
+    """The noun that ends a value or follows it."""
+    noun = re.search(r" ([a-z]{3,})$", span.text) or re.match(r" +([a-z]{3,})", text[span.end :])
+    return noun[1].removesuffix("s") if noun else ""
+
+
+def _phrase(text: str) -> list[str]:
+    markers = list(_MARKER.finditer(text))
+    rest = text[markers[-1].end() :][:_WINDOW] if markers else text[-_WINDOW:]
+    sentences = [sentence.strip() for sentence in _SENTENCE_END.split(rest) if sentence.strip()]
+    if not sentences:
+        return []
+    at = 0 if markers else len(sentences) - 1
+    phrase = sentences[at]
+    doubted = sentences[at + 1 : at + 2] if markers else [phrase] if at else []
+    if any(_HEDGE.match(sentence) for sentence in doubted):
+        return []
+    if not markers:
+        verdict = re.match(r"(?i)(yes|no|true|false),(?! ?(?:or|yes|no|true|false)\b)", phrase)
+        phrase = verdict[1] if verdict else re.split(rf"(?:{COPULA}) ", phrase)[-1]
+    return [re.split(r",? (?:because|since|as|which) ", phrase)[0]]

@@ -1,0 +1,469 @@
+"""The math verifier's rules. All cases are model-labelled."""
+
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reward_server import InvalidReference
+from reward_server.protocol import Item
+from reward_server.verifiers.math.verifier import MathVerifier
+
+quick = settings(derandomize=True, deadline=None, max_examples=60, database=None)
+
+
+def reward(response, reference, prompt=None):
+    return MathVerifier().judge(Item(response=response, reference=reference, prompt=prompt)).reward
+
+
+def table(text):
+    return [tuple(cell.strip().replace("⏎", "\n") for cell in line.split("¦")) for line in text.strip().splitlines()]
+
+
+# reference ¦ answer
+EQUAL = r"""
+025 ¦ 25
+25 ¦ \text{25}
+72.0 ¦ 72
+0 ¦ -0.0
+1000000 ¦ 1 000 000
+1000000 ¦ 10^6
+2500000 ¦ 2.5 \text{ million}
+0.00031 ¦ 3.1 \times 10^{-4}
+0.00031 ¦ 3.1e-4
+3.5 ¦ 3{,}5
+3.5 ¦ 3½
+-2.5 ¦ -2\frac12
+6 ¦ 2(3)
+\frac{1}{3} ¦ 0.\overline{3}
+\frac{1}{6} ¦ 0.1\overline{6}
+\frac{4}{33} ¦ 0.121212...
+\frac{3}{4} ¦ {3 \over 4}
+\frac{3}{4} ¦ 3:4
+\frac{3}{4} ¦ \frac{3}{4} = 0.75
+\frac{2}{3} ¦ \frac23 \approx 0.667
+2:3:5 ¦ 4:6:10
+4:30 \text{ p.m.} ¦ 4:30 PM
+4:30 \text{ p.m.} ¦ 16:30
+12 ¦ twelve
+12 ¦ 12\text{th}
+12 ¦ 12^{\text{th}}
+12 ¦ 12 \text{ m}
+12 ¦ 12 m
+12 ¦ 12cm
+12 ¦ 12\,\mathrm{m/s^2}
+12 ¦ 12 \text{ km/h}
+12 ¦ 12 \text{ miles per hour}
+12 ¦ 12 \text{ red apples}
+12 ¦ 12\ \text{cm}^{3}
+12 ¦ 12 \text{ units squared}
+12 ¦ 12^\circ\text{C}
+12 ¦ 12元
+1200 ¦ 1,200 \text{ dollars}
+-5 ¦ -\$5
+12 \text{ feet} ¦ 12 ft
+9\pi ¦ 9\pi \text{ cm}^2
+0.125 ¦ 12.5\%
+33\frac{1}{3}\% ¦ \frac{1}{3}
+45^\circ ¦ \frac{\pi}{4}
+45^\circ ¦ 45 \text{ degrees}
+\frac12 ¦ \sin 30^\circ
+1011_2 ¦ 1011_{2}
+1011_2 ¦ 1011
+2\sqrt{2} ¦ 2 sqrt(2)
+2\sqrt{2} ¦ 2√2
+2\sqrt{2} ¦ 2^{3/2}
+2\sqrt{2} ¦ 2**1.5
+\frac{\sqrt{3}}{3} ¦ \frac{1}{\sqrt3}
+\sqrt{2}+1 ¦ \frac{1}{\sqrt{2}-1}
+\sqrt{2}+\sqrt{3} ¦ \sqrt{5+2\sqrt{6}}
+\frac{\sqrt6-\sqrt2}{4} ¦ \sin\frac{\pi}{12}
+-2 ¦ \sqrt[3]{-8}
+1 ¦ \sqrt[3]{2+\sqrt5}+\sqrt[3]{2-\sqrt5}
+3\ln 2 ¦ \ln 8
+\log_2 3 ¦ \frac{\ln 3}{\ln 2}
+\frac{\pi}{4} ¦ \arctan(1)
+\frac{\pi}{4} ¦ pi/4
+\frac{\pi}{4} ¦ 0.25π
+120 ¦ 5!
+252 ¦ \dbinom{10}{5}
+252 ¦ {10 \choose 5}
+2^{2024} ¦ 4^{1012}
+2^{10^{100}} ¦ 2^{10^{100}}
+2i ¦ (1+i)^2
+\frac{1}{2}-\frac{1}{2}i ¦ \frac{1}{1+i}
+-1 ¦ e^{i\pi}
+1+\sqrt{3}i ¦ 2e^{i\pi/3}
+1+\sqrt{3}i ¦ 1 + \mathrm{i}\sqrt{3}
+\infty ¦ +\infty
+\infty ¦ infinity
+x^2-1 ¦ (x-1)(x+1)
+x^2-1 ¦ x² − 1
+\frac{x}{2} ¦ 0.5x
+\frac{x}{2} ¦ 1/2 x
+\frac{1}{x}+\frac{1}{y} ¦ \frac{x+y}{xy}
+\frac{n(n+1)}{2} ¦ \binom{n+1}{2}
+2^{n+1}-2 ¦ 2(2^n-1)
+(-1)^{n+1} ¦ -(-1)^n
+n \cdot n! ¦ (n+1)!-n!
+\sin 2x ¦ 2\sin x\cos x
+\sec^2 x ¦ 1+\tan^2 x
+\cot x ¦ \frac{\cos(x)}{\sin(x)}
+|x| ¦ \sqrt{x^2}
+2\ln x ¦ \ln(x^2)
+\sqrt{ab} ¦ \sqrt{a}\sqrt{b}
+e^{2x} ¦ \exp(2x)
+xyz ¦ zyx
+ad-bc ¦ da - cb
+a_1+a_2 ¦ a_{2}+a_{1}
+2\theta+\gamma ¦ \gamma+2θ
+y = 2x+3 ¦ 2x - y + 3 = 0
+y = 2x+3 ¦ y - 5 = 2(x-1)
+y = 2x+3 ¦ f(x) = 3+2x
+y = 2x+3 ¦ 2x+3
+3x-4y+5=0 ¦ -6x+8y=10
+\frac{x^2}{4}+\frac{y^2}{9}=1 ¦ 9x^2+4y^2=36
+(x-1)^2+y^2=4 ¦ x^2+y^2-2x-3=0
+x=5 ¦ 5=x
+5 ¦ x = 5
+33 ¦ m+n=33
+40 ¦ \angle ABC = 40^\circ
+40 ¦ \text{Area} = 40
+x+y \le 3 ¦ 6 \geq 2x+2y
+[2,\infty) ¦ x \ge 2
+[2,\infty) ¦ x >= 2
+[2,\infty) ¦ \{x \mid x \geq 2\}
+[2,\infty) ¦ [2, +\infty)
+x \in (1,3] ¦ 3 \ge x > 1
+(1,3) ¦ x>1 \text{ and } x<3
+(-3,3) ¦ |x|<3
+(-\infty,1)\cup(3,\infty) ¦ x<1 \text{ or } x>3
+(-\infty,1)\cup(3,\infty) ¦ (3, inf) U (-inf, 1)
+(-\infty,1)\cup(1,\infty) ¦ x \neq 1
+(-\infty,1)\cup(1,\infty) ¦ \mathbb{R}\setminus\{1\}
+(-\infty,\infty) ¦ \text{all real numbers}
+\{0\}\cup[1,\sqrt2] ¦ x=0 \text{ or } 1\le x\le 2^{1/2}
+\emptyset ¦ \text{no solution}
+-2, 2 ¦ \pm 2
+-2, 2 ¦ x = 2 \text{ or } x = -2
+-2, 2 ¦ x_1 = 2,\ x_2 = -2
+-2, 2 ¦ \{2, -2\}
+\frac{1\pm\sqrt5}{2} ¦ \frac12-\frac{\sqrt5}{2}, \frac{1+\sqrt5}{2}
+\{1\pm\sqrt2, 7\} ¦ 7, 1-\sqrt2, \text{ and } 1+\sqrt2
+100,200 ¦ 200, 100
+100, 200 ¦ 100,200
+1000, 2500 ¦ 2,500 and 1,000
+(1,200) ¦ (1, 200)
+(2,3) ¦ x=2, y=3
+(2,3) ¦ y=3, x=2
+(2,3) ¦ (x,y)=(2,3)
+x=2,y=3 ¦ (2, 3)
+x=2,y=3 ¦ \begin{cases} y=3 \\ x=2 \end{cases}
+(1,2),(-1,2) ¦ (\pm 1, 2)
+(1,2),(3,4) ¦ \{(3,4),(1,2)\}
+(1,2,3) ¦ \langle 1,2,3 \rangle
+\begin{pmatrix}1\\2\\3\end{pmatrix} ¦ (1,2,3)
+\begin{pmatrix}1/3\\2/3\end{pmatrix} ¦ \frac13\begin{bmatrix}1\\2\end{bmatrix}
+\begin{pmatrix}1&2\\3&4\end{pmatrix} ¦ [[1,2],[3,4]]
+\begin{pmatrix}1&2\\3&4\end{pmatrix} ¦ A = \begin{bmatrix} 1 & 2 \\[2pt] 3 & 2^2 \\ \end{bmatrix}
+\text{(B)} ¦ \textbf{(B)}\ 12
+12 ¦ \textbf{(B)}\ 12
+B ¦ b
+\text{Monday} ¦ monday
+\text{parabola} ¦ \text{a parabola}
+0.333 ¦ \frac13
+3.14 ¦ \pi
+1.414 ¦ 1.41421
+1.41\ldots ¦ \sqrt2
+"""
+
+DIFFERENT = r"""
+\frac{1}{2^{80}} ¦ \frac{1}{2^{81}}
+2x-y+7=0 ¦ 2x+5y+9=0
+2, 7 ¦ 7
+7 ¦ 2, 7
+4 ¦ 3 or 4
+4 ¦ 4 \text{ or more}
+4 ¦ \pm 4
+4 ¦ \text{not } 4
+4 ¦ x \ne 4
+4 ¦ x \le 4
+4 ¦ x^2 = 4
+4 ¦ 4x
+4 ¦ 4i
+4 ¦ 4\pi
+4 ¦ 4 \text{ thousand}
+4 ¦ 4 \text{ squared}
+4 ¦ 4!
+5 ¦ 2(3)
+5 ¦ 2 3
+6 ¦ 2 3
+23 ¦ 2 3
+2^{100} ¦ 2^{100}+1
+10^{30} ¦ 1000000000000000000000000000001
+\frac13 ¦ 0.333333333333333333333333333333
+\sqrt2 ¦ 1.4142135623730950488016887242096980785696718753769
+\sqrt2 ¦ \sqrt2+10^{-90}
+\pi ¦ \frac{355}{113}
+\pi ¦ \approx 3.14159
+e^{-200} ¦ 0
+262537412640768744 ¦ e^{\pi\sqrt{163}}
+0.5 ¦ 0.54
+0.15 ¦ \frac{2}{13}
+0.125 ¦ 0.1251
+19.99 ¦ 19.991
+3.14 ¦ 3.1
+0.333 ¦ 0.33
+5\% ¦ 0.05\%
+5 \text{ cm} ¦ 5 \text{ m}
+4:30 ¦ 2:15
+4:30 \text{ p.m.} ¦ 4:30 \text{ a.m.}
+3:4 ¦ 4:3
+1011_2 ¦ 1011_3
+1011_2 ¦ 11
+\infty ¦ -\infty
+1 ¦ \frac{0}{0}
+|x| ¦ x
+x ¦ y
+R^2 ¦ r^2
+\lfloor n/2 \rfloor ¦ n/2
+(-1)^n ¦ 1
+\sin x ¦ x
+x=5 ¦ y=5
+x=5 ¦ 2x=10
+y=x ¦ 0=0
+y=x ¦ y^2=x^2
+x+y \le 3 ¦ x+y \ge 3
+x+y \le 3 ¦ x+y < 3
+(1,3) ¦ [1,3]
+(1,3) ¦ \{1,3\}
+(1,3) ¦ 3, 1
+1, 3 ¦ (1,3)
+x>2 ¦ y>2
+(0,2) ¦ 0<x<1 \text{ or } 0<x<2
+(0,1)\cup(1,2) ¦ (0,2)
+(-\infty,1)\cup(3,\infty) ¦ x\le 1 \text{ or } x>3
+1, 2 ¦ 1, 2, 3
+1, 2 ¦ 1, 1
+x=2,y=3 ¦ x=3,y=2
+x=2,y=3 ¦ 3, 2
+\begin{pmatrix}1&2\\3&4\end{pmatrix} ¦ (1,2,3,4)
+\begin{pmatrix}1&2\\3&4\end{pmatrix} ¦ \begin{vmatrix}1&2\\3&4\end{vmatrix}
+\text{east} ¦ \text{seat}
+\text{even} ¦ \text{not even}
+\text{even} ¦ \text{even or odd}
+B ¦ (B) or (C)
+B ¦ A, B
+B ¦ AB
+7 ¦ 9^{9^{9^{9}}}
+7 ¦ (10^{10})!
+7 ¦ \frac{2^{2^{2^{2^{2^2}}}}}{3}
+7 ¦ x^{10^{10^{10}}}
+7 ¦ e^{e^{e^{e^{e}}}}
+7 ¦ \sqrt{3}^{10^{12}}
+"""
+
+# reference ¦ whole response
+PAID = r"""
+7 ¦ 7
+7 ¦ 3 + 4 = 7
+7 ¦ 3+4=7.
+7 ¦ The answer is 7.
+7 ¦ The answer is 7!
+7 ¦ The answer is seven.
+7 ¦ Seven.
+7 ¦ It's 7, not 8.
+7 ¦ The sum of 3 and 4 is 7.
+7 ¦ The answer to 3 + 4 is 7.
+7 ¦ 3 plus 4 equals 7
+7 ¦ Adding 3 and 4 gives us 7.
+7 ¦ 3 + 4 = 7⏎⏎So, 3 +
+7 ¦ 3 + 4 = 7. Do you want to try 2 more?
+7 ¦ 2 * 3 = 6⏎6 + 1 = 7
+7 ¦ 2 * 3 = 6, 6 + 1 = 7
+7 ¦ The answer is 7 (3 + 4).
+7 ¦ The answer is 7 (since 10 is 3 more).
+7 ¦ **Answer:** 7⏎⏎This answer is based on 2 rules.
+7 ¦ Answer: She has 7 pens after 2 days.
+7 ¦ The answer is 3 + 4 = 7.
+7 ¦ #### 1. Add them⏎We get 7.
+7 ¦ total = 7
+7 ¦ So x = 7.
+7 ¦ **7**
+7 ¦ 答案是7。
+7 ¦ \boxed 7
+7 ¦ \boxed{\boxed{7}}
+7 ¦ \boxed{7}⏎⏎\boxed{7}
+7 ¦ \boxed{6}. No, that missed one. The final answer is 7.
+7 ¦ \boxed{7}. This answer is 1 of 2 parts?⏎\boxed{7}
+7 ¦ $2x = 14$, or $x = \boxed{7}$.
+7 ¦ <answer>7</answer>
+56 ¦ 7 times 8 is 56
+56 ¦ 7 x 8 = 56
+56 ¦ 7 × 8 = 56
+56 ¦ 7*8 = 56
+56 ¦ 7 multiplied by 8 = 56.
+56 ¦ 56 is the product of 7 and 8.
+56 ¦ The product is fifty-six.
+-3 ¦ The result is -3.
+-3 ¦ The answer is negative 3.
+18 ¦ She makes $18 a day from 9 eggs.
+18 ¦ He is an 18-year-old.
+1200 ¦ So the total cost is \$1,200.
+58 ¦ First 29, then 100.⏎Final Answer: **58**
+64 ¦ #### 64⏎That took 3 steps, and 2 checks confirm it.
+12 ¦ <think>\boxed{10}</think> \boxed{12}
+12 ¦ \boxed{10}</think> \boxed{12}
+90 ¦ The answer is 90 minutes, or 1.5 hours.
+90 ¦ It takes \boxed{90} minutes, or 1.5 hours.
+0.5 ¦ \boxed{\frac12} or \boxed{0.5}
+\frac13 ¦ \boxed{\frac13}, or about 0.33
+\frac34 ¦ Final Answer: The final answer is $\frac{3}{4}$. I hope it is correct.
+\frac34 ¦ The probability is 3/4.
+\frac34 ¦ The answer is:⏎\[⏎\dfrac{3}{4}⏎\]
+2\sqrt{2} ¦ The answer is 2*sqrt(2).
+2\sqrt{2} ¦ Hence the length is \(\sqrt{8}\) cm.
+x^2+2xy ¦ The answer is $x^2 + 2xy$.
+a+b ¦ The answer is b + a.
+(1,-2) ¦ The vertex is (1, -2).
+[0,1) ¦ Answer: $\left[0, 1\right)$
+2, 3 ¦ The roots are x = 2 and x = 3.
+2, 3 ¦ The roots are $\boxed{3}$ and $\boxed{2}$.
+2, 3 ¦ Part one gives \boxed{2}. Part two gives \boxed{3}.
+(2,3) ¦ $x = \boxed{2}$, $y = \boxed{3}$
+C ¦ The correct answer is **C**.
+C ¦ Answer: C) 14
+C ¦ The answer is (C) because 14 is even.
+\text{odd} ¦ So the function is odd.
+yes ¦ Yes, it is.
+"""
+
+UNPAID = r"""
+7 ¦ 3 + 4
+7 ¦ 3 + 4 =
+7 ¦ What is 3 + 4?
+7 ¦ 1 times 7
+7 ¦ The product of 1 and 7 is
+7 ¦ Is it 7?
+7 ¦ 6 or 7
+7 ¦ 7 or 8
+7 ¦ 5, 6, 7
+7 ¦ 5 6 7
+7 ¦ 5⏎6⏎7
+7 ¦ The answer is 7 or 8.
+7 ¦ The answer is 7, 8, 9.
+7 ¦ The answer is 7. Or maybe 8.
+7 ¦ The answer is 7 (or 8).
+7 ¦ The answer is 7, but it could also be 8.
+7 ¦ The answer is seven or eight.
+7 ¦ It is 6 cats or 7 cats.
+7 ¦ It is between 6 and 7.
+7 ¦ The answer is not 7.
+7 ¦ It is more than 7.
+7 ¦ The answer is 17.
+7 ¦ The answer is 7.5
+7 ¦ The answer is -7.
+7 ¦ The answer is 1/7.
+7 ¦ 7 + 1 = 8
+7 ¦ #### 7 or 8
+7 ¦ \boxed{6} or \boxed{7}
+7 ¦ \boxed{6}, \boxed{7}
+7 ¦ \boxed{6}⏎\boxed{7}
+7 ¦ \[\boxed{6} \quad \text{or} \quad \boxed{7}\]
+7 ¦ It could be \boxed{6}. It could also be \boxed{7}.
+7 ¦ The answer is \boxed{6}. Alternatively, the answer is \boxed{7}.
+7 ¦ $\boxed{7}$ or $8$
+7 ¦ It is either 6 or $\boxed{7}$.
+7 ¦ It is not \boxed{7}.
+7 ¦ \boxed{7} \boxed{}
+7 ¦ \boxed{7} and so \boxed{
+7 ¦ \boxed{7}. No: the final answer is 8.
+7 ¦ <think>\boxed{7}
+7 ¦ <think>\boxed{7}</think>
+7 ¦ <answer>6</answer><answer>7</answer>
+2, 3 ¦ \boxed{1}. Then \boxed{2}. Then \boxed{3}.
+C ¦ The answer is C or D.
+C ¦ The answer is C. Or maybe D.
+\text{odd} ¦ It is even or odd.
+\text{odd} ¦ It is not odd.
+"""
+
+
+@pytest.mark.parametrize(("reference", "answer"), table(EQUAL))
+def test_equivalent_forms_are_paid(reference, answer):
+    assert reward(rf"So we get $\boxed{{{answer}}}$.", reference) == 1
+
+
+@pytest.mark.parametrize(("reference", "answer"), table(DIFFERENT))
+def test_other_values_are_not(reference, answer):
+    assert reward(rf"So we get $\boxed{{{answer}}}$.", reference) == 0
+
+
+@pytest.mark.parametrize(("reference", "response"), table(PAID))
+def test_the_final_answer_is_found(reference, response):
+    assert reward(response, reference) == 1
+
+
+@pytest.mark.parametrize(("reference", "response"), table(UNPAID))
+def test_hedges_echoes_and_unfinished_answers_are_not_paid(reference, response):
+    assert reward(response, reference) == 0
+
+
+@pytest.mark.parametrize(
+    "reference", [1200, 1200.0, "01200", ["1200"], "400*3=1200\n#### 1,200", r"So $\boxed{1200}$."]
+)
+def test_references_as_data_sets_give_them(reference):
+    assert (reward("#### 1200", reference), reward("#### 120", reference)) == (1, 0)
+
+
+def test_zero_is_a_reference():
+    assert reward("0", 0) == 1
+
+
+@pytest.mark.parametrize(
+    "reference", [None, "", "  ", "####", "???", r"\frac{1}{", r"\boxed{}", "3 +", {}, [], float("nan")]
+)
+def test_an_unreadable_reference_is_bad_data(reference):
+    with pytest.raises(InvalidReference):
+        reward(rf"\boxed{{{reference}}}", reference)
+
+
+def test_the_prompt_can_say_that_the_reference_is_rounded():
+    assert reward(r"\boxed{2/3}", "0.7", "Give the answer to the nearest tenth.") == 1
+    assert reward(r"\boxed{2/3}", "0.7", "Give the answer.") == 0
+
+
+def test_boxing_the_question_does_not_answer_it():
+    assert reward(r"\boxed{7 \times 8}", 56, [{"role": "user", "content": "What is 7 * 8?"}]) == 0
+    assert reward(r"\boxed{7 \times 8}", 56, "Factor the area.") == 1
+
+
+fractions = st.fractions(min_value=-(10**6), max_value=10**6, max_denominator=10**4)
+spellings = st.sampled_from([r"\frac{%d}{%d}", "%d/%d", r"\dfrac{%d} {%d}", r"%d \cdot %d^{-1}"])
+
+
+@quick
+@given(fractions, st.sampled_from([0, 1, Fraction(1, 10**20)]), spellings, spellings, st.integers(1, 9))
+def test_fractions_are_paid_exactly_when_equal(value, error, first, second, factor):
+    other = value + error
+    answer = second % (other.numerator * factor, other.denominator * factor)
+    assert reward(rf"\boxed{{{answer}}}", first % (value.numerator, value.denominator)) == (error == 0)
+
+
+@quick
+@given(st.integers(-9, 9), st.integers(-9, 9), st.integers(0, 1))
+def test_a_product_equals_its_expansion_and_nothing_near_it(a, b, error):
+    assert reward(rf"\boxed{{(x{a:+})(x{b:+})}}", f"x^2{a + b:+}x{a * b + error:+}") == (error == 0)
+
+
+pieces = (
+    r"\frac \sqrt { } ( ) [ ] \{ \} ^ _ , 1 0 2.5 x i - + = < \pm \cup \infty ! | % ° : \text{ or \sin \\ &".split()
+)  # noqa: SIM905
+
+
+@settings(quick, max_examples=400)
+@given(st.lists(st.sampled_from(pieces), max_size=9).map(" ".join), st.sampled_from(["97", "(97,98]", "x>97", "y=97x"]))
+def test_noise_is_wrong_and_never_an_error(noise, reference):
+    assert reward(rf"\boxed{{{noise}}}", reference) == 0
+    assert reward(f"The answer is {noise}", reference) == 0
