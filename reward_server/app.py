@@ -8,6 +8,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
+from reward_server.compat import compat_routes
 from reward_server.gate import Gate
 from reward_server.protocol import ScoreReply, ScoreRequest, VerifierList
 from reward_server.service import Service
@@ -59,4 +60,5 @@ def create_app(service: Service, token: str) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics), media_type=CONTENT_TYPE_LATEST)
 
+    app.include_router(compat_routes(service))
     return app

@@ -53,7 +53,7 @@ class _Worker:
                 if stopwatch.read() > seconds:
                     return None
             else:
-                return Result(**pickle.loads(await self.reader.readexactly(*worker.LENGTH.unpack(header))))
+                return pickle.loads(await self.reader.readexactly(*worker.LENGTH.unpack(header)))
 
     async def kill(self) -> None:
         self.writer.transport.abort()
@@ -80,7 +80,7 @@ class WorkerPool:
 
     async def score(self, items: list[Item]) -> list[Result]:
         loop = asyncio.get_running_loop()
-        jobs = [_Job(worker.frame(vars(item)), loop.create_future()) for item in items]
+        jobs = [_Job(worker.frame(item), loop.create_future()) for item in items]
         self._queue.extend(jobs)
         self._has_jobs.set()
         try:

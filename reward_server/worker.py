@@ -41,7 +41,7 @@ def _serve(verifier: Verifier, _: None, fds: list[int]) -> None:
     _limit_growth(verifier.memory_mb * 2**20)
     with contextlib.suppress(ConnectionError), socket.socket(fileno=fds[0]) as channel, channel.makefile("rb") as inbox:
         while inbox.read(LENGTH.size):
-            channel.sendall(frame(vars(_judge(verifier, Item(**pickle.load(inbox))))))
+            channel.sendall(frame(_judge(verifier, pickle.load(inbox))))
 
 
 def _limit_growth(allowance: int) -> None:

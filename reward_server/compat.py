@@ -1,0 +1,106 @@
+"""Routes for other trainers' clients. Their formats have no null reward, so a failure is an HTTP status."""
+
+import bisect
+import itertools
+import re
+from typing import Annotated, Any, Self
+
+from fastapi import APIRouter, HTTPException, Path
+from pydantic import BaseModel, Field, model_validator
+
+from reward_server.protocol import MAX_ITEMS, Item, Prompt, Result
+from reward_server.service import Service
+from reward_server.verifiers.code.run_code import RunItem, RunOutcome, RunReply, RunRequest
+
+_END_TOKENS = re.compile(r"(?:\s*(?:<[|｜][\w▁-]+[|｜]>|</s>|<eos>|<pad>|<end_of_turn>))+\s*$")
+_MIN_OVERLAP = 4
+
+
+class OpenRLHFRequest(BaseModel):
+    query: list[str] = Field(max_length=MAX_ITEMS, description="Each prompt with its response")
+    prompts: list[str] | None = None
+    labels: list[Any] | None = None
+
+    @model_validator(mode="after")
+    def _lists_are_parallel(self) -> Self:
+        if any(other is not None and len(other) != len(self.query) for other in (self.prompts, self.labels)):
+            raise ValueError("query, prompts and labels must have one length")
+        return self
+
+
+class OpenRLHFReply(BaseModel):
+    rewards: list[float]
+    scores: list[float]
+    extra_logs: dict[str, list[float]]
+
+
+class SlimeRequest(BaseModel):
+    prompt: Prompt | None = None
+    response: str
+    label: Any = None
+
+
+def compat_routes(service: Service) -> APIRouter:
+    router = APIRouter(responses={503: {"description": "The service failed on an item"}})
+    served = Path(examples=[spec.name for spec in service.specs])
+
+    @router.post("/compat/{name}/get_reward")
+    async def openrlhf(name: Annotated[str, served], request: OpenRLHFRequest) -> OpenRLHFReply:
+        rows = zip(
+            request.query,
+            request.prompts or itertools.repeat(""),
+            request.labels or itertools.repeat(None),
+            strict=False,
+        )
+        items = [
+            Item(prompt=prompt, response=response_in(query, prompt), reference=label) for query, prompt, label in rows
+        ]
+        results = await service.score(name, items)
+        rewards = list(map(_reward, results))
+        timeouts = [float(result.status == "timeout") for result in results]
+        scores = [min(max(reward, 0.0), 1.0) for reward in rewards]
+        return OpenRLHFReply(rewards=rewards, scores=scores, extra_logs={"timeout": timeouts})
+
+    @router.post("/compat/{name}/reward")
+    async def slime(name: Annotated[str, served], request: SlimeRequest) -> float:
+        item = Item(prompt=request.prompt, response=_without_end_token(request.response), reference=request.label)
+        [result] = await service.score(name, [item])
+        return _reward(result)
+
+    if runner := next((spec.name for spec in service.specs if spec.source == "code"), None):
+
+        @router.post("/run_code")
+        async def sandbox_fusion(request: RunRequest) -> RunReply:
+            try:
+                [result] = await service.score(runner, [RunItem(response=request.code, request=request)])
+            except HTTPException as full:  # verl retries a 504 and nothing else
+                raise HTTPException(504, full.detail, full.headers) from full
+            return (
+                result.reply
+                if isinstance(result, RunOutcome)
+                else RunReply(status="SandboxError", message=result.detail)
+            )
+
+    return router
+
+
+def _reward(result: Result) -> float:
+    if result.reward is None:
+        raise HTTPException(422 if result.status == "invalid_reference" else 503, f"{result.status}: {result.detail}")
+    return result.reward
+
+
+def response_in(query: str, prompt: str) -> str:
+    """What follows the prompt, which may have lost its beginning, or had its spacing changed by decoding."""
+    if query.startswith(prompt):
+        return _without_end_token(query[len(prompt) :])
+    wanted = "".join(prompt.split())
+    head = "".join(query.split())[: len(wanted) + 64]  # room for a start token
+    lost = bisect.bisect_left(range(len(wanted)), True, key=lambda start: wanted[start:] in head)
+    end = head.find(wanted[lost:]) + len(wanted) - lost if len(wanted) - lost >= _MIN_OVERLAP else len(wanted)
+    prefix = re.match(rf"(?:\s*+\S){{{end}}}+", query)
+    return _without_end_token(query[prefix.end() :].lstrip("\n")) if prefix else ""
+
+
+def _without_end_token(response: str) -> str:
+    return response[:-200] + _END_TOKENS.sub("", response[-200:])

@@ -1,0 +1,88 @@
+"""Takes from a process everything but computing, reading Python's own files and writing to one folder."""
+
+import errno
+import fcntl
+import os
+import resource
+import socket
+import sys
+import sysconfig
+import termios
+from pathlib import Path
+
+import pyseccomp
+from landlock import FSAccess, Ruleset, landlock_abi_version
+
+MAX_FILE_BYTES = 16 * 2**20
+_MAX_OPEN_FILES = 32
+_CLONE_THREAD = 0x10000
+_TRUNCATE_ABI = 3  # before it, Landlock lets a process truncate a file that it may only read
+
+# Every other call fails with EPERM: no sockets, processes, signals to others, or changes of mode, owner or time.
+_CALLS = """
+    read write readv writev pread64 pwrite64 lseek close close_range dup dup2 dup3 pipe pipe2 sendfile
+    open openat creat stat fstat lstat newfstatat statx access faccessat faccessat2 readlink readlinkat
+    getdents64 getcwd chdir ftruncate fsync fdatasync unlink unlinkat rename renameat renameat2 umask
+    brk mmap munmap mremap mprotect madvise mbind
+    rt_sigaction rt_sigprocmask rt_sigreturn rt_sigsuspend sigaltstack alarm setitimer getitimer pause restart_syscall
+    futex set_robust_list rseq sched_yield sched_getaffinity getcpu exit exit_group
+    clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times getrusage getrlimit getrandom
+    poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait sendto recvfrom getsockname
+    getpid getppid gettid getuid geteuid getgid getegid sysinfo uname
+"""
+
+
+class Confinement:
+    """Built once; `apply` is called in each child."""
+
+    def __init__(self) -> None:
+        if landlock_abi_version() < _TRUNCATE_ABI:
+            raise OSError("this kernel's Landlock is older than that of Linux 6.2")
+        python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+        libraries = [f"{sys.base_prefix}/lib", "/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib"]
+        self._folders = [folder for folder in {*python, *libraries} if Path(folder).is_dir()]
+        self._files = [file for file in ("/etc/ld.so.cache", "/dev/urandom") if Path(file).exists()]
+        self._calls = _call_filter()
+
+    def apply(self, folder: str, seconds: float, memory_mb: int) -> None:
+        for kind, limit in {
+            resource.RLIMIT_AS: memory_mb * 2**20,
+            resource.RLIMIT_CPU: int(seconds) + 2,  # in case the process that watches the time is held up
+            resource.RLIMIT_FSIZE: MAX_FILE_BYTES,
+            resource.RLIMIT_NOFILE: _MAX_OPEN_FILES,
+            resource.RLIMIT_CORE: 0,
+        }.items():
+            resource.setrlimit(kind, (limit, limit))
+        read, write = FSAccess.READ_FILE | FSAccess.READ_DIR, FSAccess.WRITE_FILE | FSAccess.TRUNCATE
+        paths = Ruleset()
+        paths.allow(*self._folders, rules=read)
+        paths.allow(*self._files, rules=FSAccess.READ_FILE)
+        paths.allow(os.devnull, rules=FSAccess.READ_FILE | write)
+        # Regular files only: no link for the service to follow, no tree too deep to delete.
+        paths.allow(folder, rules=read | write | FSAccess.MAKE_REG | FSAccess.REMOVE_FILE)
+        paths.apply()
+        self._calls.load()
+
+
+def _call_filter() -> pyseccomp.SyscallFilter:
+    calls = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.EPERM))
+
+    def allow(name: str, *conditions: tuple[int, ...]) -> None:
+        calls.add_rule(pyseccomp.ALLOW, name, *(pyseccomp.Arg(*condition) for condition in conditions))
+
+    for name in _CALLS.split():
+        allow(name)
+    # Threads, but no processes. A filter cannot read clone3's flags; on ENOSYS the C library turns to clone.
+    allow("clone", (0, pyseccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD))
+    calls.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "clone3")
+    # Its own limits: any may be read, and the stack's set, as recursive solutions do.
+    allow("prlimit64", (0, pyseccomp.EQ, 0), (2, pyseccomp.EQ, 0))
+    allow("prlimit64", (0, pyseccomp.EQ, 0), (1, pyseccomp.EQ, resource.RLIMIT_STACK))
+    # asyncio's wake-up pair. Unlike a datagram socket, it cannot be aimed anywhere else.
+    allow("socketpair", (0, pyseccomp.EQ, socket.AF_UNIX), (1, pyseccomp.MASKED_EQ, 0xF, socket.SOCK_STREAM))
+    # Not F_SETOWN or its ioctl, which have the kernel signal another process.
+    for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC):
+        allow("fcntl", (1, pyseccomp.EQ, command))
+    for request in (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO, termios.FIONREAD):
+        allow("ioctl", (1, pyseccomp.EQ, request))
+    return calls

@@ -1,0 +1,39 @@
+"""1.0 when the response has the required tags, or matches a pattern."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from reward_server.protocol import Item, Result
+from reward_server.verifiers.base import Verifier
+
+
+def _comma_separated(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
+
+
+Tag = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\s*[\w-]+\s*$")]
+
+
+class FormatVerifier(Verifier):
+    """The reference is not read: it belongs to the verifier that judges the answer."""
+
+    tags: Annotated[list[Tag], BeforeValidator(_comma_separated)] = Field(["think", "answer"], min_length=1)
+    pattern: re.Pattern[str] | None = None  # in place of the tags
+
+    def judge(self, item: Item) -> Result:
+        text = item.response.strip()
+        if self.pattern:
+            matches = re.fullmatch(self.pattern.pattern, text, re.DOTALL)
+            return Result.ok(bool(matches), "" if matches else "does not match the pattern")
+        opening = f"<{self.tags[0]}>"
+        if isinstance(item.prompt, str) and item.prompt.rstrip().endswith(opening):
+            text = opening + text
+        marks = [f"<{slash}{tag}>" for tag in self.tags for slash in ("", "/")]
+        pieces = re.split(f"({'|'.join(marks)})", text)
+        if pieces[1::2] != marks:
+            return Result.ok(0, f"needs {''.join(marks)}, each once and in this order")
+        if not all(inside.strip() for inside in pieces[2::4]):
+            return Result.ok(0, "a tag is empty")
+        return Result.ok(0, "text outside the tags") if "".join(pieces[::4]).strip() else Result.ok(1)
