@@ -1,0 +1,124 @@
+"""The trainer's end of a weight stream, which vLLM's transfer routes announce and a collective library carries.
+
+Each server has a group of its own, in which the trainer is rank 0, so that its death breaks no other's stream.
+`join` and `send` block until the server does its part.
+"""
+
+import base64
+import ctypes
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, Protocol
+
+import httpx
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Channel(Protocol):
+    init_info: dict[str, Any]  # for /init_weight_transfer_engine
+
+    def join(self) -> None: ...
+
+    def send(self, tensors: Sequence[Tensor]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class GlooChannel:
+    """The other end is plugin/rlhf_gloo.py."""
+
+    def __init__(self, url: str, workers: int, timeout: float) -> None:
+        family, kind, _, _, peer = socket.getaddrinfo(httpx.URL(url).host, 1, socket.AF_INET, socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as route:  # sends nothing: it finds our address as the server reaches it
+            route.connect(peer)
+            self._address = route.getsockname()[0]
+        listener = socket.create_server((self._address, 0))
+        port = listener.getsockname()[1]
+        self._size, self._timeout = 1 + workers, timedelta(seconds=timeout)
+        self._store = dist.TCPStore(
+            self._address, port, is_master=True, timeout=self._timeout, master_listen_fd=listener.detach()
+        )
+        self._group: Any = None
+        self.init_info: dict[str, Any] = {
+            "master_address": self._address,
+            "master_port": port,
+            "world_size": self._size,
+            "timeout": timeout,
+        }
+
+    def join(self) -> None:
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._address)]
+        options._timeout = self._timeout
+        gloo: Any = dist.ProcessGroupGloo  # its stubs lack this constructor
+        self._group = gloo(self._store, 0, self._size, options)
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        group = self._group  # held here, because its destructor would make `close` wait for a stuck broadcast
+        for tensor in tensors:
+            group.broadcast(tensor.cpu().contiguous(), 0).wait()
+
+    def close(self) -> None:
+        self._group = None
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_byte * 128),)
+
+
+class NcclChannel:
+    """vLLM's workers hold a bare NCCL communicator, which torch.distributed can neither join nor abort."""
+
+    _DTYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # noqa: RUF012
+    _SUM = 0
+
+    def __init__(self, workers: int, device: torch.device) -> None:
+        self._library = ctypes.CDLL("libnccl.so.2")  # the one that torch has loaded
+        self._library.ncclGetErrorString.restype = ctypes.c_char_p
+        self._size, self._device = 1 + workers, device
+        self._stream = torch.cuda.Stream(device)
+        self._id, self._communicator = _UniqueId(), ctypes.c_void_p()
+        self._call("ncclGetUniqueId", ctypes.byref(self._id))
+        self.init_info: dict[str, Any] = {
+            "nccl_unique_id_b64": base64.b64encode(bytes(self._id)).decode(),
+            "rank_offset": 1,
+            "world_size": self._size,
+            "packed": False,
+        }
+
+    def _call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self._library, function)(*arguments):
+            raise RuntimeError(f"{function}: {self._library.ncclGetErrorString(status).decode()}")
+
+    def _in_place(self, collective: str, tensor: Tensor, root_or_operation: int) -> None:
+        data, count = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel())
+        dtype, stream = self._DTYPES[tensor.dtype], ctypes.c_void_p(self._stream.cuda_stream)
+        self._call(collective, data, data, count, dtype, root_or_operation, self._communicator, stream)
+
+    def join(self) -> None:
+        torch.cuda.set_device(self._device)  # a new thread starts on GPU 0
+        with torch.cuda.stream(self._stream):
+            communicator = ctypes.c_void_p()  # NCCL fills it in early, and `close` must not see it half made
+            self._call("ncclCommInitRank", ctypes.byref(communicator), self._size, self._id, 0)
+            self._communicator = communicator
+            warm_up = torch.zeros(1, dtype=torch.float32, device=self._device)  # each worker starts with this
+            self._in_place("ncclAllReduce", warm_up, self._SUM)
+            self._stream.synchronize()
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._stream):
+            staged = [tensor.to(self._device).contiguous() for tensor in tensors]
+            for tensor in staged:
+                self._in_place("ncclBroadcast", tensor, 0)
+            self._stream.synchronize()
+
+    def close(self) -> None:
+        """Also ends a broadcast that waits for a dead server, and would block the GPU for ever."""
+        communicator, self._communicator = self._communicator, ctypes.c_void_p()
+        if communicator:
+            with torch.cuda.device(self._device):
+                self._library.ncclCommAbort(communicator)

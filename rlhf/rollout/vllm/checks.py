@@ -1,0 +1,69 @@
+"""The mistakes in a vLLM set-up that can be found before a model is loaded."""
+
+import os
+
+import anyio
+import httpx
+import torch
+
+from rlhf.config.recipe import Recipe
+from rlhf.config.vllm import vllm_refusals
+from rlhf.errors import InputError
+from rlhf.rollout.vllm.fleet import find_program
+from rlhf.rollout.vllm.placement import place
+from rlhf.rollout.vllm.pool import on_each
+from rlhf.rollout.vllm.probe import logprob_mode_fault
+from rlhf.rollout.vllm.server import Server, ServerFault, http_client
+from rlhf.rollout.vllm.update import can_stream, why_no_stream
+
+
+def preflight(recipe: Recipe) -> None:
+    """Raises InputError. Changes nothing on any server."""
+    problems = list(vllm_refusals(recipe))
+    if not problems and recipe.rollout.urls:
+        problems = anyio.run(_server_problems, recipe)
+    if problems:
+        raise InputError("\n".join(problems))
+    if recipe.rollout.urls:
+        return
+    config = recipe.rollout.vllm
+    find_program(config.program)
+    if config.gpus and (not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu"):
+        raise InputError(f"rollout.vllm.gpus={config.gpus}, but the trainer has no GPU. Remove the key.")
+    if not config.gpus:  # the trainer has at most these; the engine checks again with the true ones
+        place(recipe, [str(index) for index in range(torch.cuda.device_count())])
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parsed = httpx.URL(url)
+    except httpx.InvalidURL:
+        return False
+    return parsed.scheme in ("http", "https") and bool(parsed.host) and (parsed.port or 0) < 2**16
+
+
+async def _server_problems(recipe: Recipe) -> list[str]:
+    rollout = recipe.rollout
+
+    async def check(server: Server) -> None:
+        if not _is_http(server.url):
+            raise ServerFault("write it as http://host:port")
+        if [other.url for other in servers].count(server.url) > 1:
+            raise ServerFault("it is listed twice")
+        await server.meet()
+        await server.get("/v1/models")  # the first route that needs VLLM_API_KEY
+        offer = server.offer
+        if fault := logprob_mode_fault(offer, rollout.temperature):
+            raise ServerFault(fault)
+        if rollout.weight_sync == "stream" and not can_stream(offer.backend, torch.cuda.is_available()):
+            raise ServerFault(why_no_stream(offer.backend))
+        if offer.max_tokens <= rollout.max_new_tokens:
+            raise ServerFault(
+                f"its --max-model-len, {offer.max_tokens}, leaves no room for a prompt and "
+                f"rollout.max_new_tokens={rollout.max_new_tokens}"
+            )
+
+    async with http_client(rollout.vllm.timeout) as client:
+        servers = [Server(url, client) for url in rollout.urls]
+        await on_each(servers, check)
+    return list(dict.fromkeys(f"rollout.urls: {server.url}: {server.fault}." for server in servers if server.fault))

@@ -1,0 +1,238 @@
+"""The engine as every rank sees it. Ranks gather weights together; rank 0 alone talks to the servers."""
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError, as_completed
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from anyio.from_thread import start_blocking_portal
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import RunError
+from rlhf.rollout.engine import Completion, Request, Weights
+from rlhf.rollout.vllm import ipc, probe
+from rlhf.rollout.vllm.fleet import ServerProcess, start_fleet
+from rlhf.rollout.vllm.placement import place, trainer_gpus
+from rlhf.rollout.vllm.pool import Pool, on_each
+from rlhf.rollout.vllm.server import Server, http_client
+from rlhf.rollout.vllm.update import Bucket, Delivery, Updater
+from rlhf.samples import Sample
+from rlhf.training.topology import Topology
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+BUCKET_BYTES = 256 * 2**20
+
+
+class VllmEngine:
+    """A context manager for every rank. `generate` is for rank 0, from any number of threads."""
+
+    def __init__(self, recipe: Recipe, topology: Topology, weights: Weights) -> None:
+        self._recipe, self._topology, self._weights = recipe, topology, weights
+        self._folder = Path(recipe.output_dir).absolute() / "vllm"
+        self._on_gpu = topology.device.type == "cuda"
+        automatic = "bfloat16" if self._on_gpu else "float32"
+        self._dtype = automatic if recipe.model.dtype == "auto" else recipe.model.dtype
+        gpus = trainer_gpus(topology)
+        self._gpu = gpus[topology.rank]
+        self._placement = place(recipe, [gpu for gpu in gpus if gpu is not None])
+        self._offloaded = False
+        self._loaded_before = False
+        self._processes: list[ServerProcess] = []
+        self._cleanup = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._give_up_gpus()
+            self._from_lead(functools.partial(self._start, stack))
+            self.release()
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def _start(self, stack: ExitStack) -> None:
+        recipe = self._recipe
+        stack.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
+        self._processes = stack.enter_context(start_fleet(recipe, self._placement, self._dtype, self._folder))
+        self._portal = stack.enter_context(start_blocking_portal())
+        stack.callback(self._portal.call, self._portal.stop, True)
+        client = stack.enter_context(self._portal.wrap_async_context_manager(http_client(recipe.rollout.vllm.timeout)))
+        servers = [Server(url, client) for url in recipe.rollout.urls]
+        servers += [Server(own.url, client, f"{own.url} (see {own.log})") for own in self._processes]
+        self._pool = self._portal.call(Pool, servers)
+        self._updater = Updater(recipe, self._pool, self._topology.device, self._placement.shared)
+        stack.callback(self._updater.disconnect, servers)
+        stack.callback(self._portal.call, self._pool.close)
+        for server in servers:
+            self._portal.start_task_soon(self._pool.watch, server)
+
+    def _from_lead(self, compute: Callable[[], T]) -> T:
+        """A RunError reaches every rank, so that none is left waiting for rank 0."""
+
+        def outcome() -> T | RunError:
+            try:
+                return compute()
+            except RunError as error:
+                return error
+
+        result = self._topology.from_lead(outcome)
+        if isinstance(result, RunError):
+            raise result
+        return result
+
+    def _on_loop(self, call: Callable[[], Any]) -> Any:
+        """Runs `call` on rank 0's event loop, awaits what it returns, and gives every rank the result."""
+        return self._from_lead(lambda: self._portal.call(call))
+
+    def generate(self, requests: Sequence[Request]) -> Iterator[tuple[int, int, Completion]]:
+        ended = RunError("The vLLM engine was closed before it finished generating.")
+        try:
+            futures = {
+                self._portal.start_task_soon(self._pool.complete, request): index
+                for index, request in enumerate(requests)
+            }
+        except RuntimeError:  # the portal has stopped
+            raise ended from None
+        try:
+            for future in as_completed(futures):
+                for continuation, completion in enumerate(future.result()):
+                    yield futures[future], continuation, completion
+        except CancelledError:
+            raise ended from None
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def load(self, version: int) -> None:
+        self._push(version)
+        samples: list[Sample] = self._on_loop(self._draw_probes)
+        if samples:
+            self.release()  # on shared GPUs the trainer can only predict while the servers sleep
+            predicted = self._weights.predict(samples)
+            self._on_loop(lambda: self._judge_probes(samples, predicted))
+            if self._placement.shared:
+                self._push(version)
+        self._on_loop(self._open)
+        self._loaded_before = True
+
+    def release(self) -> None:
+        if self._offloaded:
+            self._from_lead(self._put_to_sleep)
+            self._weights.reload()
+            self._offloaded = False
+
+    def _put_to_sleep(self) -> None:
+        self._portal.call(self._updater.sleep)
+        for server, process in zip(self._pool.servers, self._processes, strict=True):
+            if server.fault is not None:  # it may still hold the memory that the trainer needs
+                process.stop()
+
+    def _give_up_gpus(self) -> None:
+        if self._placement.shared:
+            self._weights.offload()
+            self._offloaded = True
+            self._free_cached_memory()
+
+    def _free_cached_memory(self) -> None:
+        if self._on_gpu:
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+        self._topology.gather(None)  # no server may wake until every rank has done so
+
+    def _push(self, version: int) -> None:
+        self.release()
+        if self._placement.shared:
+            self._free_cached_memory()
+        for delivery in self._on_loop(lambda: self._updater.begin(version)):
+            if delivery.streamed:
+                self._stream(delivery)
+            else:
+                self._write(delivery, self._folder / "weights" / f"{delivery.content}-{version}")
+        self._give_up_gpus()
+        self._on_loop(lambda: self._updater.resume())
+
+    def _buckets(self, delivery: Delivery) -> Iterator[Bucket]:
+        bucket: Bucket = []
+        size = 0
+        for name, tensor in self._weights.named_weights(merge_adapter=delivery.content == "merged"):
+            if bucket and size + tensor.nbytes > BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append((name, tensor.detach()))
+            size += tensor.nbytes
+        yield bucket
+
+    def _stream(self, delivery: Delivery) -> None:
+        self._on_loop(lambda: self._updater.post(delivery, "/start_weight_update"))
+        for bucket in self._buckets(delivery):
+            self._send(delivery, bucket)
+        self._on_loop(lambda: self._updater.post(delivery, "/finish_weight_update"))
+
+    def _send(self, delivery: Delivery, bucket: Bucket) -> None:
+        handles: list[ipc.Handle] = []
+        if self._on_gpu and self._placement.shared:
+            # A buffer that no worker opens is never freed, so only GPUs with a listening server make one.
+            handle = None
+            if self._gpu in self._on_loop(lambda: self._listening_gpus(delivery)):
+                buffer = ipc.pack([tensor for _, tensor in bucket], self._topology.device)
+                handle = ipc.share(buffer)
+            handles = [handle for handle in self._topology.gather(handle) if handle]
+        elif self._on_gpu:
+            torch.cuda.synchronize(self._topology.device)  # channels read the bucket on streams of their own
+        self._on_loop(lambda: self._updater.send(delivery, bucket, handles))
+
+    def _listening_gpus(self, delivery: Delivery) -> list[str]:
+        placed = dict(zip(self._pool.servers, self._placement.servers, strict=True))
+        return [gpu for server in self._updater.takers(delivery) for gpu in placed[server]]
+
+    def _write(self, delivery: Delivery, folder: Path) -> None:
+        def clear() -> None:
+            shutil.rmtree(folder.parent, ignore_errors=True)
+
+        self._from_lead(clear)  # a killed run may have left files of another shape
+        if delivery.content == "adapter":
+            self._weights.save_adapter(folder)
+        else:
+            self._weights.save(folder, merge_adapter=delivery.content == "merged")
+        self._on_loop(lambda: self._updater.read_folder(delivery, folder))
+        if delivery.content != "adapter":  # vLLM reads an adapter again if its cache evicts it
+            self._from_lead(clear)
+
+    async def _draw_probes(self) -> list[Sample]:
+        samples: list[Sample] = []
+
+        async def draw(server: Server) -> None:
+            samples.extend(await probe.draw(server, self._recipe.rollout.temperature))
+
+        await on_each([server for server in self._pool.alive if not server.ready], draw)
+        return samples
+
+    def _judge_probes(self, samples: list[Sample], predicted: list[torch.Tensor]) -> None:
+        for server in self._pool.alive:
+            own = [index for index, sample in enumerate(samples) if sample.group == server.url]
+            if not own:
+                continue
+            served, expected = [samples[index] for index in own], [predicted[index] for index in own]
+            fault = probe.mismatch(server.offer, served, expected, self._recipe.rollout.temperature, self._dtype)
+            if fault:
+                server.drop(fault)
+            elif self._loaded_before:
+                log.warning("The vLLM server %s is back, with the current weights.", server.name)
+            server.ready = fault is None
+
+    def _open(self) -> None:
+        pool = self._pool
+        pool.open()
+        if not self._loaded_before and pool.alive != pool.servers:  # at the start, a fault is a mistake in the set-up
+            raise pool.failure("Not every vLLM server could take the trainer's weights.")
+        if not pool.alive:
+            raise pool.failure("No vLLM server could take the new weights.")

@@ -1,0 +1,151 @@
+"""The vLLM servers that a run starts for itself, on rank 0's machine."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import httpx
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError, RunError
+from rlhf.rollout.vllm.placement import Placement
+
+PLUGIN = Path(__file__).parent / "plugin"
+ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
+# vLLM would take these for its own ranks. The allocator's settings are the trainer's too.
+LAUNCHER_PREFIXES = ("MASTER_", "LOCAL_", "CROSS_", "GROUP_", "ROLE_", "TORCHELASTIC_")
+LAUNCHER_NAMES = ("RANK", "WORLD_SIZE", "NODE_RANK", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+# Leads a server's process group and ends it when its input closes, which happens however the trainer dies.
+KEEPER = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 3; kill -KILL 0"
+
+
+def find_program(name: str) -> Path:
+    search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    found = shutil.which(Path(name).expanduser() if name.startswith("~") else name, path=search)
+    if found is None:
+        raise InputError(
+            f"rollout.vllm.program={name} is not a program. Install vLLM (the `vllm` extra), name the `vllm` of "
+            "another environment, or give running servers in rollout.urls."
+        )
+    return Path(found).absolute()
+
+
+def serve_command(recipe: Recipe, dtype: str, on_gpu: bool, shared: bool) -> list[str]:
+    config, lora = recipe.rollout.vllm, recipe.model.lora
+    command = [str(find_program(config.program)), "serve", recipe.model.name, f"--dtype={dtype}"]
+    command += [f"--tensor-parallel-size={config.tensor_parallel}", "--logprobs-mode=processed_logprobs"]
+    command += ["--generation-config=vllm", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+    if recipe.rollout.weight_sync != "folder":
+        backend = "gloo" if not on_gpu else "ipc" if shared else "nccl"
+        command += [f"--weight-transfer-config={json.dumps({'backend': backend})}"]
+    if not on_gpu:
+        command += ["--worker-extension-cls=rlhf_gloo.Extension", "--enforce-eager", f"--kv-cache-memory-bytes={2**30}"]
+    elif shared:
+        command += ["--enable-sleep-mode", "--gpu-memory-utilization=0.7"]
+    # The GPU kernels for adapters exist in 16 bits only. Without these flags a server gets merged weights.
+    if lora and lora.rank <= ADAPTER_RANKS[-1] and not (on_gpu and dtype == "float32"):
+        command += ["--enable-lora", f"--max-lora-rank={min(rank for rank in ADAPTER_RANKS if rank >= lora.rank)}"]
+    return command + config.args
+
+
+def serve_environment(program: str, gpus: list[str], shared: bool) -> dict[str, str]:
+    environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    for name, value in os.environ.items():
+        if name not in LAUNCHER_NAMES and not name.startswith(LAUNCHER_PREFIXES):
+            environment[name] = value
+    environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    environment["PATH"] = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])  # vLLM runs its `ninja`
+    if not gpus:
+        environment["VLLM_TARGET_DEVICE"] = "cpu"
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PLUGIN), os.environ.get("PYTHONPATH")]))
+    elif shared:
+        environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # IPC handles are pickled
+    return environment
+
+
+class ServerProcess:
+    """A server on a loopback port, with all the processes that it starts."""
+
+    def __init__(self, command: list[str], environment: dict[str, str], log: Path, port: int) -> None:
+        self.url, self.log = f"http://127.0.0.1:{port}", log
+        with log.open("wb") as output:
+            self._keeper = subprocess.Popen(
+                ["sh", "-c", KEEPER], stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
+            )
+            try:
+                self.process = subprocess.Popen(
+                    [*command, "--host=127.0.0.1", f"--port={port}"],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    process_group=self._keeper.pid,
+                )
+            except OSError as error:
+                self._kill_group()
+                raise RunError(f"{command[0]} cannot be run: {error.strerror}.") from None
+
+    def is_up(self) -> bool:
+        if self.process.poll() is not None:
+            raise self.failure(f"exited with status {self.process.returncode} as it started")
+        try:
+            return httpx.get(f"{self.url}/health", timeout=1, trust_env=False, verify=False).is_success
+        except httpx.TransportError:
+            return False
+
+    def failure(self, what: str) -> RunError:
+        # The cause is often raised in a worker, far above the tracebacks of the processes that waited for it.
+        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
+        causes = [line for line in lines[:-10] if "Error: " in line][:3]
+        return RunError("\n  ".join([f"A vLLM server {what}. From {self.log}:", *causes, *lines[-10:]]))
+
+    def stop(self) -> None:
+        if self._keeper.returncode is not None:
+            return
+        try:
+            self.process.terminate()  # lets it remove its sockets and shared memory
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+        finally:
+            self._kill_group()
+            self.process.wait()
+
+    def _kill_group(self) -> None:
+        os.killpg(self._keeper.pid, signal.SIGKILL)
+        self._keeper.communicate()
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def wait_until_up(servers: list[ServerProcess], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while servers := [server for server in servers if not server.is_up()]:
+        if time.monotonic() > deadline:
+            raise servers[0].failure(f"did not start within rollout.vllm.start_timeout={timeout:g} seconds")
+        time.sleep(0.25)
+
+
+@contextlib.contextmanager
+def start_fleet(recipe: Recipe, placement: Placement, dtype: str, folder: Path) -> Iterator[list[ServerProcess]]:
+    with contextlib.ExitStack() as stack:
+        servers = []
+        for index, (gpus, port) in enumerate(zip(placement.servers, free_ports(len(placement.servers)), strict=True)):
+            command = serve_command(recipe, dtype, bool(gpus), placement.shared)
+            environment = serve_environment(command[0], gpus, placement.shared)
+            folder.mkdir(parents=True, exist_ok=True)
+            servers.append(ServerProcess(command, environment, folder / f"server-{index}.log", port))
+            stack.callback(servers[-1].stop)
+        wait_until_up(servers, recipe.rollout.vllm.start_timeout)
+        yield servers

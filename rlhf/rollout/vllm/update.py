@@ -1,0 +1,170 @@
+"""Rank 0's side of a weight update: the calls that take each server from its old weights to the new.
+
+A server that fails any of them is dropped while still paused, so half an update never meets a prompt.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+import torch
+from torch import Tensor
+
+from rlhf.config.recipe import Recipe
+from rlhf.rollout.vllm import ipc
+from rlhf.rollout.vllm.channels import Channel, GlooChannel, NcclChannel
+from rlhf.rollout.vllm.pool import Pool, on_each
+from rlhf.rollout.vllm.server import ADAPTER, Server, ServerFault
+
+Content = Literal["merged", "base", "adapter"]
+Bucket = list[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Something that all ranks must gather, and the way that it travels."""
+
+    content: Content
+    streamed: bool
+
+
+def can_stream(backend: str | None, on_gpu: bool, shared_gpus: bool = False) -> bool:
+    return backend == "gloo" or (backend == "nccl" and on_gpu) or (backend == "ipc" and shared_gpus)
+
+
+def why_no_stream(backend: str | None) -> str:
+    return (
+        f"rollout.weight_sync=stream, but its transfer backend is {backend or 'not set'}. Start it with "
+        "--weight-transfer-config for nccl (trainer on GPUs) or gloo, or set rollout.weight_sync=auto"
+    )
+
+
+class Updater:
+    def __init__(self, recipe: Recipe, pool: Pool, device: torch.device, shared_gpus: bool) -> None:
+        self._recipe, self._pool, self._device, self._shared_gpus = recipe, pool, device, shared_gpus
+        self._channels: dict[Server, Channel] = {}
+        self._due: dict[Server, list[Delivery]] = {}
+
+    def takers(self, delivery: Delivery) -> list[Server]:
+        return [server for server in self._pool.alive if delivery in self._due[server]]
+
+    def _takes_adapters(self, server: Server) -> bool:
+        lora = self._recipe.model.lora
+        return lora is not None and lora.rank <= server.offer.adapter_rank
+
+    async def begin(self, version: int) -> list[Delivery]:
+        """Takes back servers that have returned, and pauses all. Returns what they need, in order."""
+        self._pool.hold()
+        await on_each([server for server in self._pool.servers if server.ready], Server.confirm)
+        newcomers = [server for server in self._pool.servers if not server.ready]
+        self.disconnect(newcomers)
+        for server in newcomers:
+            server.fault = None
+        await on_each(newcomers, Server.meet)
+        await on_each(self._pool.alive, functools.partial(self._prepare, version))
+        needed = {delivery for server in self._pool.alive for delivery in self._due[server]}
+        return sorted(needed, key=lambda delivery: (delivery.content == "adapter", delivery.content, delivery.streamed))
+
+    async def _prepare(self, version: int, server: Server) -> None:
+        wanted, backend = self._recipe.rollout.weight_sync, server.offer.backend
+        streamed = wanted != "folder" and can_stream(backend, self._device.type == "cuda", self._shared_gpus)
+        if wanted == "stream" and not streamed:
+            raise ServerFault(why_no_stream(backend))
+        if self._takes_adapters(server):
+            self._due[server] = [*([] if server.ready else [Delivery("base", streamed)]), Delivery("adapter", False)]
+        else:
+            self._due[server] = [Delivery("merged", streamed)]
+        if self._shared_gpus:  # asleep, and so paused, with an empty cache
+            await server.post("/wake_up?tags=weights")
+        else:  # requests in flight are frozen, and later go on from a cache that is computed anew
+            await server.post("/pause?mode=keep&clear_cache=true")
+        await server.label(version)  # first, so that a restart at any later moment shows as a missing label
+        if not server.ready and backend is not None:
+            with contextlib.suppress(ServerFault):  # ends any update that a killed run left open
+                await server.post("/finish_weight_update")
+        if not server.ready and streamed:
+            await self._connect(server)
+
+    async def _connect(self, server: Server) -> None:
+        if server.offer.backend == "ipc":
+            await server.post("/init_weight_transfer_engine", init_info={"packed": True})
+            return
+        channel: Channel
+        if server.offer.backend == "nccl":
+            channel = NcclChannel(server.offer.workers, self._device)
+        else:
+            channel = GlooChannel(server.url, server.offer.workers, self._recipe.rollout.vllm.timeout)
+        self._channels[server] = channel
+        await on_each(
+            [server],
+            lambda _: server.post("/init_weight_transfer_engine", init_info=channel.init_info),
+            lambda _: self._in_thread(channel.join),
+        )
+
+    async def _in_thread(self, transfer: Callable[[], None]) -> None:
+        try:
+            with anyio.fail_after(self._recipe.rollout.vllm.timeout):
+                # A limiter of its own: with many servers, no transfer may wait for another's thread.
+                await anyio.to_thread.run_sync(transfer, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))
+        except (RuntimeError, TimeoutError) as error:
+            await anyio.sleep(1)  # the server's own answer, if one comes, says more
+            raise ServerFault(f"the weight stream broke: {str(error) or 'timed out'}") from None
+
+    def disconnect(self, servers: Iterable[Server]) -> None:
+        for server in servers:
+            if channel := self._channels.pop(server, None):
+                channel.close()
+
+    async def post(self, delivery: Delivery, route: str) -> None:
+        await on_each(self.takers(delivery), lambda server: server.post(route))
+
+    async def send(self, delivery: Delivery, bucket: Bucket, handles: Sequence[ipc.Handle]) -> None:
+        tensors = [tensor for _, tensor in bucket]
+        info: dict[str, Any] = {
+            "names": [name for name, _ in bucket],
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
+            "shapes": [list(tensor.shape) for tensor in tensors],
+        }
+        if handles:
+            info |= ipc.update_fields(tensors, handles)
+
+        async def broadcast(server: Server) -> None:
+            if channel := self._channels.get(server):
+                await self._in_thread(functools.partial(channel.send, tensors))
+
+        await on_each(self.takers(delivery), lambda server: server.post("/update_weights", update_info=info), broadcast)
+        self.disconnect(server for server in self._pool.servers if server.fault is not None)
+
+    async def read_folder(self, delivery: Delivery, folder: Path) -> None:
+        async def read(server: Server) -> None:
+            try:
+                if delivery.content == "adapter":
+                    await server.post(
+                        "/v1/load_lora_adapter", lora_name=ADAPTER, lora_path=str(folder), load_inplace=True
+                    )
+                    server.model = ADAPTER
+                else:
+                    await server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+            except ServerFault as fault:
+                needs = "It must serve the architecture of model.name and see that path, and may now need a restart"
+                raise ServerFault(f"it did not load {folder}: {fault}. {needs}") from None
+
+        await on_each(self.takers(delivery), read)
+
+    async def resume(self) -> None:
+        async def resume(server: Server) -> None:
+            await server.post("/wake_up?tags=kv_cache" if self._shared_gpus else "/resume")
+            await server.confirm()
+
+        await on_each(self._pool.alive, resume)
+
+    async def sleep(self) -> None:
+        def level(server: Server) -> int:  # 1 keeps the weights in host memory, 2 forgets them
+            return 1 if server.ready and self._takes_adapters(server) else 2
+
+        self._pool.hold()
+        await on_each(self._pool.alive, lambda server: server.post(f"/sleep?level={level(server)}"))
