@@ -43,7 +43,7 @@ class DataConfig(Section):
     prompt_key: str = Field(default="prompt", min_length=1)
     """The column that holds text, or a list of chat messages."""
     answer_key: str = Field(default="answer", min_length=1)
-    """The column that reaches verifiers as `reference`. Dots reach into nested columns."""
+    """The column that reaches verifiers as `reference`. `a.b` is a nested column; `a|b` is the first with a value."""
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, in Jinja: `Solve {{ question }}`."""
     system_prompt: str | None = None

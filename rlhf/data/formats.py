@@ -4,6 +4,7 @@ import csv
 import gzip
 import itertools
 import json
+import logging
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,12 +13,16 @@ from typing import IO, Any
 
 from rlhf.errors import InputError
 
+log = logging.getLogger(__name__)
+
 Rows = Iterator[tuple[int, Any]]
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _CHUNK_CHARS = 2**20
 _MAX_ROW_CHARS = 2**28
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_QUOTING = ". A cell that starts with a double quote must end with one, and each that it holds must be doubled."
 _SPACE = re.compile(r"[\s\ufeff]*")
 
 
@@ -46,6 +51,11 @@ def kind(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def counts_rows(path: Path) -> bool:
+    """Otherwise a row's number is its first line."""
+    return kind(path) in (".json", ".parquet")
+
+
 def read_file(path: Path, columns: Collection[str]) -> Rows:
     """A table's header is the first line that holds one of `columns`, which are folded."""
     if kind(path) not in READERS:
@@ -65,16 +75,17 @@ def _open(path: Path) -> IO[str]:
 
 
 def _json(path: Path, _: Collection[str]) -> Rows:
-    """Reads one array, or values that follow each other, a chunk at a time. A row's number is its first line."""
+    """Reads one array, or values that follow each other, a chunk at a time."""
+    numbers = itertools.count(1) if counts_rows(path) else None
     with _open(path) as file:
         text = _JsonText(file)
         try:
             while text.peek():
                 if not text.skip("["):
-                    yield text.line, text.value()
+                    yield next(numbers) if numbers else text.line, text.value()
                     continue
                 while not text.skip("]"):
-                    yield text.line, text.value()
+                    yield next(numbers) if numbers else text.line, text.value()
                     if not text.skip(",") and text.peek() != "]":
                         raise ValueError("the list of rows goes on without a comma, or is never closed")
         except (ValueError, RecursionError) as error:
@@ -128,8 +139,10 @@ def _delimited(path: Path, columns: Collection[str]) -> Rows:
     with _open(path) as file:
         top = list(itertools.islice(file, _TITLE_LINES))
         skipped, delimiter = _find_header(top, columns, "\t" if kind(path) == ".tsv" else ",")
-        reader = csv.reader(itertools.chain(top[skipped:], file), delimiter=delimiter, strict=True)
-        line = skipped + 1
+        is_spaced = f"{delimiter} " in "".join(top[skipped : skipped + 1])  # else a leading space is the cell's own
+        lines = itertools.chain(top[skipped:], file)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
+        line, may_have_decimal_commas = skipped + 1, delimiter == ";"
         try:
             header = [name.strip() for name in next(reader, [])]
             if repeated := [name for name in header if name and header.count(name) > 1]:
@@ -138,9 +151,13 @@ def _delimited(path: Path, columns: Collection[str]) -> Rows:
             for cells in reader:
                 if any(map(str.strip, cells)) and cells != header:
                     yield line, _named(cells, header, delimiter)
+                if may_have_decimal_commas and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
+                    may_have_decimal_commas = False
+                    log.warning("%s, line %d: %r stays as it is. If it is a decimal, write a point.", path, line, cell)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
+            hint = _QUOTING if re.search("expected after|end of data", str(error)) else ""
+            raise InputError(f"{path}, line {line}: {error}{hint}") from None
 
 
 def _find_header(lines: list[str], columns: Collection[str], usual: str) -> tuple[int, str]:
@@ -174,8 +191,15 @@ def _parquet(path: Path, _: Collection[str]) -> Rows:
 
 
 def arrow_rows(batches: Iterable[Any]) -> Rows:
-    rows = itertools.chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
-    return enumerate(rows, 1)
+    return enumerate(itertools.chain.from_iterable(map(_python_rows, batches)), 1)
+
+
+def _python_rows(batch: Any) -> list[dict[str, Any]]:
+    for index, column in enumerate(batch.schema):
+        if column.type == "float32":  # widened as it is, 0.1 would become 0.10000000149
+            batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
+    has_maps = any("map<" in str(column.type) for column in batch.schema)  # asking for dicts is five times slower
+    return batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
 
 
 READERS: dict[str, Callable[[Path, Collection[str]], Rows]] = {

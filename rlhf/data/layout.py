@@ -34,7 +34,10 @@ class Layout:
     def __init__(self, source: SourceConfig, config: DataConfig, require_reference: bool) -> None:
         self.template_text = source.prompt_template or (None if source.prompt_key else config.prompt_template)
         self._prompt_key = source.prompt_key or config.prompt_key
-        self._answer_key = source.answer_key or config.answer_key
+        self._answer_keys = answer_keys(source.answer_key or config.answer_key)
+        self._nested_answers = [key.split(".") for key in self._answer_keys if "." in key]
+        if "answer" in self._answer_keys:
+            self._nested_answers.append(_VERL_REFERENCE)
         self._data_source = source.data_source
         self._require_reference = require_reference
         self._template: jinja2.Template | None = None
@@ -44,7 +47,8 @@ class Layout:
         self._inputs = inputs
         self.prompt_columns = {fold(name) for name in inputs}
         self._names = {name: name for name in _KNOWN_COLUMNS}
-        self._names |= {fold(name): name for name in (*inputs, self._answer_key, self._answer_key.split(".")[0])}
+        self._used = [*inputs, *self._answer_keys]
+        self._names |= {fold(name): name for name in (*self._used, *(path[0] for path in self._nested_answers))}
         self._renamed = functools.lru_cache(256)(self._rename)
 
     def checked(self, row: Any) -> Row | None:
@@ -53,7 +57,7 @@ class Layout:
             raise BadRow(f"a row should be an object of columns, not {row!r:.60}")
         if names := self._renamed(tuple(row)):
             row = dict(zip(names, row.values(), strict=True))
-        for key in (*self._inputs, self._answer_key):
+        for key in self._used:
             if isinstance(value := row.get(key), SpelledNumber):
                 row[key] = value.text
         is_complete = not any(_is_empty(row.get(key)) for key in self._inputs)
@@ -63,8 +67,8 @@ class Layout:
             self._content(row)
         if row.get("images") or row.get("videos"):
             raise BadRow("the row holds images or videos, and only text is supported")
-        if self._require_reference and _is_empty(self._reference(row)):
-            raise BadRow(_absent(row, self._answer_key, "answer_key"))
+        if self._require_reference and self._reference(row) is None:
+            raise BadRow(_absent(row, self._answer_keys[0], "answer_key"))
         if self._data_source:
             row["data_source"] = self._data_source
         return row
@@ -90,8 +94,11 @@ class Layout:
 
     def _content(self, row: Row) -> str | list[Message]:
         if self._template:
+            cells = {key: "" if row[key] is None else row[key] for key in self._inputs if key in row}
+            if cells and all(map(_is_empty, cells.values())):
+                raise BadRow(f"{next(iter(cells))!r} is empty")
             try:
-                return self._template.render({key: row[key] for key in self._inputs if row.get(key) is not None})
+                return self._template.render(cells)
             except Exception as error:  # a template can fail in every way that Python can
                 raise BadRow(f"prompt_template failed: {error}. The columns are {list(row)}.") from None
         value: Any = row.get(self._prompt_key)
@@ -104,18 +111,24 @@ class Layout:
         return str(value)
 
     def _place_of_reference(self, row: Row) -> tuple[Row, str]:
-        if row.get(self._answer_key) is None:
-            *parents, key = _VERL_REFERENCE if self._answer_key == "answer" else self._answer_key.split(".")
+        for key in self._answer_keys:
+            if not _is_empty(row.get(key)):
+                return row, key
+        for *parents, key in self._nested_answers:
             holder: Any = row
             for parent in parents:
                 holder = holder.get(parent) if isinstance(holder, dict) else None
-            if isinstance(holder, dict):
+            if isinstance(holder, dict) and key in holder:
                 return holder, key
-        return row, self._answer_key
+        return row, self._answer_keys[0]
 
     def _reference(self, row: Row) -> Any:
         holder, key = self._place_of_reference(row)
-        return holder.get(key)
+        return None if _is_empty(reference := holder.get(key)) else reference
+
+
+def answer_keys(setting: str) -> list[str]:
+    return [key.strip() for key in setting.split("|")]
 
 
 def _compile(text: str) -> tuple[jinja2.Template, list[str]]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from rlhf.config.data import SourceConfig
-from rlhf.data.formats import READERS, Rows, arrow_rows, kind, read_file
+from rlhf.data.formats import READERS, Rows, arrow_rows, counts_rows, kind, read_file
 from rlhf.errors import InputError
 
 TRAIN_SPLITS = ("train",)
@@ -25,7 +25,7 @@ def read_source(source: SourceConfig, splits: Sequence[str], columns: Collection
     if not path.is_dir() and (source.split or source.subset):
         raise InputError(f"{path} is one file, so it has no split or subset. Remove the key.")
     for file in _files(path / (source.subset or ""), source, splits) if path.is_dir() else [path]:
-        yield f"{file}, {'row' if kind(file) == '.parquet' else 'line'}", read_file(file, columns)
+        yield f"{file}, {'row' if counts_rows(file) else 'line'}", read_file(file, columns)
 
 
 def _looks_like_a_hub_name(path: Path) -> bool:

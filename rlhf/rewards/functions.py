@@ -14,6 +14,7 @@ from typing import Any
 from reward_server.protocol import Result
 from rlhf.config.recipe import Recipe
 from rlhf.data.formats import fold
+from rlhf.data.layout import answer_keys
 from rlhf.errors import InputError, RunError
 from rlhf.rewards.background import Background, wait_for
 from rlhf.samples import Sample
@@ -96,8 +97,9 @@ class RewardFunction:
                 sample.details[f"{self._name}/{column}"] = str(value)
 
         data = self._recipe.data
-        answer_keys = [data.answer_key, *filter(None, (s.answer_key for s in (*data.train, *data.eval.values())))]
-        rows = [dict.fromkeys(answer_keys, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
+        settings = [data.answer_key, *(source.answer_key for source in (*data.train, *data.eval.values()))]
+        answers = [key.split(".")[-1] for setting in settings if setting for key in answer_keys(setting)]
+        rows = [dict.fromkeys(answers, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
         rows = [{fold(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
         self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
         return {key: [row.get(key, row.get(fold(key))) for row in rows] for key in self._columns} | {

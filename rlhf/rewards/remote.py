@@ -19,7 +19,7 @@ from rlhf.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
-BATCH_ITEMS = 16  # small, so that even a batch of endless loops is answered within the timeout
+BATCH_ITEMS = 16  # small, so that replies keep coming and a slow item holds few others back
 _GATHER_SECONDS = 0.005
 _CHECK_SECONDS = 10
 _MAX_PAUSE_SECONDS = 5
@@ -102,16 +102,14 @@ class RemoteVerifier:
     async def _send_what_waits(self) -> None:
         await asyncio.sleep(_GATHER_SECONDS)
         while self._waiting:
-            items, futures = zip(
-                *(self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH_ITEMS))), strict=True
-            )
+            batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH_ITEMS))]
             results: list[Result] = []
             try:
-                results = await self._score_batch(list(items))
+                results = await self._score_batch([item for item, _ in batch], time.monotonic())
                 self._watch_errors(results)
             except Exception as error:  # reaches every caller, now and later
                 self._failure = self._failure or error
-            for index, future in enumerate(futures):
+            for index, (_, future) in enumerate(batch):
                 if future.done():
                     continue
                 if self._failure:
@@ -120,17 +118,17 @@ class RemoteVerifier:
                     future.set_result(results[index])
         self._senders.discard(asyncio.current_task())
 
-    async def _score_batch(self, items: list[bytes]) -> list[Result]:
+    async def _score_batch(self, items: list[bytes], began: float) -> list[Result]:
         body = b'{"items":[%b]}' % b",".join(items)
-        if len(body) <= MAX_BODY_BYTES and (reply := await self._post_until_answered(body)).status_code != 413:
+        reply = await self._post_until_answered(body, len(items), began) if len(body) <= MAX_BODY_BYTES else None
+        if reply and reply.status_code != 413:
             return _results(reply, len(items))
         if len(items) == 1:
             return [Result.error(f"the item has {len(body)} bytes, which is more than the service takes")]
-        middle = len(items) // 2
-        return await self._score_batch(items[:middle]) + await self._score_batch(items[middle:])
+        return [result for item in items for result in await self._score_batch([item], began)]
 
-    async def _post_until_answered(self, body: bytes) -> httpx.Response:
-        began = time.monotonic()
+    async def _post_until_answered(self, body: bytes, count: int, began: float) -> httpx.Response | None:
+        """None when a batch took too long: it may be all endless loops, which are answered in time one by one."""
         pause = 0.1
         while True:
             if self._failure:
@@ -138,11 +136,20 @@ class RemoteVerifier:
             now = time.monotonic()
             replica = min(self._replicas, key=lambda r: (max(r.rests_until, now), r.in_flight, r.answered_at))
             try:
-                return await self._post(replica, body, began)
+                return await self._post(replica, body, self._patience(replica, count), began)
             except _Unavailable as error:
                 jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the run's seeded generator alone
                 await self._recover(replica, error, max(pause * jitter, error.retry_after), began)
                 pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+                if count > 1 and all(replica.went_silent for replica in self._replicas):
+                    return None
+
+    def _patience(self, replica: _Replica, count: int) -> float:
+        """How long a replica may be silent. Where there is something else to try, time is left for that."""
+        has_a_rival = any(not other.went_silent for other in self._replicas if other is not replica)
+        if has_a_rival and replica.went_silent:
+            return self._config.timeout / 10
+        return self._config.timeout / (2 if has_a_rival or count > 1 else 1)
 
     async def _recover(self, replica: _Replica, error: _Unavailable, pause: float, began: float) -> None:
         now = time.monotonic()
@@ -163,10 +170,8 @@ class RemoteVerifier:
         """A request may wait in the service's queue for as long as others are being answered."""
         return max(began, *(replica.answered_at for replica in self._replicas)) + self._config.timeout
 
-    async def _post(self, replica: _Replica, body: bytes, began: float) -> httpx.Response:
+    async def _post(self, replica: _Replica, body: bytes, patience: float, began: float) -> httpx.Response:
         sent = time.monotonic()
-        # With replicas, a silent one is given up while there is still time to ask another.
-        patience = self._config.timeout / (1 if len(self._replicas) == 1 else 10 if replica.went_silent else 2)
         request = asyncio.create_task(replica.client.post(f"/v1/verifiers/{quote(self._verifier)}/score", content=body))
         replica.in_flight += 1
         try:

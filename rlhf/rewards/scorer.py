@@ -34,10 +34,8 @@ def needs_reference(rewards: Iterable[RewardConfig]) -> bool:
 
 
 def applies(entry: RewardConfig, prompt: Prompt) -> bool:
-    source = prompt.metadata.get("data_source")
-    return not entry.data_sources or (
-        source is not None and any(fnmatchcase(str(source), p) for p in entry.data_sources)
-    )
+    source = str(prompt.metadata.get("data_source") or "").strip().casefold()
+    return not entry.data_sources or any(fnmatchcase(source, pattern.casefold()) for pattern in entry.data_sources)
 
 
 class Scorer:
