@@ -1,0 +1,20 @@
+"""RLHF on DeepSpeed, vLLM and HTTP verifiers. The names in `__all__` are the Python API; the rest is private."""
+
+from rlhf.algorithms.registry import AlgorithmSpec, register_algorithm
+from rlhf.api import evaluate, train
+from rlhf.config import load_recipe
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError, RunError
+from rlhf.rollout.environment import Reply
+
+__all__ = [
+    "AlgorithmSpec",
+    "InputError",
+    "Recipe",
+    "Reply",
+    "RunError",
+    "evaluate",
+    "load_recipe",
+    "register_algorithm",
+    "train",
+]

@@ -1,4 +1,14 @@
-"""The two failures that are reported as a message, with no traceback."""
+"""The failures that are reported as a message, with no traceback."""
+
+import signal
+import traceback
+
+from rlhf.text import printable
+
+OUT_OF_MEMORY_ADVICE = (
+    "In training, lower train.micro_batch_tokens, set train.activation_checkpointing=true or train.offload=optimizer, "
+    "or raise train.sequence_parallel. In generation, lower rollout.local_batch_size or rollout.max_new_tokens."
+)
 
 
 class InputError(ValueError):
@@ -7,3 +17,24 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run cannot go on for a known reason, such as a service that stays down. Commands exit with 1."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the run, after its finished steps were saved."""
+
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def describe_failure(error: BaseException) -> tuple[int, str]:
+    """A command's exit status and last words."""
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + (error.signal_number if isinstance(error, Stopped) else signal.SIGINT), ""
+    if isinstance(error, InputError | RunError):
+        return 2 if isinstance(error, InputError) else 1, printable(f"error: {error}")
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    if isinstance(error, MemoryError) or any(
+        words in str(error) for words in ("out of memory", "can't allocate memory")
+    ):
+        return 1, f"error: out of memory. {OUT_OF_MEMORY_ADVICE}\n{error}".strip()
+    return 1, printable("".join(traceback.format_exception(error)).rstrip())

@@ -5,16 +5,35 @@ import importlib
 import importlib.util
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlhf.errors import InputError
 
+PASSED = "<passed>"  # stands where a file would, for an object that a Python program handed over
+_passed: dict[str, Any] = {}
+
+
+@contextmanager
+def passing(objects: dict[str, Any]) -> Iterator[None]:
+    """Inside the block, each key is an address that `load_object` knows."""
+    _passed.update(objects)
+    try:
+        yield
+    finally:
+        _passed.clear()
+
 
 def load_object(address: str, key: str) -> Any:
     """`key` is the recipe key that holds `address`, for messages."""
     source, _, name = address.rpartition(":")
+    if address in _passed:
+        return _passed[address]
+    if source == PASSED:
+        raise InputError(f"{key}: {name} was passed by a Python program. Run that program, or give it as file.py:name")
     if not source:
         raise InputError(f"{key}: {address!r} should look like file.py:name or package.module:name")
     module = load_module(source, key)

@@ -21,6 +21,10 @@ class LoraConfig(Section):
     )
     """The linear layers that get an adapter."""
 
+    @property
+    def effective_alpha(self) -> float:
+        return self.alpha or 2 * self.rank
+
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
@@ -135,3 +139,9 @@ class Recipe(Section):
     eval: EvalConfig = Field(default_factory=EvalConfig)
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Where metrics go besides `metrics.jsonl`."""
+
+    @property
+    def has_rewards(self) -> bool:
+        """False only for distillation with nothing to score, where every sample counts as scored."""
+        environment = self.rollout.environment
+        return bool(self.rewards or (environment and environment.factory)) or not self.algorithm.spec.needs_teacher

@@ -1,0 +1,1 @@
+"""Models on DeepSpeed. No other package imports it."""

@@ -1,7 +1,6 @@
 """The ranks of a run, and the exchanges of Python objects between them."""
 
 import functools
-import logging
 import os
 import socket
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rlhf.errors import InputError
+from rlhf.training.runtime import ON_GPU, deepspeed
 
 T = TypeVar("T")
 
@@ -87,20 +87,14 @@ def connect(sequence_parallel: int) -> Topology:
 
 @functools.cache
 def _start_deepspeed() -> torch.device:
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-    logging.disable(logging.WARNING)  # DeepSpeed logs as it is imported
-    import deepspeed
-
-    logging.disable(logging.NOTSET)
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes
     if "RANK" not in os.environ:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = str(probe.getsockname()[1])
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-    on_gpu = os.environ["DS_ACCELERATOR"] == "cuda"
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    if on_gpu:
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
+    if ON_GPU:
         torch.cuda.set_device(device)
-    deepspeed.init_distributed("nccl" if on_gpu else "gloo", auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
+    elif "OMP_NUM_THREADS" not in os.environ:  # ranks that each take every core only get in each other's way
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1"))))
+    deepspeed.init_distributed("nccl" if ON_GPU else "gloo", auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
     return device

@@ -1,0 +1,117 @@
+"""What one micro-batch adds to an update's loss: Σ weight · token loss, over whole samples."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.mismatch import bounded_exp, correction
+from rlhf.algorithms.objectives import OBJECTIVES, Band, Tokens
+from rlhf.algorithms.trajectory import Trajectory, joined
+from rlhf.config.algorithm import AlgorithmConfig, KlEstimator
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Scalars that add up over an update's micro-batches."""
+
+    terms: dict[str, Tensor]  # weighted; their sum is what is optimised
+    token_sums: dict[str, Tensor]  # unweighted; logged as means over the tokens
+
+
+def policy_loss(batch: Sequence[Trajectory], outputs: Tensor, config: AlgorithmConfig, band: Band) -> Loss:
+    """`outputs` has a row of (logprob, entropy) for each sampled token of `batch`."""
+    logprobs, entropy = outputs.unbind(-1)
+    sample_index = _each_token(batch, range(len(batch)), logprobs.new_zeros(0, dtype=torch.long))
+    weights = _each_token(batch, (t.weight for t in batch), logprobs)
+    # Without an `old` pass the weights have not moved yet, so this pass gives the same numbers.
+    old = logprobs.detach() if batch[0].old is None else _like(joined(t.old for t in batch), logprobs)
+    sampler = _sampler_logprobs(batch, old)
+
+    if config.force_on_policy_ratio:
+        log_ratio = logprobs - logprobs.detach()
+    else:
+        log_ratio = logprobs - (sampler if config.sampler_correction == "in_ratio" else old)
+    ratio = token_ratio = bounded_exp(log_ratio)
+    if config.spec.ratio_level == "sequence":
+        sums = logprobs.new_zeros(len(batch)).index_add(0, sample_index, log_ratio.detach())
+        means = sums[sample_index] / _each_token(batch, (t.length for t in batch), logprobs)
+        ratio = bounded_exp(means) * (logprobs - logprobs.detach()).exp()
+
+    objective = config.spec.objective if callable(config.spec.objective) else OBJECTIVES[config.spec.objective]
+    advantages = _like(joined(t.advantages for t in batch), logprobs)
+    tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)
+    token_losses, clipped = objective(tokens, config)
+    corrections = correction(bounded_exp(old - sampler), config)
+
+    zero = logprobs.new_zeros(())
+    terms = {
+        "loss/policy": (weights * torch.where(corrections == 0, 0.0, corrections * token_losses)).sum(),
+        "loss/kl": zero,
+        "loss/entropy": -config.entropy_coef * (weights * entropy).sum() if config.entropy_coef else zero,
+    }
+    token_sums = {"entropy": entropy.sum(), "clip_fraction": clipped.sum(), "ratio/mean": ratio.sum()}
+    if config.needs_reference:
+        reference = _like(joined(t.reference for t in batch), logprobs)
+        kl = (
+            old - reference if config.kl_in_reward else token_kl(logprobs - reference, token_ratio, config.kl_estimator)
+        )
+        token_sums["kl"] = kl.sum()
+        if config.loss_kl_coef:
+            terms["loss/kl"] = config.loss_kl_coef * (weights * kl).sum()
+    return Loss(terms, token_sums)
+
+
+def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
+    """`gap` is the policy's logprob less the reference's."""
+    match estimator:
+        case "k1":
+            return gap
+        case "k2":
+            return gap.square() / 2
+        case "k3":
+            return torch.expm1(-gap) + gap
+        case "k3_ratio":
+            return ratio * (torch.expm1(-gap) + gap)
+
+
+def value_loss(batch: Sequence[Trajectory], outputs: Tensor, config: AlgorithmConfig) -> Loss:
+    """`outputs` has a row of (value,) for each sampled token of `batch`."""
+    values = outputs[:, 0]
+    targets = _like(joined(t.value_targets for t in batch), values)
+    errors = (values - targets).square()
+    clipped = torch.zeros_like(errors, dtype=torch.bool)
+    if config.value_clip is not None:
+        before = _like(joined(t.values for t in batch), values)
+        bounded_errors = (values.clamp(before - config.value_clip, before + config.value_clip) - targets).square()
+        clipped = bounded_errors > errors
+        errors = torch.where(clipped, bounded_errors, errors)
+    weights = _each_token(batch, (t.weight for t in batch), values)
+    return Loss({"value_loss": (weights * errors / 2).sum()}, {"value_clip_fraction": clipped.sum()})
+
+
+def can_skip_zero_advantages(config: AlgorithmConfig) -> bool:
+    """Whether a sample whose advantages are all 0 adds nothing to the gradient or to a metric that was asked for."""
+    spec = config.spec
+    return not (
+        config.loss_kl_coef or config.log_kl or config.entropy_coef or spec.needs_critic or callable(spec.objective)
+    )
+
+
+def _sampler_logprobs(batch: Sequence[Trajectory], old: Tensor) -> Tensor:
+    """A sample that came without them counts as sampled from `old`, which makes its correction 1."""
+    given = _each_token(batch, (t.sampler is not None for t in batch), old.new_zeros(0, dtype=torch.bool))
+    logprobs = joined(t.advantages if t.sampler is None else t.sampler for t in batch)  # any filler of that length
+    return torch.where(given, _like(logprobs, old), old)
+
+
+def _each_token(batch: Sequence[Trajectory], values: Iterable[float], like: Tensor) -> Tensor:
+    lengths = torch.tensor([t.length for t in batch])
+    return _like(torch.tensor(list(values), dtype=like.dtype).repeat_interleave(lengths), like)
+
+
+def _like(tensor: Tensor, like: Tensor) -> Tensor:
+    tensor = tensor.to(like.dtype)
+    # A copy from pinned memory does not make the host wait for the GPU.
+    return tensor.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else tensor

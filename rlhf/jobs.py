@@ -1,0 +1,55 @@
+"""Training and evaluation from start to end, as the commands and the Python API run them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError
+from rlhf.evaluation import Results, evaluate_sets
+from rlhf.loop import train_to_the_end
+from rlhf.reporting.console import Console, silence_libraries
+from rlhf.run.assembly import Generation, assemble
+from rlhf.run.folder import RunFolder, write_whole
+from rlhf.run.supervisor import Supervisor
+from rlhf.training.models import load_frozen
+from rlhf.training.pretrained import open_pretrained
+from rlhf.training.topology import Topology, connect
+from rlhf.training.weights import PolicyWeights
+
+
+def run_training(recipe: Recipe) -> Path:
+    with _job(recipe) as (topology, supervisor, stack):
+        run = assemble(recipe, topology, supervisor, stack)
+        train_to_the_end(run)
+    return run.folder.path
+
+
+def run_evaluation(recipe: Recipe) -> Results:
+    if not recipe.data.eval:
+        raise InputError("data.eval is missing. Name a file of held-out prompts.")
+    recipe = recipe.model_copy(deep=True)
+    recipe.model.lora = None  # model.name is scored as it is
+    folder = RunFolder(recipe.output_dir)
+    with _job(recipe) as (topology, supervisor, stack):
+        if topology.is_lead:
+            stack.enter_context(folder.claimed())
+        policy = open_pretrained(recipe.model.name, "model.name")
+        generation = Generation(recipe, policy, topology, stack)
+        sampler = generation.start(PolicyWeights(load_frozen(recipe, policy, topology), policy, None), supervisor)
+        results = evaluate_sets(recipe, generation.eval_sets, sampler, 0)
+        console = Console(topology.is_lead)
+        console.evaluation(recipe.model.name, results)
+        if topology.is_lead:
+            write_whole(folder.path / "eval.json", json.dumps({"model": policy.name, "sets": results}, indent=1) + "\n")
+        console.say(f"The figures are in {folder.path / 'eval.json'}")
+    return results
+
+
+@contextmanager
+def _job(recipe: Recipe) -> Iterator[tuple[Topology, Supervisor, ExitStack]]:
+    silence_libraries()
+    topology = connect(recipe.train.sequence_parallel)
+    with Supervisor(topology) as supervisor, ExitStack() as stack:
+        yield topology, supervisor, stack

@@ -1,0 +1,72 @@
+"""The training loop, the same for every algorithm, engine and number of ranks."""
+
+from rlhf.errors import Stopped
+from rlhf.evaluation import Results, as_metrics, evaluate_sets
+from rlhf.reporting.clock import Clock
+from rlhf.reporting.metrics import sample_metrics
+from rlhf.run.assembly import Run
+from rlhf.run.checkpoints import checkpoint_path, save_checkpoint
+from rlhf.run.folder import partial, publish
+
+
+def train_to_the_end(run: Run) -> None:
+    state, config, console = run.state, run.recipe.train, run.journal.console
+    run.supervisor.catch_signals()
+    try:
+        if state.step == 0:
+            run.journal.evaluation(0, _evaluate(run))
+        with console.progress(state.step, config.steps):
+            while state.step < config.steps:
+                run.supervisor.stop_if_asked()
+                _take_step(run, state.step + 1)
+                if state.step % config.checkpoint_every == 0 or state.step == config.steps:
+                    _checkpoint(run)
+    except Stopped:
+        if run.sampler:
+            run.sampler.engine.release()
+        _checkpoint(run)
+        console.say(f"Stopped after step {state.step}. The same command resumes.")
+        raise
+    _export(run)
+    if run.sampler and run.recipe.rollout.urls:
+        run.sampler.engine.load(state.step)  # servers that outlive the run keep its last weights
+    run.journal.finish()
+
+
+def _take_step(run: Run, step: int) -> None:
+    clock = Clock()
+    samples, metrics = run.source.collect(step, clock)
+    metrics |= sample_metrics(step, samples, run.recipe.has_rewards)
+    with clock("train"):
+        metrics |= run.learner.learn(step, samples)
+    run.state.step, run.state.data = step, run.source.state
+    metrics |= clock.metrics()
+    metrics |= run.throughput.metrics(metrics)
+
+    results: Results = {}
+    try:
+        if step == run.recipe.train.steps or (run.recipe.eval.every and step % run.recipe.eval.every == 0):
+            results = _evaluate(run)
+    finally:  # the step is done even if its evaluation is cut short
+        run.journal.step(step, samples, metrics | as_metrics(results))
+    run.journal.evaluation(step, results)
+
+
+def _evaluate(run: Run) -> Results:
+    return (
+        evaluate_sets(run.recipe, run.eval_sets, run.sampler, run.state.step) if run.sampler and run.eval_sets else {}
+    )
+
+
+def _checkpoint(run: Run) -> None:
+    exists = run.topology.from_lead(checkpoint_path(run.folder, run.state.step).exists)
+    if run.state.step and not exists:
+        save_checkpoint(run.folder, run.recipe, run.state, run.learner.models, run.policy)
+
+
+def _export(run: Run) -> None:
+    draft = partial(run.folder.model)
+    run.weights.save(draft)
+    if run.recipe.model.lora:
+        run.weights.save_adapter(draft / "adapter")
+    run.topology.from_lead(lambda: publish(run.folder.model))

@@ -1,0 +1,121 @@
+"""Estimates a run's memory from the model's config alone. No torch here."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError
+
+GIB = 2**30
+LOGITS_AT_A_TIME = 2**28
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    layers: int
+    hidden: int
+    intermediate: int
+    query_width: int
+    key_width: int
+    vocabulary: int
+    tied: bool
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "ModelShape":
+        heads = config["num_attention_heads"]
+        head_size = config.get("head_dim") or config["hidden_size"] // heads
+        return cls(
+            layers=config["num_hidden_layers"],
+            hidden=config["hidden_size"],
+            intermediate=config["intermediate_size"],
+            query_width=heads * head_size,
+            key_width=(config.get("num_key_value_heads") or heads) * head_size,
+            vocabulary=config["vocab_size"],
+            tied=config.get("tie_word_embeddings", False),
+        )
+
+    @property
+    def linear_layers(self) -> dict[str, tuple[int, int]]:
+        widths = {
+            "q_proj": self.query_width,
+            "o_proj": self.query_width,
+            "k_proj": self.key_width,
+            "v_proj": self.key_width,
+        }
+        widths |= dict.fromkeys(("gate_proj", "up_proj", "down_proj"), self.intermediate)
+        return {name: (self.hidden, width) for name, width in widths.items()}
+
+    @property
+    def layer_parameters(self) -> int:
+        return sum(rows * columns for rows, columns in self.linear_layers.values())
+
+    @property
+    def head_parameters(self) -> int:
+        return self.vocabulary * self.hidden
+
+    @property
+    def parameters(self) -> int:
+        """Less norms and biases."""
+        return self.layers * self.layer_parameters + self.head_parameters * (1 if self.tied else 2)
+
+
+def resident_bytes(recipe: Recipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
+    """What stays on each device between steps, if a weight takes `width` bytes. All models count as the policy's size."""
+    train, algorithm, lora = recipe.train, recipe.algorithm, recipe.model.lora
+    trained_models = 1 + algorithm.spec.needs_critic
+    frozen_models = (algorithm.needs_reference and not (lora and not algorithm.reference_model)) + len(
+        set(algorithm.teachers.values())
+    )
+    trained = shape.parameters
+    if lora:
+        trained = shape.layers * lora.rank * sum(sum(shape.linear_layers[name]) for name in lora.target_modules)
+    trained *= trained_models
+    optimizer_width = (4 if width < 4 else 0) + (8 if recipe.optimizer.name == "adamw" else 0)
+
+    def share(from_stage: int) -> float:
+        return 1 / ranks if train.zero_stage >= from_stage else 1.0
+
+    return {
+        "weights": (train.offload != "all") * (trained_models + frozen_models) * shape.parameters * width * share(3),
+        "gradients": (train.offload == "none") * trained * 4 * share(2),
+        "optimizer": (train.offload == "none") * trained * optimizer_width * share(1),
+    }
+
+
+def describe_memory(recipe: Recipe, gpus: int) -> str:
+    if gpus % recipe.train.sequence_parallel:
+        raise InputError(f"--gpus {gpus} is not a multiple of train.sequence_parallel={recipe.train.sequence_parallel}")
+    shape, train, rollout = _read_shape(recipe.model.name), recipe.train, recipe.rollout
+    width = 4 if recipe.model.dtype == "float32" else 2
+    tokens = max(train.micro_batch_tokens, rollout.max_new_tokens) / train.sequence_parallel
+    layer = (
+        4 * shape.intermediate + 4 * shape.hidden + 3 * shape.query_width + 3 * shape.key_width
+    ) * width + 8 * shape.hidden
+    kept_a_layer = layer if train.activation_checkpointing is False else shape.hidden * width
+    parts = resident_bytes(recipe, shape, gpus, width) | {
+        "activations": tokens * (shape.layers * kept_a_layer + 2 * layer),
+        "logits and the head's gradient": min(LOGITS_AT_A_TIME, tokens * shape.vocabulary) * (width + 4) + shape.head_parameters * 6,
+        "communication buffers": min(shape.parameters, 1e9) * width * (train.zero_stage == 3) + min(shape.parameters, 5e8) * 6,
+    }  # fmt: skip
+    if rollout.engine == "local":
+        cache = rollout.local_batch_size * rollout.max_new_tokens * shape.layers * 2 * shape.key_width
+        parts["the local engine"] = (shape.parameters + cache) * width
+    lines = [f"  {name:32}{size / GIB:8.1f} GiB" for name, size in (parts | {"total": sum(parts.values())}).items()]
+    heading = f"An estimate, not a measurement, of the trainer's memory on each of {gpus} GPU{'s' * (gpus > 1)}"
+    notes = [f"vLLM needs {shape.parameters * width / GIB:.1f} GiB a server for weights, and its cache."]
+    return "\n".join(
+        [f"{heading} ({shape.parameters / 1e9:.2f}B parameters):", *lines, *notes * (rollout.engine == "vllm")]
+    )
+
+
+def _read_shape(name: str) -> ModelShape:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = Path(name, "config.json") if Path(name).is_dir() else Path(hf_hub_download(name, "config.json"))
+        return ModelShape.from_config(json.loads(path.read_bytes()))
+    except Exception as error:
+        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
+        raise InputError(f"model.name={name}: its config.json cannot be read: {reason}") from None

@@ -1,0 +1,40 @@
+"""The registry as a Markdown table, for `rlhf algorithms` and the manual."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rlhf.algorithms.registry import ALGORITHMS, AlgorithmSpec
+
+_HEADINGS = ("name", "mean/std", "estimator", "whiten", "objective", "clip", "reduction", "other")
+_FLAGS = ("needs_critic", "needs_teacher", "on_policy_only", "allows_reward_kl", "dynamic_sampling", "overlong_shaping")
+
+
+def algorithm_table() -> str:
+    rows = [_HEADINGS, *map(_row, ALGORITHMS.values())]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, tuple("-" * width for width in widths))
+    lines = [
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |" for row in rows
+    ]
+    return "\n".join([*lines, "", "A recipe cannot change a setting marked with !."])
+
+
+def _row(spec: AlgorithmSpec) -> tuple[str, ...]:
+    def setting(key: str) -> str:
+        return str(getattr(spec, key)).lower() + "!" * (key in spec.locked)
+
+    other = [flag for flag in _FLAGS if getattr(spec, flag)] + ["sequence ratio"] * (spec.ratio_level == "sequence")
+    return (
+        spec.name,
+        f"{setting('norm_mean')}/{setting('norm_std')}",
+        _name(spec.estimator),
+        setting("whiten_advantages"),
+        _name(spec.objective),
+        f"{setting('clip_low')}, {setting('clip_high')}" if spec.reads_clip_range else "",
+        setting("reduction"),
+        ", ".join(other),
+    )
+
+
+def _name(part: str | Callable[..., Any]) -> str:
+    return part if isinstance(part, str) else getattr(part, "__name__", "custom")

@@ -1,0 +1,105 @@
+"""What a person sees while a run goes on."""
+
+import logging
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console as Terminal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+
+from rlhf.samples import Sample, by_group
+from rlhf.text import printable
+
+_COLUMNS = (
+    ("reward/mean", "reward {:.3f}"), ("loss", "loss {:+.4f}"), ("value_loss", "value {:.4f}"),
+    ("grad_norm", "grad {:.3g}"), ("kl", "kl {:.3g}"), ("entropy", "entropy {:.2f}"),
+    ("response_len/mean", "length {:.1f}"), ("time/step", "{:.1f} s"),
+)  # fmt: skip
+SAMPLE_PRINTS = 4  # a run
+
+
+class Console:
+    """Silent on every rank but the first."""
+
+    def __init__(self, is_lead: bool) -> None:
+        self._terminal = Terminal(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_lead)
+        self._bar = Progress(
+            BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left",
+            console=self._terminal, transient=True, disable=not (is_lead and self._terminal.is_terminal),
+            refresh_per_second=1, speed_estimate_period=3600,
+        )  # fmt: skip
+        self._seconds: list[float] = []
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self._terminal.print(printable(text), style=style)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", "yellow")
+
+    @contextmanager
+    def progress(self, done: int, steps: int) -> Iterator[None]:
+        self._task = self._bar.add_task("", total=steps, completed=done)
+        self._bar.start()
+        try:
+            yield
+        finally:
+            self._bar.live.stop()
+
+    def step(self, step: int, steps: int, row: dict[str, float], samples: Sequence[Sample]) -> None:
+        self._seconds = [*self._seconds[-19:], row["time/step"]]
+        cells = [
+            f"step {step:>{len(str(steps))}}/{steps}",
+            *(form.format(row[key]) for key, form in _COLUMNS if key in row),
+        ]
+        if self._bar.disable and step < steps:  # a log file has no bar to show it
+            minutes, seconds = divmod(round(sum(self._seconds) / len(self._seconds) * (steps - step)), 60)
+            cells.append(f"{minutes}:{seconds:02} left")
+        self.say("  ".join(cells))
+        self._bar.update(self._task, completed=step)
+        if (step - 1) % max(5, steps // SAMPLE_PRINTS) == 0 and samples[0].prompt.content:
+            self._show_group(by_group(samples)[0])
+
+    def evaluation(self, title: str, results: dict[str, dict[str, Any]]) -> None:
+        for name, result in results.items():
+            modes = [f"{mode} {_accuracy(result[mode])}" for mode in ("greedy", "sampled") if mode in result]
+            self.say(f"{title}, {name} ({result['prompts']} prompts): {', '.join(modes)}", "cyan")
+
+    def before_and_after(self, before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]) -> None:
+        for name in (name for name in after if name in before):
+            for mode in ("greedy", "sampled"):
+                first, last = (results[name].get(mode, {}).get("accuracy") for results in (before, after))
+                if first is not None and last is not None:
+                    self.say(f"Held-out {mode} accuracy ({name}): {first:.1%} before, {last:.1%} after", "bold")
+
+    def _show_group(self, group: list[Sample]) -> None:
+        content = group[0].prompt.content
+        self.say(f"    prompt: {_shorten(content if isinstance(content, str) else str(content[-1]['content']))}", "dim")
+        ranked = sorted(group, key=lambda sample: sample.reward or 0.0)
+        for sample in dict.fromkeys((ranked[-1], ranked[0])):
+            reward = "unscored" if sample.reward is None else f"reward {sample.reward:g}"
+            self.say(f"    {reward}: {_shorten(sample.response)}", "dim")
+
+
+def silence_libraries() -> None:
+    import huggingface_hub
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    logging.getLogger("torch").setLevel(logging.ERROR)
+
+
+def _accuracy(result: dict[str, Any]) -> str:
+    if "accuracy" not in result:
+        return "unscored"
+    low, high = result["interval"]
+    return f"{result['accuracy']:.1%} [{low:.0%}, {high:.0%}]"
+
+
+def _shorten(text: str) -> str:
+    """The end matters most: that is where the answer is."""
+    text = " ".join(text.split())
+    return text if len(text) <= 160 else f"{textwrap.shorten(text, 60, placeholder='')} … {text[-95:]}"

@@ -1,0 +1,27 @@
+"""Metrics of everything that a step generated, from raw rewards. A mean over nothing is left out."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from rlhf.algorithms.normalize import is_flat
+from rlhf.samples import Sample, by_group
+
+
+def sample_metrics(step: int, samples: Sequence[Sample], has_rewards: bool) -> dict[str, float]:
+    scored = [(sample.reward, sample.length) for sample in samples if sample.reward is not None and has_rewards]
+    groups = [[s.reward for s in group if s.reward is not None] for group in by_group(samples) if len(group) > 1]
+    staleness = [step - 1 - sample.weights_version for sample in samples if sample.weights_version is not None]
+    populations: dict[str, Sequence[float]] = {
+        "reward/mean": [reward for reward, _ in scored],
+        "accuracy": [reward > 0 for reward, _ in scored],
+        "response_len/mean": [sample.length for sample in samples],
+        "response_len/Correct/mean": [length for reward, length in scored if reward > 0],
+        "response_len/Incorrect/mean": [length for reward, length in scored if reward <= 0],
+        "truncated_fraction": [sample.truncated for sample in samples],
+        "flat_group_fraction": [is_flat(rewards) for rewards in groups if rewards and has_rewards],
+        "turns/mean": [len(sample.turns) for sample in samples if sample.messages],
+        "staleness/mean": staleness,
+    }
+    metrics = {name: fmean(values) for name, values in populations.items() if values}
+    metrics["tokens/response"] = sum(sample.length for sample in samples)
+    return metrics | ({"staleness/max": max(staleness)} if staleness else {})

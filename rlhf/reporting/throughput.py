@@ -1,0 +1,40 @@
+"""How fast a step was, beside what the hardware can do."""
+
+import time
+from typing import Any
+
+import torch
+
+from rlhf.memory import ModelShape
+from rlhf.training.linear import product
+
+
+class Throughput:
+    def __init__(self, model_config: Any, lora: bool, dtype: torch.dtype, device: torch.device, ranks: int) -> None:
+        shape = ModelShape.from_config(model_config.to_dict())
+        products = 2 if lora else 3  # frozen weights get no gradient
+        self._token_flops, self._logit_flops = (
+            2 * products * shape.layer_parameters * shape.layers,
+            2 * products * shape.head_parameters,
+        )
+        self._peak = measure_peak(dtype, device) * ranks
+
+    def metrics(self, row: dict[str, float]) -> dict[str, float]:
+        metrics = {"perf/tokens_per_second": row["tokens/response"] / row["time/step"]}
+        if row["tokens/computed"]:
+            flops = row["tokens/computed"] * self._token_flops + row["tokens/predicted"] * self._logit_flops
+            metrics["perf/mfu"] = flops / row["time/train"] / self._peak
+            metrics["perf/prompt_sharing_saved"] = 1 - row["tokens/computed"] / row["tokens/unshared"]
+        return metrics
+
+
+def measure_peak(dtype: torch.dtype, device: torch.device, repeats: int = 5) -> float:
+    """The best rate of a large matrix product on this rank, in FLOP/s."""
+    size = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(size, size, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()  # reading a value waits for the device
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

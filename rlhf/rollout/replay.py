@@ -1,0 +1,101 @@
+"""Trains on a saved `rollouts.jsonl`: step k reads the rows of step k, and nothing is scored again."""
+
+import hashlib
+import json
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError
+from rlhf.reporting.clock import Clock
+from rlhf.rollout.rows import RolloutRow
+from rlhf.rollout.sampler import Scored
+from rlhf.rollout.source import DataState
+from rlhf.samples import Sample
+from rlhf.training.topology import Topology
+
+
+class RolloutFile:
+    """Checks every row, and keeps only where each step's rows lie."""
+
+    def __init__(self, recipe: Recipe, vocabulary: int, first_step: int) -> None:
+        self._path = Path(recipe.rollout.replay_path or "").expanduser()
+        self._lines: dict[int, list[tuple[int, int]]] = defaultdict(list)  # line number, offset
+        self._digests: dict[int, bytes] = defaultdict(bytes)
+        try:
+            with self._path.open("rb") as file:
+                offset = 0
+                for number, line in enumerate(file, 1):
+                    if line.decode("utf-8-sig", errors="replace").strip():
+                        self._index(self._parse(line, number), number, offset, vocabulary)
+                    offset += len(line)
+        except OSError as error:
+            raise InputError(f"rollout.replay_path={self._path} cannot be read: {error.strerror}") from None
+        if missing := [step for step in range(first_step, recipe.train.steps + 1) if step not in self._lines]:
+            raise InputError(
+                f"{self._path} has no rows of step {missing[0]}, and train.steps={recipe.train.steps}. "
+                + (f"Set train.steps={missing[0] - 1}." if missing[0] > 1 else "Steps count from 1.")
+            )
+
+    def samples(self, step: int) -> list[Sample]:
+        with self._path.open("rb") as file:
+            samples = []
+            for number, offset in self._lines[step]:
+                file.seek(offset)
+                samples.append(self._parse(file.readline(), number).to_sample(f"{self._path}, row {number}"))
+        return samples
+
+    def fingerprint(self, steps: int) -> str:
+        """Of the first `steps` steps only, so the file may grow between a stop and a resume."""
+        return hashlib.sha256(b"".join(self._digests[step] for step in range(1, steps + 1))).hexdigest()
+
+    def _index(self, row: RolloutRow, number: int, offset: int, vocabulary: int) -> None:
+        if (token := max(row.prompt_tokens + row.response_tokens)) >= vocabulary:
+            raise InputError(f"{self._path}, row {number}: token {token} is outside the model's {vocabulary} token ids")
+        self._lines[row.step].append((number, offset))
+        content = repr((row.group, row.prompt_tokens, row.response_tokens, row.reward)).encode()
+        self._digests[row.step] = hashlib.sha256(self._digests[row.step] + content).digest()
+
+    def _parse(self, line: bytes, number: int) -> RolloutRow:
+        try:
+            return RolloutRow.model_validate(json.loads(line.decode("utf-8-sig")))
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc'])) or 'the row'}: {first['msg'].removeprefix('Value error, ')}"
+        except ValueError as error:
+            cause = f"it is not one JSON object in UTF-8 ({error})"
+        raise InputError(f"{self._path}, row {number}: {cause}")
+
+
+def open_rollouts(recipe: Recipe, vocabulary: int, steps_done: int, state: DataState) -> RolloutFile:
+    rollouts = RolloutFile(recipe, vocabulary, steps_done + 1)
+    if state.replayed not in (None, rollouts.fingerprint(steps_done)):
+        raise InputError(
+            f"output_dir={recipe.output_dir} holds a run whose first {steps_done} steps replayed other rows than "
+            f"rollout.replay_path={recipe.rollout.replay_path} has. Choose another output_dir for a new run."
+        )
+    return rollouts
+
+
+class ReplaySource:
+    """Rank 0 alone has the `rollouts`."""
+
+    def __init__(self, rollouts: RolloutFile | None, topology: Topology, state: DataState) -> None:
+        self._rollouts, self._topology, self.state = rollouts, topology, state
+
+    def collect(self, step: int, clock: Clock) -> Scored:
+        with clock("generate"):
+            samples, fingerprint = self._topology.from_lead(lambda: self._read(step))
+        groups = len({sample.group for sample in samples})
+        state = self.state
+        self.state = replace(
+            state, position=state.position + groups, groups=state.groups + groups, replayed=fingerprint
+        )
+        return samples, {}
+
+    def _read(self, step: int) -> tuple[list[Sample], str]:
+        assert self._rollouts
+        return self._rollouts.samples(step), self._rollouts.fingerprint(step)

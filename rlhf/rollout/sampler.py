@@ -1,0 +1,81 @@
+"""Spreads a round of tasks over the engine and the scorer, and gives every rank the scored samples."""
+
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from rlhf.reporting.clock import Clock
+from rlhf.rewards import Scorer
+from rlhf.rollout.engine import Engine
+from rlhf.rollout.episodes import Player, Task
+from rlhf.run.supervisor import Supervisor
+from rlhf.samples import Sample, by_group
+from rlhf.training.topology import Topology
+
+MAX_GROUPS_IN_FLIGHT = 1024
+
+Scored = tuple[list[Sample], dict[str, float]]  # with the rewards' metrics
+Round = Callable[[Clock], Scored]  # every rank calls it, to wait for the round
+
+
+@dataclass
+class Sampler:
+    """Each rank generates a share of the round when it is waited for. Rank 0 alone has a scorer."""
+
+    engine: Engine
+    player: Player
+    scorer: Scorer | None
+    topology: Topology
+    supervisor: Supervisor
+
+    def begin(self, tasks: Sequence[Task], step: int) -> Round:
+        return functools.partial(self._run, tasks, step)
+
+    def close(self) -> None:
+        pass
+
+    def _run(self, tasks: Sequence[Task], step: int, clock: Clock) -> Scored:
+        rank, ranks = self.topology.rank, self.topology.world_size
+        share = tasks[len(tasks) * rank // ranks : len(tasks) * (rank + 1) // ranks]
+        with clock("generate"):
+            own = self.supervisor.interruptibly(lambda: self._play(share))
+            samples = [sample for part in self.topology.gather(own) for sample in part]
+        with clock("reward"):
+            return self._from_lead(lambda: self._score(samples, step))
+
+    def _play(self, tasks: Sequence[Task]) -> list[Sample]:
+        return self.player.play(self.engine, tasks, self.scorer.start if self.scorer else lambda _: None)
+
+    def _score(self, samples: list[Sample], step: int) -> Scored:
+        assert self.scorer
+        return samples, self.scorer.finish(samples, step)
+
+    def _from_lead(self, work: Callable[[], Scored]) -> Scored:
+        scored = self.supervisor.interruptibly(work if self.topology.is_lead else lambda: ([], {}))
+        return self.topology.from_lead(lambda: scored)
+
+
+@dataclass
+class BackgroundSampler(Sampler):
+    """For servers: rank 0 plays each group on a thread of its own, from the moment that the round begins."""
+
+    def __post_init__(self) -> None:
+        self._threads = ThreadPoolExecutor(MAX_GROUPS_IN_FLIGHT)
+
+    def begin(self, tasks: Sequence[Task], step: int) -> Round:
+        groups = [self._threads.submit(self._play, group) for group in by_group(tasks) if self.topology.is_lead]
+        scored: Future[Scored] = Future()
+        if self.topology.is_lead:
+            scored = self._threads.submit(lambda: self._score([s for group in groups for s in group.result()], step))
+
+        def wait(clock: Clock) -> Scored:
+            with clock("generate"):
+                self.supervisor.interruptibly(lambda: [group.result() for group in groups])
+            with clock("reward"):
+                return self._from_lead(scored.result)
+
+        return wait
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,1 @@
+"""What surrounds the loop: the run folder, checkpoints, resuming and stopping."""

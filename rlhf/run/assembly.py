@@ -1,0 +1,175 @@
+"""Builds the parts of a run. Whatever a user can get wrong is checked before any weights load."""
+
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from rlhf.config import dump_recipe
+from rlhf.config.recipe import Recipe
+from rlhf.data import PromptStream, eval_sets
+from rlhf.errors import InputError
+from rlhf.evaluation import EvalSets
+from rlhf.memory import GIB, ModelShape, resident_bytes
+from rlhf.reporting.console import Console
+from rlhf.reporting.throughput import Throughput
+from rlhf.reporting.trackers import open_trackers, require_trackers
+from rlhf.rewards import Scorer, needs_reference
+from rlhf.rollout import vllm
+from rlhf.rollout.episodes import Player
+from rlhf.rollout.local import LocalEngine
+from rlhf.rollout.replay import ReplaySource, open_rollouts
+from rlhf.rollout.sampler import BackgroundSampler, Sampler
+from rlhf.rollout.source import LiveSource, Source, seek
+from rlhf.run.checkpoints import RunState, load_checkpoint
+from rlhf.run.folder import RunFolder, write_whole
+from rlhf.run.journal import Journal
+from rlhf.run.resume import state_to_resume
+from rlhf.run.supervisor import Supervisor
+from rlhf.training.learner import Learner
+from rlhf.training.models import load_models, open_sources
+from rlhf.training.pretrained import Pretrained
+from rlhf.training.settings import compute_dtype
+from rlhf.training.topology import Topology
+from rlhf.training.weights import PolicyWeights
+
+
+@dataclass
+class Run:
+    recipe: Recipe
+    topology: Topology
+    supervisor: Supervisor
+    folder: RunFolder
+    journal: Journal
+    state: RunState
+    policy: Pretrained
+    weights: PolicyWeights
+    learner: Learner
+    source: Source
+    sampler: Sampler | None  # None in a replay
+    eval_sets: EvalSets
+    throughput: Throughput
+
+
+class Generation:
+    """What sampling needs, opened and checked before there are weights to sample from."""
+
+    def __init__(self, recipe: Recipe, policy: Pretrained, topology: Topology, stack: ExitStack) -> None:
+        self._recipe, self._policy, self._topology, self._stack = recipe, policy, topology, stack
+        self._player = Player(recipe, policy)
+        self._needs_reference = needs_reference(recipe.rewards)
+        if recipe.rollout.engine == "vllm":
+            topology.from_lead(lambda: vllm.preflight(recipe))
+        else:
+            _require_room_for_a_copy(recipe, policy, topology)
+        self.eval_sets: EvalSets = topology.from_lead(self._open_eval_sets)
+        self._scorer = stack.enter_context(Scorer(recipe)) if topology.is_lead else None
+
+    def open_stream(self) -> PromptStream:
+        recipe = self._recipe
+        if not recipe.data.train:
+            raise InputError("data.train is missing. Name a file of prompts.")
+        room = self._prompt_room("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
+        return PromptStream(recipe.data, self._player.chat, recipe.seed, room, self._needs_reference)
+
+    def start(self, weights: PolicyWeights, supervisor: Supervisor) -> Sampler:
+        recipe, topology = self._recipe, self._topology
+        if recipe.rollout.engine == "vllm":
+            servers = self._stack.enter_context(vllm.VllmEngine(recipe, topology, weights))
+            return self._stack.enter_context(
+                closing(BackgroundSampler(servers, self._player, self._scorer, topology, supervisor))
+            )
+        engine = LocalEngine(recipe, self._policy.config, weights, topology.device)
+        return Sampler(engine, self._player, self._scorer, topology, supervisor)
+
+    def _open_eval_sets(self) -> EvalSets:
+        recipe = self._recipe
+        if not recipe.data.eval:
+            return {}
+        key = "eval.max_new_tokens" if recipe.eval.max_new_tokens else "rollout.max_new_tokens"
+        room = self._prompt_room(key, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
+        return eval_sets(recipe.data, self._player.chat, room, self._needs_reference)
+
+    def _prompt_room(self, key: str, new_tokens: int) -> int:
+        context: int = self._policy.config.max_position_embeddings
+        if new_tokens >= context:
+            raise InputError(
+                f"{key}={new_tokens} leaves no room for a prompt in the model's {context} tokens. Lower it."
+            )
+        return context - new_tokens
+
+
+def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Run:
+    console, folder, is_lead = Console(topology.is_lead), RunFolder(recipe.output_dir), topology.is_lead
+    dtype = compute_dtype(recipe, topology.device)
+    require_trackers(recipe)
+    if is_lead:
+        stack.enter_context(folder.claimed())
+    state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
+    sources = open_sources(recipe)
+
+    generation = stream = rollouts = None
+    if recipe.rollout.engine != "replay":
+        generation = Generation(recipe, sources.policy, topology, stack)
+        if is_lead:
+            stream = generation.open_stream()
+            state.data = seek(stream, state.data, recipe.output_dir)
+    elif is_lead:
+        rollouts = open_rollouts(recipe, sources.policy.config.vocab_size, state.step, state.data)
+    topology.barrier()
+
+    console.say(
+        f"{recipe.algorithm.name} on {recipe.model.name}: {topology.world_size} {topology.device.type} "
+        f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, {recipe.rollout.engine} rollouts, in {folder.path}"
+    )
+    models = load_models(recipe, sources, topology)
+    if state.step:
+        console.say("\n  ".join([f"Resuming after step {state.step}", *changes]))
+        load_checkpoint(folder, state, models)
+    journal = Journal(recipe, folder, console, is_lead)
+    if is_lead:
+        write_whole(folder.config, dump_recipe(recipe))
+        folder.rewind(state.step)
+        journal.trackers = open_trackers(recipe, folder.path, state.step, stack)
+
+    weights = PolicyWeights(models.policy, sources.policy, recipe.model.lora)
+    sampler = generation.start(weights, supervisor) if generation else None
+    return Run(
+        recipe=recipe,
+        topology=topology,
+        supervisor=supervisor,
+        folder=folder,
+        journal=journal,
+        state=state,
+        policy=sources.policy,
+        weights=weights,
+        learner=Learner(recipe, models, state.learner),
+        source=LiveSource(recipe, sampler, stream, state.data)
+        if sampler
+        else ReplaySource(rollouts, topology, state.data),
+        sampler=sampler,
+        eval_sets=generation.eval_sets if generation else {},
+        throughput=Throughput(
+            sources.policy.config, bool(recipe.model.lora), dtype, topology.device, topology.world_size
+        ),
+    )
+
+
+def _require_room_for_a_copy(recipe: Recipe, policy: Pretrained, topology: Topology) -> None:
+    shape, width = ModelShape.from_config(policy.config.to_dict()), compute_dtype(recipe, topology.device).itemsize
+    if topology.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(topology.device).total_memory
+    else:
+        memory = psutil.virtual_memory().total / int(os.environ.get("LOCAL_SIZE", "1"))
+    copy = shape.parameters * width
+    # A lone rank generates from the weights that it already holds.
+    needed = copy + (
+        resident_bytes(recipe, shape, topology.world_size, width)["weights"] if topology.world_size > 1 else 0
+    )
+    if needed > memory:
+        raise InputError(
+            f"model.name={policy.name} is too large for rollout.engine=local, which gathers all {copy / GIB:.0f} GiB of "
+            f"its weights on each rank; a rank has {memory / GIB:.0f} GiB in all. Use rollout.engine=vllm."
+        )

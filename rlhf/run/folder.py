@@ -1,0 +1,115 @@
+"""The run folder: who may write to it, and how its files stay whole."""
+
+import fcntl
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError
+
+LOCK = ".lock"  # also marks the folder as a run's
+LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+PARTIAL = ".partial"
+
+
+class RunFolder:
+    def __init__(self, output_dir: str) -> None:
+        self.path = Path(output_dir).expanduser()
+        self.config = self.path / "config.yaml"
+        self.checkpoints = self.path / "checkpoints"
+        self.model = self.path / "model"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Held by one process at a time. The system releases the lock when that process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._refuse_foreign_files()
+            lock = (self.path / LOCK).open("a")
+        except OSError as error:
+            raise InputError(f"output_dir={self.path} cannot be used: {error.strerror}") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"output_dir={self.path} is in use by another run. Choose another folder.") from None
+            yield
+
+    def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
+        with (self.path / log).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+    def has_logged_steps(self) -> bool:
+        return (self.path / LOGS[0]).exists() and (self.path / LOGS[0]).stat().st_size > 0
+
+    def rewind(self, step: int) -> None:
+        """Drops what was written after the checkpoint of `step`, which the run is about to do again."""
+        for leftover in (*self.checkpoints.glob(f"*{PARTIAL}"), *self.path.glob(f"model*{PARTIAL}")):
+            shutil.rmtree(leftover)
+        for path in (self.path / log for log in LOGS if (self.path / log).exists()):
+            with path.open("r+b") as file:
+                size = 0
+                for line in file:
+                    logged = re.search(rb'"step": ?(\d+)', line)
+                    if not line.endswith(b"\n") or (logged and (int(logged[1]) > step or step == 0)):
+                        break
+                    size += len(line)
+                file.truncate(size)
+
+    def flush_logs(self) -> None:
+        for path in (self.path / log for log in LOGS if (self.path / log).exists()):
+            sync(path)
+
+    def _refuse_foreign_files(self) -> None:
+        names = sorted(path.name for path in self.path.iterdir() if not path.name.startswith("."))
+        copied_run = self.config.exists() and any(self.checkpoints.glob("step-*/state.json"))
+        if names and not (self.path / LOCK).exists() and not copied_run:
+            raise InputError(
+                f"output_dir={self.path} holds files that are not a run's ({', '.join(names[:3])}). "
+                "Choose a new or empty folder."
+            )
+
+
+def finite(metrics: dict[str, float]) -> dict[str, float]:
+    """JSON has no NaN or infinity."""
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+
+def partial(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL)
+
+
+def write_whole(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}{PARTIAL}")
+    draft.write_text(text, encoding="utf-8")
+    sync(draft)
+    draft.replace(path)
+
+
+def publish(folder: Path) -> None:
+    """Renames the finished `partial(folder)` to `folder`, once all of it is on the disk."""
+    for path in (*partial(folder).rglob("*"), partial(folder)):
+        sync(path)
+    if folder.exists():
+        discard(folder)
+    partial(folder).rename(folder)
+    sync(folder.parent)
+
+
+def discard(folder: Path) -> None:
+    """Renames it first, so that a half-deleted folder never passes for a whole one."""
+    shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}")))
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

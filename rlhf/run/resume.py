@@ -1,0 +1,61 @@
+"""Decides whether a recipe may continue the run that its folder already holds."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError
+from rlhf.run.checkpoints import RunState, list_checkpoints, read_state
+from rlhf.run.folder import RunFolder
+
+# What the saved weights and the place in the data mean depends on these.
+_FIXED = ("seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.")
+# These never change what is learnt. The data is compared by its content, wherever it now lies.
+_FREE = (
+    "output_dir", "algorithm.plugin", "data.train", "data.eval", "eval.", "trackers",
+    "rollout.engine", "rollout.urls", "rollout.replay_path", "rollout.vllm", "rollout.weight_sync",
+    "rollout.local_batch_size", "train.steps", "train.micro_batch_tokens", "train.zero_stage",
+    "train.sequence_parallel", "train.activation_checkpointing", "train.offload", "train.checkpoint_every",
+    "train.keep_checkpoints",
+)  # fmt: skip
+
+
+def state_to_resume(folder: RunFolder, recipe: Recipe) -> tuple[RunState, list[str]]:
+    """The newest checkpoint's state, or a fresh one, and the settings that change from here on."""
+    replayed = recipe.rollout.replay_path
+    if replayed and Path(replayed).expanduser().resolve() == (folder.path / "rollouts.jsonl").resolve():
+        raise InputError(f"rollout.replay_path={replayed} is this run's own log. Choose another output_dir.")
+    checkpoints = list_checkpoints(folder)
+    if not checkpoints and folder.model.exists():
+        raise InputError(f"output_dir={folder.path} holds a trained model and no checkpoint. Choose another folder.")
+    if not checkpoints and not folder.has_logged_steps():
+        return RunState(), []
+
+    state = read_state(checkpoints[-1]) if checkpoints else RunState()
+    saved = checkpoints[-1] / "config.yaml" if checkpoints else folder.config
+    changes = _changes(yaml.safe_load(saved.read_bytes()), recipe.model_dump(mode="json"))
+    if recipe.rollout.engine == "replay":
+        changes = {key: change for key, change in changes.items() if not key.startswith(("data.", "rewards"))}
+    finished = state.step >= recipe.train.steps
+    if refused := [change for key, change in changes.items() if finished or key.startswith(_FIXED)]:
+        raise InputError(
+            f"output_dir={folder.path} holds a {'finished ' * finished}run with other settings:\n  "
+            + "\n  ".join(refused)
+            + "\nChoose another output_dir for a new run."
+        )
+    if state.step > recipe.train.steps:
+        raise InputError(f"train.steps={recipe.train.steps}, but {folder.path} has already trained {state.step} steps.")
+    return state, list(changes.values())
+
+
+def _changes(before: Any, now: Any, key: str = "") -> dict[str, str]:
+    if key.startswith(_FREE):
+        return {}
+    if isinstance(before, dict) and isinstance(now, dict) and key != "algorithm.teachers":
+        # A key that the saved recipe lacks came with a later release, and its default keeps the old behaviour.
+        inner = [_changes(before[name], now[name], f"{key}.{name}".lstrip(".")) for name in now if name in before]
+        return {name: change for changes in inner for name, change in changes.items()}
+    same_folder = key == "model.name" and Path(before).resolve() == Path(now).resolve()
+    return {} if before == now or same_folder else {key: f"{key} was {before}, and is now {now}"}

@@ -1,0 +1,162 @@
+"""A network on DeepSpeed. Every rank calls its methods with the same whole batch, and gets the same whole result."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlhf.algorithms.losses import Loss
+from rlhf.config.recipe import OptimizerConfig, TrainConfig
+from rlhf.samples import Sample
+from rlhf.training.attention import packed_attention
+from rlhf.training.linear import speed_up_linear_layers
+from rlhf.training.networks import Network
+from rlhf.training.packing import MicroBatch, pack, piece_tokens, plan
+from rlhf.training.runtime import deepspeed
+from rlhf.training.settings import deepspeed_settings, make_optimizer
+from rlhf.training.topology import Topology
+
+
+@dataclass(frozen=True)
+class Update:
+    applied: bool  # False if the gradient was not finite
+    grad_norm: float
+    terms: dict[str, float]  # of the loss
+    token_means: dict[str, float]
+    outputs: list[Tensor]  # each sample's logprobs or values before the update
+    computed_tokens: int
+
+
+class ShardedModel:
+    """Without an `optimizer` it is frozen."""
+
+    def __init__(
+        self, network: Network, topology: Topology, config: TrainConfig, optimizer: OptimizerConfig | None = None
+    ) -> None:
+        self.network, self.topology, self.config = network, topology, config
+        self.dtype: torch.dtype = network.model.dtype
+        self._max_grad_norm = optimizer.max_grad_norm if optimizer else None
+        speed_up_linear_layers(network, topology.device)
+        # These architectures have dropout only inside attention, and ours applies none.
+        network.train(optimizer is not None)
+        recompute = config.activation_checkpointing
+        if optimizer is None:
+            network.requires_grad_(False)
+        elif topology.device.type == "cuda" if recompute is None else recompute:
+            network.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+        settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm)
+        if config.zero_stage == 3:
+            # One gather and one set of hooks a layer, not one for each of its parts.
+            deepspeed.utils.set_z3_leaf_modules(network, [type(network.model.layers[0])])
+            # Partitions one tensor at a time, so that no device ever holds the whole model.
+            deepspeed.zero.Init(module=network, config_dict_or_path=settings, dtype=self.dtype)
+            network.model.rotary_emb.to(topology.device)
+        elif optimizer is None:
+            settings["zero_optimization"] = {"stage": 0}
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
+        self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
+
+    @torch.no_grad()
+    def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
+        """The logprob, or the value, of each sampled token."""
+        if not samples:
+            return []
+        return self._collect(
+            samples, [(batch.members, self._forward(batch)[:, 0]) for batch, _ in self._batches(samples)]
+        )
+
+    def update(
+        self, samples: Sequence[Sample], loss_of: Callable[[list[int], Tensor], Loss] | None, lr: float
+    ) -> Update:
+        """One optimizer step on the sum of `loss_of(indices into samples, their outputs)` over all micro-batches."""
+        losses, outputs = [], []
+        for batch, is_last in self._batches(samples):
+            self.engine.set_gradient_accumulation_boundary(is_last)
+            rows = self._forward(batch)
+            total = rows.sum()  # 0: an empty micro-batch only joins the collectives
+            if loss_of and batch.members:
+                loss = loss_of(batch.members, rows)
+                total = torch.stack(list(loss.terms.values())).sum()
+                losses.append([{name: value.detach() for name, value in part.items()} for part in vars(loss).values()])
+                outputs.append((batch.members, rows[:, 0].detach()))
+            # The only scaling anywhere: it undoes DeepSpeed's mean over ranks.
+            self.engine.backward(total * self.topology.world_size, scale_wrt_gas=False)
+            if not is_last:
+                self.engine.step()  # counts the micro-batch; off the boundary it changes no weight
+        grad_norm = self._step(lr)
+
+        terms, token_sums = (self._add_up([loss[part] for loss in losses]) for part in range(2))
+        sampled = sum(sample.length for sample in samples)
+        pieces = [piece for pieces in self._plan(samples) for piece in pieces]
+        return Update(
+            applied=math.isfinite(grad_norm),
+            grad_norm=grad_norm,
+            terms=terms,
+            token_means={name: value / sampled for name, value in token_sums.items()},
+            outputs=self._collect(samples, outputs),
+            computed_tokens=sum(piece_tokens(samples, piece) for piece in pieces),
+        )
+
+    def _step(self, lr: float) -> float:
+        """Applies the accumulated gradient unless its norm, which is returned, is not finite."""
+        assert self.optimizer is not None
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        if self.config.zero_stage > 0:
+            self.engine.step()
+            return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
+        # Without ZeRO, DeepSpeed neither reports the norm nor checks it.
+        gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
+        grad_norm = torch.nn.utils.get_total_norm(gradients).item()
+        if math.isfinite(grad_norm):
+            self.engine.step()
+        else:
+            self.engine.zero_grad()
+        return grad_norm
+
+    def _plan(self, samples: Sequence[Sample]) -> list[list[list[int]]]:
+        return plan(samples, self.config.micro_batch_tokens, self.topology.replicas)
+
+    def _batches(self, samples: Sequence[Sample]) -> Iterator[tuple[MicroBatch, bool]]:
+        topology = self.topology
+        own = self._plan(samples)[topology.replica :: topology.replicas]
+        for number, pieces in enumerate(own, 1):
+            yield pack(samples, pieces, topology.shard, topology.sequence_parallel, topology.device), number == len(own)
+
+    def _forward(self, batch: MicroBatch) -> Tensor:
+        """Rows for all the micro-batch's sampled tokens, so a loss always sees whole samples.
+
+        Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
+        """
+        group = self.topology.sequence_group
+        own = self.engine(batch, packed_attention(batch.spans, self.topology.device, group))
+        if group is None or not batch.outputs:
+            return own
+        start, end = batch.first_output, batch.first_output + len(own)
+        rows = own.new_zeros(batch.outputs, own.shape[1])
+        rows[start:end] = own.detach()
+        dist.all_reduce(rows, group=group)
+        return torch.cat([rows[:start], own, rows[end:]])
+
+    def _collect(self, samples: Sequence[Sample], outputs: list[tuple[list[int], Tensor]]) -> list[Tensor]:
+        own = [(members, rows.cpu().numpy()) for members, rows in outputs if self.topology.shard == 0]
+        by_index: dict[int, Tensor] = {}
+        for members, rows in (output for outputs in self.topology.gather(own) for output in outputs):
+            parts = torch.from_numpy(rows).double().split([samples[index].length for index in members])
+            by_index.update(zip(members, parts, strict=True))
+        return [by_index[index] for index in range(len(samples))]
+
+    def _add_up(self, scalars: list[dict[str, Tensor]]) -> dict[str, float]:
+        own = [{name: value.item() for name, value in row.items()} for row in scalars if self.topology.shard == 0]
+        totals: dict[str, float] = defaultdict(float)
+        for row in (row for rows in self.topology.gather(own) for row in rows):
+            for name, value in row.items():
+                totals[name] += value
+        return dict(totals)

@@ -1,0 +1,179 @@
+"""From a step's scored samples to new weights. Every rank runs this on the whole step."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from torch import Tensor
+
+from rlhf.algorithms.advantages import assign_advantages
+from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
+from rlhf.algorithms.losses import can_skip_zero_advantages, policy_loss, value_loss
+from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
+from rlhf.algorithms.normalize import Moments
+from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
+from rlhf.algorithms.reduce import cut_into_updates
+from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError, RunError
+from rlhf.samples import Sample
+from rlhf.training.engine import Update
+from rlhf.training.models import Models
+from rlhf.training.settings import schedule_factor
+
+MAX_NONFINITE_STREAK = 5
+_COUNTS = (
+    "num_loss_samples",
+    "num_loss_tokens",
+    "skipped_updates",
+    "nonfinite_updates",
+    "tokens/unshared",
+    "tokens/computed",
+    "tokens/predicted",
+)
+
+
+@dataclass
+class LearnerState:
+    running: Moments = field(default_factory=Moments)
+    updates: dict[str, int] = field(default_factory=dict)  # applied so far, by model; places it in the schedule
+    nonfinite_streaks: dict[str, int] = field(default_factory=dict)
+
+
+class Learner:
+    def __init__(self, recipe: Recipe, models: Models, state: LearnerState) -> None:
+        self.recipe, self.config, self.models, self.state = recipe, recipe.algorithm, models, state
+
+    def learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
+        config, rollout = self.config, self.recipe.rollout
+        metrics: dict[str, float] = {}
+        if config.dynamic_sampling:
+            samples, metrics = sample_dynamically(samples, rollout.prompts_per_step)
+        trajectories = [Trajectory(sample, shaped_reward(sample, config, rollout.max_new_tokens)) for sample in samples]
+        if not self.recipe.has_rewards:
+            trajectories = [
+                Trajectory(t.sample, None if t.sample.environment_reward is None else 0.0) for t in trajectories
+            ]
+        metrics |= apply_masks(trajectories, config)
+
+        unmasked = in_loss(trajectories)
+        self._run_frozen_passes(unmasked)
+        advantage_metrics, self.state.running = assign_advantages(trajectories, config, self.state.running)
+        updates = cut_into_updates(trajectories, config, self.recipe.train.updates_per_step)
+        metrics |= advantage_metrics | self._run_updates(updates, train_policy=step > config.critic_warmup_steps)
+        return metrics | mismatch_metrics(unmasked, config)
+
+    def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
+        """Everything that masks or advantages depend on, before any weight moves."""
+        config, spec, models = self.config, self.config.spec, self.models
+        threshold = config.seq_logprob_error_threshold
+        if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
+            _fill(trajectories, "old", models.policy.predict)
+        if threshold is not None:
+            mask_by_sequence_error(trajectories, threshold)
+        trajectories = in_loss(trajectories)
+        if config.needs_reference:
+            _fill(trajectories, "reference", models.reference_logprobs)
+        if models.critic:
+            _fill(trajectories, "values", models.critic.predict)
+        for name, teacher in models.teachers.items():
+            _fill([t for t in trajectories if self._teacher_of(t.sample) == name], "teacher", teacher.predict)
+
+    def _run_updates(self, updates: list[list[Trajectory]], train_policy: bool) -> dict[str, float]:
+        skip_zeros = can_skip_zero_advantages(self.config)
+        batches = [[t for t in update if t.advantages.any() or not skip_zeros] for update in updates]
+        if train_policy and not self.config.force_on_policy_ratio:
+            # The first of several updates still runs at the old weights, so its own pass gives `old`.
+            waiting = [t for batch in batches[1:] or batches for t in batch if t.old is None]
+            _fill(waiting, "old", self.models.policy.predict)
+
+        logged: dict[str, list[float]] = defaultdict(list)
+        for index, (update, batch) in enumerate(zip(updates, batches, strict=True)):
+            rows = [{"num_loss_samples": len(update), "num_loss_tokens": sum(t.length for t in update)}]
+            results: list[dict[str, float]] = [] if update else [{"skipped_updates": 1}]
+            if update and self.models.critic:
+                results.append(self._update_critic(batch))
+            if update and train_policy:
+                results.append(self._update_policy(batch, weights_moved=index > 0))
+            for name, value in (item for row in (*rows, *results) for item in row.items()):
+                logged[name].append(value)
+        return {name: sum(logged.pop(name, [])) for name in _COUNTS} | {
+            name: fmean(row) for name, row in logged.items()
+        }
+
+    def _update_policy(self, batch: list[Trajectory], weights_moved: bool) -> dict[str, float]:
+        band, band_metrics = self._band(batch, weights_moved)
+        lr = self._learning_rate("policy", self.recipe.optimizer.lr)
+        update = self.models.policy.update(
+            [t.sample for t in batch],
+            lambda members, outputs: policy_loss([batch[index] for index in members], outputs, self.config, band),
+            lr,
+        )
+        for trajectory, logprobs in zip(batch, update.outputs, strict=True):
+            trajectory.old = logprobs if trajectory.old is None else trajectory.old
+        work = {
+            "tokens/predicted": sum(t.length for t in batch),
+            "tokens/unshared": sum(len(t.sample.prompt.tokens) - 1 + len(t.sample.response_tokens) for t in batch),
+            "tokens/computed": update.computed_tokens,
+        }
+        if not self._count("policy", update):
+            return {"skipped_updates": 1, "nonfinite_updates": 1, **work}
+        terms = {name: update.terms.get(name, 0.0) for name in ("loss/policy", "loss/kl", "loss/entropy")}
+        summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": update.grad_norm, "lr": lr}
+        return summary | update.token_means | band_metrics | work
+
+    def _update_critic(self, batch: list[Trajectory]) -> dict[str, float]:
+        assert self.models.critic
+        peak = self.recipe.optimizer.lr if self.config.critic_lr is None else self.config.critic_lr
+        update = self.models.critic.update(
+            [t.sample for t in batch],
+            lambda members, outputs: value_loss([batch[index] for index in members], outputs, self.config),
+            self._learning_rate("critic", peak),
+        )
+        if not self._count("critic", update):
+            return {"nonfinite_updates": 1}
+        return update.terms | update.token_means | {"value_grad_norm": update.grad_norm}
+
+    def _band(self, batch: list[Trajectory], weights_moved: bool) -> tuple[Band, dict[str, float]]:
+        """The range of the ratio. M2PO solves for it over the whole update, at the current weights."""
+        if self.config.spec.objective != "m2po":
+            return fixed_band(self.config), {}
+        in_ratio = self.config.sampler_correction == "in_ratio"
+        batch = batch if weights_moved or in_ratio else []  # otherwise every ratio is 1
+        log_ratios = []
+        for trajectory, current in zip(batch, self.models.policy.predict([t.sample for t in batch]), strict=True):
+            behaviour = trajectory.sampler if in_ratio and trajectory.sampler is not None else trajectory.old
+            log_ratios.append(current - (current if behaviour is None else behaviour))
+        return m2po_band(joined(log_ratios), joined(t.advantages for t in batch), self.config)
+
+    def _learning_rate(self, model: str, peak: float) -> float:
+        return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0))
+
+    def _count(self, model: str, update: Update) -> bool:
+        state = self.state
+        state.updates[model] = state.updates.get(model, 0) + update.applied
+        state.nonfinite_streaks[model] = 0 if update.applied else state.nonfinite_streaks.get(model, 0) + 1
+        if state.nonfinite_streaks[model] >= MAX_NONFINITE_STREAK:
+            raise RunError(
+                f"The {model}'s gradient was not finite in {MAX_NONFINITE_STREAK} updates in a row. None of them was "
+                "applied. Look for extreme rewards, or lower optimizer.lr and resume."
+            )
+        return update.applied
+
+    def _teacher_of(self, sample: Sample) -> str:
+        config = self.config
+        value = sample.prompt.metadata.get(config.teacher_key)
+        alias = str(value) if value is not None and str(value) in config.teachers else config.default_teacher
+        if alias is None:
+            raise InputError(
+                f"{sample.prompt.origin}: {config.teacher_key} is {value!r}, which is not among algorithm.teachers "
+                f"({', '.join(config.teachers)}). Add it there, or set algorithm.default_teacher."
+            )
+        return config.teachers[alias]
+
+
+def _fill(trajectories: list[Trajectory], attribute: str, predict: Callable[[list[Sample]], list[Tensor]]) -> None:
+    for trajectory, outputs in zip(trajectories, predict([t.sample for t in trajectories]), strict=True):
+        setattr(trajectory, attribute, outputs)

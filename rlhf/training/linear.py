@@ -1,0 +1,71 @@
+"""Matrix products through oneDNN on x86 CPUs, where PyTorch's default float32 kernel can be less than half as fast.
+
+The choice follows what the CPU supports, not a timing, so that a resumed run rounds as the first one did.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    if not _HAS_ONEDNN or device.type != "cpu":
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs · weightᵀ + bias, with no gradient."""
+    if uses_onednn(inputs.device, inputs.dtype):
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return nn.functional.linear(inputs, weight, bias)
+
+
+def weight_gradient(output_gradient: Tensor, inputs: Tensor) -> Tensor:
+    return product(output_gradient.t(), inputs.t())
+
+
+def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and uses_onednn(device, module.weight.dtype):
+            module.__class__ = _OneDnnLinear
+
+
+class FrozenLinear(nn.Module):
+    """A linear layer for generation, its weight laid out once for products with few rows."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, rows: int) -> None:
+        super().__init__()
+        packed = uses_onednn(weight.device, weight.dtype)
+        self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, rows) if packed else weight
+        self.offset = bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return product(inputs, self.matrix, self.offset)
+
+
+class _OneDnnLinear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return _Product.apply(inputs, self.weight, self.bias)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        # The parameter itself is saved, not a view of it, so that ZeRO-3 can release and gather it in between.
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            product(gradient, weight.t()) if for_inputs else None,
+            weight_gradient(rows, inputs.flatten(0, -2).contiguous()) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )

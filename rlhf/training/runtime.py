@@ -1,0 +1,18 @@
+"""DeepSpeed, imported quietly and set up for this machine. Everything else imports it from here."""
+
+import logging
+import os
+
+import torch
+
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+logging.disable(logging.WARNING)  # it logs as it is imported
+import deepspeed  # noqa: E402
+
+logging.disable(logging.NOTSET)
+deepspeed.utils.logger.setLevel(logging.ERROR)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes at the first start
+
+ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
+
+__all__ = ["ON_GPU", "deepspeed"]

@@ -1,0 +1,65 @@
+"""The recipe's training keys as DeepSpeed and PyTorch take them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from rlhf.config.recipe import OptimizerConfig, Recipe, TrainConfig
+from rlhf.errors import InputError
+from rlhf.training.topology import Topology
+
+
+def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
+    bfloat16 = recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and device.type == "cuda")
+    if bfloat16 and recipe.train.zero_stage == 0:
+        raise InputError(
+            f"train.zero_stage=0 with model.dtype={recipe.model.dtype}: without ZeRO, DeepSpeed adds up bfloat16 "
+            "gradients in bfloat16. Set train.zero_stage=1, or model.dtype=float32."
+        )
+    return torch.bfloat16 if bfloat16 else torch.float32
+
+
+def deepspeed_settings(
+    config: TrainConfig, topology: Topology, dtype: torch.dtype, max_grad_norm: float | None
+) -> dict[str, Any]:
+    on_gpu = topology.device.type == "cuda"
+    host = {"device": "cpu", "pin_memory": on_gpu}
+    zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu}
+    if not on_gpu:
+        # Small buckets stay in the cache, and gloo gains nothing from large ones.
+        zero |= {"reduce_bucket_size": 2**22, "allgather_bucket_size": 2**24, "sub_group_size": 2**24}
+    if config.offload != "none":
+        zero["offload_optimizer"] = host
+    if config.offload == "all":
+        zero["offload_param"] = host
+    return {
+        # Micro-batches are counted by the caller, so DeepSpeed's batch sizes mean nothing here.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": max_grad_norm or 0.0,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # PyTorch's fused AdamW needs no compiler
+    }
+
+
+def make_optimizer(parameters: list[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+    if config.name == "sgd":
+        return torch.optim.SGD(parameters, config.lr, weight_decay=config.weight_decay)
+    return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)
+
+
+def schedule_factor(recipe: Recipe, updates_done: int) -> float:
+    """The share of the peak learning rate that the next update uses."""
+    warmup = recipe.optimizer.warmup_steps * recipe.train.updates_per_step
+    if updates_done < warmup:
+        return (updates_done + 1) / warmup
+    progress = (updates_done - warmup) / (recipe.train.steps * recipe.train.updates_per_step - warmup)
+    return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[
+        recipe.optimizer.schedule
+    ]
