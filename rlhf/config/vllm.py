@@ -12,19 +12,19 @@ if TYPE_CHECKING:
 
 
 class VllmConfig(Section):
-    servers: int | None = Field(None, ge=1)
+    servers: int | None = Field(default=None, ge=1)
     """Servers to start. If null, as many as fit on the GPUs, and one on a CPU."""
-    tensor_parallel: int = Field(1, ge=1)
+    tensor_parallel: int = Field(default=1, ge=1)
     """GPUs for each server."""
-    gpus: list[NonNegativeInt] | None = Field(None, min_length=1)
+    gpus: list[NonNegativeInt] | None = Field(default=None, min_length=1)
     """The servers' GPUs on rank 0's machine, as CUDA_VISIBLE_DEVICES numbers them. If null, the trainer's own."""
-    program: str = Field("vllm", min_length=1)
+    program: str = Field(default="vllm", min_length=1)
     """The `vllm` program, which may belong to another Python environment."""
     args: list[str] = Field(default_factory=list)
     """More arguments for `vllm serve`, such as `--max-model-len=8192`."""
-    start_timeout: float = Field(1200.0, gt=0)
+    start_timeout: float = Field(default=1200.0, gt=0)
     """Seconds that the servers may take to start."""
-    timeout: float = Field(300.0, gt=0)
+    timeout: float = Field(default=300.0, gt=0)
     """Seconds of silence after which any server counts as dead. It does not limit how long a sample may take."""
 
 

@@ -6,12 +6,14 @@ import json
 import os
 import random
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
+import psutil
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlhf.config import load_recipe
 from rlhf.rollout.engine import Request
@@ -28,12 +30,13 @@ TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %
 TEMPLATE += "{% if add_generation_prompt %}assistant {% endif %}"
 
 
-def write_model(folder, **changes):
+def write_model(folder, kind="llama", **changes):
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 32}
     shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 1024}
     tokens = {"vocab_size": VOCABULARY, "bos_token_id": None, "eos_token_id": END, "tie_word_embeddings": True}
-    model = LlamaForCausalLM(LlamaConfig(**shape | tokens | {"initializer_range": 0.1} | changes))
+    config = AutoConfig.for_model(kind, **shape | tokens | {"initializer_range": 0.1} | changes)
+    model = AutoModelForCausalLM.from_config(config)
     model.generation_config.update(do_sample=True, top_k=3, repetition_penalty=1.5)  # a server must not apply these
     model.save_pretrained(folder)
     words = ["<unk>", "</s>", "user", "assistant", *map(str, range(VOCABULARY - 4))]
@@ -54,6 +57,20 @@ def recipe_for(model, output_dir, urls=(), lora=None, dtype="float32", **rollout
             "rollout": {"engine": "vllm", "urls": list(urls), "max_new_tokens": 16, **rollout},
         }
     )
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def one_rank(device="cpu"):

@@ -1,7 +1,6 @@
 """Real servers behind a proxy that cuts, fails or stalls their traffic."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from rlhf.errors import RunError
 from rlhf.rollout.vllm import VllmEngine
 from rlhf.rollout.vllm import engine as engine_module
-from tests.vllm.rig import PlainWeights, forget_weights, one_rank, recipe_for, request
+from tests.vllm.rig import PlainWeights, forget_weights, one_rank, recipe_for, request, wait_for
 
 pytestmark = pytest.mark.vllm
 
@@ -26,13 +25,6 @@ def pair(model, streaming, plain, proxy, tmp_path, monkeypatch):
         for each in proxies:
             each.seen.clear()
         yield engine, weights, *proxies
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_group_stays_on_its_server_and_the_least_loaded_gets_the_next(pair):

@@ -104,7 +104,7 @@ def test_sampling_follows_the_request_alone(model, streaming, tmp_path):
         shifted = draw(count=1, seed=5, max_tokens=40)
         stops = frozenset(range(0, VOCABULARY, 16))
         stopped = draw(count=16, max_tokens=10, stop_tokens=stops, seed=2**62 - 17)
-        with pytest.raises(RunError, match="cut a sample at 12 of 30 tokens.*--max-model-len"):
+        with pytest.raises(RunError, match=r"cut a sample at 12 of 30 tokens.*--max-model-len"):
             list(engine.generate([request(tokens=[3] * 500, max_tokens=30)]))
         with pytest.raises(RunError, match="refused a prompt"):
             list(engine.generate([request(tokens=[3] * 600)]))

@@ -50,10 +50,10 @@ class GlooChannel:
         }
 
     def join(self) -> None:
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(hostname=self._address)]
+        gloo: Any = dist.ProcessGroupGloo  # its stubs lack the options
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=self._address)]
         options._timeout = self._timeout
-        gloo: Any = dist.ProcessGroupGloo  # its stubs lack this constructor
         self._group = gloo(self._store, 0, self._size, options)
 
     def send(self, tensors: Sequence[Tensor]) -> None:

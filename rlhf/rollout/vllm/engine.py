@@ -1,7 +1,6 @@
 """The engine as every rank sees it. Ranks gather weights together; rank 0 alone talks to the servers."""
 
 import functools
-import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, as_completed
@@ -18,13 +17,10 @@ from rlhf.rollout.engine import Completion, Request, Weights
 from rlhf.rollout.vllm import ipc, probe
 from rlhf.rollout.vllm.fleet import ServerProcess, start_fleet
 from rlhf.rollout.vllm.placement import place, trainer_gpus
-from rlhf.rollout.vllm.pool import Pool, on_each
+from rlhf.rollout.vllm.pool import Pool
 from rlhf.rollout.vllm.server import Server, http_client
 from rlhf.rollout.vllm.update import Bucket, Delivery, Updater
-from rlhf.samples import Sample
 from rlhf.training.topology import Topology
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -114,14 +110,17 @@ class VllmEngine:
 
     def load(self, version: int) -> None:
         self._push(version)
-        samples: list[Sample] = self._on_loop(self._draw_probes)
+        temperature = self._recipe.rollout.temperature
+        samples = self._on_loop(lambda: probe.draw_from_newcomers(self._pool, temperature))
         if samples:
             self.release()  # on shared GPUs the trainer can only predict while the servers sleep
             predicted = self._weights.predict(samples)
-            self._on_loop(lambda: self._judge_probes(samples, predicted))
+            self._on_loop(lambda: probe.admit_matches(self._pool, samples, predicted, temperature, self._dtype))
+            self._on_loop(self._require_servers)
             if self._placement.shared:
                 self._push(version)
-        self._on_loop(self._open)
+        self._on_loop(self._require_servers)
+        self._on_loop(lambda: self._pool.open())
         self._loaded_before = True
 
     def release(self) -> None:
@@ -207,31 +206,8 @@ class VllmEngine:
         if delivery.content != "adapter":  # vLLM reads an adapter again if its cache evicts it
             self._from_lead(clear)
 
-    async def _draw_probes(self) -> list[Sample]:
-        samples: list[Sample] = []
-
-        async def draw(server: Server) -> None:
-            samples.extend(await probe.draw(server, self._recipe.rollout.temperature))
-
-        await on_each([server for server in self._pool.alive if not server.ready], draw)
-        return samples
-
-    def _judge_probes(self, samples: list[Sample], predicted: list[torch.Tensor]) -> None:
-        for server in self._pool.alive:
-            own = [index for index, sample in enumerate(samples) if sample.group == server.url]
-            if not own:
-                continue
-            served, expected = [samples[index] for index in own], [predicted[index] for index in own]
-            fault = probe.mismatch(server.offer, served, expected, self._recipe.rollout.temperature, self._dtype)
-            if fault:
-                server.drop(fault)
-            elif self._loaded_before:
-                log.warning("The vLLM server %s is back, with the current weights.", server.name)
-            server.ready = fault is None
-
-    def _open(self) -> None:
+    def _require_servers(self) -> None:
         pool = self._pool
-        pool.open()
         if not self._loaded_before and pool.alive != pool.servers:  # at the start, a fault is a mistake in the set-up
             raise pool.failure("Not every vLLM server could take the trainer's weights.")
         if not pool.alive:

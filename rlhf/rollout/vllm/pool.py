@@ -50,12 +50,14 @@ class Pool:
     def open(self) -> None:
         self._homes.clear()  # an update has emptied every prefix cache
         self._groups.clear()
+        for server in self.servers:
+            server.warns = True
         self._open.set()
 
     def close(self) -> None:
         """Fails every request that is waiting or in flight."""
         for server in self.servers:
-            server.ready = False
+            server.warns = False
             server.drop("the run has ended")
         self._open.set()
 

@@ -6,17 +6,33 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from rlhf.errors import RunError
 from rlhf.rollout.engine import Request
-from rlhf.rollout.vllm.server import Offer, Server
+from rlhf.rollout.vllm.pool import Pool, on_each
+from rlhf.rollout.vllm.server import Offer, Server, ServerFault
 from rlhf.samples import Prompt, Sample
 
 # On the mean absolute difference at temperature 1. Rounding alone gives under 1e-4 in float32, and a few
-# hundredths in 16 bits; a model of another shape gives whole units.
+# hundredths in 16 bits.
 FULL_PRECISION_TOLERANCE = 2e-3
 HALF_PRECISION_TOLERANCE = 0.15
 
 
-async def draw(server: Server, temperature: float) -> list[Sample]:
+async def draw_from_newcomers(pool: Pool, temperature: float) -> list[Sample]:
+    """Each sample's group is its server's URL."""
+    samples: list[Sample] = []
+
+    async def draw(server: Server) -> None:
+        try:
+            samples.extend(await _draw(server, temperature))
+        except RunError as error:
+            raise ServerFault(str(error)) from None
+
+    await on_each([server for server in pool.alive if not server.ready], draw)
+    return samples
+
+
+async def _draw(server: Server, temperature: float) -> list[Sample]:
     room = server.offer.max_tokens
     tokens = random.Random(0).choices(range(8), k=min(48, room // 2))  # ids that any vocabulary has
     request = Request(
@@ -50,16 +66,20 @@ def logprob_mode_fault(offer: Offer, temperature: float) -> str | None:
     )
 
 
-def mismatch(
-    offer: Offer, samples: Sequence[Sample], predicted: Sequence[Tensor], temperature: float, trainer_dtype: str
-) -> str | None:
-    served = torch.tensor([sample.sampler_logprobs for sample in samples])
-    gap = (served - torch.stack(list(predicted)).float().cpu()).abs().mean().item()
-    full_precision = offer.dtype == trainer_dtype == "float32"
-    tolerance = (FULL_PRECISION_TOLERANCE if full_precision else HALF_PRECISION_TOLERANCE) / min(temperature, 1)
-    if gap <= tolerance:
-        return None
-    cause = logprob_mode_fault(offer, temperature) or "start it on the same model as model.name, without quantization"
-    return (
-        f"with the same weights, its logprobs differ from the trainer's by {gap:.3g} (limit {tolerance:.3g}): {cause}"
-    )
+def admit_matches(
+    pool: Pool, samples: Sequence[Sample], predicted: Sequence[Tensor], temperature: float, trainer_dtype: str
+) -> None:
+    for server in [server for server in pool.alive if not server.ready]:
+        differences = [
+            torch.tensor(sample.sampler_logprobs) - expected.cpu()
+            for sample, expected in zip(samples, predicted, strict=True)
+            if sample.group == server.url
+        ]
+        gap = torch.cat(differences).abs().mean().item()
+        full_precision = server.offer.dtype == trainer_dtype == "float32"
+        limit = (FULL_PRECISION_TOLERANCE if full_precision else HALF_PRECISION_TOLERANCE) / min(temperature, 1)
+        if gap <= limit:
+            server.admit()
+            continue
+        cure = logprob_mode_fault(server.offer, temperature) or "start it on model.name's model, without quantization"
+        server.drop(f"its logprobs differ from the trainer's by {gap:.3g}, over the limit of {limit:.3g}: {cure}")

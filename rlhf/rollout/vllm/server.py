@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 ADAPTER = "rlhf-policy"
+NOT_VLLM = "it does not answer as vLLM 0.35 does"
 ATTEMPTS = 3  # on one server, so that a dropped connection does not cost a run its only one
 KNOCK_TIMEOUT = 10.0  # a server that stays down is asked at every step, and must not hold each up for long
 
@@ -79,6 +80,8 @@ class Server:
         self.fault: str | None = None  # why it was dropped
         self.model: str | None = None  # the adapter to sample from, if any
         self.samples_in_flight = 0
+        self.warns = False  # before the first prompt a fault is an error, and after the last it is no news
+        self._last_warning = ""
         self._client = client
         self._stamp = ""  # starts the label of all the weights that it got since `meet`
         self._scopes: set[anyio.CancelScope] = set()
@@ -98,14 +101,24 @@ class Server:
                 self._scopes.remove(scope)
 
     def drop(self, reason: str) -> None:
-        if self.ready:
-            log.warning("Leaving out the vLLM server %s: %s", self.name, reason)
+        if self.warns and self.fault is None and reason != self._last_warning:
+            log.warning("Leaving out the vLLM server %s: %s.", self.name, reason)
+            self._last_warning = reason
         self.ready, self.fault = False, self.fault or reason
         for scope in self._scopes:
             scope.cancel()
 
+    def admit(self) -> None:
+        if self.warns:
+            log.warning("The vLLM server %s is back, with the current weights.", self.name)
+        self.ready, self._last_warning = True, ""
+
     async def get(self, route: str, **options: Any) -> Any:
-        return (await self._call("GET", route, **options)).json()
+        response = await self._call("GET", route, **options)
+        try:
+            return response.json()
+        except ValueError:
+            raise ServerFault(NOT_VLLM) from None
 
     async def post(self, route: str, **body: Any) -> None:
         await self._call("POST", route, json=body)
@@ -138,8 +151,8 @@ class Server:
                 logprobs_mode=model["logprobs_mode"],
                 max_tokens=model["max_model_len"],
             )
-        except (ValueError, KeyError, TypeError):
-            raise ServerFault("it does not answer as vLLM 0.35 does") from None
+        except (KeyError, TypeError):
+            raise ServerFault(NOT_VLLM) from None
         except ServerFault as fault:
             if fault.status == httpx.codes.NOT_FOUND:
                 raise ServerFault("it has no routes for weights. Start vLLM with VLLM_SERVER_DEV_MODE=1") from None

@@ -43,6 +43,14 @@ def why_no_stream(backend: str | None) -> str:
     )
 
 
+def describe(bucket: Bucket) -> dict[str, Any]:
+    return {
+        "names": [name for name, _ in bucket],
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
+        "shapes": [list(tensor.shape) for _, tensor in bucket],
+    }
+
+
 class Updater:
     def __init__(self, recipe: Recipe, pool: Pool, device: torch.device, shared_gpus: bool) -> None:
         self._recipe, self._pool, self._device, self._shared_gpus = recipe, pool, device, shared_gpus
@@ -66,6 +74,7 @@ class Updater:
             server.fault = None
         await on_each(newcomers, Server.meet)
         await on_each(self._pool.alive, functools.partial(self._prepare, version))
+        self._disconnect_the_dropped()
         needed = {delivery for server in self._pool.alive for delivery in self._due[server]}
         return sorted(needed, key=lambda delivery: (delivery.content == "adapter", delivery.content, delivery.streamed))
 
@@ -94,10 +103,13 @@ class Updater:
             await server.post("/init_weight_transfer_engine", init_info={"packed": True})
             return
         channel: Channel
-        if server.offer.backend == "nccl":
-            channel = NcclChannel(server.offer.workers, self._device)
-        else:
-            channel = GlooChannel(server.url, server.offer.workers, self._recipe.rollout.vllm.timeout)
+        try:
+            if server.offer.backend == "nccl":
+                channel = NcclChannel(server.offer.workers, self._device)
+            else:
+                channel = GlooChannel(server.url, server.offer.workers, self._recipe.rollout.vllm.timeout)
+        except (OSError, RuntimeError) as error:
+            raise ServerFault(f"no weight stream can be opened: {error}. Try rollout.weight_sync=folder") from None
         self._channels[server] = channel
         await on_each(
             [server],
@@ -119,16 +131,16 @@ class Updater:
             if channel := self._channels.pop(server, None):
                 channel.close()
 
+    def _disconnect_the_dropped(self) -> None:
+        """At once, since a transfer that waits for one of them would stall the trainer's GPU."""
+        self.disconnect(server for server in self._pool.servers if server.fault is not None)
+
     async def post(self, delivery: Delivery, route: str) -> None:
         await on_each(self.takers(delivery), lambda server: server.post(route))
 
     async def send(self, delivery: Delivery, bucket: Bucket, handles: Sequence[ipc.Handle]) -> None:
         tensors = [tensor for _, tensor in bucket]
-        info: dict[str, Any] = {
-            "names": [name for name, _ in bucket],
-            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
-            "shapes": [list(tensor.shape) for tensor in tensors],
-        }
+        info = describe(bucket)
         if handles:
             info |= ipc.update_fields(tensors, handles)
 
@@ -137,7 +149,7 @@ class Updater:
                 await self._in_thread(functools.partial(channel.send, tensors))
 
         await on_each(self.takers(delivery), lambda server: server.post("/update_weights", update_info=info), broadcast)
-        self.disconnect(server for server in self._pool.servers if server.fault is not None)
+        self._disconnect_the_dropped()
 
     async def read_folder(self, delivery: Delivery, folder: Path) -> None:
         async def read(server: Server) -> None:
