@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, Any]]
 
+ARROW_BATCH_ROWS = 128  # more would live long enough to keep the garbage collector busy
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _CHUNK_CHARS = 2**20
@@ -185,7 +186,7 @@ def _parquet(path: Path, _: Collection[str]) -> Rows:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from arrow_rows(file.iter_batches(1024))
+            yield from arrow_rows(file.iter_batches(ARROW_BATCH_ROWS))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 

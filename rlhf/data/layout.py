@@ -60,7 +60,7 @@ class Layout:
         for key in self._used:
             if isinstance(value := row.get(key), SpelledNumber):
                 row[key] = value.text
-        is_complete = not any(_is_empty(row.get(key)) for key in self._inputs)
+        is_complete = not any(map(_is_empty, map(row.get, self._inputs)))
         if not is_complete and all(map(_is_empty, row.values())):
             return None
         if not (is_complete and self._template):  # a template is slow, and can wait if it has all that it reads
@@ -106,7 +106,7 @@ class Layout:
             raise BadRow(_absent(row, self._prompt_key, "prompt_key"))
         if _is_chat(value):
             return _chat(value)
-        if isinstance(value, dict | bool | bytes):
+        if isinstance(value, (dict, bool, bytes)):
             raise BadRow(f"{self._prompt_key!r} should be text or a list of chat messages, not {value!r:.60}")
         return str(value)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from rlhf.config.data import SourceConfig
-from rlhf.data.formats import READERS, Rows, arrow_rows, counts_rows, kind, read_file
+from rlhf.data.formats import ARROW_BATCH_ROWS, READERS, Rows, arrow_rows, counts_rows, kind, read_file
 from rlhf.errors import InputError
 
 TRAIN_SPLITS = ("train",)
@@ -72,4 +72,6 @@ def _data_set(source: SourceConfig, splits: Sequence[str], is_saved: bool) -> Ro
         what = "cannot be loaded" if is_saved else "is not a file or folder, and cannot be loaded as a hub data set"
         raise InputError(f"{source.path} {what}: {error}") from None
     by_split = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
-    return arrow_rows(by_split[_choose_split(source, splits, list(by_split))].with_format("arrow").iter(1024))
+    return arrow_rows(
+        by_split[_choose_split(source, splits, list(by_split))].with_format("arrow").iter(ARROW_BATCH_ROWS)
+    )

@@ -65,7 +65,7 @@ class PromptStream:
             return index
         if source not in self._orders or self._orders[source][0] != epoch:
             # NumPy promises that RandomState, unlike Generator, gives the same order in every release.
-            generator = np.random.RandomState([*divmod(self._seed, 2**32), source, epoch])
+            generator = np.random.RandomState(np.random.MT19937([source, epoch, self._seed]))
             self._orders[source] = epoch, generator.permutation(size)
         return int(self._orders[source][1][index])
 

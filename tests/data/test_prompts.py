@@ -1,0 +1,122 @@
+import json
+
+import pytest
+
+from rlhf.config import dump_recipe, load_recipe
+from rlhf.config.data import DataConfig
+from rlhf.data import ChatFormat, PromptStream
+from rlhf.errors import InputError
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize("content", ["Hi", CHAT])
+def test_a_template_that_writes_bos_gives_one(tokenizer, content):
+    assert tokenizer.decode(ChatFormat(tokenizer, DataConfig()).encode(content)) == "<s>user:Hi|assistant:"
+
+
+@pytest.mark.parametrize(
+    ("wrap", "text", "expected"),
+    [("<s> $A", "Hi", "<s>Hi"), ("<s> $A", "<s>Hi", "<s>Hi"), ("<s> $A </s>", "Hi", "<s>Hi"), ("$A", "Hi", "Hi")],
+)
+def test_without_a_template_text_is_as_it_is(make_tokenizer, wrap, text, expected):
+    tokenizer = make_tokenizer(None, wrap)
+    assert tokenizer.decode(ChatFormat(tokenizer, DataConfig()).encode(text)) == expected
+
+
+def test_the_template_gets_system_prompt_tools_and_kwargs(tokenizer):
+    config = DataConfig(system_prompt="Be brief.", chat_template_kwargs={"opening": "So"})
+    chat = ChatFormat(tokenizer, config, [{"type": "function", "function": {"name": "add"}}])
+    assert tokenizer.decode(chat.encode("Hi")) == "<s>[add]system:Be brief.|user:Hi|assistant:So"
+    assert chat.render(CHAT, False) == "<s>[add]user:Hi|"
+    own = [{"role": "system", "content": "Be kind."}, *CHAT]
+    assert chat.messages(own) == own
+
+
+def test_what_needs_a_template_is_refused_without_one(make_tokenizer, write):
+    tokenizer = make_tokenizer(None)
+    with pytest.raises(InputError, match=r"data\.system_prompt needs a chat template"):
+        ChatFormat(tokenizer, DataConfig(system_prompt="Be brief."))
+    config = DataConfig(train=write("a.jsonl", [{"prompt": "Hi"}] * 99 + [{"prompt": CHAT}]))
+    with pytest.raises(InputError, match="line 100: a chat prompt needs a chat template"):
+        PromptStream(config, ChatFormat(tokenizer, config), 0, None, False)
+
+
+def test_a_template_that_refuses_a_row_names_it(make_tokenizer, write):
+    config = DataConfig(train=write("a.jsonl", [{"prompt": "Hi"}]))
+    chat = ChatFormat(make_tokenizer("{{ raise_exception('roles must alternate') }}"), config)
+    with pytest.raises(InputError, match=r"line 1: .*roles must alternate"):
+        PromptStream(config, chat, 0, None, False)
+
+
+def test_text_and_chats_share_a_file(write, epoch):
+    in_parts = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+    rows = [{"prompt": prompt} for prompt in ("Hi", CHAT, json.dumps(CHAT), in_parts)]
+    prompts = epoch(write("a.jsonl", rows), require_reference=False)
+    assert [prompt.content for prompt in prompts] == ["Hi", CHAT, CHAT, CHAT]
+    assert all(prompt.tokens == prompts[0].tokens and prompt.reference is None for prompt in prompts)
+
+
+def test_a_prompt_template_reads_columns_and_leaves_latex_alone(write, epoch):
+    path = write("a.jsonl", '{"The Question": "{{ x }}", "price": 1.50, "hint": null, "answer": 1}')
+    [prompt] = epoch(path, prompt_template=r"{{ the_question }} at {{ price }}{{ hint }}: \boxed{answer} {#1}")
+    assert prompt.content == r"{{ x }} at 1.50: \boxed{answer} {#1}"
+    assert prompt.metadata == {"the_question": "{{ x }}", "price": "1.50", "hint": None}
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("Solve {question}", "double braces"),
+        ("Solve {{ question", "not Jinja"),
+        ("{{ question }}", "line 2: 'question' is empty"),
+        ("{{ questoin }}", r"line 1: .*'questoin' is undefined.*\['question', 'chat'\]"),
+        ("{{ chat }}", "holds a chat"),
+    ],
+)
+def test_a_prompt_template_that_cannot_work_is_refused(template, message, write, stream):
+    path = write("a.jsonl", [{"question": question, "chat": CHAT} for question in ("a", "")])
+    with pytest.raises(InputError, match=message):
+        stream(path, prompt_template=template, require_reference=False)
+
+
+def test_each_source_can_have_its_own_columns(write, epoch):
+    first = write("a.jsonl", [{"q": "a", "answer": 0, "solution": "s"}, {"q": "b", "solution": "t"}, {"broken": 1}])
+    second = write("b.jsonl", [{"text": "c", "label": {"value": 3}, "Data Source": "mine"}])
+    sources = [
+        {"path": first, "limit": 2, "data_source": "first"},
+        {"path": second, "prompt_key": "text", "answer_key": "label.value"},
+    ]
+    prompts = epoch(sources, prompt_template="{{ q }}?", answer_key="answer|solution")
+    found = {(prompt.content, prompt.reference, prompt.metadata["data_source"]) for prompt in prompts}
+    assert found == {("a?", 0, "first"), ("b?", "t", "first"), ("c", 3, "mine")}
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"train": "a.jsonl", "eval": None},
+        {"train": None, "eval": "a.jsonl"},
+        {"train": {"path": "a/b", "split": "x"}, "eval": {"path": "a/b", "limit": 3}},
+        {"train": ["a.csv", {"path": "b.csv", "weight": 0.5}], "eval": {"one": "a.csv", "two": "b.csv"}},
+    ],
+)
+def test_sources_dump_as_typed_and_load_again(data, write):
+    recipe = load_recipe({"model": {"name": "m"}, "data": data})
+    assert recipe.model_dump(mode="json")["data"].items() >= data.items()
+    assert (bool(recipe.data.train), bool(recipe.data.eval)) == (bool(data["train"]), bool(data["eval"]))
+    assert load_recipe(write("again.yaml", dump_recipe(recipe))) == recipe
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.train=[a.csv, {path: b.csv, weight: 0}]", r"data\.train\.1\.weight=0"),
+        ("data.train={path: a, splitt: b}", r"Did you mean data\.train\.split"),
+        ("data.eval=[a.csv, b.csv]", "give each source a name"),
+        ("data.eval={path: a.csv, weight: 2}", "weight has no effect"),
+    ],
+)
+def test_a_mistake_in_a_source_names_its_key(override, message):
+    with pytest.raises(InputError, match=message):
+        load_recipe({"model": {"name": "m"}}, [override])
