@@ -26,7 +26,7 @@ KEEP_ALIVE_SECONDS = 120
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
+        self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
 
 
 def _positive(text: str) -> int:

@@ -42,8 +42,7 @@ class _Worker:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
 
-    async def receive(self, seconds: float) -> Result | None:
-        """The next result, or None once the worker has spent `seconds` on it."""
+    async def receive(self, seconds: float) -> Result | worker.OverLimit:
         stopwatch = Stopwatch(self.pid)
         while True:
             try:
@@ -51,7 +50,7 @@ class _Worker:
                     header = await self.reader.readexactly(worker.LENGTH.size)
             except TimeoutError:
                 if stopwatch.read() > seconds:
-                    return None
+                    return worker.OverLimit(f"over the time limit of {seconds:g} s")
             else:
                 return pickle.loads(await self.reader.readexactly(*worker.LENGTH.unpack(header)))
 
@@ -79,21 +78,27 @@ class WorkerPool:
         self._drivers = [asyncio.create_task(self._drive(process)) for process in workers]
 
     async def score(self, items: list[Item]) -> list[Result]:
-        loop = asyncio.get_running_loop()
-        jobs = [_Job(worker.frame(item), loop.create_future()) for item in items]
-        self._queue.extend(jobs)
-        self._has_jobs.set()
+        results = list(map(self._submit, items))
         try:
-            return [await job.result for job in jobs]
+            return [await result for result in results]
         finally:
-            for job in jobs:
-                job.result.cancel()  # does nothing unless the request was given up
+            for result in results:
+                result.cancel()  # does nothing unless the request was given up
 
     async def close(self) -> None:
         for driver in self._drivers:
             driver.cancel()
         if self._template:
             self._template.close()
+
+    def _submit(self, item: Item) -> asyncio.Future[Result]:
+        result = asyncio.get_running_loop().create_future()
+        try:
+            self._queue.append(_Job(worker.frame(item), result))
+        except RecursionError:
+            result.set_result(Result.invalid_reference("the item is nested too deeply"))
+        self._has_jobs.set()
+        return result
 
     async def _start_template(self) -> None:
         env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
@@ -154,7 +159,8 @@ class WorkerPool:
                 else:
                     chunk[0].crashed_before = True
                 return False
-            chunk.popleft().finish(result or Result.timeout(f"over the time limit of {self._item_seconds:g} s"))
-            if result is None:
+            if isinstance(result, worker.OverLimit):
+                chunk.popleft().finish(Result.timeout(result))
                 return False
+            chunk.popleft().finish(result)
         return True

@@ -14,9 +14,9 @@ Prompt = str | list[dict[str, Any]]
 
 
 class Item(BaseModel):
-    prompt: Prompt | None = Field(None, description="Text, or a list of chat messages")
+    prompt: Prompt | None = Field(default=None, description="Text, or a list of chat messages")
     response: str
-    reference: Any = Field(None, description="What the verifier judges the response against")
+    reference: Any = Field(default=None, description="What the verifier judges the response against")
     metadata: dict[str, Any] | None = Field(default_factory=dict, description="The row's other columns")
 
 

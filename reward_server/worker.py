@@ -21,6 +21,10 @@ from reward_server.verifiers.base import Verifier
 LENGTH = struct.Struct("!I")
 
 
+class OverLimit(str):
+    """Says which limit an item broke. Its worker is not used again."""
+
+
 def frame(message: Any) -> bytes:
     body = pickle.dumps(message)
     return LENGTH.pack(len(body)) + body
@@ -52,12 +56,12 @@ def _limit_growth(allowance: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _judge(verifier: Verifier, item: Item) -> Result:
+def _judge(verifier: Verifier, item: Item) -> Result | OverLimit:
     try:
         return verifier.judge(item)
     except InvalidReference as error:
         return Result.invalid_reference(str(error))
     except MemoryError:
-        return Result.timeout("over the memory limit")
+        return OverLimit("over the memory limit")
     except Exception as error:
         return Result.error(f"{type(error).__name__}: {error}")

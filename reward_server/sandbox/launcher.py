@@ -57,6 +57,6 @@ def _enter(confine: Callable[[str, float, int], None], limits: tuple[str, float,
     sys.set_int_max_str_digits(0)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     random.seed(0)
-    with open(JOB, "rb") as file:
+    with os.fdopen(JOB, "rb") as file:
         job = pickle.load(file)
     job()

@@ -100,7 +100,7 @@ def wait(first: Process, *others: Process, seconds: float) -> None:
     """Until `first` ends, or until the processes together break a limit, which is then noted on `first`."""
     processes = (first, *others)
     stopwatch = Stopwatch(*(process.pid for process in processes))
-    with open(os.pidfd_open(first.pid), "rb", buffering=0) as handle:
+    with os.fdopen(os.pidfd_open(first.pid), "rb", buffering=0) as handle:
         ended = select.poll()
         ended.register(handle, select.POLLIN)
         while not first.limit and not ended.poll(TICK_SECONDS * 1000):

@@ -15,8 +15,8 @@ class Options(BaseModel):
 class Verifier(Options, ABC):
     """Judges one item at a time, in a worker process that may be killed."""
 
-    timeout: float = Field(5.0, gt=0)
-    memory_mb: int = Field(1024, ge=64, le=2**30)
+    timeout: float = Field(default=5.0, gt=0)
+    memory_mb: int = Field(default=1024, ge=64, le=2**30)
 
     @property
     def item_seconds(self) -> float:

@@ -19,7 +19,7 @@ Tag = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\s*[\w-
 class FormatVerifier(Verifier):
     """The reference is not read: it belongs to the verifier that judges the answer."""
 
-    tags: Annotated[list[Tag], BeforeValidator(_comma_separated)] = Field(["think", "answer"], min_length=1)
+    tags: Annotated[list[Tag], BeforeValidator(_comma_separated)] = Field(default=["think", "answer"], min_length=1)
     pattern: re.Pattern[str] | None = None  # in place of the tags
 
     def judge(self, item: Item) -> Result:

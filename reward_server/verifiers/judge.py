@@ -29,11 +29,11 @@ class Judge(Options):
     url: HttpUrl  # up to and including /v1
     model: str
     rubric: str = "The response is correct, helpful and clear."
-    scale: int = Field(10, ge=1)
-    max_tokens: int = Field(512, ge=1)
-    concurrency: int = Field(32, ge=1)
-    timeout: float = Field(60.0, gt=0)
-    retries: int = Field(2, ge=0)
+    scale: int = Field(default=10, ge=1)
+    max_tokens: int = Field(default=512, ge=1)
+    concurrency: int = Field(default=32, ge=1)
+    timeout: float = Field(default=60.0, gt=0)
+    retries: int = Field(default=2, ge=0)
     _client: httpx.AsyncClient | None = None
     _slots: asyncio.Semaphore
 
@@ -70,6 +70,8 @@ class Judge(Options):
         try:
             async with self._slots:
                 reply = await self._post(self._request(item, response))
+        except RecursionError:
+            return Result.invalid_reference("the item is nested too deeply")
         except httpx.HTTPError as error:
             return Result.error(f"the judge at {self._place} does not answer: {error!r}")
         if not reply.is_success:

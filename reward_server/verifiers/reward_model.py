@@ -24,8 +24,8 @@ class RewardModel(Options):
     label: str | None = None  # the class whose probability is the reward, for a model of several
     device: str = "cuda" if torch.cuda.is_available() else "cpu"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # bfloat16 on a GPU, float32 on a CPU
-    max_length: int = Field(4096, ge=8)
-    batch_tokens: int = Field(16384, ge=1)
+    max_length: int = Field(default=4096, ge=8)
+    batch_tokens: int = Field(default=16384, ge=1)
     _classifier: Any
     _tokenizer: Any
     _waiting: asyncio.Queue[_Waiting]

@@ -457,13 +457,14 @@ def test_a_product_equals_its_expansion_and_nothing_near_it(a, b, error):
     assert reward(rf"\boxed{{(x{a:+})(x{b:+})}}", f"x^2{a + b:+}x{a * b + error:+}") == (error == 0)
 
 
-pieces = (
-    r"\frac \sqrt { } ( ) [ ] \{ \} ^ _ , 1 0 2.5 x i - + = < \pm \cup \infty ! | % ° : \text{ or \sin \\ &".split()
-)  # noqa: SIM905
+NOTATION = r"\frac \sqrt { } ( ) [ ] \{ \} ^ _ , 1 0 2.5 x i - + = < \pm \cup \infty ! | % ° : \text{ or \sin \\ &"
 
 
 @settings(quick, max_examples=400)
-@given(st.lists(st.sampled_from(pieces), max_size=9).map(" ".join), st.sampled_from(["97", "(97,98]", "x>97", "y=97x"]))
+@given(
+    st.lists(st.sampled_from(NOTATION.split(" ")), max_size=9).map(" ".join),
+    st.sampled_from(["97", "(97,98]", "x>97", "y=97x"]),
+)
 def test_noise_is_wrong_and_never_an_error(noise, reference):
     assert reward(rf"\boxed{{{noise}}}", reference) == 0
     assert reward(f"The answer is {noise}", reference) == 0

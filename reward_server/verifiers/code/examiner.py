@@ -39,7 +39,7 @@ def examine(prelude: str, setup: str, tests: str, targets: list[str], stop_at_fa
 
 class _Program:
     def __init__(self) -> None:
-        self._calls, self._replies = open(CHANNEL_OUT, "wb"), open(CHANNEL_IN, "rb")  # noqa: SIM115
+        self._calls, self._replies = os.fdopen(CHANNEL_OUT, "wb"), os.fdopen(CHANNEL_IN, "rb")
         self.was_called = False
 
     def function(self, name: str) -> Callable[..., Any]:

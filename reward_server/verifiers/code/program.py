@@ -16,12 +16,13 @@ def serve_calls(prelude: str, source: str, targets: list[str]) -> None:
         execute(prelude, namespace)
     for name in (*targets, "Solution"):
         namespace.pop(name, None)
+    # They close only as the process ends, so by the time that the tests notice, its exit code is settled.
+    calls, replies = os.fdopen(CHANNEL_IN, "rb", closefd=False), os.fdopen(CHANNEL_OUT, "wb", closefd=False)
     try:
         execute(source, namespace)
-        with open(CHANNEL_IN, "rb") as calls, open(CHANNEL_OUT, "wb") as replies:
-            for line in calls:
-                replies.write(_reply(namespace, *plain.loads(line)))
-                replies.flush()
+        for line in calls:
+            replies.write(_reply(namespace, *plain.loads(line)))
+            replies.flush()
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
 

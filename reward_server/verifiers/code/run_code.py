@@ -30,10 +30,10 @@ class RunRequest(BaseModel):
     code: str
     language: Literal["python"]
     stdin: str | None = None
-    run_timeout: float = Field(10, gt=0, le=MAX_RUN_SECONDS)
-    memory_limit_MB: int = Field(-1, description="Can lower the verifier's limit, not raise it")
-    files: dict[RelativePath, Annotated[str, AfterValidator(_base64)] | None] = Field({}, max_length=64)
-    fetch_files: list[RelativePath] = Field([], max_length=64)
+    run_timeout: float = Field(default=10, gt=0, le=MAX_RUN_SECONDS)
+    memory_limit_MB: int = Field(default=-1, description="Can lower the verifier's limit, not raise it")
+    files: dict[RelativePath, Annotated[str, AfterValidator(_base64)] | None] = Field(default={}, max_length=64)
+    fetch_files: list[RelativePath] = Field(default=[], max_length=64)
 
 
 class RunResult(BaseModel):

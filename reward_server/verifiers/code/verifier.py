@@ -1,10 +1,8 @@
 """Runs the response's program against a problem's tests, in the sandbox."""
 
 import base64
-import contextlib
 import json
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -44,7 +42,7 @@ class _Tally:
 
 
 class CodeVerifier(Verifier):
-    timeout: float = Field(10.0, gt=0, le=3600)
+    timeout: float = Field(default=10.0, gt=0, le=3600)
     mode: Literal["all", "pass_rate"] = "all"
     _sandbox: Sandbox | None = None
 
@@ -64,17 +62,21 @@ class CodeVerifier(Verifier):
             self._close_sandbox()  # each worker starts its own
 
     def judge(self, item: Item) -> Result:
+        try:
+            return self._judge(item)
+        except ConnectionError:  # the launcher was killed from outside, which no program can do
+            self._close_sandbox()
+            return self._judge(item)
+
+    def _judge(self, item: Item) -> Result:
         if isinstance(item, RunItem):
             return RunOutcome(reward=None, status="ok", reply=self._run_code(item.request))
         prompt_code = code_in_prompt(prompt_text(item.prompt))
         problem = read_problem(reference_fields(item), prompt_code)
-        with self._open_sandbox() as sandbox:
-            if isinstance(problem, ScriptProblem):
-                tally = self._feed(sandbox, program_in(item.response, [], ""), problem)
-            else:
-                tally = self._call(
-                    sandbox, program_in(item.response, problem.targets, prompt_code), problem, prompt_code
-                )
+        if isinstance(problem, ScriptProblem):
+            tally = self._feed(program_in(item.response, [], ""), problem)
+        else:
+            tally = self._call(program_in(item.response, problem.targets, prompt_code), problem, prompt_code)
         if not tally.failure:
             return Result.ok(1, "passed every test")
         if self.mode == "pass_rate" and (passed := min(tally.passed, tally.cases - 1)) > 0:
@@ -84,7 +86,8 @@ class CodeVerifier(Verifier):
     def _run_code(self, request: RunRequest) -> RunReply:
         asked = request.memory_limit_MB
         memory_mb = min(max(asked, _MIN_MEMORY_MB), self.memory_mb) if asked > 0 else self.memory_mb
-        with self._open_sandbox() as sandbox, sandbox.folder() as folder:
+        sandbox = self._open_sandbox()
+        with sandbox.folder() as folder:
             try:
                 for name, content in request.files.items():
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -109,8 +112,8 @@ class CodeVerifier(Verifier):
         failed = process.exit_code or process.limit
         return RunReply(status="Failed" if failed else "Success", message=process.limit, run_result=result, files=files)
 
-    def _feed(self, sandbox: Sandbox, source: str, problem: ScriptProblem) -> _Tally:
-        tally, job = _Tally(len(problem.cases)), partial(run_script, source)
+    def _feed(self, source: str, problem: ScriptProblem) -> _Tally:
+        sandbox, tally, job = self._open_sandbox(), _Tally(len(problem.cases)), partial(run_script, source)
         for number, (given, expected) in enumerate(problem.cases, 1):
             with sandbox.folder() as folder, sandbox.start(job, folder, self.timeout, self.memory_mb, given) as process:
                 wait(process, seconds=self.timeout)
@@ -122,12 +125,12 @@ class CodeVerifier(Verifier):
                 tally.passed += 1
         return tally
 
-    def _call(self, sandbox: Sandbox, source: str, problem: FunctionProblem, prompt_code: str) -> _Tally:
+    def _call(self, source: str, problem: FunctionProblem, prompt_code: str) -> _Tally:
         prelude = problem.imports + prompt_code
         serving = partial(serve_calls, prelude, source, problem.targets)
         examining = partial(examine, prelude, problem.setup, problem.tests, problem.targets, self.mode == "all")
         (calls_in, calls_out), (replies_in, replies_out) = os.pipe(), os.pipe()
-        limits = (self.timeout, self.memory_mb)
+        sandbox, limits = self._open_sandbox(), (self.timeout, self.memory_mb)
         with (
             sandbox.folder() as theirs,
             sandbox.folder() as ours,
@@ -136,7 +139,7 @@ class CodeVerifier(Verifier):
         ):
             wait(examiner, program, seconds=self.timeout)
         reports = [json.loads(line) for line in examiner.stdout.split("\n")[:-1]]
-        details = {event: detail for event, detail in reversed(reports)}
+        details = dict(reversed(reports))  # the first of each kind
         if "invalid" in details:
             raise InvalidReference(details["invalid"])
         tally = _Tally(problem.cases, sum(event == "passed" for event, _ in reports), details.get("failed", ""))
@@ -145,14 +148,9 @@ class CodeVerifier(Verifier):
             tally.failure, tally.broke_limit = culprit.complaint, bool(culprit.limit)
         return tally
 
-    @contextlib.contextmanager
-    def _open_sandbox(self) -> Iterator[Sandbox]:
+    def _open_sandbox(self) -> Sandbox:
         self._sandbox = self._sandbox or Sandbox((serve_calls.__module__, examine.__module__))
-        try:
-            yield self._sandbox
-        except OSError:
-            self._close_sandbox()  # the next item gets a new one
-            raise
+        return self._sandbox
 
     def _close_sandbox(self) -> None:
         if self._sandbox:

@@ -13,7 +13,8 @@ _MAX_HEDGE_CHARS = 70
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed +(?P<bare>[^\s{$]+)|\\.|[{}]", re.DOTALL)
 _MARKER = re.compile(
     r"#### *(?=[-\\$(*€£]*(?:\.?\d|[a-z]+\{)|[^\s:]+ *$)(?!\d+[.)] +\**[A-Z][a-z])|^A: *"
-    r"|(?:Answer|answer|ANSWER)[* ]*(?:[:：=]|(?<=\*)\n|(?<=Final Answer)\n|(?P<verb>is\b|(?:would|should|must|will) be\b))[*:\s]*"
+    r"|(?:Answer|answer|ANSWER)[* ]*"
+    r"(?:[:：=]|(?<=\*)\n|(?<=Final Answer)\n|(?P<verb>is\b|(?:would|should|must|will) be\b))[*:\s]*"
     r"|答案[是为：:]+",
     re.MULTILINE,
 )
@@ -21,14 +22,19 @@ _SENTENCE_END = re.compile(r"(?<!\.)[.?。](?=\s|$)|\n")
 _STATED = re.compile(rf"(?i)(?:{COPULA})[: ]+(?:(?:about|approximately|exactly|just|simply|indeed) )?$")
 _FILLER = re.compile(r"(?i)[\s:]*(?:(?:about|approximately|exactly|just|simply|indeed|therefore|thus|either)[, ]+)?")
 _DENIED = re.compile(
-    r"(?i)(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer|smaller|larger) than)(?: be| equal(?: to)?)?[\s$]*(?:\\\()?$"
+    r"(?i)(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer|smaller|larger) than)"
+    r"(?: be| equal(?: to)?)?[\s$]*(?:\\\()?$"
 )
 _DRESS = re.compile(r"\\(?:text|mbox|mathrm|q?quad)|\\[,;!()\[\] ]|[${}*]")
 _LIST = re.compile(r"[\s,;/&]*(?:and\s+)?(?:[a-zA-Z](?:_\w)?\s*=\s*)?")
-_DOUBT = r"maybe|perhaps|possibly|alternatively|(?:could|might|may|can) (?:also |instead )?be|also possible|another possib\w+"
+_DOUBT = (
+    r"maybe|perhaps|possibly|alternatively|(?:could|might|may|can) (?:also |instead )?be"
+    r"|also possible|another possib\w+"
+)
 _HEDGE = re.compile(rf"(?i)\b(?:or|{_DOUBT})\b")
 _TIGHT_HEDGE = re.compile(
-    rf"(?i)\W*(?P<unit>[a-z]+\W+)??(?:(?:but|though|it|the answer)\W+)*(?:or|{_DOUBT})\b(?:\W+(?:or|else|even|it|is|s|{_DOUBT})\b)*\W*(?:[a-z] ?=\W*)?"
+    rf"(?i)\W*(?P<unit>[a-z]+\W+)??(?:(?:but|though|it|the answer)\W+)*(?:or|{_DOUBT})\b"
+    rf"(?:\W+(?:or|else|even|it|is|s|{_DOUBT})\b)*\W*(?:[a-z] ?=\W*)?"
 )
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|mistake|wrong|correct\w*|so|therefore|thus|hence|final)\b")
 

@@ -12,11 +12,14 @@ _OPERATOR_WORDS = "times|plus|minus|multiplied by|divided by"
 _UNITS = "|".join([*(unit for unit in KNOWN if unit not in ("in", "ins")), *SCALES, "percent"])
 _TOKEN = re.compile(
     rf"""
-      \\begin\{{(\w+)\}}(?s:.{{0,1000}}?)\\end\{{\1\}} | \\(?:{TEXT_COMMANDS})\{{[^{{}}]*\}} | \\[a-zA-Z]+ | \\[{{}}%,!;:\ ]
-    | (?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+(?:\.\.\.)?|\.(?=\\[ob]))?(?::\d+)*(?:\ ?[ap]\.?m\b)? | (?<![\w.])\.\d+
+      \\begin\{{(\w+)\}}(?s:.{{0,1000}}?)\\end\{{\1\}} | \\(?:{TEXT_COMMANDS})\{{[^{{}}]*\}}
+    | \\[a-zA-Z]+ | \\[{{}}%,!;:\ ]
+    | (?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+(?:\.\.\.)?|\.(?=\\[ob]))?(?::\d+)*(?:\ ?[ap]\.?m\b)?
+    | (?<![\w.])\.\d+
     | (?<=\d\ )(?:{_OPERATOR_WORDS}|{_UNITS})\b | (?<![a-zA-Z])(?:{FUNCTIONS}|pi|infinity|negative)(?![a-zA-Z])
     | (?<=[\d}}{{^_+=])[a-zA-Z]{{1,3}}(?![a-zA-Z]) | (?<![\w'’])[a-z]{{2}}(?=\^|\ ?\+)
-    | (?<![a-zA-Z'’])(?:[b-zB-HJ-Z]|[aAI](?=\ ?[{_OPERATORS})}}_\\])|(?<=[{_OPERATORS}]\ )a)(?![a-zA-Z'’]|\.[a-z]|-[a-z]{{2}})
+    | (?<![a-zA-Z'’])(?:[b-zB-HJ-Z]|[aAI](?=\ ?[{_OPERATORS})}}_\\])|(?<=[{_OPERATORS}]\ )a)
+      (?![a-zA-Z'’]|\.[a-z]|-[a-z]{{2}})
     | (?<![a-z]{{2}})-(?![a-z]{{3}}) | -(?=sqrt|sin|cos|tan|log|inf) | [{_OPERATORS[1:]}()\[\]{{}}|_%°!√π∞²³¼-¾]
     | (?P<comma>,) | (?P<other>[^\W\d]+|[^ ])
     """,

@@ -60,7 +60,8 @@ _REALS = SetOperation((Bracketed((Scalar(r"-\infty"), Scalar(r"\infty"))),), ())
 _NOTHING = re.compile(r"(?i)\\emptyset|\\\{ ?\\\}|no (real )?(solution|root)s?|(the )?empty set|none")
 _EVERYTHING = re.compile(r"\\mathbb ?\{?R\}?|(?i:(the set of )?all real( number| value)?s?( x)?)")
 _MATRIX = re.compile(
-    r"(.*?)[(\[]? ?\\begin\{([pbB]?matrix|smallmatrix|array)\}(?:\{[lcr| ]+\})?(.*)\\end\{\2\} ?[)\]]?(?:\^\{?(T|\\top)\}?)?"
+    r"(.*?)[(\[]? ?\\begin\{([pbB]?matrix|smallmatrix|array)\}(?:\{[lcr| ]+\})?(.*)\\end\{\2\}"
+    r" ?[)\]]?(?:\^\{?(T|\\top)\}?)?"
 )
 _LINES = re.compile(r"\\begin\{(cases|aligned|align\*?)\}(.*)\\end\{\1\}")
 _BRACKET = r"\\begin\{\w+\}|\\end\{\w+\}|[(\[{)\]}]"

@@ -1,0 +1,114 @@
+"""What a program cannot do. Each try is aimed at a file, socket or process that the test itself made."""
+
+import socket
+import subprocess
+
+import pytest
+
+
+@pytest.fixture
+def run(server):
+    def run_code(code):
+        reply = server.http.post("/run_code", json={"code": code, "language": "python", "run_timeout": 20}).json()
+        return reply["run_result"] | {"limit": reply["message"]}
+
+    return run_code
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "open(path).read()",
+        "open(path, 'a')",
+        "open(path + '.new', 'w')",
+        "os.listdir(os.path.dirname(path))",
+        "os.remove(path)",
+        "os.truncate(path, 0)",
+        "os.chmod(path, 0o777)",
+        "os.symlink(path, 'link')",
+        "os.listdir('..')",
+    ],
+)
+def test_no_access_to_the_host_s_files(run, tmp_path, statement):
+    (file := tmp_path / "private").write_text("kept")
+    assert "PermissionError" in run(f"import os\npath = {str(file)!r}\n{statement}")["stderr"]
+    assert file.read_text() == "kept"
+
+
+def test_no_network(run):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert "PermissionError" in run(f"import socket\nsocket.socket().connect({listener.getsockname()})")["stderr"]
+
+
+def test_no_signal_or_limit_reaches_another_process(run):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
+        for statement in ("os.kill(pid, 9)", "resource.prlimit(pid, 0, (0, 0))", "open(f'/proc/{pid}/environ')"):
+            assert "PermissionError" in run(f"import os, resource\npid = {other.pid}\n{statement}")["stderr"]
+        assert other.poll() is None
+
+
+def test_no_view_of_the_environment_or_of_open_files(run):
+    assert "hunter2" not in (printed := run("import os; print(os.environ)")["stdout"])
+    assert "HOME" in printed
+    assert run("import os; print([fd for fd in range(99) if os.path.exists(fd)])")["stdout"] == "[0, 1, 2]\n"
+
+
+def test_the_expected_values_are_not_in_the_program_s_memory(server):
+    program = """
+import gc, sys
+def f():
+    frames = [sys._getframe()]
+    while frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    holders = gc.get_objects() + [frame.f_locals for frame in frames]
+    return any(isinstance(x, str) and "need" + str("le") in x for x in gc.get_referents(*holders))
+"""
+    reference = {"asserts": ["assert f() is False, 'needle'"]}
+    finds_its_own = {"response": program + "mine = 'needle'", "reference": reference}
+    assert server.verdicts("code", {"response": program, "reference": reference}, finds_its_own) == [
+        (1, "ok"),
+        (0, "ok"),
+    ]
+
+
+def test_a_program_cannot_leave_a_sleeping_child(server):
+    program = "import subprocess\nprint(1)\nsubprocess.run(['sleep', '600'])"
+    [result] = server.score("code", {"response": program, "reference": {"inputs": [""], "outputs": ["1"]}})
+    assert (result["reward"], "PermissionError" in result["detail"]) == (0, True)
+    assert "sleep" not in [process.name() for process in server.descendants()]
+
+
+@pytest.mark.parametrize(
+    ("code", "limit"),
+    [
+        ("while True: print('x' * 10**5)", "over the output limit"),
+        ("bytearray(2**30)", "over the memory limit"),
+        ("import time\nfor n in range(300): open(str(n), 'w')\ntime.sleep(30)", "over the limit on files"),
+        (
+            "import threading, time\nthreading.stack_size(2**16)\n"
+            "for _ in range(80): threading.Thread(target=time.sleep, args=[30]).start()",
+            "over the limit on threads",
+        ),
+    ],
+)
+def test_limits(run, code, limit):
+    assert run(code)["limit"] == limit
+
+
+def test_a_limit_cannot_be_raised(run):
+    assert "ValueError" in run("import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))")["stderr"]
+
+
+def test_ordinary_programs_work_and_repeat_themselves(run):
+    code = """
+import asyncio, dataclasses, datetime, decimal, hashlib, pickle, random, tempfile, uuid, zlib
+@dataclasses.dataclass
+class Point:
+    x: int
+with tempfile.TemporaryFile() as file:
+    pickle.dump(Point(1), file)
+print(asyncio.run(asyncio.sleep(0, "é")), random.random(), list({"a", "b", "c", "d"}))
+"""
+    first, second = run(code), run(code)
+    assert (first["stderr"], first["stdout"][:4]) == ("", "é 0.")
+    assert first["stdout"] == second["stdout"]
