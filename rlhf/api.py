@@ -39,7 +39,8 @@ def _with_rewards(recipe: Recipe, rewards: Rewards | None) -> tuple[Recipe, dict
     """Validates again, as the caller may have set fields. A function is entered under an address that names it."""
     if not isinstance(recipe, Recipe):
         raise InputError(f"expected a recipe from rlhf.load_recipe, not {type(recipe).__name__}")
-    settings, functions = recipe.model_dump(mode="json"), {}
+    settings = recipe.model_dump(mode="json")
+    functions: dict[str, Callable[..., Any]] = {}
     if rewards is not None:
         settings["rewards"] = []
         for reward in [rewards] if callable(rewards) else rewards:

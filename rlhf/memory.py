@@ -62,7 +62,7 @@ class ModelShape:
 
 
 def resident_bytes(recipe: Recipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
-    """What stays on each device between steps, if a weight takes `width` bytes. All models count as the policy's size."""
+    """What stays on a device between steps, at `width` bytes a weight. All models count as the policy's size."""
     train, algorithm, lora = recipe.train, recipe.algorithm, recipe.model.lora
     trained_models = 1 + algorithm.spec.needs_critic
     frozen_models = (algorithm.needs_reference and not (lora and not algorithm.reference_model)) + len(
@@ -94,11 +94,13 @@ def describe_memory(recipe: Recipe, gpus: int) -> str:
         4 * shape.intermediate + 4 * shape.hidden + 3 * shape.query_width + 3 * shape.key_width
     ) * width + 8 * shape.hidden
     kept_a_layer = layer if train.activation_checkpointing is False else shape.hidden * width
+    logits = min(LOGITS_AT_A_TIME, tokens * shape.vocabulary)
+    gathered = min(shape.parameters, 1e9) if train.zero_stage == 3 else 0  # DeepSpeed's default bucket sizes
     parts = resident_bytes(recipe, shape, gpus, width) | {
         "activations": tokens * (shape.layers * kept_a_layer + 2 * layer),
-        "logits and the head's gradient": min(LOGITS_AT_A_TIME, tokens * shape.vocabulary) * (width + 4) + shape.head_parameters * 6,
-        "communication buffers": min(shape.parameters, 1e9) * width * (train.zero_stage == 3) + min(shape.parameters, 5e8) * 6,
-    }  # fmt: skip
+        "logits and the head's gradient": logits * (width + 4) + shape.head_parameters * (width + 4),
+        "communication buffers": gathered * width + min(shape.parameters, 5e8) * (width + 4),
+    }
     if rollout.engine == "local":
         cache = rollout.local_batch_size * rollout.max_new_tokens * shape.layers * 2 * shape.key_width
         parts["the local engine"] = (shape.parameters + cache) * width

@@ -9,7 +9,7 @@ from rlhf.samples import by_group
 
 
 def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig, count: int) -> list[list[Trajectory]]:
-    """The in-loss samples of each update, weighted. Groups stay whole and in order; early updates get the extra ones."""
+    """The in-loss samples of each update, weighted. Groups stay whole and in order; early updates get any extra."""
     assert config.reduction
     groups = by_group(trajectories)
     size, extra = divmod(len(groups), count)

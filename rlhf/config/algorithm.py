@@ -24,23 +24,23 @@ class AlgorithmConfig(Section):
     """Give the step's token advantages mean 0 and variance 1."""
     reduction: Reduction | None = None
     """How token losses are weighted."""
-    token_budget: int | None = Field(None, gt=0)
+    token_budget: int | None = Field(default=None, gt=0)
     """The constant length of the `token_budget` reduction; `rollout.max_new_tokens` if null."""
 
-    clip_low: float | None = Field(None, ge=0, le=1)
+    clip_low: float | None = Field(default=None, ge=0, le=1)
     """The ratio is clipped below at 1 − this."""
-    clip_high: float | None = Field(None, ge=0)
+    clip_high: float | None = Field(default=None, ge=0)
     """The ratio is clipped above at 1 + this."""
-    dual_clip: float | None = Field(None, gt=1)
+    dual_clip: float | None = Field(default=None, gt=1)
     """Caps the ratio of tokens whose advantage is negative."""
-    sapo_tau_pos: float = Field(1.0, gt=0)
+    sapo_tau_pos: float = Field(default=1.0, gt=0)
     """SAPO's gate temperature for positive advantages."""
-    sapo_tau_neg: float = Field(1.05, gt=0)
+    sapo_tau_neg: float = Field(default=1.05, gt=0)
     """SAPO's gate temperature for the others."""
-    m2po_budget: float = Field(0.04, gt=0)
+    m2po_budget: float = Field(default=0.04, gt=0)
     """M2PO's bound on the mean squared log-ratio."""
 
-    kl_coef: float = Field(0.0, ge=0)
+    kl_coef: float = Field(default=0.0, ge=0)
     """Weight of the KL to the reference model."""
     kl_estimator: KlEstimator = "k3"
     """The per-token estimate of that KL in the loss."""
@@ -50,29 +50,29 @@ class AlgorithmConfig(Section):
     """Log `kl` even when `kl_coef` is 0."""
     reference_model: str | None = None
     """The reference model; `model.name` if null."""
-    entropy_coef: float = Field(0.0, ge=0)
+    entropy_coef: float = Field(default=0.0, ge=0)
     """Weight of the entropy bonus."""
 
     sampler_correction: Literal["tis", "icepop", "in_ratio", "none"] = "tis"
     """How the gap between the sampler's and the trainer's probabilities is corrected."""
-    sampler_clip_low: float = Field(0.0, ge=0, le=1)
+    sampler_clip_low: float = Field(default=0.0, ge=0, le=1)
     """Lower bound of that correction."""
-    sampler_clip_high: float = Field(2.0, ge=1)
+    sampler_clip_high: float = Field(default=2.0, ge=1)
     """Upper bound of that correction."""
-    seq_logprob_error_threshold: float | None = Field(None, ge=1)
+    seq_logprob_error_threshold: float | None = Field(default=None, ge=1)
     """Mask samples whose sequence logprob error is above this."""
     force_on_policy_ratio: bool | None = None
     """Make the ratio exactly 1 and skip the `old` pass; if null, on wherever that is exact."""
 
     overlong_filtering: bool = False
     """Keep truncated samples out of the loss."""
-    overlong_buffer: int | None = Field(None, ge=0)
+    overlong_buffer: int | None = Field(default=None, ge=0)
     """The last tokens of the budget, over which the length penalty grows; 0 turns it off."""
-    overlong_penalty: float = Field(1.0, ge=0)
+    overlong_penalty: float = Field(default=1.0, ge=0)
     """The length penalty at the full budget."""
     dynamic_sampling: bool | None = None
     """Replace groups whose rewards are all equal with fresh ones."""
-    dynamic_sampling_max_rounds: int = Field(10, ge=1)
+    dynamic_sampling_max_rounds: int = Field(default=10, ge=1)
     """The most rounds of prompts that one step draws."""
 
     invalid_tool_call_advantage: float | None = None
@@ -84,17 +84,17 @@ class AlgorithmConfig(Section):
     advantage_clip_high: float | None = None
     """The greatest advantage."""
 
-    gamma: float = Field(1.0, ge=0, le=1)
+    gamma: float = Field(default=1.0, ge=0, le=1)
     """Discount a token."""
-    gae_lambda: float = Field(1.0, ge=0, le=1)
+    gae_lambda: float = Field(default=1.0, ge=0, le=1)
     """GAE's λ."""
-    value_clip: float | None = Field(0.2, gt=0)
+    value_clip: float | None = Field(default=0.2, gt=0)
     """How far a value may move in a step before its loss is clipped; null never clips."""
-    critic_warmup_steps: int = Field(0, ge=0)
+    critic_warmup_steps: int = Field(default=0, ge=0)
     """First steps in which only the critic trains."""
     critic_model: str | None = None
     """The critic's backbone; `model.name` if null. Its value head starts at zero."""
-    critic_lr: float | None = Field(None, ge=0)
+    critic_lr: float | None = Field(default=None, ge=0)
     """The critic's learning rate; `optimizer.lr` if null."""
 
     teachers: dict[str, str] = Field(default_factory=dict)

@@ -1,6 +1,6 @@
 """The typed recipe."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field
 
@@ -10,15 +10,15 @@ from rlhf.config.rewards import RewardConfig
 from rlhf.config.section import Section
 from rlhf.config.vllm import VllmConfig
 
+LinearLayer = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
 
 class LoraConfig(Section):
-    rank: int = Field(16, ge=1)
+    rank: int = Field(default=16, ge=1)
     """Rank of each adapter."""
-    alpha: float | None = Field(None, gt=0)
+    alpha: float | None = Field(default=None, gt=0)
     """Adapters are scaled by alpha / rank; twice the rank if null."""
-    target_modules: list[Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]] = Field(
-        ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"], min_length=1
-    )
+    target_modules: list[LinearLayer] = Field(default=list(get_args(LinearLayer)), min_length=1)
     """The linear layers that get an adapter."""
 
     @property
@@ -40,11 +40,11 @@ class EnvironmentConfig(Section):
     """Typed Python functions, each as `file.py:name`, offered through the model's chat template."""
     factory: str | None = None
     """Your own environment, as `file.py:name`: a class with `reset` and `step`, made once a sample."""
-    max_turns: int = Field(8, ge=1)
+    max_turns: int = Field(default=8, ge=1)
     """The most assistant turns of a sample."""
-    max_reply_tokens: int = Field(1024, ge=1)
+    max_reply_tokens: int = Field(default=1024, ge=1)
     """A longer reply from a tool or an environment is cut, and says so."""
-    timeout: float = Field(60.0, gt=0)
+    timeout: float = Field(default=60.0, gt=0)
     """Seconds that one tool call, `reset` or `step` may take."""
 
 
@@ -55,19 +55,19 @@ class RolloutConfig(Section):
     """Running vLLM servers; if empty, the `vllm` engine starts its own."""
     replay_path: str | None = None
     """The `rollouts.jsonl` that the `replay` engine reads."""
-    prompts_per_step: int = Field(8, ge=1)
+    prompts_per_step: int = Field(default=8, ge=1)
     """Groups a step."""
-    samples_per_prompt: int = Field(8, ge=1)
+    samples_per_prompt: int = Field(default=8, ge=1)
     """Samples a group."""
-    max_new_tokens: int = Field(256, ge=1)
+    max_new_tokens: int = Field(default=256, ge=1)
     """The most tokens that the policy samples for one response, over all its turns."""
-    temperature: float = Field(1.0, gt=0)
+    temperature: float = Field(default=1.0, gt=0)
     """Divides the logits, in sampling and in training alike."""
-    max_staleness: int = Field(0, ge=0)
+    max_staleness: int = Field(default=0, ge=0)
     """Steps that generation on vLLM may lag behind training. The local engine never lags."""
     weight_sync: Literal["auto", "stream", "folder"] = "auto"
     """How vLLM gets the weights. `auto` streams where the servers offer it, and else uses a shared folder."""
-    local_batch_size: int = Field(64, ge=1)
+    local_batch_size: int = Field(default=64, ge=1)
     """Samples that the local engine decodes at once on a rank."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
     """The servers that a run starts, and how it talks to any."""
@@ -78,56 +78,56 @@ class RolloutConfig(Section):
 class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """`sgd` is plain: no momentum."""
-    lr: float = Field(1e-6, ge=0)
+    lr: float = Field(default=1e-6, ge=0)
     """The peak learning rate."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's decay rates."""
-    eps: float = Field(1e-8, gt=0)
+    eps: float = Field(default=1e-8, gt=0)
     """AdamW's ε."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Applies to every trained parameter."""
-    max_grad_norm: float | None = Field(1.0, gt=0)
+    max_grad_norm: float | None = Field(default=1.0, gt=0)
     """The gradient is clipped to this norm; null never clips."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls to 0 at the end of the run."""
-    warmup_steps: int = Field(0, ge=0)
+    warmup_steps: int = Field(default=0, ge=0)
     """Steps over which it first rises."""
 
 
 class TrainConfig(Section):
-    steps: int = Field(100, ge=1)
+    steps: int = Field(default=100, ge=1)
     """Batches of rollouts to train on."""
-    updates_per_step: int = Field(1, ge=1)
+    updates_per_step: int = Field(default=1, ge=1)
     """Optimizer steps that each batch is cut into."""
-    micro_batch_tokens: int = Field(4096, ge=1)
+    micro_batch_tokens: int = Field(default=4096, ge=1)
     """Tokens a pass, for each sequence-parallel group. Changes memory and speed, never the result."""
-    zero_stage: int = Field(3, ge=0, le=3)
+    zero_stage: int = Field(default=3, ge=0, le=3)
     """DeepSpeed's ZeRO stage."""
-    sequence_parallel: int = Field(1, ge=1)
+    sequence_parallel: int = Field(default=1, ge=1)
     """Ranks that share each micro-batch, by Ulysses attention."""
     activation_checkpointing: bool | None = None
     """Recompute each layer in the backward pass; if null, on a GPU only."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in host memory: the optimizer's state, or the weights too."""
-    checkpoint_every: int = Field(50, ge=1)
+    checkpoint_every: int = Field(default=50, ge=1)
     """Steps between checkpoints."""
-    keep_checkpoints: int = Field(2, ge=1)
+    keep_checkpoints: int = Field(default=2, ge=1)
     """The newest checkpoints that are kept."""
 
 
 class EvalConfig(Section):
-    every: int | None = Field(None, ge=1)
+    every: int | None = Field(default=None, ge=1)
     """Steps between evaluations. `data.eval` is always scored before the first step and after the last."""
-    samples_per_prompt: int = Field(4, ge=0)
+    samples_per_prompt: int = Field(default=4, ge=0)
     """Sampled responses a prompt, beside the greedy one."""
-    max_new_tokens: int | None = Field(None, ge=1)
+    max_new_tokens: int | None = Field(default=None, ge=1)
     """`rollout.max_new_tokens` if null."""
 
 
 class Recipe(Section):
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the order of the data, every sample and the adapters' first values."""
-    output_dir: str = Field("runs/default", min_length=1)
+    output_dir: str = Field(default="runs/default", min_length=1)
     """The run folder."""
     model: ModelConfig
     data: DataConfig = Field(default_factory=DataConfig)

@@ -144,7 +144,7 @@ def sources(recipe: Recipe) -> Iterator[str]:
             yield "rollout.engine=replay needs rollout.replay_path, a saved rollouts.jsonl."
         return
     if rollout.replay_path is not None:
-        yield f"{_is(recipe, 'rollout.replay_path')} is read only by rollout.engine=replay. Set that, or remove the key."
+        yield f"{_is(recipe, 'rollout.replay_path')} needs rollout.engine=replay. Set that, or remove the key."
     if rollout.urls and rollout.engine == "local":
         yield f"{_is(recipe, 'rollout.urls')} is read only by rollout.engine=vllm. Set that, or rollout.urls=[]."
     if not recipe.data.train and not recipe.data.eval:
@@ -158,4 +158,4 @@ def sources(recipe: Recipe) -> Iterator[str]:
 def offload(recipe: Recipe) -> Iterator[str]:
     least_stage = {"none": 0, "optimizer": 1, "all": 3}[recipe.train.offload]
     if recipe.train.zero_stage < least_stage:
-        yield f"{_is(recipe, 'train.offload')} with {_is(recipe, 'train.zero_stage')}: it needs stage {least_stage} or up."
+        yield f"{_is(recipe, 'train.offload')} with {_is(recipe, 'train.zero_stage')}: use stage {least_stage}."

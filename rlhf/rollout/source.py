@@ -44,7 +44,7 @@ def seek(stream: PromptStream, state: DataState, output_dir: str) -> DataState:
 
 
 class LiveSource:
-    """Rank 0 alone has the `stream`. Rounds begun ahead are not in `state`, so a resumed run simply draws them again."""
+    """Rank 0 alone has the `stream`. Rounds begun ahead are not in `state`, so a resumed run draws them again."""
 
     def __init__(self, recipe: Recipe, sampler: Sampler, stream: PromptStream | None, state: DataState) -> None:
         self._recipe, self._sampler, self._stream = recipe, sampler, stream

@@ -37,7 +37,7 @@ class Toolbox:
                 ) from None
             if function.__name__ in self._tools:
                 raise InputError(f"{KEY}: two tools are named {function.__name__}")
-            self._tools[function.__name__] = validate_call(function, config={"coerce_numbers_to_str": True})
+            self._tools[function.__name__] = validate_call(config={"coerce_numbers_to_str": True})(function)
 
     def reset(self, prompt: Prompt) -> None:
         return None

@@ -122,7 +122,8 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
 
     console.say(
         f"{recipe.algorithm.name} on {recipe.model.name}: {topology.world_size} {topology.device.type} "
-        f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, {recipe.rollout.engine} rollouts, in {folder.path}"
+        f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, "
+        f"{recipe.rollout.engine} rollouts, in {folder.path}"
     )
     models = load_models(recipe, sources, topology)
     if state.step:
@@ -160,7 +161,7 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
 def _require_room_for_a_copy(recipe: Recipe, policy: Pretrained, topology: Topology) -> None:
     shape, width = ModelShape.from_config(policy.config.to_dict()), compute_dtype(recipe, topology.device).itemsize
     if topology.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(topology.device).total_memory
+        memory: float = torch.cuda.get_device_properties(topology.device).total_memory
     else:
         memory = psutil.virtual_memory().total / int(os.environ.get("LOCAL_SIZE", "1"))
     copy = shape.parameters * width
@@ -170,6 +171,6 @@ def _require_room_for_a_copy(recipe: Recipe, policy: Pretrained, topology: Topol
     )
     if needed > memory:
         raise InputError(
-            f"model.name={policy.name} is too large for rollout.engine=local, which gathers all {copy / GIB:.0f} GiB of "
-            f"its weights on each rank; a rank has {memory / GIB:.0f} GiB in all. Use rollout.engine=vllm."
+            f"model.name={policy.name} is too large for rollout.engine=local, which gathers all {copy / GIB:.0f} GiB "
+            f"of its weights on each rank; a rank has {memory / GIB:.0f} GiB in all. Use rollout.engine=vllm."
         )

@@ -35,7 +35,7 @@ class FlexAttention:
         if window not in self._masks:
             self._masks[window] = self._mask(window)
         query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-        attend = _compiled(flex_attention) if query.is_cuda else flex_attention
+        attend: Any = _compiled(flex_attention) if query.is_cuda else flex_attention
         return attend(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True).transpose(1, 2)
 
     def _mask(self, window: int | None) -> BlockMask:

@@ -91,13 +91,15 @@ class Learner:
 
         logged: dict[str, list[float]] = defaultdict(list)
         for index, (update, batch) in enumerate(zip(updates, batches, strict=True)):
-            rows = [{"num_loss_samples": len(update), "num_loss_tokens": sum(t.length for t in update)}]
-            results: list[dict[str, float]] = [] if update else [{"skipped_updates": 1}]
+            tokens = sum(t.length for t in update)
+            results: list[dict[str, float]] = [
+                {"num_loss_samples": len(update), "num_loss_tokens": tokens, "skipped_updates": int(not update)}
+            ]
             if update and self.models.critic:
                 results.append(self._update_critic(batch))
             if update and train_policy:
                 results.append(self._update_policy(batch, weights_moved=index > 0))
-            for name, value in (item for row in (*rows, *results) for item in row.items()):
+            for name, value in (item for row in results for item in row.items()):
                 logged[name].append(value)
         return {name: sum(logged.pop(name, [])) for name in _COUNTS} | {
             name: fmean(row) for name, row in logged.items()

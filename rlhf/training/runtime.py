@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 
 import torch
 
@@ -11,6 +12,7 @@ import deepspeed  # noqa: E402
 
 logging.disable(logging.NOTSET)
 deepspeed.utils.logger.setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed")  # not ours to fix
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes at the first start
 
 ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
