@@ -159,6 +159,11 @@ def real_server(model, log, *flags, port=None):
         server.stop()
 
 
+def requests_running(url):
+    lines = httpx.get(f"{url}/metrics", trust_env=False, verify=False).text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:num_requests_running{"))
+
+
 def forget_weights(url, model):
     """Leaves a server as a restart would, without the wait."""
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:

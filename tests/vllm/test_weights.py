@@ -1,16 +1,25 @@
 """Each way of sending weights leaves a real server with the trainer's logprobs."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 import torch
 
 from rlhf.errors import InputError, RunError
 from rlhf.rollout.vllm import VllmEngine, preflight
 from rlhf.rollout.vllm import engine as engine_module
-from tests.vllm.rig import END, LONG_PROMPT, VOCABULARY, PlainWeights, one_rank, recipe_for, request, write_model
+from tests.vllm.rig import (
+    END,
+    LONG_PROMPT,
+    VOCABULARY,
+    PlainWeights,
+    one_rank,
+    recipe_for,
+    request,
+    requests_running,
+    wait_for,
+    write_model,
+)
 
 pytestmark = pytest.mark.vllm
 LORA = {"rank": 4}
@@ -66,7 +75,7 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(request, model, tmp_pa
         old.model.load_state_dict(weights.model.state_dict())
         weights.update()
         result = threads.submit(lambda: list(engine.generate([long_request()])))
-        wait_until_decoding(url)
+        wait_for(lambda: requests_running(url) == 2)
         engine.load(1)
         completions = [completion for _, _, completion in result.result()]
     assert [len(completion.tokens) for completion in completions] == [200, 200]
@@ -79,15 +88,6 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(request, model, tmp_pa
 
 def long_request():
     return request(max_tokens=200)
-
-
-def wait_until_decoding(url):
-    with httpx.Client(base_url=url, trust_env=False) as client:
-        while not any(
-            line.startswith("vllm:num_requests_running{") and line.endswith(" 2.0")
-            for line in client.get("/metrics").text.splitlines()
-        ):
-            time.sleep(0.005)
 
 
 def test_sampling_follows_the_request_alone(model, streaming, tmp_path):

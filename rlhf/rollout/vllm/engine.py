@@ -20,6 +20,7 @@ from rlhf.rollout.vllm.placement import place, trainer_gpus
 from rlhf.rollout.vllm.pool import Pool
 from rlhf.rollout.vllm.server import Server, http_client
 from rlhf.rollout.vllm.update import Bucket, Delivery, Updater
+from rlhf.training.settings import compute_dtype
 from rlhf.training.topology import Topology
 
 T = TypeVar("T")
@@ -32,10 +33,9 @@ class VllmEngine:
 
     def __init__(self, recipe: Recipe, topology: Topology, weights: Weights) -> None:
         self._recipe, self._topology, self._weights = recipe, topology, weights
-        self._folder = Path(recipe.output_dir).absolute() / "vllm"
+        self._folder = Path(recipe.output_dir).expanduser().absolute() / "vllm"
         self._on_gpu = topology.device.type == "cuda"
-        automatic = "bfloat16" if self._on_gpu else "float32"
-        self._dtype = automatic if recipe.model.dtype == "auto" else recipe.model.dtype
+        self._dtype = str(compute_dtype(recipe, topology.device)).removeprefix("torch.")
         gpus = trainer_gpus(topology)
         self._gpu = gpus[topology.rank]
         self._placement = place(recipe, [gpu for gpu in gpus if gpu is not None])
