@@ -100,6 +100,10 @@ def test_helpers_come_from_the_prompt_never_from_the_response(server, prompt):
     assert verdict(server, "def encode(xs): return xs\ndecode = encode", DECODE, prompt=prompt) == WRONG
 
 
+def test_an_example_in_the_prompt_need_not_run(server):
+    assert verdict(server, GOOD, ADD, prompt="Unlike this:\n" + fenced("import absent")) == RIGHT
+
+
 def test_a_solution_in_the_prompt_earns_nothing(server):
     assert verdict(server, "", ADD, prompt=GOOD) == WRONG
 

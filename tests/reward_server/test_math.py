@@ -176,6 +176,31 @@ B ¦ b
 3.14 ¦ \pi
 1.414 ¦ 1.41421
 1.41\ldots ¦ \sqrt2
+0.67 ¦ \frac23
+30 ¦ \binom{5}{2}\binom{3}{1}
+10 ¦ C(5,2)
+15 ¦ 5!!
+3 ¦ log2(8)
+3 ¦ x \equiv 3 \pmod{7}
+12 ¦ \textcolor{red}{\large 12}
+12 ¦ 12 \text{ (apples)}
+12 ¦ 12 \text{ kJ/mol}
+12 ¦ \text{The answer is } 12
+\frac16 ¦ P(X=2) = \frac{1}{6}
+30.5^\circ ¦ 30^\circ 30'
+2e-1 ¦ -1+2e
+\sqrt[3]{4} ¦ 2^\frac{2}{3}
+2\sqrt3 ¦ 2\sqrt3 \ (\approx 3.46)
+2^{2^{100}} ¦ 4^{2^{99}}
+\frac{4}{33} ¦ 0.\dot{1}\dot{2}
+1010_2 ¦ 1010 \text{ (base 2)}
+(a,b] ¦ a<x\le b
+\mathbb{R}\setminus\{0,1\} ¦ x\ne 0, 1
+1,2,3 ¦ 1 \quad 2 \quad 3
+(1,2) ¦ P(1,2)
+(1,2),(3,4) ¦ x=1,y=2 \text{ or } x=3,y=4
+y=\frac{1}{x} ¦ xy=1
+\frac{\pi}{2}+k\pi ¦ k\pi+\frac{\pi}{2}, k\in\mathbb{Z}
 """
 
 DIFFERENT = r"""
@@ -191,6 +216,16 @@ DIFFERENT = r"""
 4 ¦ x \le 4
 4 ¦ x^2 = 4
 4 ¦ 4x
+4 ¦ 4 xyz
+4 ¦ 4 \text{ dozen}
+0 ¦ x+y=0
+3 \pmod 7 ¦ 3 \pmod 5
+0.123 ¦ 0.1234
+1200 ¦ 1 \quad 200
+|x-30| ¦ 30-x
+x' ¦ x
+2^{2^{100}} ¦ 2^{2^{100}+1}
+\text{June 5} ¦ \text{Jnue 5}
 4 ¦ 4i
 4 ¦ 4\pi
 4 ¦ 4 \text{ thousand}
@@ -307,6 +342,11 @@ PAID = r"""
 56 ¦ 56 is the product of 7 and 8.
 56 ¦ The product is fifty-six.
 -3 ¦ The result is -3.
+27 ¦ She used 15 gallons + 12 gallons = 27 gallons.
+55 ¦ They meow 5*11=55 times.
+30 ¦ It costs 60*.5=$30/week.
+11000 ¦ He lost 27,000-16,000=11,000.
+10080 ¦ The answer is $10,\!080$.
 -3 ¦ The answer is negative 3.
 18 ¦ She makes $18 a day from 9 eggs.
 18 ¦ He is an 18-year-old.
@@ -337,6 +377,8 @@ C ¦ Answer: C) 14
 C ¦ The answer is (C) because 14 is even.
 \text{odd} ¦ So the function is odd.
 yes ¦ Yes, it is.
+A, C ¦ The answer is C and A.
+7 ¦ The result is *7*.
 """
 
 UNPAID = r"""
@@ -432,6 +474,11 @@ def test_an_unreadable_reference_is_bad_data(reference):
 def test_the_prompt_can_say_that_the_reference_is_rounded():
     assert reward(r"\boxed{2/3}", "0.7", "Give the answer to the nearest tenth.") == 1
     assert reward(r"\boxed{2/3}", "0.7", "Give the answer.") == 0
+
+
+def test_the_prompt_can_say_that_the_reference_counts_millions():
+    assert reward("It is 4 million.", 4, "How many millions are left?") == 1
+    assert reward("It is 14 million.", 4, "How many millions are left?") == 0
 
 
 def test_boxing_the_question_does_not_answer_it():

@@ -21,12 +21,12 @@ SAME_JSON = "__same_json__"
 PROGRAM_ENDED = "the program ended before its tests did"
 
 
-def examine(prelude: str, setup: str, tests: str, targets: list[str], stop_at_failure: bool) -> None:
+def examine(helpers: str, setup: str, tests: str, targets: list[str], stop_at_failure: bool) -> None:
     sys.stdout = sys.stderr  # the tests' own prints are not reports
     program = _Program()
     namespace = new_module("tests") | {CASE: partial(_case, stop_at_failure), SAME_JSON: _same_json}
     try:
-        execute(prelude, namespace)
+        execute(helpers, namespace)
         namespace |= {name: program.function(name) for name in targets} | {"Solution": lambda: _Solution(program)}
         execute(setup, namespace)
         execute(tests, namespace)

@@ -24,7 +24,8 @@ class FunctionProblem:
     tests: str  # each case stands in a `with` block that reports it
     cases: int
     targets: list[str]  # the only names that come from the response
-    imports: str = ""
+    imports: str  # for the program
+    helpers: str = ""  # the prompt's code, if the tests use any of it
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,11 @@ def _from_check(test: str, entry_point: str, prompt_code: str) -> FunctionProble
         tree.body += parse(f"check({target})").body
     else:
         cases = _mark_cases(tree.body, test)
-    imports, unknown = _unknown_names(tree, parse(prompt_code))
-    if unknown := unknown - {target}:
+    imports, names = _unknown_names(tree, parse(""))
+    if unknown := names - {target} - _bound(parse(prompt_code)):
         raise InvalidReference(f"the tests use {', '.join(sorted(unknown))}, which the prompt does not define")
-    return FunctionProblem(imports, ast.unparse(tree), cases, [target], _USUAL_IMPORTS if "." in entry_point else "")
+    usual, helpers = _USUAL_IMPORTS if "." in entry_point else "", prompt_code if names - {target} else ""
+    return FunctionProblem(imports, ast.unparse(tree), cases, [target], usual, helpers)
 
 
 def _from_asserts(asserts: list[str], setup: str, prompt_code: str, entry_point: Any) -> FunctionProblem:
@@ -92,7 +94,10 @@ def _from_asserts(asserts: list[str], setup: str, prompt_code: str, entry_point:
     if not cases:
         raise InvalidReference("the tests assert nothing")
     usual = _USUAL_IMPORTS if "Solution()" in source else ""
-    return FunctionProblem(f"{imports}\n{setup}", ast.unparse(tree), cases, sorted(targets), usual + _imports(given))
+    helpers = prompt_code if names - targets else ""
+    return FunctionProblem(
+        f"{imports}\n{setup}", ast.unparse(tree), cases, sorted(targets), usual + _imports(given), helpers
+    )
 
 
 def _from_pairs(inputs: Any, outputs: Any, function: Any) -> FunctionProblem | ScriptProblem:

@@ -126,9 +126,8 @@ class CodeVerifier(Verifier):
         return tally
 
     def _call(self, source: str, problem: FunctionProblem, prompt_code: str) -> _Tally:
-        prelude = problem.imports + prompt_code
-        serving = partial(serve_calls, prelude, source, problem.targets)
-        examining = partial(examine, prelude, problem.setup, problem.tests, problem.targets, self.mode == "all")
+        serving = partial(serve_calls, problem.imports + prompt_code, source, problem.targets)
+        examining = partial(examine, problem.helpers, problem.setup, problem.tests, problem.targets, self.mode == "all")
         (calls_in, calls_out), (replies_in, replies_out) = os.pipe(), os.pipe()
         sandbox, limits = self._open_sandbox(), (self.timeout, self.memory_mb)
         with (

@@ -17,6 +17,7 @@ from reward_server.verifiers.math.structure import (
     Matrix,
     Parts,
     Scalar,
+    coordinates,
     is_name,
     read,
 )
@@ -46,10 +47,12 @@ class Comparison:
                 return self._same_equation(reference, answer)
             case Equation(left, right), _ if is_name(left):
                 return self.same(read(right), answer)
-            case _, Equation(left, right) if _states_a_result(left):
+            case _, Equation(left, right) if _states_a_result(left, right):
                 return self.same(reference, read(right))
             case Inequality(), Inequality():
                 return _same_inequality(reference, answer)
+            case (Bracketed() as ends, Inequality() as chain) | (Inequality() as chain, Bracketed() as ends):
+                return self._same_bounds(ends, chain)
             case Parts(), Parts():
                 return self._same_parts(reference, answer)
             case Parts((only,)), _:
@@ -61,7 +64,7 @@ class Comparison:
                 return ends_agree and self._in_order(reference.items, answer.items)
             case Matrix(rows), Matrix(others) if not (_vector(reference) and _vector(answer)):
                 return len(rows) == len(others) and all(map(self._in_order, rows, others))
-            case Parts(), Bracketed() if not _coordinates(reference):
+            case Parts(), Bracketed() if not coordinates(reference):
                 return False
         first, second = _vector(reference), _vector(answer)
         return bool(first) and self._in_order(first, second)
@@ -69,10 +72,16 @@ class Comparison:
     def _in_order(self, expected: Sequence[Answer], given: Sequence[Answer]) -> bool:
         return len(expected) == len(given) and all(map(self.same, expected, given))
 
+    def _same_bounds(self, interval: Bracketed, chain: Inequality) -> bool:
+        """`(a, b]` and `a < x ≤ b`, where the ends are not constants."""
+        signs = tuple("<" if bracket in "()" else r"\le" for bracket in interval.brackets)
+        ends = [read(side) for side in chain.sides[::2]]
+        return signs == chain.signs and is_name(chain.sides[1]) and self._in_order(interval.items, ends)
+
     def _same_parts(self, reference: Parts, answer: Parts) -> bool:
         if len(reference.items) != len(answer.items):
             return False
-        if _coordinates(reference) and not _coordinates(answer):
+        if coordinates(reference) and not coordinates(answer):
             return self._in_order(reference.items, answer.items)
         unmatched = list(answer.items)
         for expected in reference.items:
@@ -88,12 +97,22 @@ class Comparison:
         expected, given = _difference(reference.left, reference.right), _difference(answer.left, answer.right)
         if solved and len(variables(expected)) == 1 and not is_name(answer.right):
             return False  # `2x = 10` is the problem, not the answer `x = 5`
-        return constant_ratio(expected, given) is not None
+        if constant_ratio(expected, given) is not None:
+            return True
+        return constant_ratio(expected.as_numer_denom()[0], given.as_numer_denom()[0]) is not None  # y = 1/x, xy = 1
 
 
-def _states_a_result(left: str) -> bool:
-    """`x = 5`, `m + n = 5` and `2 + 3 = 5` give 5 as the answer; `x^2 + 1 = 5` does not."""
-    return is_name(left) or not re.search(r"(?<!_)\d", left) or not variables(expression(left))
+def _states_a_result(left: str, right: str) -> bool:
+    """`x = 5`, `m + n = 5` and `2 + 3 = 5` give 5 as the answer; `x^2 = 5` and `x + y = 0` do not."""
+    if is_name(left) or re.search(
+        r"[a-zA-Z]{3}|\b(?:ft|cm|km|kg|ml|lb|oz)\b", re.sub(r"\\(?:frac|cdot|sqrt)", "", left)
+    ):
+        return True
+    try:
+        unknowns = variables(expression(left))
+    except Unreadable:
+        return True
+    return not unknowns or (len(unknowns) > 1 and right != "0")
 
 
 def _same_name(first: str, second: str) -> bool:
@@ -113,14 +132,6 @@ def _same_inequality(reference: Inequality, answer: Inequality) -> bool:
     return all(ratio is not None and (ratio.is_positive or reference.signs == (r"\ne",)) for ratio in ratios)
 
 
-def _coordinates(parts: Parts) -> tuple[Answer, ...]:
-    """The values of `x = 1, y = 2`, in the order of their names. Empty unless each part names another variable."""
-    named = {
-        item.left.partition("_")[0]: item for item in parts.items if isinstance(item, Equation) and is_name(item.left)
-    }
-    return tuple(read(named[name].right) for name in sorted(named)) if len(named) == len(parts.items) else ()
-
-
 def _vector(answer: Answer) -> tuple[Answer, ...]:
     """The entries of anything that can stand for a point or a vector. Empty for the rest."""
     match answer:
@@ -129,5 +140,5 @@ def _vector(answer: Answer) -> tuple[Answer, ...]:
         case Matrix(rows) if len(rows) == 1 or all(len(row) == 1 for row in rows):
             return tuple(cell for row in rows for cell in row)
         case Parts(items, ","):
-            return _coordinates(answer) or items
+            return coordinates(answer) or items
     return ()

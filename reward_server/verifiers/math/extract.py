@@ -11,6 +11,7 @@ _WINDOW = 600
 _MAX_HEDGE_CHARS = 70
 
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed +(?P<bare>[^\s{$]+)|\\.|[{}]", re.DOTALL)
+# `#### 7` but no Markdown heading, `A: 7`, `Answer: 7`, `the answer is 7`.
 _MARKER = re.compile(
     r"#### *(?=[-\\$(*€£]*(?:\.?\d|[a-z]+\{)|[^\s:]+ *$)(?!\d+[.)] +\**[A-Z][a-z])|^A: *"
     r"|(?:Answer|answer|ANSWER)[* ]*"
@@ -19,12 +20,14 @@ _MARKER = re.compile(
     re.MULTILINE,
 )
 _SENTENCE_END = re.compile(r"(?<!\.)[.?。](?=\s|$)|\n")
+# What may stand just before a value.
 _STATED = re.compile(rf"(?i)(?:{COPULA})[: ]+(?:(?:about|approximately|exactly|just|simply|indeed) )?$")
 _FILLER = re.compile(r"(?i)[\s:]*(?:(?:about|approximately|exactly|just|simply|indeed|therefore|thus|either)[, ]+)?")
 _DENIED = re.compile(
     r"(?i)(?:\bnot|n't|\bnever|\b(?:more|less|greater|fewer|smaller|larger) than)"
     r"(?: be| equal(?: to)?)?[\s$]*(?:\\\()?$"
 )
+# What may stand between two values.
 _DRESS = re.compile(r"\\(?:text|mbox|mathrm|q?quad)|\\[,;!()\[\] ]|[${}*]")
 _LIST = re.compile(r"[\s,;/&]*(?:and\s+)?(?:[a-zA-Z](?:_\w)?\s*=\s*)?")
 _DOUBT = (
@@ -33,7 +36,7 @@ _DOUBT = (
 )
 _HEDGE = re.compile(rf"(?i)\b(?:or|{_DOUBT})\b")
 _TIGHT_HEDGE = re.compile(
-    rf"(?i)\W*(?P<unit>[a-z]+\W+)??(?:(?:but|though|it|the answer)\W+)*(?:or|{_DOUBT})\b"
+    rf"(?i)\W*(?:[a-z]+\W+)??(?:(?:but|though|it|the answer)\W+)*(?:or|{_DOUBT})\b"
     rf"(?:\W+(?:or|else|even|it|is|s|{_DOUBT})\b)*\W*(?:[a-z] ?=\W*)?"
 )
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|mistake|wrong|correct\w*|so|therefore|thus|hence|final)\b")

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 
-from reward_server.verifiers.math.units import spell_out_letters
+from reward_server.verifiers.math.units import spell_out
 
 ROW_BREAK = "\x1e"
 FUNCTIONS = "sqrt|cbrt|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp|abs"
@@ -15,22 +15,24 @@ _CHARACTERS = str.maketrans(
     | dict.fromkeys("×·⋅∙", r"\cdot ")
     | dict.fromkeys("€£¥₹\u200b", "")
     | dict.fromkeys("~\n\t\r\xa0\u2009\u202f" + ROW_BREAK, " ")
-    | dict(zip("，；（）：＝⁄", ",;():=/", strict=True))
+    | dict(zip("，；（）：＝⁄０１２３４５６７８９", ",;():=/0123456789", strict=True))
     | {"÷": "/", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "≈": r"\approx ", "±": r"\pm ", "∓": r"\mp "}
     | {"∞": r"\infty ", "∪": r"\cup ", "∩": r"\cap ", "∈": r"\in ", "∅": r"\emptyset ", "ℝ": r"\mathbb{R}"}
     | {"π": r"\pi ", "θ": r"\theta ", "α": r"\alpha ", "β": r"\beta ", "λ": r"\lambda ", "√": r"\sqrt "}
-    | {"∛": r"\sqrt[3]", "⟨": "(", "⟩": ")", "…": "...", "º": "°"}
+    | {"∛": r"\sqrt[3]", "⟨": "(", "⟩": ")", "…": "...", "º": "°", "¢": " cents", "Ω": " ohms"}
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ", "0123456789-+n")
 _SYNONYMS = {
     synonym: spelling
     for spelling, synonyms in {
         "": "left right big Big bigg Bigg bigl bigr Bigl Bigr biggl biggr displaystyle textstyle bf rm euro pounds",
-        " ": "quad qquad",
+        " ": "quad qquad middle small large Large",
         r"\frac": "dfrac tfrac cfrac nicefrac",
         r"\binom": "dbinom tbinom",
         r"\cdot ": "times ast",
         "/": "div",
+        "=": "equiv",
+        r"\log": "lg",
         r"\le ": "leq leqslant",
         r"\ge ": "geq geqslant",
         r"\ne ": "neq",
@@ -71,7 +73,7 @@ def _unwrap_text(match: re.Match[str]) -> str:
     if content.strip() in ("e", "i") or re.fullmatch(r"[\d.,]+", content):
         return content
     follows_value = re.search(r"[\d}/]\s*$|\\pi\s*$", match.string[: match.start()])
-    return f" {spell_out_letters(content) if follows_value else content} "
+    return f" {spell_out(content) if follows_value else content} "
 
 
 def _vulgar_fraction(match: re.Match[str]) -> str:
@@ -84,16 +86,24 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\(?:left|right)\.|\\[()\[\]$]|\$", ""),
     (r"(?<=\d)(?:\{,\}|,\\!|\\,|\\ ) *(?=\d{3}(?!\d))", ""),
     (r"\{,\}(?=\d)", "."),
-    (r"\\!", ""),
+    (r"\\!|\\hspace\{[^{}]*\}|\\(?:text)?color\{\w+\}", ""),
+    (r"(?<=\d) *\\q?quad *(?=-?\d)", ", "),
+    (r"(?<=\d)(?:\\[,; ]| )+\\Omega\b|\\mu ?(?=\\text|\\mathrm)", ""),
     (r"\\[,;: ]", " "),
     (r"\\([a-zA-Z]+)", lambda match: _SYNONYMS.get(match[1], match[0])),
-    (rf"\\(?:boxed|fbox|mathbf|mathit|mathsf|boldsymbol|bm|underline|color\{{\w+\}})\s*{_GROUP}", r"\1"),
+    (rf"\\(?:boxed|fbox|mathbf|mathit|mathsf|boldsymbol|bm|underline)\s*{_GROUP}", r"\1"),
     (rf"\\(?:{TEXT_COMMANDS})\s*{_GROUP}", _unwrap_text),
     (r"(?<=[\w)])\s?\*\*\s?(?=[\w(-])", "^"),
     (r"\*\*|`", ""),
     (r"\^\s*(?:\\circ|\{\s*(?:\\circ|°)\s*\}|°)", "°"),
     (r"\\%|\s*\bper ?cent\b", "%"),
     (r"(?<=\d)\s*\^\{?\s*(?:st|nd|rd|th)\s*\}?|(?<=\d) ?(?:st|nd|rd|th)\b", ""),
+    (r"(?i)^\s*(?:(?:the )?(?:final )?answer(?: is|:)|usd|rs\.)\s*", ""),
+    # Remarks after the value.
+    (r"\( *\\approx[^()]*\)\s*$|,? *(?:for|where|,) *[kmn] *\\in *\\mathbb ?\{?Z\}?\s*$", ""),
+    (r"\\pmod *\{?(\w+)\}?|\( *\\?mod +(\w+) *\)|\\b?mod +(\w+)$", r" mod \1\2\3"),
+    (r" *\(? *(?:in )?base (\d+) *\)?\s*$", r"_\1"),
+    (rf"_ *\{{ *({NUMBER_WORD}) *\}}", lambda match: f"_{number_from_words(match[1])}"),
     # Plain text.
     (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺ⁿ]+", lambda match: f"^{{{match[0].translate(_SUPERSCRIPTS)}}}"),
     (r"[₀-₉]+", lambda match: f"_{{{unicodedata.normalize('NFKC', match[0])}}}"),
@@ -107,16 +117,21 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=[)\]])\s*U\s*(?=[(\[])", r"\\cup "),
     (r"(?<![\\a-zA-Z])(?:[iI]nfinity|inf|oo)\b", r"\\infty "),
     (rf"(?<![\\a-zA-Z])({FUNCTIONS}|pi)(?![a-zA-Z])", r"\\\1"),
-    (r"\*|(?<=\d)(?: [xX] |x)(?=\d)|(?<=\d) (?:times|multiplied by) ", r"\\cdot "),
+    (r"\*|(?<=\d)(?: [xX] |x)(?=\.?\d)|(?<=\d) (?:times|multiplied by) ", r"\\cdot "),
     (r"(?<=\d) plus ", "+"),
     (r"(?<=\d) minus ", "-"),
     (r"(?<=\d) divided by ", "/"),
+    (r"(?<![\\a-zA-Z])\\?log(\d+)\(", r"\\log_{\1}("),
+    (r"\bC\((\d+), *(\d+)\)", r"\\binom{\1}{\2}"),
+    (r"\\dot *\{?(\d)\}?(\d*)\\dot *\{?(\d)\}?", r"\\overline{\1\2\3}"),
+    (r"(\d+)° *(\d+)'", r"(\1+\2/60)°"),
     (r"\\cbrt", r"\\sqrt[3]"),
     (rf"\\abs\s*{_ROUND_GROUP}", r"|\1|"),
     (rf"(\\sqrt(?:\[\w+\])?|\^)\s*{_ROUND_GROUP}", r"\1{\2}"),
     # Arguments without braces.
     (r"(\\sqrt(?:\[\w+\])?)\s*(\d+(?:\.\d+)?|\\pi|[a-zA-Z])", r"\1{\2}"),
     (r"\^\s*(-?\d+(?:\.\d+)?|-[a-zA-Z])", r"^{\1}"),
+    (rf"(\^|\\frac)\s*(\\frac{_GROUP}{_GROUP}|\\sqrt{_GROUP})", r"\1{\2}"),
     (rf"(\\frac|\\binom)\s*{_TOKEN}", r"\1{\2}"),
     (rf"(\\frac|\\binom)\s*{_GROUP}\s*{_TOKEN}", r"\1{\2}{\3}"),
     (r"\{([^{}]+)\\over(?![a-z])([^{}]+)\}", r"\\frac{\1}{\2}"),

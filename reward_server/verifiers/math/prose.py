@@ -8,19 +8,22 @@ from reward_server.verifiers.math.units import KNOWN, SCALES
 
 COPULA = r"\b(?:is|are|was|were|be|equals?|equal to|gives?(?: us| you)?|gets?|got|makes?|has|have|total of)|'s"
 _OPERATORS = r"-+*/=^<>−–×÷·±≤≥≠≈∪∈"
-_OPERATOR_WORDS = "times|plus|minus|multiplied by|divided by"
+_OPERATOR_WORDS = "times|plus|minus|multiplied[ ]by|divided[ ]by"
 _UNITS = "|".join([*(unit for unit in KNOWN if unit not in ("in", "ins")), *SCALES, "percent"])
+# What can be part of a formula: LaTeX, numbers, units and functions, letters that are no word, and signs.
 _TOKEN = re.compile(
     rf"""
       \\begin\{{(\w+)\}}(?s:.{{0,1000}}?)\\end\{{\1\}} | \\(?:{TEXT_COMMANDS})\{{[^{{}}]*\}}
     | \\[a-zA-Z]+ | \\[{{}}%,!;:\ ]
     | (?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+(?:\.\.\.)?|\.(?=\\[ob]))?(?::\d+)*(?:\ ?[ap]\.?m\b)?
     | (?<![\w.])\.\d+
-    | (?<=\d\ )(?:{_OPERATOR_WORDS}|{_UNITS})\b | (?<![a-zA-Z])(?:{FUNCTIONS}|pi|infinity|negative)(?![a-zA-Z])
+    | (?<=\d\ )(?:(?:{_OPERATOR_WORDS})(?=\ ?[\d(]|\s*$)|{_UNITS})\b
+    | (?<![a-zA-Z])(?:{FUNCTIONS}|pi|infinity|negative)(?![a-zA-Z])
     | (?<=[\d}}{{^_+=])[a-zA-Z]{{1,3}}(?![a-zA-Z]) | (?<![\w'’])[a-z]{{2}}(?=\^|\ ?\+)
     | (?<![a-zA-Z'’])(?:[b-zB-HJ-Z]|[aAI](?=\ ?[{_OPERATORS})}}_\\])|(?<=[{_OPERATORS}]\ )a)
       (?![a-zA-Z'’]|\.[a-z]|-[a-z]{{2}})
-    | (?<![a-z]{{2}})-(?![a-z]{{3}}) | -(?=sqrt|sin|cos|tan|log|inf) | [{_OPERATORS[1:]}()\[\]{{}}|_%°!√π∞²³¼-¾]
+    | (?P<per>/(?!sqrt|sin|cos|tan|log)[a-z]{{3,}}) | (?<![a-z]{{2}})-(?![a-z]{{3}})
+    | -(?=sqrt|sin|cos|tan|log|inf) | [{_OPERATORS[1:]}()\[\]{{}}|_%°!√π∞²³¼-¾]
     | (?P<comma>,) | (?P<other>[^\W\d]+|[^ ])
     """,
     re.VERBOSE,
@@ -30,6 +33,7 @@ _UNFINISHED = re.compile(rf"(?:[{_OPERATORS}]|{_OPERATOR_WORDS}|\\times|\\cdot)$
 _ARITHMETIC = re.compile(
     rf"[-\d.,() ]*\d[) ]*(?:(?:[-+*x×−÷]|\\times|\\cdot|\\div|{_OPERATOR_WORDS})[ (]*\d[\d.,) ]*)+"
 )
+# Only where it is stated as a value, as `one` is also a pronoun.
 _SPELLED = re.compile(rf"(?i)(^\s*|(?:{COPULA}|\bor|[:=]) +)({NUMBER_WORD})(?! of\b|-| half| third| quarter)")
 
 
@@ -47,14 +51,11 @@ def is_arithmetic(text: str) -> bool:
 
 def undress(text: str) -> str:
     """Takes away calculator notes, Markdown and the marks that only delimit mathematics."""
-    text = re.sub(
-        r"<<[^<>]*>>|(?<![\w)])\*\*|\*\*(?![\w(])|`|(?m:^ *[-*•] (?=\S))|(?<![\w)] )(?<![\w)])\*(?=\d+\*(?!\d))",
-        "",
-        text,
-    )
-    text = re.sub(r"(?<=\d)\*(?=[.,]|$)", "", text)
+    text = re.sub(r"<<[^<>]*>>|`|(?m:^ *[-*•] (?=\S))", "", text)
+    text = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text)  # bold, not a power
+    text = re.sub(r"(?<![\w)])\*([\d.,]+)\*(?!\d)", r"\1", text)  # italics, not a product
     text = re.sub(r"!(?=\s+[A-Z]|\s*$|\n)", ".", text)  # an exclamation, not a factorial
-    text = re.sub(r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹]", "", text)
+    text = re.sub(r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹]|(?<=\d),\\! ?", "", text)
     return _SPELLED.sub(lambda match: match[1] + number_from_words(match[2]), text)
 
 
@@ -77,7 +78,7 @@ def values_in(text: str) -> list[Span]:
 
     for token in _TOKEN.finditer(text):
         closes = token[0][-1] in ")]}" and len(token[0]) <= 2
-        if token["other"] or (not opened and (token["comma"] or closes)):
+        if token["other"] or token["per"] or (not opened and (token["comma"] or closes)):
             end_run()
             continue
         if token[0] == "(" and not opened and re.fullmatch(r"\d ", text[max(token.start() - 2, 0) : token.start()]):

@@ -10,12 +10,13 @@ from reward_server.verifiers.math.units import split_letter_unit
 from reward_server.verifiers.math.values import Unreadable, constant, equal, expression, is_number, rational
 
 _WORDS = re.compile(r"(?=.*[^\W\d_]{3}|no$|No$)[^\W\d_]+(?:[ '-][^\W\d_]+)*")
+_HAS_WORD = re.compile(r"(?<![\\a-zA-Z])[A-Za-z][a-z]{2,} \d|(?<![\\a-zA-Z])[A-Za-z][a-z]{4,}")
 _CLOCK = re.compile(r"(?i)0?(\d{1,2}) ?: ?([0-5]\d) ?(?:([ap])\.? ?m\.?)?")
 _IN_BASE = re.compile(r"\(?([\dA-F.]+)\)?_(\d+)")
 _ALPHABET = "abcdefghijklmnopqrstuvwxyz"
 
 
-def is_words(text: str) -> bool:
+def _is_words(text: str) -> bool:
     """`east` is a word, which `seat` does not equal. `xyz` is a product."""
     return bool(_WORDS.fullmatch(text)) and "".join(sorted(text)) not in _ALPHABET
 
@@ -29,6 +30,8 @@ def same_scalar(reference: Scalar, answer: Scalar, rounded: bool) -> bool:
         return True
     if reference.unit != answer.unit and units & {"%", "degree"}:
         return _same_value(_plain(reference), _plain(answer))
+    if re.fullmatch(r"\d+e[-+]\d", reference.text):  # not scientific notation, then, but Euler's number
+        return _same_value(reference.text.replace("e", r"\cdot e"), answer.text)
     if not answer.unit and (with_unit := split_letter_unit(answer.text)):
         return same_scalar(reference, Scalar(*with_unit), rounded)
     return False
@@ -47,7 +50,7 @@ def _same_value(reference: str, answer: str) -> bool:
         return expected == given
     if _squeeze(reference) == _squeeze(answer):
         return True
-    if is_words(reference) or is_words(answer):
+    if any(_is_words(text) or _HAS_WORD.search(text) for text in (reference, answer)):
         return _key_words(reference) == _key_words(answer)
     if (first := _CLOCK.fullmatch(reference)) and (second := _CLOCK.fullmatch(answer)):
         return _minutes(first) == _minutes(second) or (
@@ -92,10 +95,10 @@ def _rounds_to(reference: str, answer: str, rounded: bool) -> bool:
     if not (rounded or decimal[3]):
         # 0.333 and 3.14 look rounded; 0.15, 1.25 and 0.125 do not.
         digits = len(re.sub(r"\D", "", decimal[1]).strip("0"))
-        if digits < 3 or places < 2 or expected.denominator < 10**places // 2:
+        if digits < 2 or places < 2 or expected.denominator < 10**places // 2:
             return False
-        if places < 3 and is_number(answer):
-            return False
+        if is_number(answer) and len(answer.partition(".")[2]) < places + 2:
+            return False  # a near miss, more likely than the exact value
     try:
         given = constant(answer)
     except Unreadable:

@@ -89,6 +89,13 @@ def read(text: str) -> Answer:
     return _list(text) or _signs(text) or _relation(text) or _set_operation(text) or _enclosed(text) or _scalar(text)
 
 
+def coordinates(parts: Parts) -> tuple[Answer, ...]:
+    """The values of `x = 1, y = 2`, in the order of their names. Empty unless each part names another variable."""
+    equations = [item for item in parts.items if isinstance(item, Equation) and is_name(item.left)]
+    named = {equation.left.partition("_")[0]: equation.right for equation in equations}
+    return tuple(read(named[name]) for name in sorted(named)) if len(named) == len(parts.items) else ()
+
+
 def _split(text: str, separator: str) -> tuple[list[str], list[str]]:
     """The pieces between the separators that stand outside all brackets, and those separators."""
     pieces, found, depth, start = [], [], 0, 0
@@ -105,6 +112,8 @@ def _split(text: str, separator: str) -> tuple[list[str], list[str]]:
 def _flatten(pieces: list[str], joiner: str) -> Parts:
     items: list[Answer] = []
     for item in map(read, pieces):
+        if isinstance(item, Parts) and (point := coordinates(item)):
+            item = Bracketed(point)
         items += item.items if isinstance(item, Parts) and item.joiner != "set" else [item]
     return Parts(tuple(items), joiner)
 
@@ -112,10 +121,16 @@ def _flatten(pieces: list[str], joiner: str) -> Parts:
 def _list(text: str) -> Answer | None:
     # Outside brackets, 1,200 is one number, unless it stands in a list written without spaces, such as 1,200,3.
     text = re.sub(r"(?<![\d,.(\[{])[1-9]\d{0,2}(,\d{3})+(?![\d)\]]|,\d|\\\})", lambda m: m[0].replace(",", ""), text)
-    pieces, separators = _split(text, r",? ?\b(?:and|or)\b|[,;]")
-    if not separators:
-        return None
-    return _flatten([piece.removeprefix("either ") for piece in pieces], "or" if "or" in separators else ",")
+    for joiner, separator in (("or", r",? ?\bor\b"), (",", r",? ?\band\b|[,;]")):
+        first, *rest = _split(text.removeprefix("either "), separator)[0]
+        if rest and (excluded := re.match(r"[a-z] ?\\ne ", first)):  # x ≠ 0, 1
+            rest = [
+                piece if r"\ne" in piece or re.search("[<>]|\\\\[lg]e", piece) else excluded[0] + piece
+                for piece in rest
+            ]
+        if rest:
+            return _flatten([first, *rest], joiner)
+    return None
 
 
 def _signs(text: str) -> Answer | None:
@@ -136,7 +151,9 @@ def _relation(text: str) -> Answer | None:
         return None
     if r"\approx" in signs:  # the exact side, if there is one
         at = signs.index(r"\approx")
-        return read(sides[at + 1] if not sides[at] or is_name(sides[at]) else sides[at])
+        left, right = sides[at : at + 2]
+        is_approximation = is_number(left) and "." in left and not is_number(right)
+        return read(right if not left or is_name(left) or is_approximation else left)
     if signs == [r"\in"] or (signs == ["="] and not sides[0]):
         return read(sides[1])
     if set(signs) == {"="}:
@@ -158,6 +175,7 @@ def _set_operation(text: str) -> Answer | None:
 
 
 def _enclosed(text: str) -> Answer | None:
+    text = re.sub(r"^[A-BD-Z] ?(?=\(.*,)|(?<=[)\]])\^\{?T\}?$", "", text) if r"\begin" not in text else text  # P(1, 2)
     if (matrix := _MATRIX.fullmatch(text)) and r"\begin" not in matrix[3]:
         factor = {"": "", "-": r"(-1)\cdot "}.get(matrix[1].strip(), rf"({matrix[1]})\cdot ")
         cells = [row.split("&") for row in matrix[3].split(ROW_BREAK) if row.strip()]

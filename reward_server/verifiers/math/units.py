@@ -2,7 +2,7 @@
 
 import re
 
-SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 KNOWN = {
     spelling: spellings.split()[0]
     for spellings in (
@@ -33,30 +33,40 @@ KNOWN = {
         "cent",
         "degree deg",
         "radian rad",
+        "mph",
     )
     for word in spellings.split()
     for spelling in (word, f"{word}s")
 }
 _LETTERS = {"m": "meter", "g": "gram", "s": "second", "h": "hour", "L": "liter"}
+_SHORT_WORDS = ("am", "pm", "st", "nd", "rd", "th", "or", "to", "if", "is", "no", "pi")
 # After a value these words change the claim, so they are never a unit.
 _QUALIFIERS = {"or", "not", "no", "maybe", "perhaps", "least", "most", "plus", "minus", "squared", "cubed", "factorial"}
 _WORD = r"[^\W\d_]+\.?(?: ?\^\{-?\d\})?"
 _TAIL = re.compile(rf"{_WORD}(?:(?: ?(?:/|\\cdot) ?|[ -]){_WORD})*")
+_PRONOUNCEABLE = re.compile(r"sq$|(?=.{3}).*[aeiou]")
 _WORD_START = re.compile(r"(?<=[\d})|!°]) ?(?=[^\W\d_]{2}|[\u4e00-\u9fff])|(?<=\\pi) (?=[^\W\d_]{2})")
 
 
-def spell_out_letters(text: str) -> str:
-    """Inside `\\text{}` and after a value, a lone letter is a unit, not a variable."""
-    return re.sub(r"(?<![\w.(\\'])[a-zA-Z](?![\w.)]| ?=)", lambda match: _LETTERS.get(match[0], "units"), text)
+def spell_out(text: str) -> str:
+    """Inside `\\text{}` and after a value, a short word is a unit's symbol, not a product of variables."""
+
+    def name(match: re.Match[str]) -> str:
+        return match[0] if match[0].lower() in (*KNOWN, *_SHORT_WORDS) else _LETTERS.get(match[0], "units")
+
+    text = re.sub(r"^\s*\(([a-z ]{3,})\)\s*$", r"\1", text)
+    return re.sub(r"(?<![\w.(\\'])(?:[a-zA-Z]{1,2}|[b-df-hj-np-tv-xz]{3})(?![\w)]|\.\w| ?=)", name, text)
 
 
 def split_unit(text: str) -> tuple[str, str]:
-    """The value, and its unit: `%`, a name from KNOWN, or "" for none or one that is not understood."""
+    """The value, and its unit: `%`, a modulus, a name from KNOWN, or "" for none or one that is not understood."""
+    if residue := re.fullmatch(r"(.+) (mod \w+)", text):
+        return residue[1], residue[2]
     unit = ""
     for start in _WORD_START.finditer(text):
         tail = text[start.end() :]
         words = re.findall(r"[^\W\d_]+", tail.lower())
-        is_word = words[0] in KNOWN or words[0] >= "\u4e00" or (start[0] and (len(words[0]) > 2 or words[0] == "sq"))
+        is_word = words[0] in KNOWN or words[0] >= "\u4e00" or (start[0] and _PRONOUNCEABLE.match(words[0]))
         if is_word and _TAIL.fullmatch(tail) and not _qualifies(words):
             text = text[: start.start()]
             if words[0] in SCALES:

@@ -73,6 +73,8 @@ def _for_parser(text: str) -> str:
     # Variables here, not a differential, the imaginary unit or a transpose.
     text = re.sub(r"\\[a-zA-Z]+|(?<!_)([dIT])(?!_)", lambda match: f"{{{match[1]}_0}}" if match[1] else match[0], text)
     text = re.sub(r"(?<![\d^_])(\d+) ?/ ?(\d+)(?= [a-zA-Z\\](?!dot))", r"\\frac{\1}{\2}", text)
+    text = re.sub(r"([a-zA-Z])('+)", lambda match: f"{match[1]}_{{0{len(match[2])}}}", text)  # it ignores primes
+    text = re.sub(r"(\d{1,3})!!", lambda match: f"({sympy.factorial2(int(match[1]))})", text)
     # The parser adds any two numbers that stand side by side, as if 2(3) were a mixed number.
     side_by_side = rf"{_SCRIPTED_FUNCTION}|([\d)}}](?= ?(?:[(\[]|\\frac|\\binom))|[\d)](?= ?\{{)|[)}}](?= ?\d))"
     text = re.sub(side_by_side, lambda match: rf"{match[1]}\cdot " if match[1] else match[0], text)
@@ -101,6 +103,9 @@ def variables(parsed: sympy.Expr) -> set[sympy.Symbol]:
 
 
 def equal(first: sympy.Expr, second: sympy.Expr) -> bool:
+    if all(side.is_Pow and side.base.is_Integer and side.base > 1 for side in (first, second)):
+        # By their logarithms, as the powers themselves may be too large.
+        first, second = first.exp * sympy.log(first.base), second.exp * sympy.log(second.base)
     return first == second or all(equal_numbers(*pair) for pair in _samples(first, second))
 
 
@@ -150,7 +155,7 @@ def _coordinate(name: str, index: int) -> sympy.Rational:
     if name in _INTEGER_NAMES:
         return sympy.Integer(2 * draw.randint(3, 20) + (index if index < 2 else draw.randint(0, 1)))
     sign = 1 if index < 4 else -1 if index < 6 else draw.choice((-1, 1))
-    return sympy.Rational(sign * draw.randint(101, 997), (1009, 47, 211)[index % 3])
+    return sympy.Rational(sign * draw.randint(101, 997), (1009, 3, 211)[index % 3])
 
 
 def _evaluate(node: sympy.Basic, point: dict[sympy.Symbol, sympy.Rational], real_only: bool = False) -> sympy.Expr:

@@ -11,8 +11,8 @@ from reward_server.verifiers.math.compare import Comparison
 from reward_server.verifiers.math.extract import FinalAnswer, boxes_in, final_answer
 from reward_server.verifiers.math.notation import normalize
 from reward_server.verifiers.math.prose import is_arithmetic
-from reward_server.verifiers.math.scalars import is_words
 from reward_server.verifiers.math.structure import Bracketed, Parts, read
+from reward_server.verifiers.math.units import SCALES
 from reward_server.verifiers.math.values import is_number
 from reward_server.verifiers.text import prompt_text
 
@@ -20,6 +20,7 @@ MAX_ANSWER_CHARS = 2000
 
 _BROKEN = re.compile(r"^[\W_]*$|(?<!\\)\{ ?\}(?![_^])|(?:[-+/^=]|\\(?:frac|sqrt|cdot))$|^(?i:nan|null|n/a)$")
 _ASKS_FOR_ROUNDING = re.compile(r"nearest|\bround(?:ed)?\b|decimal places?|significant (?:fig|dig)")
+_ONLY_LETTERS = re.compile(r"(?:[^\W\d_]|[ ,()']|(?<=[a-z]{3})-)+")
 _LETTER = re.compile(r"\(([A-Ja-e])\)|([A-J])")
 _CHOICE = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-Ja-j]) ?\)|([A-Ja-j])(?:[.:)](?= |$)|$)) ?(.*)")
 _RIVAL_CHOICE = re.compile(r"\([A-J]\)|\b[A-J][.:)]|^(?:,|and\b|or\b)|\bor [A-J]\b")
@@ -39,7 +40,7 @@ class MathVerifier(Verifier):
 
     def judge(self, item: Item) -> Result:
         reference = _reference_text(item.reference)
-        final = final_answer(item.response, in_words=bool(_LETTER.fullmatch(reference)) or is_words(reference))
+        final = final_answer(item.response, in_words=bool(_ONLY_LETTERS.fullmatch(reference)))
         if not final.offered:
             return Result.ok(0, "no final answer")
         shown = ", ".join(final.offered)
@@ -78,6 +79,9 @@ def _is_right(reference: str, final: FinalAnswer, prompt: str) -> bool:
         return True
     if any(_restates(text, prompt) for text in offered):
         return False
+    for scale in SCALES:  # a problem that counts in millions has a reference of 4 for `4 million`
+        if offered[0].endswith(f"{reference} {scale}") and scale in prompt:
+            offered[0] = offered[0].removesuffix(f" {scale}")
     rounded = "." in reference and (r"\approx" in reference or bool(_ASKS_FOR_ROUNDING.search(prompt)))
     comparison = Comparison(rounded)
     # Alternatives count only if each of them is right.
