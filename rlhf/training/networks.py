@@ -34,6 +34,7 @@ class Network(nn.Module):
 
         self.requires_grad_(False)
         inject_adapter_in_model(peft_config(lora), self.model)
+        self.model.enable_input_require_grads()  # or ZeRO-3 releases the first layer before its backward pass
         if isinstance(self.lm_head, ValueHead):
             self.lm_head.requires_grad_(True)
 
