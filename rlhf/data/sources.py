@@ -43,7 +43,12 @@ def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> list[Pa
         for split in (*TRAIN_SPLITS, *EVAL_SPLITS, *filter(None, [source.split]))
         if (files := [name for name in names if re.search(rf"(?i)(?<![a-z]){re.escape(split)}(?![a-z])", str(name))])
     }
-    if source.split or len(found) > 1:
+    if found and not source.split and (others := set(names).difference(*found.values())):
+        raise InputError(
+            f"{folder} has files of the split {next(iter(found))!r}, and others of no split, such as {min(others)}. "
+            f"List the files to read, or choose with {{path: {source.path}, split: NAME}}."
+        )
+    if source.split or found:
         names = found[_choose_split(source, splits, list(found))]
     return [folder / name for name in names]
 

@@ -1,6 +1,7 @@
 """One source, checked from end to end, with any row at hand."""
 
 import bisect
+import errno
 import hashlib
 import json
 import os
@@ -15,7 +16,7 @@ from rlhf.config.data import DataConfig, SourceConfig
 from rlhf.data.chat import ChatFormat
 from rlhf.data.layout import BadRow, Layout, Row
 from rlhf.data.sources import read_source
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 from rlhf.samples import Prompt
 
 
@@ -27,12 +28,17 @@ class Table:
         self.first_chat: int | None = None
         self._layout = Layout(source, config, require_reference)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # not `close`, which would flush to a disk that may be full
         self._offsets, self._numbers = array("q", [0]), array("q")
         self._parts: list[tuple[int, str]] = []
         self._digest = hashlib.sha256((self._layout.template_text or "").encode())
-        self._read(splits)
-        self._file.flush()
+        try:
+            self._read(splits)
+            self._file.flush()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise InputError(f"{source.path} cannot be read: {error}") from None
+            raise RunError(f"{tempfile.gettempdir()} has no room for a copy of {source.path}. Set TMPDIR.") from None
         if not self:
             raise InputError(f"{source.path} has no rows")
 

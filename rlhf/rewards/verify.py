@@ -13,6 +13,7 @@ from rlhf.errors import InputError
 from rlhf.rewards.background import wait_for
 from rlhf.rewards.scorer import Scorer, applies
 from rlhf.samples import Prompt
+from rlhf.text import printable
 
 _ROWS_IN_FLIGHT = 512
 _ASKED_ONCE = ("reward_model", "judge")  # each item costs time or money, and they refuse no reference
@@ -34,7 +35,7 @@ def verify(recipe: Recipe) -> int:
             for prompt, questions in _asked(scorer, table):
                 if faults := list(_faults(scorer, prompt, questions)):
                     faulty += 1
-                    print(f"{prompt.origin}: {'; '.join(faults)}")
+                    print(printable(f"{prompt.origin}: {'; '.join(faults)}"))
             print(f"{table.source.path}: {len(table) - faulty} of {len(table)} rows can be scored")
             faulty_rows += faulty
     if functions := [name for name, entry in scorer.entries.items() if entry.function]:

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import tracemalloc
+from pathlib import Path
 from unittest import mock
 
 import datasets
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 
 from rlhf.config.data import DataConfig
 from rlhf.data import ChatFormat, eval_sets, formats
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 
 EXPECTED = [("Café, or not?", "007"), ("Two\nlines", "1.50"), ("None", "0")]
 CSV = 'prompt,answer\n"Café, or not?",007\n"Two\nlines",1.50\nNone,0\n'
@@ -194,6 +195,19 @@ def test_splits_are_never_mixed(kind, tmp_path, write, epoch, tokenizer, monkeyp
     assert [p.content for p in epoch({"path": source, "split": "test"})] == ["test"]
     with pytest.raises(InputError, match=r"no split 'dev'\. It has train, test"):
         epoch({"path": source, "split": "dev"})
+
+
+def test_a_folder_where_only_some_files_name_a_split_is_ambiguous(tmp_path, write, stream):
+    write("problems.jsonl", row("a"))
+    write("test.jsonl", row("b"))
+    with pytest.raises(InputError, match=r"split 'test', and others of no split, such as problems\.jsonl"):
+        stream(tmp_path)
+
+
+def test_a_full_disk_is_named(write, stream, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    with pytest.raises(RunError, match="Set TMPDIR"):
+        stream(write("a.jsonl", row("a")))
 
 
 def test_a_mistyped_file_is_not_sought_on_the_hub(stream, monkeypatch):
