@@ -1,0 +1,89 @@
+"""Puts the runs' data, the styles and the scripts into one HTML file."""
+
+import json
+from collections.abc import Sequence
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from rlhf.errors import InputError
+from rlhf.reporting.report.groups import sample_groups
+from rlhf.reporting.report.logs import read_evaluations, read_metrics
+from rlhf.reporting.report.recipes import differing_keys, families, read_recipe
+from rlhf.text import printable
+
+GROUP_CHARACTERS = 4_000_000  # for all runs together; it bounds the page's size, and so how long it takes to open
+_SCRIPTS = ("elements.js", "series.js", "charts.js", "tables.js", "groups.js", "main.js")
+
+
+def write_report(runs: list[Path], out: Path) -> None:
+    out = out.expanduser()
+    if out.resolve().suffix.lower() not in (".html", ".htm"):  # none of a run's own files has such a name
+        raise InputError(f"--out {out} must name a file that ends in .html, and not a link to another kind of file.")
+    folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
+    try:
+        page = _render(_collect(folders))
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"--out {out} cannot be written: {error.strerror}") from None
+
+
+def _collect(folders: Sequence[Path]) -> dict[str, Any]:
+    for folder in folders:
+        _require_run(folder)
+    recipes = [read_recipe(folder / "config.yaml") for folder in folders]
+    names = _distinct_names(folders)
+    runs = []
+    for folder, name, recipe in zip(folders, names, recipes, strict=True):
+        steps, metrics = read_metrics(folder / "metrics.jsonl")
+        runs.append(
+            {
+                "name": name,
+                "recipe": recipe,
+                "steps": steps,
+                "metrics": metrics,
+                "evaluations": read_evaluations(folder / "eval.jsonl"),
+                "sampled": sample_groups(folder / "rollouts.jsonl", steps, GROUP_CHARACTERS // len(folders)),
+            }
+        )
+    return {"runs": runs, "families": families(recipes, names), "differing": differing_keys(recipes)}
+
+
+def _require_run(folder: Path) -> None:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give a run's output_dir.")
+    just_started = (folder / "config.yaml").is_file() and not (folder / "state.json").exists()  # as a checkpoint has
+    if not just_started and not (folder / "metrics.jsonl").is_file():
+        inside = any(folder.glob("*/metrics.jsonl"))
+        advice = f"For the runs inside it, give {folder / '*'}" if inside else "Give a training run's output_dir."
+        raise InputError(f"{folder} is not a run folder: it has no metrics.jsonl. {advice}")
+
+
+def _distinct_names(folders: Sequence[Path]) -> list[str]:
+    """Each folder's name, with as many parents as it takes to tell it from the others."""
+    names = []
+    for folder in folders:
+        depth = 1
+        while any(other.parts[-depth:] == folder.parts[-depth:] for other in folders if other != folder):
+            depth += 1
+        names.append(printable(str(Path(*folder.parts[-depth:]))))
+    return names
+
+
+def _render(report: dict[str, Any]) -> str:
+    assets = files(__package__) / "assets"
+    names = [run["name"] for run in report["runs"]]
+    return Template((assets / "page.html").read_text("utf-8")).substitute(
+        title=escape(" and ".join(names) if len(names) < 3 else f"{len(names)} runs"),
+        style=(assets / "page.css").read_text("utf-8"),
+        # With no "<" in it, no text can end the script element that holds it.
+        data=json.dumps(report, separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c"),
+        chart_js=(files("chartkick") / "django/static/chartkick/Chart.bundle.js").read_text("utf-8"),
+        script="\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS),
+    )
