@@ -77,14 +77,19 @@ def write(run: Path, page: Path) -> tuple[float, float]:
     return time.perf_counter() - started, usage.ru_maxrss / 1024
 
 
-def seconds_to_open(browser: Browser, page: Path) -> float:
-    """In a new tab with an empty cache, until the frame after the charts and the groups are drawn."""
+def seconds_to_open(browser: Browser, page: Path) -> tuple[float, float]:
+    """In a new tab, until the frame after all is drawn: by the clock, and of CPU time in the tab's process."""
     with browser.new_context(viewport={"width": 1440, "height": 1000}) as context:
         tab = context.new_page()
+        devtools = context.new_cdp_session(tab)
+        devtools.send("Performance.enable")
         tab.goto(page.as_uri())
-        tab.wait_for_selector(".response", state="attached")
         painted = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
-        return tab.evaluate(painted) / 1000
+        seconds = tab.evaluate(painted) / 1000
+        used = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
+        if not tab.locator(".response").count():
+            sys.exit("the page was not drawn")
+        return seconds, used["ProcessTime"]
 
 
 def main() -> None:
@@ -94,15 +99,19 @@ def main() -> None:
     options = parser.parse_args()
     table = {}
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         for steps in (max(1, options.steps // 100), options.steps):
             run, page = Path(scratch, f"run-{len(table)}"), Path(scratch, "report.html")
             make_run(run, steps, options.tokens)
             sizes = (run / "rollouts.jsonl").stat().st_size / 1e6, *write(run, page), page.stat().st_size / 1e6
-            table[f"{steps} steps"] = (*sizes, statistics.median(seconds_to_open(browser, page) for _ in range(5)))
+            openings = [seconds_to_open(browser, page) for _ in range(5)]
+            table[f"{steps} steps"] = (*sizes, *map(statistics.median, zip(*openings, strict=True)))
     short, long = table.values()
     table["ratio"] = tuple(after / before for before, after in zip(short, long, strict=True))
-    print(f"{'':12}" + "".join(f"{title:>12}" for title in ("log MB", "write s", "peak MB", "page MB", "open s")))
+    print(
+        f"{'':12}"
+        + "".join(f"{title:>12}" for title in ("log MB", "write s", "peak MB", "page MB", "open s", "open CPU s"))
+    )
     for name, figures in table.items():
         print(f"{name:12}" + "".join(f"{figure:12.2f}" for figure in figures))
 

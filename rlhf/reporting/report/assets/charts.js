@@ -18,7 +18,7 @@ function standardPanels(runs) {
     ...heldOut,
     metricPanel("response_len/Correct/mean", "Length of Correct responses", { about: "mean tokens" }),
     metricPanel("response_len/Incorrect/mean", "Length of Incorrect responses", { about: "mean tokens" }),
-    metricPanel("kl", "KL to the reference", { about: "per token", advice: "algorithm.log_kl=true logs it." }),
+    metricPanel("kl", "KL to the reference", { about: "per token", advice: "Set algorithm.log_kl=true to see it." }),
     metricPanel("entropy", "Entropy", { about: "nats per token" }),
     metricPanel("grad_norm", "Gradient norm", { about: "before clipping", min: 0 }),
     metricPanel("clip_fraction", "Clipping", { about: "tokens whose ratio was clipped", ...share }),
