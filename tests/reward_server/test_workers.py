@@ -53,9 +53,9 @@ def test_a_verifier_that_raises_is_an_error_that_is_counted_and_logged(serve, ca
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3], ids=["template", "workers", "launchers"])
-def test_the_service_recovers_when_its_processes_are_killed(serve, eventually, depth):
+def test_the_service_recovers_when_its_processes_are_killed(serve, eventually, tmp_path, depth):
     right = {"response": "print(1)", "reference": ENDLESS_PROGRAM["reference"]}
-    with serve("code") as server:
+    with serve("code", env={"TMPDIR": str(tmp_path)}) as server:
         assert server.verdicts("code", *[right] * 8) == [(1, "ok")] * 8
         victims = [psutil.Process(server.process.pid)]
         for _ in range(depth):
