@@ -22,6 +22,7 @@ from rlhf.rollout.vllm.server import Server, http_client
 from rlhf.rollout.vllm.update import Bucket, Delivery, Updater
 from rlhf.training.settings import compute_dtype
 from rlhf.training.topology import Topology
+from rlhf.training.weights import buckets
 
 T = TypeVar("T")
 
@@ -159,21 +160,10 @@ class VllmEngine:
         self._give_up_gpus()
         self._on_loop(lambda: self._updater.resume())
 
-    def _buckets(self, delivery: Delivery) -> Iterator[Bucket]:
-        bucket: Bucket = []
-        size = 0
-        for name, tensor in self._weights.named_weights(merge_adapter=delivery.content == "merged"):
-            if bucket and size + tensor.nbytes > BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append((name, tensor.detach()))
-            size += tensor.nbytes
-        yield bucket
-
     def _stream(self, delivery: Delivery) -> None:
         self._on_loop(lambda: self._updater.post(delivery, "/start_weight_update"))
-        for bucket in self._buckets(delivery):
-            self._send(delivery, bucket)
+        for bucket in buckets(self._weights.named_weights(merge_adapter=delivery.content == "merged"), BUCKET_BYTES):
+            self._send(delivery, [(name, tensor.detach()) for name, tensor in bucket])
         self._on_loop(lambda: self._updater.post(delivery, "/finish_weight_update"))
 
     def _send(self, delivery: Delivery, bucket: Bucket) -> None:

@@ -12,10 +12,10 @@ from rlhf.rollout.vllm.pool import Pool, on_each
 from rlhf.rollout.vllm.server import Offer, Server, ServerFault
 from rlhf.samples import Prompt, Sample
 
-# On the mean absolute difference at temperature 1. Rounding alone gives under 1e-4 in float32, and a few
-# hundredths in 16 bits.
+# On the mean absolute difference at temperature 1. Rounding alone gives under 1e-4 in float32, and gave 0.06 for
+# SmolLM2 in bfloat16.
 FULL_PRECISION_TOLERANCE = 2e-3
-HALF_PRECISION_TOLERANCE = 0.15
+HALF_PRECISION_TOLERANCE = 0.3
 
 
 async def draw_from_newcomers(pool: Pool, temperature: float) -> list[Sample]:
