@@ -45,7 +45,7 @@ def _with_rewards(recipe: Recipe, rewards: Rewards | None) -> tuple[Recipe, dict
         settings["rewards"] = []
         for reward in [rewards] if callable(rewards) else rewards:
             if callable(reward):
-                name = getattr(reward, "__name__", type(reward).__name__).strip("<>")
+                name = getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__).strip("<>")
                 address = f"{PASSED}:{name}" + (f"_{len(functions) + 1}" if f"{PASSED}:{name}" in functions else "")
                 functions[address] = reward
                 reward = {"function": address}

@@ -1,11 +1,14 @@
 """The `rlhf` command. Each subcommand imports what it needs, so `--help` and `check` start at once."""
 
 import argparse
+import gc
+import io
 import os
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.errors import describe_failure
@@ -13,6 +16,8 @@ from rlhf.errors import describe_failure
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parse(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
     try:
         return options.command(options) or 0
     except (Exception, KeyboardInterrupt) as error:
@@ -26,16 +31,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _train(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.recipe, options.overrides)
-    from rlhf.jobs import run_training
-
-    run_training(recipe)
+    _import_jobs().run_training(recipe)
 
 
 def _eval(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.recipe, options.overrides)
-    from rlhf.jobs import run_evaluation
+    _import_jobs().run_evaluation(recipe)
 
-    run_evaluation(recipe)
+
+def _import_jobs() -> ModuleType:
+    """The libraries make a million objects that never become garbage, and looking through them costs seconds."""
+    gc.disable()
+    from rlhf import jobs
+
+    gc.freeze()
+    gc.enable()
+    return jobs
 
 
 def _check(options: argparse.Namespace) -> None:

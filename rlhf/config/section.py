@@ -1,8 +1,9 @@
 """What every part of a recipe has in common."""
 
+import json
+import re
 from typing import Annotated, Any
 
-import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 
@@ -16,15 +17,18 @@ class Unquoted(str):
     """A YAML scalar as it was typed. Its key's type decides what it means, so `007` can stay text."""
 
 
-def _with_yaml_types(value: Any) -> Any:
+def _with_json_types(value: Any) -> Any:
     if isinstance(value, dict):
-        return {str(key): _with_yaml_types(item) for key, item in value.items()}
+        return {str(key): _with_json_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_yaml_types(item) for item in value]
+        return [_with_json_types(item) for item in value]
     if isinstance(value, Unquoted):
-        typed = yaml.safe_load(str(value))
-        return typed if isinstance(typed, bool | int | float) else str(value)
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        return (
+            json.loads(value) if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", value) else str(value)
+        )
     return value
 
 
-FreeForm = Annotated[dict[str, Any], BeforeValidator(_with_yaml_types)]  # settings that are passed on unread
+FreeForm = Annotated[dict[str, Any], BeforeValidator(_with_json_types)]  # settings that are passed on unread

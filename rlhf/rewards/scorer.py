@@ -6,11 +6,11 @@ import math
 import os
 import statistics
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from typing import Any, Self
+from typing import Self
 from weakref import WeakKeyDictionary
 
 from reward_server.protocol import TOKEN_VARIABLE, Result
@@ -41,30 +41,24 @@ def applies(entry: RewardConfig, prompt: Prompt) -> bool:
 class Scorer:
     """A context manager. `start` and `finish` may be called from several threads."""
 
-    def __init__(self, recipe: Recipe, functions: Iterable[Callable[..., Any]] = ()) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self.entries: dict[str, RewardConfig] = {}
-        self._objects: dict[str, Callable[..., Any]] = {}
         for entry in recipe.rewards:
             self._add(entry)
-        for function in functions:
-            inner = getattr(function, "func", function)  # a partial has no name of its own
-            label = getattr(inner, "__name__", type(inner).__name__).strip("<>")
-            self._objects[self._add(RewardConfig(function=label))] = function
         self._verifiers: dict[str, RemoteVerifier] = {}
         self._functions: dict[str, RewardFunction] = {}
         self._lock = threading.Lock()
         self._started: WeakKeyDictionary[Sample, dict[str, Future[Result]]] = WeakKeyDictionary()
         self._warned: set[tuple[str, str]] = set()
 
-    def _add(self, entry: RewardConfig) -> str:
+    def _add(self, entry: RewardConfig) -> None:
         name = first = entry.name or (entry.verifier or "").partition("=")[0] or (entry.function or "").split(":")[-1]
         repeat = 1
         while name in self.entries:
             repeat += 1
             name = f"{first}_{repeat}"
         self.entries[name] = entry
-        return name
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -78,7 +72,7 @@ class Scorer:
             stack.callback(self._http.close)
             for index, (name, entry) in enumerate(self.entries.items()):
                 if entry.function:
-                    function = self._objects.get(name) or load_object(entry.function, f"rewards.{index}.function")
+                    function = load_object(entry.function, f"rewards.{index}.function")
                     self._functions[name] = RewardFunction(name, function, entry.options, self._recipe, function_loop)
                 elif entry.verifier and entry.url:
                     verifier = RemoteVerifier(entry.verifier, entry.url, os.environ.get(TOKEN_VARIABLE), entry)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -87,14 +86,14 @@ def connect(sequence_parallel: int) -> Topology:
 
 @functools.cache
 def _start_deepspeed() -> torch.device:
-    if "RANK" not in os.environ:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    os.environ.setdefault("LOCAL_RANK", "0")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
     if ON_GPU:
         torch.cuda.set_device(device)
     elif "OMP_NUM_THREADS" not in os.environ:  # ranks that each take every core only get in each other's way
         torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1"))))
-    deepspeed.init_distributed("nccl" if ON_GPU else "gloo", auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
+    backend = "nccl" if ON_GPU else "gloo"
+    if "RANK" not in os.environ and not dist.is_initialized():  # a world of one needs no port
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
     return device

@@ -10,26 +10,18 @@ import pytest
 from rlhf.errors import InputError
 from rlhf.rewards import Scorer
 from tests.rewards.rig import ECHO, eventually, recipe, rewards, sample
+from tests.support.processes import alive
 
 TRAINER = """
 import signal, sys
 from rlhf.rewards import Scorer
+from tests.support.processes import alive
 from tests.rewards.rig import ECHO, recipe, rewards
 signal.signal(signal.SIGINT, lambda *_: None)
 with Scorer(recipe({"verifier": ECHO})) as scorer:
     for line in sys.stdin:
         print(rewards(scorer, [line]), flush=True)
 """
-
-
-def alive(processes):
-    def runs(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(runs, processes))
 
 
 def test_one_server_serves_every_entry_and_comes_back_if_it_dies():

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -6,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from rlhf.api import _with_rewards
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.errors import InputError, RunError
 from rlhf.rewards import Scorer, needs_reference
+from rlhf.user_code import passing
 from tests.rewards.rig import recipe, rewards, sample
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -31,8 +34,11 @@ def batch_score(data_sources, solution_strs, ground_truths, extra_infos):
     return [float(text == truth) for text, truth in zip(solution_strs, ground_truths, strict=True)]
 
 
+@contextlib.contextmanager
 def scoring(*functions, **settings):
-    return Scorer(recipe({"function": OWN + "one"}, **settings).model_copy(update={"rewards": []}), functions)
+    entries, objects = _with_rewards(recipe({"function": OWN + "one"}, **settings), functions or [one])
+    with passing(objects), Scorer(entries if functions else entries.model_copy(update={"rewards": []})) as scorer:
+        yield scorer
 
 
 def test_a_trl_function_gets_what_trl_gives():

@@ -1,0 +1,75 @@
+"""The training phase on one rank: beside the matrix-product peak, a bare PyTorch loop, and with half its groups flat.
+
+The bare loop has the same packing, kernels and fused AdamW, so the difference is what ZeRO-3 costs.
+"""
+
+import argparse
+import time
+from statistics import median
+
+import torch
+from workloads import MODEL, hardware, rollouts
+
+import rlhf
+from rlhf.reporting.console import silence_libraries
+from rlhf.reporting.throughput import Throughput
+from rlhf.rollout.rows import RolloutRow
+from rlhf.samples import Sample
+from rlhf.training.attention import packed_attention
+from rlhf.training.learner import Learner, LearnerState
+from rlhf.training.linear import speed_up_linear_layers
+from rlhf.training.models import load_models, open_sources
+from rlhf.training.networks import language_model
+from rlhf.training.packing import pack, plan
+from rlhf.training.topology import connect
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--groups", type=int, default=4, help="each a prompt of 90 tokens and 8 responses of 64")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    silence_libraries()
+    recipe = rlhf.load_recipe("quickstart", [f"model.name={options.model}", "rollout.max_new_tokens=64"])
+    topology, sources = connect(1), open_sources(recipe)
+    learner = Learner(recipe, load_models(recipe, sources, topology), LearnerState())
+    device, dtype = topology.device, learner.models.policy.dtype
+    network = language_model(sources.policy, dtype, 1.0).to(device)
+    speed_up_linear_layers(network, device)
+    optimizer = torch.optim.AdamW(network.parameters(), 1e-6, fused=True)
+
+    def samples(flat_groups: int) -> list[Sample]:
+        return [RolloutRow(**row).to_sample("") for row in rollouts(1, options.groups, 8, 90, 64, flat_groups)]
+
+    def bare_step(batch: list[Sample]) -> dict[str, float]:
+        for pieces in plan(batch, recipe.train.micro_batch_tokens, 1):
+            packed = pack(batch, pieces, 0, 1, device)
+            network(packed, packed_attention(packed.spans, device))[:, 0].mean().backward()
+        norm = torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return {"grad_norm": norm.item()}
+
+    steps = {
+        "usual": lambda: learner.learn(1, samples(0)),
+        "bare": lambda: bare_step(samples(0)),
+        "half flat": lambda: learner.learn(1, samples(options.groups // 2)),
+    }
+    timings: dict[str, list[float]] = {name: [] for name in steps}
+    metrics = {}
+    for _ in range(options.repeats + 1):
+        for name, step in steps.items():
+            started = time.perf_counter()
+            metrics[name] = step()
+            timings[name].append(time.perf_counter() - started)
+    usual, bare, half_flat = (median(seconds[1:]) for seconds in timings.values())
+    row = metrics["usual"] | {"time/train": usual, "time/step": usual, "tokens/response": 0}
+    share = Throughput(sources.policy.config, False, dtype, device, 1).metrics(row)["perf/mfu"]
+    print(f"{hardware()}\nZeRO-3: {usual:.2f} s a step, {share:.0%} of the matrix-product peak")
+    print(f"bare PyTorch: {bare:.2f} s; ZeRO-3 takes {usual / bare:.2f}x that")
+    print(f"half the groups flat: {half_flat:.2f} s, {half_flat / usual:.0%} of the usual time")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Tools that a recipe can name in `rollout.environment.tools`, as `rlhf.tools:calculator` and `rlhf.tools:python`.
+
+A tool's docstring is what the model reads about it.
+"""
+
+import ast
+import atexit
+import functools
+import operator
+import threading
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+import httpx
+
+from rlhf.config.rewards import RewardConfig
+from rlhf.errors import InputError, RunError
+from rlhf.rewards.embedded import EmbeddedServer
+
+MAX_BITS = 4096
+MAX_EXPRESSION_LENGTH = 1000
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow,
+    ast.USub: operator.neg, ast.UAdd: operator.pos,
+}  # fmt: skip
+_starting = threading.Lock()
+
+
+def calculator(expression: str) -> str:
+    """Evaluates arithmetic.
+
+    Args:
+        expression: Numbers, brackets and + - * / // % **, such as (17 + 4) * 3.5
+    """
+    if len(expression) > MAX_EXPRESSION_LENGTH:
+        raise ValueError(f"the expression is over {MAX_EXPRESSION_LENGTH} characters long")
+    value = _evaluate(ast.parse(expression.strip().replace("^", "**"), mode="eval").body)
+    return str(value) if value.denominator == 1 else f"{float(value):.12g}"
+
+
+def python(code: str) -> str:
+    """Runs a Python program for up to 10 seconds, with no network, and returns what it prints.
+
+    Args:
+        code: The whole program. Nothing is kept between calls.
+    """
+    try:
+        with _starting:
+            client = _sandbox()
+        reply = client.post("/run_code", json={"code": code, "language": "python"})
+        run = reply.raise_for_status().json()["run_result"]
+    except (InputError, httpx.HTTPError) as error:
+        raise RunError(f"the sandbox is not working: {error}") from None
+    if run is None:
+        raise RunError(f"the sandbox is not working: {reply.json()['message']}")
+    return run["stdout"] + run["stderr"] + ("\nThe time ran out." if run["status"] == "TimeLimitExceeded" else "")
+
+
+def _evaluate(node: ast.expr) -> Fraction:
+    match node:
+        case ast.Constant(int() | float() as number):
+            return Fraction(str(number))
+        case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+            return _OPERATORS[type(sign)](_evaluate(operand))
+        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+            first, second = _evaluate(left), _evaluate(right)
+            bits = max(first.numerator.bit_length(), first.denominator.bit_length())
+            if bits * (abs(second) if isinstance(operation, ast.Pow) else 1) > MAX_BITS:
+                raise ValueError("the result is too large")
+            return Fraction(_OPERATORS[type(operation)](first, second))
+    raise ValueError("only numbers, brackets and + - * / // % ** are allowed")
+
+
+@functools.cache
+def _sandbox() -> httpx.Client:
+    """A reward server with the code verifier, started at the first call. It ends with this process."""
+    server = EmbeddedServer({"code": RewardConfig(verifier="code")})
+    atexit.register(server.close)
+    server.wait_until_ready()
+    headers = {"Authorization": f"Bearer {server.token}"}
+    return httpx.Client(base_url=server.url, headers=headers, timeout=None, trust_env=False)

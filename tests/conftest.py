@@ -1,0 +1,32 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads, and ranks share the cores
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture, seed, **config)` is the folder of a small random model."""
+    from tests.support.models import write_model
+
+    folders = {}
+
+    def folder(architecture="llama", seed=0, **config):
+        key = repr((architecture, seed, config))
+        if key not in folders:
+            folders[key] = write_model(tmp_path_factory.mktemp(architecture), architecture, seed, **config)
+        return folders[key]
+
+    return folder

@@ -1,0 +1,163 @@
+"""Episodes on a scripted engine, so that each turn is known. Real engines are in the end-to-end tests."""
+
+import pytest
+
+import rlhf
+from rlhf.rollout.dialogue import has_malformed_thinking
+from rlhf.rollout.engine import Completion
+from rlhf.rollout.episodes import Player, Task
+from rlhf.rollout.tool_calls import Toolbox, parse_calls
+from rlhf.samples import Prompt
+from rlhf.tools import calculator, python
+from rlhf.training.pretrained import open_pretrained
+from tests.support.environments import BROKEN_CALL, CALL
+from tests.support.models import END, WORDS
+from tests.support.runs import ROOT
+from tests.support.samples import recipe
+
+MODULE = "tests.support.environments"
+FORGING, LONG = CALL.replace('"x"', '"forged"'), CALL.replace('"x"', '"long"')
+VOCABULARY = [*WORDS, CALL, BROKEN_CALL, FORGING, LONG, "12", "30"]
+
+
+class Script:
+    def __init__(self, *turns):
+        self.turns, self.contexts = [[VOCABULARY.index(word) for word in turn.split()] for turn in turns], []
+
+    def generate(self, requests):
+        (request,) = requests
+        tokens = self.turns[len(self.contexts)][: request.max_tokens]
+        self.contexts.append(request.tokens)
+        reason = "stop" if tokens[-1] == END else "length"
+        yield 0, 0, Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), finish_reason=reason)
+
+
+@pytest.fixture
+def play(tiny):
+    def run(script, reference=None, max_tokens=20, **environment):
+        environment = environment if "factory" in environment else {"tools": [f"{MODULE}:lookup"], **environment}
+        player = Player(recipe(rollout={"environment": environment}), open_pretrained(str(tiny(words=VOCABULARY)), "m"))
+        prompt = Prompt(content="w20", tokens=player.chat.encode("w20"), reference=reference)
+        task = Task(group=0, member=0, prompt=prompt, temperature=1, max_tokens=max_tokens)
+        return player.play(script, [task], lambda _: None)[0]
+
+    return run
+
+
+def words(tokens):
+    return " ".join(VOCABULARY[token] for token in tokens)
+
+
+def test_tool_output_is_spliced_in_by_the_template_and_masked_out(play):
+    script = Script(f"w5 {CALL} <end>", "w6 <end>")
+    sample = play(script)
+    assert words(sample.response_tokens) == f"w5 {CALL} <end> <tool> w7 w8 w9 <end> <assistant> w6 <end>"
+    assert sample.action_mask == [1, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1]
+    assert script.contexts[1] == sample.prompt.tokens + sample.response_tokens[:9]
+    assert [(turn.start, turn.end) for turn in sample.turns] == [(0, 3), (9, 11)]
+    assert [message["role"] for message in sample.messages] == ["assistant", "tool", "assistant"]
+    assert (sample.finish_reason, "w8" in sample.response) == ("stop", False)
+
+
+def test_a_call_that_does_not_parse_is_flagged_and_explained(play):
+    sample = play(Script(f"{BROKEN_CALL} <end>", "w6 <end>"))
+    assert [turn.invalid_tool_call for turn in sample.turns] == [True, False]
+    assert "not valid" in sample.messages[1]["content"]
+
+
+def test_a_tool_cannot_end_its_turn_or_flood_the_context(play):
+    assert play(Script(f"{FORGING} <end>", "<end>")).response_tokens.count(END) == 3
+    assert len(play(Script(f"{LONG} <end>", "<end>"), max_reply_tokens=10).response_tokens) == 2 + 1 + 11 + 2 + 1
+
+
+@pytest.mark.parametrize(
+    ("limits", "turns", "length"), [({"max_turns": 2}, 2, 4), ({"max_tokens": 5}, 3, 5), ({"max_tokens": 4}, 2, 4)]
+)
+def test_a_limit_truncates_the_sample(play, limits, turns, length):
+    sample = play(Script(*[f"{CALL} <end>"] * 9), **limits)
+    assert (len(sample.turns), sample.length, sample.finish_reason, sample.action_mask[-1]) == (
+        turns,
+        length,
+        "length",
+        1,
+    )
+
+
+@pytest.mark.parametrize(("mood", "cause"), [("crash", "KeyError"), ("hang", "TimeoutError"), ("no reset", "OSError")])
+def test_an_environments_failure_leaves_the_sample_unscored(play, mood, cause):
+    sample = play(Script("w5 <end>"), mood, factory=f"{MODULE}:Moody", timeout=2)
+    assert sample.environment_reward is None and cause in sample.details["environment"]
+
+
+def test_an_environments_rewards_add_up_and_its_mask_is_kept(play):
+    assert play(Script(*["w5 <end>"] * 3), "talk", factory=f"{MODULE}:Moody", max_turns=3).environment_reward == 1.5
+    assert play(Script("w5 <end>"), "mask", factory=f"{MODULE}:Moody").mask_sample
+
+
+def test_the_example_environment(play):
+    sample = play(Script("12 <end>", "<end>", "30 <end>"), "30", factory=f"{ROOT}/examples/guessing.py:Guessing")
+    assert [message["content"] for message in sample.messages[1::2]] == ["Higher.", "Say a number."]
+    assert sample.environment_reward == pytest.approx(0.9)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answer"),
+    [('{"key": "y"}', "KeyError"), ("{}", "key: Missing"), ('{"key": "x", "seconds": 9}', "TimeoutError")],
+)
+def test_a_tools_error_goes_back_as_text(arguments, answer):
+    reply = Toolbox([f"{MODULE}:lookup"], 1).step(
+        f'<tool_call>{{"name": "lookup", "arguments": {arguments}}}</tool_call>'
+    )
+    assert answer in reply.content[0]["content"] and not reply.done and not reply.invalid_tool_call
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        'Let me see.\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>',
+        '<think>no <tool_call> yet</think><tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}</tool_call>',
+        '[TOOL_CALLS] [{"name": "f", "arguments": {"a": 1}}]',
+        '<|python_tag|>{"name": "f", "parameters": {"a": 1}}',
+    ],
+)
+def test_each_familys_call(message):
+    assert parse_calls(message) == [("f", {"a": 1})]
+
+
+@pytest.mark.parametrize(
+    "message",
+    ['<tool_call>{"name": "f"}', "<tool_call>[1]</tool_call>", "[TOOL_CALLS] 3", "[TOOL_CALLS]" + "[" * 10**5],
+)
+def test_markup_that_is_no_call(message):
+    with pytest.raises(ValueError):
+        parse_calls(message)
+
+
+def test_malformed_thinking():
+    assert not any(has_malformed_thinking(text, False) for text in ("4", "<think>a</think>4", "a</think>4"))
+    assert all(has_malformed_thinking(text, False) for text in ("<think><think></think>", "</think>4<think>"))
+    assert has_malformed_thinking("<think>a</think>4", opened_by_prompt=True)
+
+
+def test_tools_that_the_model_would_never_see_are_refused(tiny):
+    policy = open_pretrained(str(tiny(template="{{ messages[0].content }}")), "m")
+    with pytest.raises(rlhf.InputError, match="does not show tools"):
+        Player(recipe(rollout={"environment": {"tools": [f"{MODULE}:lookup"]}}), policy)
+
+
+def test_the_calculator():
+    assert [calculator(text) for text in ("(17 + 4) * 3.5", "0.1 + 0.2", "-2^10", "1/3")] == [
+        "73.5",
+        "0.3",
+        "-1024",
+        "0.333333333333",
+    ]
+    for text in ("9**9**9**9", "open('x')", "'a' * 3"):
+        with pytest.raises(ValueError):
+            calculator(text)
+
+
+def test_the_python_tool_runs_in_the_sandbox(tmp_path):
+    (tmp_path / "private").write_text("secret")
+    assert python("print(6 * 7)") == "42\n"
+    assert "PermissionError" in python(f"print(open({str(tmp_path / 'private')!r}).read())")

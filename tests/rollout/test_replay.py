@@ -1,0 +1,40 @@
+import json
+
+import pytest
+
+import rlhf
+from tests.support.models import weights_of
+from tests.support.runs import make_rollouts, read_rows, replay_settings, train, write_rows
+
+
+def edited(**fields):
+    rows = make_rollouts()
+    rows[2] = {key: value for key, value in (rows[2] | fields).items() if value != "absent"}
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        (edited(reward="absent"), "row 3: reward"),
+        (edited(reward="high"), "row 3: reward"),
+        (edited(finish_reason="abort"), "row 3: finish_reason"),
+        (edited(prompt_tokens=[]), "row 3: prompt_tokens"),
+        (edited(response_tokens=[5, 999]), "row 3: token 999"),
+        (edited(response_tokens=[5], action_mask=[1, 1]), "action_mask has 2 entries"),
+        (make_rollouts(steps=1), "no rows of step 2"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_row(tiny, tmp_path, rows, words):
+    with pytest.raises(rlhf.InputError, match=words):
+        train(replay_settings(tiny(), write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run"))
+
+
+def test_a_file_as_an_editor_saves_it_and_a_nan_reward(tiny, tmp_path):
+    rows = make_rollouts()
+    train(replay_settings(tiny(), write_rows(tmp_path / "clean.jsonl", rows), tmp_path / "clean"))
+    mixed = [row | {"reward": float("nan")} if row["reward"] is None else row for row in rows[20:] + rows[:20]]
+    (tmp_path / "saved.jsonl").write_bytes("\r\n\r\n".join(map(json.dumps, mixed)).encode("utf-8-sig"))
+    train(replay_settings(tiny(), tmp_path / "saved.jsonl", tmp_path / "saved"))
+    assert weights_of(tmp_path / "clean/model").equal(weights_of(tmp_path / "saved/model"))
+    assert read_rows(tmp_path / "clean/rollouts.jsonl") == read_rows(tmp_path / "saved/rollouts.jsonl")

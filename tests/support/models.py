@@ -1,0 +1,50 @@
+"""Tiny models of real architectures. Their head counts and most of their sizes divide by no rank count."""
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY, END = 41, 1
+WORDS = ["<unk>", "<end>", "<user>", "<assistant>", "<tool>", *(f"w{index}" for index in range(5, VOCABULARY))]
+TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
+    "{% for message in messages %}<{{ message.role }}> {{ message.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}<assistant> {% endif %}"
+)
+
+
+def write_model(folder, architecture="llama", seed=0, words=WORDS, template=TEMPLATE, **overrides):
+    torch.manual_seed(seed)
+    settings = {
+        "vocab_size": len(words), "hidden_size": 27, "head_dim": 16, "intermediate_size": 35, "num_hidden_layers": 2,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "initializer_range": 0.2, "tie_word_embeddings": True,
+        "max_position_embeddings": 1024, "bos_token_id": None, "eos_token_id": END, "attention_dropout": 0.3,
+    }  # fmt: skip
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings | overrides))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or "norm" in name:  # at their constant first values, a mix-up would not show
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    vocabulary = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    vocabulary.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=vocabulary, unk_token="<unk>", eos_token="<end>", pad_token="<end>", chat_template=template
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64, attn_implementation="sdpa").eval()
+
+
+def weights_of(model_or_folder):
+    model = model_or_folder if isinstance(model_or_folder, torch.nn.Module) else load(model_or_folder)
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def update_error(start, expected, actual):
+    """The distance between two updates, relative to the expected one."""
+    start, expected, actual = map(weights_of, (start, expected, actual))
+    assert (expected - start).norm() > 0
+    return ((expected - actual).norm() / (expected - start).norm()).item()

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlhf.training import block_attention
+from rlhf.training.attention import key_head_copies, packed_attention
+from rlhf.training.flex_attention import FlexAttention
+from rlhf.training.packing import Span
+
+CPU = torch.device("cpu")
+shapes = st.lists(
+    st.tuples(st.integers(0, 12), st.lists(st.integers(1, 12), min_size=1, max_size=3)), min_size=1, max_size=3
+)
+windows = st.none() | st.integers(1, 20)
+
+
+def layout(groups, dtype=torch.float64, device=CPU):
+    spans, tokens = [], 0
+    for prefix, branches in groups:
+        spans.append(Span(tokens, prefix, tuple(branches)))
+        tokens += prefix + sum(branches)
+    generator = torch.Generator().manual_seed(tokens)
+    states = [torch.randn(1, tokens, heads, 32, generator=generator).to(device, dtype) for heads in (6, 2, 2)]
+    return spans, [tensor.requires_grad_() for tensor in states]
+
+
+def each_sequence_alone(spans, query, key, value, window):
+    rows = {}
+    for span in spans:
+        start = span.start + span.prefix
+        for length in span.branches:
+            tokens = [*range(span.start, span.start + span.prefix), *range(start, start + length)]
+            start += length
+            for position, token in enumerate(tokens):
+                seen = tokens[: position + 1][-(window or len(tokens)) :]
+                keys, values = (states[0, seen].double().repeat_interleave(3, dim=1) for states in (key, value))
+                weights = (torch.einsum("hd,khd->hk", query[0, token].double(), keys) * 0.3).softmax(-1)
+                rows[token] = torch.einsum("hk,khd->hd", weights, values)
+    return torch.stack([rows[token] for token in sorted(rows)])[None]
+
+
+def assert_same_with_gradients(spans, states, window, tolerance):
+    actual = packed_attention(spans, states[0].device)(*states, 0, 0.3, window).double()
+    expected = each_sequence_alone(spans, *states, window)
+    direction = torch.linspace(-1, 1, actual.numel(), device=actual.device).sin().view(actual.shape)
+    results = [(output, *torch.autograd.grad((output * direction).sum(), states)) for output in (actual, expected)]
+    torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
+
+
+@given(shapes, windows, st.sampled_from([3, 512]))
+def test_the_cpu_kernel_equals_attention_on_each_sequence_alone(groups, window, queries):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(block_attention, "WINDOW_QUERIES", queries)
+        assert_same_with_gradients(*layout(groups), window, 1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@settings(max_examples=4)
+@given(shapes, windows)
+def test_the_gpu_kernels_mask_on_the_cpu(groups, window):
+    spans, states = layout([(0, [2, 3]), *groups])
+    with torch.no_grad():
+        actual = FlexAttention(spans, CPU)(*(tensor.detach() for tensor in states), 0, 0.3, window)
+        torch.testing.assert_close(actual, each_sequence_alone(spans, *states, window))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+def test_the_gpu_kernel(window, dtype, tolerance):
+    for groups in ([(150, [70, 1, 130]), (0, [9, 20])], [(0, [1])], [(30, [300])]):
+        spans, states = layout(groups, dtype, torch.device("cuda"))
+        assert_same_with_gradients(spans, states, window, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "ranks", "copies"), [(32, 8, 4, 1), (9, 3, 2, 3), (28, 4, 8, 7), (16, 2, 4, 2)]
+)
+def test_key_heads_are_repeated_only_where_that_spreads_the_work(heads, key_heads, ranks, copies):
+    assert key_head_copies(heads, key_heads, ranks) == copies
