@@ -116,6 +116,8 @@ def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypat
 def test_logprobs_match_on_gpus(tmp_path, monkeypatch, gpus, settings):
     if torch.cuda.device_count() <= max(gpus):
         pytest.skip(f"needs {max(gpus) + 1} CUDA devices")
+    if (find_program(PROGRAM).parents[1] / "needs.txt").exists():
+        pytest.skip("RLHF_VLLM names the CPU build of scripts/build-cpu-vllm.sh")
     monkeypatch.setattr(engine_module, "BUCKET_BYTES", 20_000)
     model = write_model(tmp_path / "model", num_key_value_heads=2, head_dim=64)
     fleet = {"program": PROGRAM, "gpus": gpus, "tensor_parallel": len(gpus), "args": [*SMALL, "--enforce-eager"]}

@@ -1,7 +1,5 @@
 """The mistakes in a vLLM set-up that can be found before a model is loaded."""
 
-import os
-
 import anyio
 import httpx
 import torch
@@ -15,6 +13,7 @@ from rlhf.rollout.vllm.pool import on_each
 from rlhf.rollout.vllm.probe import logprob_mode_fault
 from rlhf.rollout.vllm.server import Server, ServerFault, http_client
 from rlhf.rollout.vllm.update import can_stream, why_no_stream
+from rlhf.training.runtime import ON_GPU
 
 
 def preflight(recipe: Recipe) -> None:
@@ -28,9 +27,9 @@ def preflight(recipe: Recipe) -> None:
         return
     config = recipe.rollout.vllm
     find_program(config.program)
-    if config.gpus and (not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu"):
+    if config.gpus and not ON_GPU:
         raise InputError(f"rollout.vllm.gpus={config.gpus}, but the trainer has no GPU. Remove the key.")
-    if not config.gpus:  # the trainer has at most these; the engine checks again with the true ones
+    if ON_GPU and not config.gpus:  # the trainer has at most these; the engine checks again with the true ones
         place(recipe, [str(index) for index in range(torch.cuda.device_count())])
 
 
@@ -55,7 +54,7 @@ async def _server_problems(recipe: Recipe) -> list[str]:
         offer = server.offer
         if fault := logprob_mode_fault(offer, rollout.temperature):
             raise ServerFault(fault)
-        if rollout.weight_sync == "stream" and not can_stream(offer.backend, torch.cuda.is_available()):
+        if rollout.weight_sync == "stream" and not can_stream(offer.backend, ON_GPU):
             raise ServerFault(why_no_stream(offer.backend))
         if offer.max_tokens <= rollout.max_new_tokens:
             raise ServerFault(

@@ -1,0 +1,1 @@
+"""Goes on vLLM's PYTHONPATH. The trainer imports nothing from here."""
