@@ -104,6 +104,7 @@ def main() -> None:
             run, page = Path(scratch, f"run-{len(table)}"), Path(scratch, "report.html")
             make_run(run, steps, options.tokens)
             sizes = (run / "rollouts.jsonl").stat().st_size / 1e6, *write(run, page), page.stat().st_size / 1e6
+            shutil.rmtree(run)  # or the disk is still busy with it
             openings = [seconds_to_open(browser, page) for _ in range(5)]
             table[f"{steps} steps"] = (*sizes, *map(statistics.median, zip(*openings, strict=True)))
     short, long = table.values()

@@ -14,7 +14,7 @@ from rlhf.reporting.report.logs import read_evaluations, read_metrics
 from rlhf.reporting.report.recipes import differing_keys, families, read_recipe
 from rlhf.text import printable
 
-GROUP_CHARACTERS = 4_000_000  # for all runs together; it bounds the page's size, and so how long it takes to open
+GROUP_CHARACTERS = 2_000_000  # for all runs together; it bounds the page's size, and so how long it takes to open
 _SCRIPTS = ("elements.js", "series.js", "charts.js", "tables.js", "groups.js", "main.js")
 
 

@@ -69,6 +69,7 @@ function lineChart(panel, view) {
     data: { datasets },
     options: {
       parsing: false,
+      normalized: true,
       interaction: { mode: "step", intersect: false },
       scales: {
         x: {
