@@ -4,12 +4,15 @@ INSTALL := $(BIN)/pip install --quiet --constraint requirements/pinned.txt
 export PATH := $(BIN):$(PATH)
 export RLHF_VLLM ?= $(CURDIR)/.venv-vllm/bin/vllm
 
-.PHONY: install quickstart test test-vllm test-slow lint
+.PHONY: install quickstart comparison test test-vllm test-slow lint docs
 
 install: .venv/.installed
 
 quickstart: .venv/.installed
 	$(BIN)/rlhf train quickstart
+
+comparison: .venv/.installed
+	$(BIN)/python benchmarks/grpo_vs_dr_grpo.py
 
 test: .venv/.dev-installed
 	$(BIN)/pytest $(PYTEST_ARGS)
@@ -24,6 +27,9 @@ lint: .venv/.dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+docs: .venv/.installed
+	$(BIN)/python scripts/recipe_keys.py
 
 .venv/.installed: setup.py $(wildcard requirements/*.txt)
 	$(PYTHON) -m venv .venv

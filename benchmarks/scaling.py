@@ -47,9 +47,7 @@ def ranks(work: Path) -> None:
     )
     one = typical(work / "one", "time/step")
     for name in ("DP", "SP"):
-        print(
-            f"2 ranks by {name}: {one / typical(work / name, 'time/step'):.2f}x the tokens a second of one ({one:.1f} s a step)"
-        )
+        print(f"2 ranks by {name}: {one / typical(work / name, 'time/step'):.2f}x as fast as one ({one:.1f} s)")
 
 
 def length(work: Path) -> None:
@@ -90,7 +88,8 @@ def batch(work: Path) -> None:
         results.append((typical(work / f"batch{groups}", "time/step"), memory))
     (seconds, memory), (more_seconds, more_memory) = results
     print(
-        f"10x the samples: {more_seconds / seconds:.1f}x the time ({seconds:.2f} s), {more_memory / memory:.2f}x the memory ({memory:.2f} GB)"
+        f"10x the samples: {more_seconds / seconds:.1f}x the time ({seconds:.2f} s), "
+        f"{more_memory / memory:.2f}x the memory ({memory:.2f} GB)"
     )
 
 

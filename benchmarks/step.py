@@ -97,15 +97,13 @@ def main() -> None:
         rates = {name: typical(work / name, "tokens/response") / typical(work / name, "time/step") for name in memory}
         for name, rate in rates.items():
             print(
-                f"{name}: {typical(work / name, 'time/step'):.1f} s a step, {rate:.0f} tokens/s, {memory[name]:.1f} GB of host memory"
+                f"{name}: {typical(work / name, 'time/step'):.1f} s a step, {rate:.0f} tokens/s, {memory[name]:.1f} GB"
             )
         phases = (
             f"{phase} {typical(work / 'rlhf', f'time/{phase}'):.2f} s"
             for phase in ("generate", "reward", "train", "sync")
         )
-        print(
-            f"rlhf: {', '.join(phases)}; training at {typical(work / 'rlhf', 'perf/mfu'):.0%} of the matrix-product peak"
-        )
+        print(f"rlhf: {', '.join(phases)}; training at {typical(work / 'rlhf', 'perf/mfu'):.0%} of peak")
         print(f"{rates['rlhf'] / rates['trl']:.2f}x TRL's tokens a second")
     return None
 

@@ -41,6 +41,7 @@ def _eval(options: argparse.Namespace) -> None:
 
 def _import_jobs() -> ModuleType:
     """The libraries make a million objects that never become garbage, and looking through them costs seconds."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; PyTorch reads it once
     gc.disable()
     from rlhf import jobs
 

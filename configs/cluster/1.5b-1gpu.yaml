@@ -1,14 +1,12 @@
 # One 80 GB GPU, which the trainer and vLLM take turns to use. Not run on a GPU.
 #   rlhf train cluster/1.5b-1gpu
-extends: base
+extends: tasks/gsm8k
 output_dir: runs/1.5b
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
 data:
-  train: {path: openai/gsm8k, subset: main}
   eval: {path: openai/gsm8k, subset: main}
-  prompt_key: question
-  system_prompt: Reason step by step, and put the final answer in \boxed{}.
+  max_prompt_tokens: 1024
 algorithm:
   name: dr_grpo
 rollout:

@@ -33,7 +33,6 @@ class LocalEngine:
     def __init__(self, recipe: Recipe, model_config: Any, weights: Weights, device: torch.device) -> None:
         self._weights, self._device = weights, device
         self._batch_size, self._prefill_tokens = recipe.rollout.local_batch_size, recipe.train.micro_batch_tokens
-        self._typical_rows = min(self._batch_size, recipe.rollout.prompts_per_step * recipe.rollout.samples_per_prompt)
         self._config = model_config
         self._backbone: Any = None
         self._head: Any = None
@@ -47,12 +46,10 @@ class LocalEngine:
         head = weights.pop("lm_head.weight", weights["embed_tokens.weight"])
         for name, module in list(backbone.named_modules()):
             if isinstance(module, nn.Linear):
-                linear = FrozenLinear(
-                    weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None), self._typical_rows
-                )
+                linear = FrozenLinear(weights.pop(f"{name}.weight"), weights.pop(f"{name}.bias", None))
                 backbone.set_submodule(name, linear)
         backbone.load_state_dict(weights, assign=True)
-        self._backbone, self._head = backbone.eval(), FrozenLinear(head, None, self._typical_rows)
+        self._backbone, self._head = backbone.eval(), FrozenLinear(head, None)
 
     def release(self) -> None:
         self._backbone = self._head = None

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError, validate_call
 from transformers.utils import get_json_schema
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 from rlhf.rollout.environment import Reply, call_with_timeout
 from rlhf.samples import Message, Prompt
 from rlhf.user_code import load_object
@@ -60,6 +60,8 @@ class Toolbox:
         try:
             result = call_with_timeout(call, self._timeout)
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except RunError:
+            raise  # the tool is broken, and the model is not to learn from that
         except ValidationError as error:
             return "Error: " + "; ".join(f"{'.'.join(map(str, part['loc']))}: {part['msg']}" for part in error.errors())
         except Exception as error:

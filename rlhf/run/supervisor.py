@@ -2,9 +2,12 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from types import FrameType, TracebackType
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -15,6 +18,7 @@ from rlhf.training.topology import TIMEOUT, Topology
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 0.5
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Supervisor:
@@ -23,34 +27,35 @@ class Supervisor:
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._signal: int | None = None
-        self._interruptible = False
+        self._catching = self._interruptible = False
         self._failure: tuple[int, str] | None = None
         self._done = threading.Event()
-        self._handlers: dict[int, Any] = {}
-        self._heartbeat: threading.Thread | None = None
+        self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
+        # Python's handlers wait while the main thread is in a collective, but a signal's number arrives here at once.
+        self._arrivals, self._doorbell = (self._cleanup.enter_context(end) for end in socket.socketpair())
+        self._doorbell.setblocking(False)
         if self._topology.world_size > 1:
             group = dist.new_group(backend="gloo", timeout=TIMEOUT)
-            self._heartbeat = threading.Thread(target=self._exchange_status, args=(group,), daemon=True)
-            self._heartbeat.start()
+            heartbeat = threading.Thread(target=self._exchange_status, args=(group,), daemon=True)
+            heartbeat.start()
+            self._cleanup.callback(heartbeat.join)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        if self._heartbeat:
-            if error and not isinstance(error, Stopped):
-                self._failure = describe_failure(error)
-            self._done.set()
-            self._heartbeat.join()
+        if error and not isinstance(error, Stopped):
+            self._failure = describe_failure(error)
+        self._done.set()
+        self._cleanup.close()
 
     def catch_signals(self) -> None:
         """From now on SIGTERM and Ctrl-C ask for a stop. Before, there is nothing to save."""
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {
-                number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._doorbell.fileno()))
+            for number in STOP_SIGNALS:
+                self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._catching = True
 
     def interruptibly(self, work: Callable[[], T]) -> T:
         """Every rank runs its own `work`, which has no collective and is simply abandoned at a signal."""
@@ -83,7 +88,7 @@ class Supervisor:
             statuses: list[Any] = [None] * self._topology.world_size
             done = self._done.is_set()
             try:
-                dist.all_gather_object(statuses, (self._failure, self._signal, done), group=group)
+                dist.all_gather_object(statuses, (self._failure, self._arrived_signal(), done), group=group)
             except RuntimeError:
                 _end(1, "error: another rank died without a message. Was it killed, or out of memory?")
             failures, signals, finished = zip(*statuses, strict=True)
@@ -92,10 +97,16 @@ class Supervisor:
                 _end(status, message if first == self._topology.rank else "", group)
             if all(finished):
                 return
-            if any(signals) and self._signal is None and self._handlers and not done:
+            if any(signals) and self._signal is None and self._catching and not done:
                 # The launcher signals one rank, and waits for it before it signals the next.
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-            threading.Event().wait(HEARTBEAT_SECONDS / (10 if done else 1))
+            time.sleep(HEARTBEAT_SECONDS / (10 if done else 1))
+
+    def _arrived_signal(self) -> int | None:
+        with suppress(BlockingIOError):
+            numbers = self._arrivals.recv(64, socket.MSG_DONTWAIT)
+            return next((number for number in numbers if number in STOP_SIGNALS), self._signal)
+        return self._signal
 
 
 class _Abandon(BaseException):

@@ -48,7 +48,7 @@ class ShardedModel:
         if optimizer is None:
             network.requires_grad_(False)
         elif topology.device.type == "cuda" if recompute is None else recompute:
-            network.model.gradient_checkpointing_enable({"use_reentrant": False})
+            network.model.activation_checkpointing_enable({"use_reentrant": False})
 
         settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm)
         if config.zero_stage == 3:

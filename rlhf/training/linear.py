@@ -35,12 +35,12 @@ def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
 
 
 class FrozenLinear(nn.Module):
-    """A linear layer for generation, its weight laid out once for products with few rows."""
+    """A linear layer for generation, its weight laid out once for products with up to about 64 rows."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, rows: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
         packed = uses_onednn(weight.device, weight.dtype)
-        self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, rows) if packed else weight
+        self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if packed else weight
         self.offset = bias
 
     def forward(self, inputs: Tensor) -> Tensor:

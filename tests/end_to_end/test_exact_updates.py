@@ -16,6 +16,7 @@ from tests.support.runs import make_rollouts, merge, read_rows, replay_settings,
 
 TOLERANCE = 1e-4
 REGULARIZED = {"kl_coef": 0.2, "entropy_coef": 0.03}
+ONE_SLIDING_LAYER = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 TWO_UPDATES = {"train": {"updates_per_step": 2}}
 
 
@@ -41,7 +42,9 @@ CONTROL_CASES = {
     "regularized": {"algorithm": {"name": "dr_grpo", **REGULARIZED}},
     "threshold": {"algorithm": {"seq_logprob_error_threshold": 1.3, "overlong_filtering": True}},
     "icepop": off_policy("dapo", sampler_correction="icepop", sampler_clip_low=0.8, sampler_clip_high=1.3),
-    "in_ratio": {"algorithm": {"sampler_correction": "in_ratio", "dual_clip": 1.4, "kl_coef": 0.2, "kl_estimator": "k3_ratio"}},
+    "in_ratio": {
+        "algorithm": {"sampler_correction": "in_ratio", "dual_clip": 1.4, "kl_coef": 0.2, "kl_estimator": "k3_ratio"}
+    },
     "gspo_corrected": off_policy("gspo"),
     "m2po_in_ratio": off_policy("m2po", sampler_correction="in_ratio"),
     "unforced": {"algorithm": {"force_on_policy_ratio": False, "sampler_correction": "none"}},
@@ -53,7 +56,7 @@ CONTROL_CASES = {
     "warmup": off_policy("ppo", critic_warmup_steps=1, kl_in_reward=False, kl_coef=0.1, advantage_clip_high=0.5),
     "adamw": {"optimizer": {"name": "adamw", "lr": 0.01, "eps": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.1}},
     "qwen2": {"model": {"name": {"architecture": "qwen2", "tie_word_embeddings": False}}},
-    "qwen3": {"model": {"name": {"architecture": "qwen3", "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}}},
+    "qwen3": {"model": {"name": {"architecture": "qwen3", **ONE_SLIDING_LAYER}}},
     "mistral": {"model": {"name": {"architecture": "mistral", "sliding_window": 7, "num_key_value_heads": 1}}},
 }  # fmt: skip
 CASES = ALGORITHM_CASES | CONTROL_CASES

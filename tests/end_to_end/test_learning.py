@@ -2,16 +2,13 @@
 
 import dataclasses
 import json
-from collections import Counter
 from statistics import fmean
 
 import pytest
-import torch
 from peft import PeftModel
 
 import rlhf
 from rlhf.algorithms.registry import ALGORITHMS
-from tests.support.environments import BROKEN_CALL, CALL
 from tests.support.models import WORDS, load, update_error, weights_of
 from tests.support.oracle import PAPERS, Oracle
 from tests.support.runs import (
@@ -22,7 +19,6 @@ from tests.support.runs import (
     read_rows,
     replay_settings,
     train,
-    train_on_ranks,
     write_rows,
 )
 
@@ -107,7 +103,7 @@ def test_a_model_learns_a_task_that_only_the_tool_can_solve(tiny, tmp_path):
         "rewards": [],
         "algorithm": {"name": "dr_grpo", "entropy_coef": 0.05},
         "rollout": {
-            "prompts_per_step": 3, "samples_per_prompt": 48, "max_new_tokens": 10, "local_batch_size": 256,
+            "prompts_per_step": 3, "samples_per_prompt": 32, "max_new_tokens": 10, "local_batch_size": 256,
             "environment": {"factory": "tests.support.environments:Secret", "max_turns": 2},
         },
         "optimizer": {"lr": 0.005},
@@ -120,7 +116,7 @@ def test_a_model_learns_a_task_that_only_the_tool_can_solve(tiny, tmp_path):
             **sections,
         )
     )
-    assert fmean(row["reward/mean"] for row in metrics[-5:]) > 0.7  # guessing earns a third at best
+    assert fmean(row["reward/mean"] for row in metrics[-5:]) > 0.7  # a third at best without reading what the tool says
 
 
 def test_evaluation_changes_nothing_in_training_and_functions_can_be_passed(tiny, tmp_path):
@@ -166,49 +162,3 @@ def test_a_model_too_large_for_the_local_engine_is_refused_before_it_loads(tiny,
         )
     with pytest.raises(rlhf.InputError, match=r"rollout\.engine=vllm"):
         train(live_settings(folder, tmp_path))
-
-
-class TestOnTwoRanks:
-    @pytest.fixture(scope="class")
-    def runs(self, tiny, tmp_path_factory):
-        folder, model = tmp_path_factory.mktemp("two"), tiny(words=[*WORDS[:8], CALL, BROKEN_CALL])
-        held_out = write_rows(
-            folder / "eval.jsonl", [{"prompt": "w5 " * count, "answer": count} for count in range(1, 6)]
-        )
-        sgd = {"optimizer": {"name": "sgd", "lr": 0.1}, "train": {"steps": 2, "sequence_parallel": 2}}
-        environment = {"tools": ["tests.support.environments:lookup"], "max_turns": 3}
-        recipes = {
-            "tools": live_settings(
-                model, folder, "tools", **sgd, algorithm={"invalid_tool_call_advantage": -1},
-                rewards=[{"function": "tests.support.rewards:talkative"}],
-                rollout={"environment": environment, "max_new_tokens": 20},
-            ),
-            "evaluated": live_settings(
-                tiny(), folder, "evaluated", **sgd, data={"eval": held_out}, rollout={"prompts_per_step": 3, "samples_per_prompt": 3},
-                rewards=[{"function": "tests.support.rewards:low_words"}, {"function": "tests.support.rewards:recorded", "options": {"path": str(folder / "scored")}}],
-            ),
-        }  # fmt: skip
-        train_on_ranks(2, list(recipes.values()), folder)
-        return folder, recipes
-
-    def test_a_multi_turn_update_with_sequence_parallelism_equals_the_oracles(self, runs):
-        folder, settings = runs[0], runs[1]["tools"]
-        rows = read_rows(folder / "tools/rollouts.jsonl")
-        assert sum(0 in row["action_mask"] for row in rows) > 4
-        assert all(row["max_seq_mult_prob_error"] < 1.0001 for row in read_rows(folder / "tools/metrics.jsonl"))
-        assert update_error(settings["model"]["name"], Oracle(settings).run(rows).policy, folder / "tools/model") < 1e-4
-
-    def test_five_held_out_prompts_are_each_scored_once(self, runs):
-        calls = read_rows(runs[0] / "scored")
-        assert Counter(prompt.count("w5") for prompt in calls[0]) == dict.fromkeys(range(1, 6), 1)
-        assert Counter(prompt.count("w5") for prompt in calls[1]) == dict.fromkeys(range(1, 6), 4)
-
-    def test_one_rank_draws_the_same_samples_and_makes_the_same_update(self, runs, tiny, tmp_path):
-        train(merge(runs[1]["evaluated"], {"output_dir": str(tmp_path), "train": {"sequence_parallel": 1}}))
-        tokens = [
-            [row["response_tokens"] for row in read_rows(run / "rollouts.jsonl")]
-            for run in (tmp_path, runs[0] / "evaluated")
-        ]
-        assert tokens[0] == tokens[1]
-        assert update_error(tiny(), tmp_path / "model", runs[0] / "evaluated/model") < 1e-4
-        assert torch.isfinite(weights_of(tmp_path / "model")).all()

@@ -123,14 +123,14 @@ def test_leaving_releases_a_thread_that_waits_for_a_function():
 
 
 def test_none_does_not_apply_and_nan_is_unscored():
-    with Scorer(recipe({"function": OWN + "number", "weight": -2}), [one]) as scorer:
+    with Scorer(recipe({"function": OWN + "number", "weight": -2}, {"function": OWN + "one"})) as scorer:
         assert rewards(scorer, [3, "skip", "nan", "inf"]) == [-5, 1, None, None]
     with scoring(number) as scorer:
         assert rewards(scorer, [0, "skip"]) == [0, None]
 
 
 def test_a_verifiers_null_leaves_the_whole_sample_unscored(server):
-    with Scorer(recipe({"verifier": "echo", "url": server.url, "weight": 0.5}), [one]) as scorer:
+    with Scorer(recipe({"verifier": "echo", "url": server.url, "weight": 0.5}, {"function": OWN + "one"})) as scorer:
         assert rewards(scorer, [4, "no number"]) == [3, None]
 
 

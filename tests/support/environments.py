@@ -20,16 +20,17 @@ def lookup(key: str, seconds: float = 0) -> str:
 
 
 class Secret:
-    """Every prompt reads the same, so only asking (`w5`) can tell which word is the answer."""
+    """Asking (`w5`) reveals a word, and saying it back earns 1. Every prompt reads the same."""
 
     def reset(self, prompt):
-        self.secret = prompt.reference
+        self.secret, self.revealed = prompt.reference, None
 
     def step(self, message):
         first = message.split()[:1]
         if first == ["w5"]:
+            self.revealed = self.secret
             return rlhf.Reply([{"role": "tool", "content": self.secret}])
-        return rlhf.Reply(done=True, reward=float(first == [self.secret]))
+        return rlhf.Reply(done=True, reward=float(first == [self.revealed]))
 
 
 class Moody:

@@ -31,7 +31,7 @@ def test_the_chunked_head_equals_autograd_on_whole_logits(monkeypatch, tokens, d
 
 
 def test_padding_changes_neither_loss_nor_gradient(tiny):
-    """The only padding is the filler that evens out shards. The pad id is the end id, which also stands in the prompt."""
+    """The only padding is the filler that evens out shards. The pad id, also in the prompt, is the end id."""
     network = language_model(open_pretrained(str(tiny()), "model.name"), torch.float64, 1.0)
     samples = [sample(prompt=[5, END, 9], response_tokens=tokens) for tokens in ([5, 6, END], [8, 9, 10, 11, 12, END])]
     (pieces,) = plan(samples, 100, 1)

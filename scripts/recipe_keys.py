@@ -1,0 +1,42 @@
+"""Rewrites the table of keys at the end of docs/recipes.md from the recipe's types."""
+
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel
+
+from rlhf.config.validation import recipe_keys
+
+PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+MARKER = "<!-- `make docs` writes everything below from rlhf/config. -->\n"
+
+
+def choices(annotation: Any) -> list[str]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in choices(inner)]
+
+
+def page() -> str:
+    sections: dict[str, list[str]] = {}
+    for key, field in recipe_keys():
+        if not field.description or key.startswith("data.eval."):  # those are the keys of data.train's sources
+            continue
+        default = "required" if field.is_required() else field.get_default(call_default_factory=True)
+        default = {} if isinstance(default, BaseModel) else list(default) if isinstance(default, tuple) else default
+        shown = yaml.safe_dump([default], default_flow_style=True, width=999).strip()[1:-1]
+        meaning = " ".join(field.description.split()).replace("|", r"\|")
+        if (options := choices(field.annotation)) and options != default:
+            meaning += f" Values: {', '.join(f'`{option}`' for option in options)}."
+        heading = f"`{key.partition('.')[0]}`" if "." in key else "Top level"
+        sections.setdefault(heading, []).append(f"| `{key}` | `{shown}` | {meaning} |\n")
+    tables = (
+        f"\n### {heading}\n\n| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
+        for heading, rows in sections.items()
+    )
+    return PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER + "".join(tables)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
