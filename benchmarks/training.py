@@ -16,6 +16,7 @@ from rlhf.reporting.throughput import Throughput
 from rlhf.rollout.rows import RolloutRow
 from rlhf.samples import Sample
 from rlhf.training.attention import packed_attention
+from rlhf.training.lean_layers import store_less
 from rlhf.training.learner import Learner, LearnerState
 from rlhf.training.linear import speed_up_linear_layers
 from rlhf.training.models import load_models, open_sources
@@ -37,6 +38,7 @@ def main() -> None:
     device, dtype = topology.device, learner.models.policy.dtype
     network = language_model(sources.policy, dtype, 1.0).to(device)
     speed_up_linear_layers(network, device)
+    store_less(network.model)
     optimizer = torch.optim.AdamW(network.parameters(), 1e-6, fused=True)
 
     def samples(flat_groups: int) -> list[Sample]:

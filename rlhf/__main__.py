@@ -4,4 +4,4 @@ import sys
 
 from rlhf.cli import main
 
-sys.exit(main([word for word in sys.argv[1:] if not word.startswith("--local_rank=")]))
+sys.exit(main())

@@ -15,7 +15,8 @@ from rlhf.errors import describe_failure
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parse(sys.argv[1:] if arguments is None else arguments)
+    words = sys.argv[1:] if arguments is None else arguments
+    options = _parse([word for word in words if not word.startswith("--local_rank=")])  # the launcher adds that
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
     try:

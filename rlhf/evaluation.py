@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import NormalDist, fmean
 from typing import Any
 
@@ -20,7 +21,7 @@ def evaluate_sets(recipe: Recipe, sets: EvalSets, sampler: Sampler, steps_done: 
     modes = {"greedy": (1, 0.0), "sampled": (recipe.eval.samples_per_prompt, recipe.rollout.temperature)}
     max_tokens = recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens
     results: Results = {}
-    sampler.engine.load(steps_done)
+    sampler.load(steps_done)
     for name, (prompts, dropped) in sets.items():
         results[name] = {"prompts": len(prompts), "dropped_prompts": dropped}
         for mode, (count, temperature) in modes.items():
@@ -38,7 +39,10 @@ def evaluate_sets(recipe: Recipe, sets: EvalSets, sampler: Sampler, steps_done: 
             if tasks:
                 size = PROMPTS_A_ROUND * count
                 rounds = (sampler.begin(tasks[at : at + size], steps_done + 1) for at in range(0, len(tasks), size))
-                results[name][mode] = summarize([sample for wait in rounds for sample in wait(Clock())[0]])
+                samples = [sample for wait in rounds for sample in wait(Clock())[0]]
+                results[name][mode] = summarize(
+                    samples if recipe.has_rewards else [replace(s, reward=None) for s in samples]
+                )
     sampler.engine.release()
     return results
 

@@ -1,7 +1,7 @@
 """The training loop, the same for every algorithm, engine and number of ranks."""
 
 from rlhf.errors import Stopped
-from rlhf.evaluation import Results, as_metrics, evaluate_sets
+from rlhf.evaluation import evaluate_sets
 from rlhf.reporting.clock import Clock
 from rlhf.reporting.metrics import sample_metrics
 from rlhf.run.assembly import Run
@@ -13,14 +13,14 @@ def train_to_the_end(run: Run) -> None:
     state, config, console = run.state, run.recipe.train, run.journal.console
     run.supervisor.catch_signals()
     try:
-        if state.step == 0:
-            run.journal.evaluation(0, _evaluate(run))
+        _evaluate_if_due(run)
         with console.progress(state.step, config.steps):
             while state.step < config.steps:
                 run.supervisor.stop_if_asked()
                 _take_step(run, state.step + 1)
                 if state.step % config.checkpoint_every == 0 or state.step == config.steps:
                     _checkpoint(run)
+                _evaluate_if_due(run)
     except Stopped:
         if run.sampler:
             run.sampler.engine.release()
@@ -41,21 +41,15 @@ def _take_step(run: Run, step: int) -> None:
         metrics |= run.learner.learn(step, samples)
     run.state.step, run.state.data = step, run.source.state
     metrics |= clock.metrics()
-    metrics |= run.throughput.metrics(metrics)
-
-    results: Results = {}
-    try:
-        if step == run.recipe.train.steps or (run.recipe.eval.every and step % run.recipe.eval.every == 0):
-            results = _evaluate(run)
-    finally:  # the step is done even if its evaluation is cut short
-        run.journal.step(step, samples, metrics | as_metrics(results))
-    run.journal.evaluation(step, results)
+    run.journal.step(step, samples, metrics | run.throughput.metrics(metrics))
 
 
-def _evaluate(run: Run) -> Results:
-    return (
-        evaluate_sets(run.recipe, run.eval_sets, run.sampler, run.state.step) if run.sampler and run.eval_sets else {}
-    )
+def _evaluate_if_due(run: Run) -> None:
+    """It comes after the step's checkpoint, so a failure here loses nothing, and a resumed run makes up for it."""
+    step, every = run.state.step, run.recipe.eval.every
+    due = step in (0, run.recipe.train.steps) or (every is not None and step % every == 0)
+    if due and run.sampler and run.eval_sets and step not in run.topology.from_lead(run.journal.evaluations):
+        run.journal.evaluation(step, evaluate_sets(run.recipe, run.eval_sets, run.sampler, step))
 
 
 def _checkpoint(run: Run) -> None:

@@ -5,5 +5,4 @@ import sys
 from rlhf.cli import main
 
 if __name__ == "__main__":
-    # The launcher also gives the local rank in the environment.
-    sys.exit(main(["train", *(word for word in sys.argv[1:] if not word.startswith("--local_rank="))]))
+    sys.exit(main(["train", *sys.argv[1:]]))

@@ -70,7 +70,7 @@ class RolloutConfig(Section):
     local_batch_size: int = Field(default=64, ge=1)
     """Samples that the local engine decodes at once on a rank."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
-    """The servers that a run starts, and how it talks to any."""
+    """The servers that a run starts, and how it talks to any. Other engines leave it unread."""
     environment: EnvironmentConfig | None = None
     """Makes responses multi-turn."""
 

@@ -6,12 +6,18 @@ import yaml
 
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.recipe import OptimizerConfig, Recipe
+from rlhf.config.vllm import vllm_refusals
+
+BFLOAT16_NEEDS_ZERO = (
+    "train.zero_stage=0 with model.dtype={}: without ZeRO, DeepSpeed adds up bfloat16 gradients in bfloat16. "
+    "Set train.zero_stage=1, or model.dtype=float32."
+)
 
 
 def refusals(recipe: Recipe) -> list[str]:
     """`recipe` has its derived defaults filled in."""
-    rules = (locked_keys, half_of_dr_grpo, sizes, on_policy, bounds, teachers, ignored_keys, sources, offload)
-    return [message for rule in rules for message in rule(recipe)]
+    rules = (locked_keys, half_of_dr_grpo, sizes, on_policy, bounds, teachers, ignored_keys, sources, zero_stage)
+    return [message for rule in (*rules, vllm_refusals) for message in rule(recipe)]
 
 
 def _is(recipe: Recipe, key: str) -> str:
@@ -121,7 +127,9 @@ def ignored_keys(recipe: Recipe) -> Iterator[str]:
         ("gamma", spec.reads_token_rewards or spec.needs_critic, name),
         ("teachers teacher_key default_teacher", spec.needs_teacher, name),
         ("kl_in_reward", spec.allows_reward_kl, name),
-        ("overlong_buffer overlong_penalty dynamic_sampling dynamic_sampling_max_rounds", spec.reads_rewards, name),
+        ("overlong_buffer dynamic_sampling", spec.reads_rewards, name),
+        ("overlong_penalty", algorithm.overlong_buffer, f"{name} and algorithm.overlong_buffer=0"),
+        ("dynamic_sampling_max_rounds", algorithm.dynamic_sampling, f"{name} and algorithm.dynamic_sampling=false"),
         ("token_budget", algorithm.reduction == "token_budget", _is(recipe, "algorithm.reduction")),
         ("kl_estimator", not algorithm.kl_in_reward, "algorithm.kl_in_reward=true"),
         ("reference_model", algorithm.needs_reference, reference),
@@ -155,7 +163,9 @@ def sources(recipe: Recipe) -> Iterator[str]:
         yield "rollout.environment needs either tools or a factory, and not both."
 
 
-def offload(recipe: Recipe) -> Iterator[str]:
+def zero_stage(recipe: Recipe) -> Iterator[str]:
     least_stage = {"none": 0, "optimizer": 1, "all": 3}[recipe.train.offload]
     if recipe.train.zero_stage < least_stage:
         yield f"{_is(recipe, 'train.offload')} with {_is(recipe, 'train.zero_stage')}: use stage {least_stage}."
+    if recipe.train.zero_stage == 0 and recipe.model.dtype == "bfloat16":
+        yield BFLOAT16_NEEDS_ZERO.format("bfloat16")

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import random
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
@@ -57,6 +58,10 @@ class PromptStream:
             else:
                 prompts.append(prompt)
         return prompts
+
+    def rows(self) -> Iterator[Prompt]:
+        """Each row once, without tokens."""
+        return (table.prompt(index, None) for table in self._tables for index in range(len(table)))
 
     def _row(self, source: int, draw: int) -> int:
         size = len(self._tables[source])

@@ -43,6 +43,8 @@ def _wandb(recipe: Recipe, folder: Path, steps_done: int, stack: ExitStack) -> T
 
     name = folder.resolve().name
     # Addresses, options and arguments may hold secrets.
-    config = recipe.model_dump(mode="json", exclude={"rewards": {"__all__": {"url", "options"}}, "rollout": {"urls", "vllm"}})
+    config = recipe.model_dump(
+        mode="json", exclude={"rewards": {"__all__": {"url", "options"}}, "rollout": {"urls", "vllm"}}
+    )
     run = stack.enter_context(wandb.init(dir=folder, name=name, group=name, config=config, settings={"silent": True}))
     return lambda step, row: run.log(row, step=step)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from rlhf.reporting.clock import Clock
 from rlhf.rollout.rows import RolloutRow
 from rlhf.rollout.sampler import Scored
 from rlhf.rollout.source import DataState
-from rlhf.samples import Sample
+from rlhf.samples import Prompt, Sample
 from rlhf.training.topology import Topology
 
 
@@ -47,6 +48,9 @@ class RolloutFile:
                 file.seek(offset)
                 samples.append(self._parse(file.readline(), number).to_sample(f"{self._path}, row {number}"))
         return samples
+
+    def rows(self) -> Iterator[Prompt]:
+        return (sample.prompt for step in list(self._lines) for sample in self.samples(step))
 
     def fingerprint(self, steps: int) -> str:
         """Of the first `steps` steps only, so the file may grow between a stop and a resume."""

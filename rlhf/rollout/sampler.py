@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
+from rlhf.errors import RunError
 from rlhf.reporting.clock import Clock
 from rlhf.rewards import Scorer
 from rlhf.rollout.engine import Engine
@@ -32,8 +33,12 @@ class Sampler:
     def begin(self, tasks: Sequence[Task], step: int) -> Round:
         return functools.partial(self._run, tasks, step)
 
-    def close(self) -> None:
-        pass
+    def load(self, version: int) -> None:
+        try:
+            self.engine.load(version)
+        except RunError:  # every rank has it. The launcher's SIGTERM also ends the run's own servers.
+            self.supervisor.stop_if_asked()
+            raise
 
     def _run(self, tasks: Sequence[Task], step: int, clock: Clock) -> Scored:
         rank, ranks = self.topology.rank, self.topology.world_size

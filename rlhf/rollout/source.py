@@ -54,7 +54,7 @@ class LiveSource:
 
     def collect(self, step: int, clock: Clock) -> Scored:
         with clock("sync"):
-            self._sampler.engine.load(step - 1)
+            self._sampler.load(step - 1)
         scored = self._draw_rounds(step, clock)
         with clock("sync"):
             self._sampler.engine.release()

@@ -29,7 +29,7 @@ from rlhf.run.journal import Journal
 from rlhf.run.resume import state_to_resume
 from rlhf.run.supervisor import Supervisor
 from rlhf.training.learner import Learner
-from rlhf.training.models import load_models, open_sources
+from rlhf.training.models import load_models, open_sources, teacher_of
 from rlhf.training.pretrained import Pretrained
 from rlhf.training.settings import compute_dtype
 from rlhf.training.topology import Topology
@@ -69,8 +69,6 @@ class Generation:
 
     def open_stream(self) -> PromptStream:
         recipe = self._recipe
-        if not recipe.data.train:
-            raise InputError("data.train is missing. Name a file of prompts.")
         room = self._prompt_room("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
         return PromptStream(recipe.data, self._player.chat, recipe.seed, room, self._needs_reference)
 
@@ -108,6 +106,8 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
     if is_lead:
         stack.enter_context(folder.claimed())
     state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
+    if not folder.is_marked():
+        raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")
     sources = open_sources(recipe)
 
     generation = stream = rollouts = None
@@ -118,6 +118,9 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
             state.data = seek(stream, state.data, recipe.output_dir)
     elif is_lead:
         rollouts = open_rollouts(recipe, sources.policy.config.vocab_size, state.step, state.data)
+    if (data := stream or rollouts) and recipe.algorithm.teachers and recipe.algorithm.default_teacher is None:
+        for prompt in data.rows():
+            teacher_of(prompt, recipe.algorithm)
     topology.barrier()
 
     console.say(
@@ -135,7 +138,7 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
         folder.rewind(state.step)
         journal.trackers = open_trackers(recipe, folder.path, state.step, stack)
 
-    weights = PolicyWeights(models.policy, sources.policy, recipe.model.lora)
+    weights = PolicyWeights(models.policy, sources.policy, recipe.model.lora, models.others)
     sampler = generation.start(weights, supervisor) if generation else None
     return Run(
         recipe=recipe,

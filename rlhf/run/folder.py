@@ -45,6 +45,9 @@ class RunFolder:
         with (self.path / log).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
 
+    def is_marked(self) -> bool:
+        return (self.path / LOCK).exists()
+
     def has_logged_steps(self) -> bool:
         return (self.path / LOGS[0]).exists() and (self.path / LOGS[0]).stat().st_size > 0
 
@@ -69,7 +72,7 @@ class RunFolder:
     def _refuse_foreign_files(self) -> None:
         names = sorted(path.name for path in self.path.iterdir() if not path.name.startswith("."))
         copied_run = self.config.exists() and any(self.checkpoints.glob("step-*/state.json"))
-        if names and not (self.path / LOCK).exists() and not copied_run:
+        if names and not self.is_marked() and not copied_run:
             raise InputError(
                 f"output_dir={self.path} holds files that are not a run's ({', '.join(names[:3])}). "
                 "Choose a new or empty folder."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rlhf.config.recipe import Recipe
-from rlhf.evaluation import Results
+from rlhf.evaluation import Results, as_metrics
 from rlhf.reporting.console import Console
 from rlhf.reporting.health import Health
 from rlhf.reporting.trackers import Tracker
@@ -40,13 +40,20 @@ class Journal:
             tracker(step, metrics)
 
     def evaluation(self, step: int, results: Results) -> None:
-        if self.is_lead and results:
-            self.folder.append("eval.jsonl", [{"step": step, "sets": results}])
-            self.console.evaluation(f"After step {step}" if step else "Before training", results)
+        if not self.is_lead:
+            return
+        self.folder.append("eval.jsonl", [{"step": step, "sets": results}])
+        self.console.evaluation(f"After step {step}" if step else "Before training", results)
+        for tracker in self.trackers:
+            tracker(step, as_metrics(results))
+
+    def evaluations(self) -> dict[int, Results]:
+        """Those in the run folder, by step."""
+        path = self.folder.path / "eval.jsonl"
+        lines = path.read_bytes().splitlines() if self.is_lead and path.exists() else []
+        return {row["step"]: row["sets"] for row in map(json.loads, lines)}
 
     def finish(self) -> None:
         self.console.say(f"The trained model is in {self.folder.model}")
-        evaluations = self.folder.path / "eval.jsonl"
-        if self.is_lead and evaluations.exists():
-            rows = {row["step"]: row["sets"] for row in map(json.loads, evaluations.read_bytes().splitlines())}
-            self.console.before_and_after(rows.get(0, {}), rows.get(self.recipe.train.steps, {}))
+        results = self.evaluations()
+        self.console.before_and_after(results.get(0, {}), results.get(self.recipe.train.steps, {}))

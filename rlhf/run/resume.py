@@ -11,7 +11,7 @@ from rlhf.run.checkpoints import RunState, list_checkpoints, read_state
 from rlhf.run.folder import RunFolder
 
 # What the saved weights and the place in the data mean depends on these.
-_FIXED = ("seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.")
+_FIXED = ("seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.", "train.updates_per_step")
 # These never change what is learnt. The data is compared by its content, wherever it now lies.
 _FREE = (
     "output_dir", "algorithm.plugin", "data.train", "data.eval", "eval.", "trackers",

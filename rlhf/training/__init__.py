@@ -1,1 +1,1 @@
-"""Models on DeepSpeed. No other package imports it."""
+"""The models, and how DeepSpeed trains them. DeepSpeed is imported only here."""

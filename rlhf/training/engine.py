@@ -13,10 +13,12 @@ from torch import Tensor
 from rlhf.algorithms.losses import Loss
 from rlhf.config.recipe import OptimizerConfig, TrainConfig
 from rlhf.samples import Sample
+from rlhf.training.allocator import settle_heap
 from rlhf.training.attention import packed_attention
+from rlhf.training.lean_layers import store_less
 from rlhf.training.linear import speed_up_linear_layers
 from rlhf.training.networks import Network
-from rlhf.training.packing import MicroBatch, pack, piece_tokens, plan
+from rlhf.training.packing import MicroBatch, Piece, pack, piece_tokens, plan
 from rlhf.training.runtime import deepspeed
 from rlhf.training.settings import deepspeed_settings, make_optimizer
 from rlhf.training.topology import Topology
@@ -49,6 +51,8 @@ class ShardedModel:
             network.requires_grad_(False)
         elif topology.device.type == "cuda" if recompute is None else recompute:
             network.model.activation_checkpointing_enable({"use_reentrant": False})
+        elif topology.device.type == "cpu":
+            store_less(network.model)
 
         settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm)
         if config.zero_stage == 3:
@@ -62,29 +66,32 @@ class ShardedModel:
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
         self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
+        if topology.device.type == "cpu":
+            settle_heap()
 
     @torch.no_grad()
     def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
         """The logprob, or the value, of each sampled token."""
         if not samples:
             return []
-        return self._collect(
-            samples, [(batch.members, self._forward(batch)[:, 0]) for batch, _ in self._batches(samples)]
-        )
+        own = self._own(samples, plan(samples, self.config.micro_batch_tokens, self.topology.replicas))
+        return self._collect(samples, [(batch.members, self._forward(batch)[:, 0]) for batch, _ in own])
 
     def update(
         self, samples: Sequence[Sample], loss_of: Callable[[list[int], Tensor], Loss] | None, lr: float
     ) -> Update:
         """One optimizer step on the sum of `loss_of(indices into samples, their outputs)` over all micro-batches."""
-        losses, outputs = [], []
-        for batch, is_last in self._batches(samples):
+        terms, token_sums, outputs = [], [], []
+        batches = plan(samples, self.config.micro_batch_tokens, self.topology.replicas)
+        for batch, is_last in self._own(samples, batches):
             self.engine.set_gradient_accumulation_boundary(is_last)
             rows = self._forward(batch)
             total = rows.sum()  # 0: an empty micro-batch only joins the collectives
             if loss_of and batch.members:
                 loss = loss_of(batch.members, rows)
                 total = torch.stack(list(loss.terms.values())).sum()
-                losses.append([{name: value.detach() for name, value in part.items()} for part in vars(loss).values()])
+                terms.append({name: value.detach() for name, value in loss.terms.items()})
+                token_sums.append({name: value.detach() for name, value in loss.token_sums.items()})
                 outputs.append((batch.members, rows[:, 0].detach()))
             # The only scaling anywhere: it undoes DeepSpeed's mean over ranks.
             self.engine.backward(total * self.topology.world_size, scale_wrt_gas=False)
@@ -92,16 +99,14 @@ class ShardedModel:
                 self.engine.step()  # counts the micro-batch; off the boundary it changes no weight
         grad_norm = self._step(lr)
 
-        terms, token_sums = (self._add_up([loss[part] for loss in losses]) for part in range(2))
         sampled = sum(sample.length for sample in samples)
-        pieces = [piece for pieces in self._plan(samples) for piece in pieces]
         return Update(
             applied=math.isfinite(grad_norm),
             grad_norm=grad_norm,
-            terms=terms,
-            token_means={name: value / sampled for name, value in token_sums.items()},
+            terms=self._add_up(terms),
+            token_means={name: value / sampled for name, value in self._add_up(token_sums).items()},
             outputs=self._collect(samples, outputs),
-            computed_tokens=sum(piece_tokens(samples, piece) for piece in pieces),
+            computed_tokens=sum(piece_tokens(samples, piece) for pieces in batches for piece in pieces),
         )
 
     def _step(self, lr: float) -> float:
@@ -121,12 +126,10 @@ class ShardedModel:
             self.engine.zero_grad()
         return grad_norm
 
-    def _plan(self, samples: Sequence[Sample]) -> list[list[list[int]]]:
-        return plan(samples, self.config.micro_batch_tokens, self.topology.replicas)
-
-    def _batches(self, samples: Sequence[Sample]) -> Iterator[tuple[MicroBatch, bool]]:
+    def _own(self, samples: Sequence[Sample], batches: list[list[Piece]]) -> Iterator[tuple[MicroBatch, bool]]:
+        """This rank's shard of its replica's micro-batches, and whether each is the last."""
         topology = self.topology
-        own = self._plan(samples)[topology.replica :: topology.replicas]
+        own = batches[topology.replica :: topology.replicas]
         for number, pieces in enumerate(own, 1):
             yield pack(samples, pieces, topology.shard, topology.sequence_parallel, topology.device), number == len(own)
 

@@ -1,13 +1,12 @@
 """Packed attention on a GPU: one fused FlexAttention kernel, which skips the blocks that no token sees."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from rlhf.training.compiling import fused
 from rlhf.training.packing import Span, to_device
 
 BLOCK = 128  # the kernel's tile; the mask is also read in the last tile's unused slots
@@ -35,7 +34,7 @@ class FlexAttention:
         if window not in self._masks:
             self._masks[window] = self._mask(window)
         query, key, value = (states.transpose(1, 2) for states in (query, key, value))
-        attend: Any = _compiled(flex_attention) if query.is_cuda else flex_attention
+        attend = fused(flex_attention, self._device)
         return attend(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True).transpose(1, 2)
 
     def _mask(self, window: int | None) -> BlockMask:
@@ -46,10 +45,5 @@ class FlexAttention:
             return seen if window is None else seen & (positions[query] - positions[key] < window)
 
         # Compiled, it never holds a tokens × tokens tensor.
-        create = _compiled(create_block_mask) if self._device.type == "cuda" else create_block_mask
+        create = fused(create_block_mask, self._device)
         return create(visible, None, None, self._tokens, self._tokens, device=self._device, BLOCK_SIZE=BLOCK)
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function)

@@ -1,13 +1,12 @@
 """Output heads. Each maps the hidden states that predict sampled tokens to a float32 row for each token."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rlhf.training.linear import product, weight_gradient
+from rlhf.training.compiling import fused
+from rlhf.training.linear import product
 
 CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**28}  # logits that exist at a time, whatever the number of tokens
 
@@ -50,7 +49,9 @@ class _ChunkedLogprobs(torch.autograd.Function):
             ctx.logits = None  # freed before the next are made
             ctx.logits = product(hidden[chunk], weight)
             for part in _parts(ctx.logits):
-                outputs[chunk][part] = _fused(_summarize, hidden)(ctx.logits[part], targets[chunk][part], temperature)
+                outputs[chunk][part] = fused(_summarize, hidden.device)(
+                    ctx.logits[part], targets[chunk][part], temperature
+                )
         ctx.save_for_backward(hidden, weight, targets)
         return outputs
 
@@ -62,12 +63,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for index, chunk in enumerate(ctx.chunks):
             logits, ctx.logits = product(hidden[chunk], weight) if index else ctx.logits, None
             for part in _parts(logits):
-                logits[part] = _fused(_logit_gradient, hidden)(
+                logits[part] = fused(_logit_gradient, hidden.device)(
                     logits[part], targets[chunk][part], gradient[chunk][part], ctx.temperature, ctx.entropy_gradient
                 )
             for_hidden[chunk] = product(logits, weight.t())
             if ctx.needs_input_grad[1]:
-                share = weight_gradient(logits, hidden[chunk])
+                share = product(hidden[chunk].t(), logits.t()).t()  # this way round, the logits are not copied
                 for_weight = share.to(gradient.dtype) if for_weight is None else for_weight.add_(share)
             del logits
         if ctx.needs_input_grad[1]:
@@ -101,12 +102,3 @@ def _parts(logits: Tensor) -> list[slice]:
     """On a CPU, a few rows at a time, so that the temporaries stay in its cache."""
     rows = len(logits) if logits.is_cuda else max(1, 2**19 // logits.shape[1])
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
-
-
-def _fused(function: Callable[..., Tensor], like: Tensor) -> Callable[..., Tensor]:
-    return _compiled(function) if like.is_cuda else function
-
-
-@functools.cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=True)

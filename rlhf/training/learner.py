@@ -17,10 +17,10 @@ from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
 from rlhf.algorithms.reduce import cut_into_updates
 from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
-from rlhf.errors import InputError, RunError
+from rlhf.errors import RunError
 from rlhf.samples import Sample
 from rlhf.training.engine import Update
-from rlhf.training.models import Models
+from rlhf.training.models import Models, teacher_of
 from rlhf.training.settings import schedule_factor
 
 MAX_NONFINITE_STREAK = 5
@@ -79,7 +79,7 @@ class Learner:
         if models.critic:
             _fill(trajectories, "values", models.critic.predict)
         for name, teacher in models.teachers.items():
-            _fill([t for t in trajectories if self._teacher_of(t.sample) == name], "teacher", teacher.predict)
+            _fill([t for t in trajectories if teacher_of(t.sample.prompt, config) == name], "teacher", teacher.predict)
 
     def _run_updates(self, updates: list[list[Trajectory]], train_policy: bool) -> dict[str, float]:
         skip_zeros = can_skip_zero_advantages(self.config)
@@ -163,17 +163,6 @@ class Learner:
                 "applied. Look for extreme rewards, or lower optimizer.lr and resume."
             )
         return update.applied
-
-    def _teacher_of(self, sample: Sample) -> str:
-        config = self.config
-        value = sample.prompt.metadata.get(config.teacher_key)
-        alias = str(value) if value is not None and str(value) in config.teachers else config.default_teacher
-        if alias is None:
-            raise InputError(
-                f"{sample.prompt.origin}: {config.teacher_key} is {value!r}, which is not among algorithm.teachers "
-                f"({', '.join(config.teachers)}). Add it there, or set algorithm.default_teacher."
-            )
-        return config.teachers[alias]
 
 
 def _fill(trajectories: list[Trajectory], attribute: str, predict: Callable[[list[Sample]], list[Tensor]]) -> None:

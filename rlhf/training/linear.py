@@ -3,6 +3,7 @@
 The choice follows what the CPU supports, not a timing, so that a resumed run rounds as the first one did.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,8 +25,10 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return nn.functional.linear(inputs, weight, bias)
 
 
-def weight_gradient(output_gradient: Tensor, inputs: Tensor) -> Tensor:
-    return product(output_gradient.t(), inputs.t())
+def remakeable(tensor: Tensor, remake: Callable[[], Tensor]) -> Tensor:
+    """Lets the sped-up layers keep `remake` for their backward pass, and not the tensor."""
+    tensor.remake = remake  # type: ignore[attr-defined]
+    return tensor
 
 
 def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
@@ -55,17 +58,19 @@ class _OneDnnLinear(nn.Linear):
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.remake = getattr(inputs, "remake", None)
         # The parameter itself is saved, not a view of it, so that ZeRO-3 can release and gather it in between.
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad and not ctx.remake else None, weight)
         return product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        inputs, ctx.remake = ctx.remake() if ctx.remake and for_weight else inputs, None
         rows = gradient.flatten(0, -2)
         return (
             product(gradient, weight.t()) if for_inputs else None,
-            weight_gradient(rows, inputs.flatten(0, -2).contiguous()) if for_weight else None,
+            product(rows.t(), inputs.flatten(0, -2).contiguous().t()) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.recipe import Recipe
-from rlhf.samples import Sample
+from rlhf.errors import InputError
+from rlhf.samples import Prompt, Sample
 from rlhf.training.engine import ShardedModel
 from rlhf.training.networks import language_model, value_model
 from rlhf.training.pretrained import Pretrained, open_companion, open_pretrained
@@ -33,6 +35,10 @@ class Models:
     @property
     def trained(self) -> dict[str, ShardedModel]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+
+    @property
+    def others(self) -> list[ShardedModel]:
+        return [model for model in (self.reference, self.critic, *self.teachers.values()) if model]
 
     def reference_logprobs(self, samples: Sequence[Sample]) -> list[Tensor]:
         if self.reference:
@@ -80,3 +86,15 @@ def load_models(recipe: Recipe, sources: ModelSources, topology: Topology) -> Mo
 def load_frozen(recipe: Recipe, source: Pretrained, topology: Topology) -> ShardedModel:
     network = language_model(source, compute_dtype(recipe, topology.device), recipe.rollout.temperature)
     return ShardedModel(network, topology, recipe.train)
+
+
+def teacher_of(prompt: Prompt, config: AlgorithmConfig) -> str:
+    """The name of the model that teaches this row."""
+    value = prompt.metadata.get(config.teacher_key)
+    alias = str(value) if value is not None and str(value) in config.teachers else config.default_teacher
+    if alias is None:
+        raise InputError(
+            f"{prompt.origin}: {config.teacher_key} is {value!r}, which is not among algorithm.teachers "
+            f"({', '.join(config.teachers)}). Add it there, or set algorithm.default_teacher."
+        )
+    return config.teachers[alias]

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlhf.samples import Sample
 
+GPU_TOKENS = 256  # a shard is a multiple of this there, so that one compiled kernel serves every length
 Piece = list[int]  # indices of samples that share one copy of a prompt
 
 
@@ -79,7 +80,8 @@ def pack(
             positions += range(len(prefix), len(prefix) + len(response))
 
     # Shards must be equal and not empty. The filler is a span of its own and predicts nothing.
-    size = max(1, -(-len(tokens) // shards))
+    unit = GPU_TOKENS if device.type == "cuda" else 1
+    size = max(1, -(-len(tokens) // (shards * unit))) * unit
     if filler := size * shards - len(tokens):
         spans.append(Span(len(tokens), filler))
         tokens += [0] * filler

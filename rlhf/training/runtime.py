@@ -1,9 +1,7 @@
 """DeepSpeed, imported quietly and set up for this machine. Everything else imports it from here."""
 
-import ctypes
 import logging
 import os
-import platform
 import warnings
 
 import torch
@@ -20,9 +18,3 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compi
 ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
 
 __all__ = ["ON_GPU", "deepspeed"]
-
-if not ON_GPU and platform.libc_ver()[0] == "glibc":
-    # Each step frees and allocates the same large tensors. Handing them back to the system costs a page fault
-    # for every 4 kB on their next use, so they stay in the heap: M_TRIM_THRESHOLD and M_MMAP_MAX.
-    ctypes.CDLL(None).mallopt(-1, -1)
-    ctypes.CDLL(None).mallopt(-4, 0)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from rlhf.config.recipe import OptimizerConfig, Recipe, TrainConfig
+from rlhf.config.refusals import BFLOAT16_NEEDS_ZERO
 from rlhf.errors import InputError
 from rlhf.training.topology import Topology
 
@@ -14,10 +15,7 @@ from rlhf.training.topology import Topology
 def compute_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
     bfloat16 = recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and device.type == "cuda")
     if bfloat16 and recipe.train.zero_stage == 0:
-        raise InputError(
-            f"train.zero_stage=0 with model.dtype={recipe.model.dtype}: without ZeRO, DeepSpeed adds up bfloat16 "
-            "gradients in bfloat16. Set train.zero_stage=1, or model.dtype=float32."
-        )
+        raise InputError(BFLOAT16_NEEDS_ZERO.format(recipe.model.dtype))
     return torch.bfloat16 if bfloat16 else torch.float32
 
 
@@ -43,6 +41,7 @@ def deepspeed_settings(
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a micro-batch
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # PyTorch's fused AdamW needs no compiler
     }

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -90,10 +91,22 @@ def _start_deepspeed() -> torch.device:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if ON_GPU else torch.device("cpu")
     if ON_GPU:
         torch.cuda.set_device(device)
-    elif "OMP_NUM_THREADS" not in os.environ:  # ranks that each take every core only get in each other's way
-        torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ.get("LOCAL_SIZE", "1"))))
+    else:
+        _assign_threads()
     backend = "nccl" if ON_GPU else "gloo"
     if "RANK" not in os.environ and not dist.is_initialized():  # a world of one needs no port
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
     return device
+
+
+def _assign_threads() -> None:
+    """This thread gets the rank's share of the cores, and every later thread gets one.
+
+    If gloo's threads had teams of their own, OpenMP would see more threads than cores and let them sleep between
+    operations, which makes each small one several times slower.
+    """
+    sharing = 1 if "OMP_NUM_THREADS" in os.environ else int(os.environ.get("LOCAL_SIZE", "1"))
+    torch.set_num_threads(max(1, torch.get_num_threads() // sharing))
+    with ThreadPoolExecutor(1) as elsewhere:
+        elsewhere.submit(torch.set_num_threads, 1).result()

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -13,6 +12,7 @@ from rlhf.config.recipe import LoraConfig
 from rlhf.samples import Sample
 from rlhf.training.engine import ShardedModel
 from rlhf.training.networks import peft_config
+from rlhf.training.parking import Parked, park, restore
 from rlhf.training.pretrained import Pretrained
 from rlhf.training.runtime import deepspeed
 
@@ -21,10 +21,13 @@ FILE_BYTES = 2**31
 
 
 class PolicyWeights:
-    """Implements `rlhf.rollout.engine.Weights`."""
+    """Implements `rlhf.rollout.engine.Weights`. The `neighbours` share the policy's device, and leave it with it."""
 
-    def __init__(self, model: ShardedModel, source: Pretrained, lora: LoraConfig | None) -> None:
-        self._model, self._source, self._lora = model, source, lora
+    def __init__(
+        self, model: ShardedModel, source: Pretrained, lora: LoraConfig | None, neighbours: Sequence[ShardedModel] = ()
+    ) -> None:
+        self._model, self._source, self._lora, self._neighbours = model, source, lora, neighbours
+        self._parked: Parked = []
         self._is_lead = model.topology.is_lead
 
     def named_weights(self, merge_adapter: bool = True) -> Iterator[tuple[str, Tensor]]:
@@ -50,18 +53,11 @@ class PolicyWeights:
         return self._model.predict(samples)
 
     def offload(self) -> None:
-        if self._can_move():
-            self._model.engine.offload_states()
-            torch.cuda.empty_cache()
+        self._parked = park([self._model, *self._neighbours])
 
     def reload(self) -> None:
-        if self._can_move():
-            self._model.engine.reload_states()
-
-    def _can_move(self) -> bool:
-        """DeepSpeed moves ZeRO-3 state, unless `train.offload` already keeps it on the host."""
-        config = self._model.config
-        return self._model.topology.device.type == "cuda" and config.zero_stage == 3 and config.offload == "none"
+        restore(self._parked)
+        self._parked = []
 
     def _adapter_weights(self) -> Iterator[tuple[str, Tensor]]:
         parameters = self._model.network.named_parameters()

@@ -81,6 +81,9 @@ optimizer.name=sgd optimizer.eps=0.1
 rollout.engine=replay
 rollout.replay_path=saved.jsonl
 train.zero_stage=2 train.offload=all
+train.zero_stage=0 model.dtype=bfloat16
+algorithm.overlong_penalty=2.0
+algorithm.dynamic_sampling_max_rounds=3
 """
 ACCEPTED = """
 algorithm.name=dr_grpo algorithm.norm_std=none algorithm.reduction=token_budget algorithm.token_budget=1000

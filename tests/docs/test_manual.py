@@ -38,6 +38,8 @@ def commands(page):
 def desk(tiny, tmp_path, monkeypatch):
     """A working folder with the files that the manual shows, where each mention of its model means a tiny one."""
     shipped = shutil.copytree(files.SHIPPED, tmp_path / "shipped")
+    held_out = shipped / "arithmetic/eval.jsonl"
+    held_out.write_text("".join(held_out.read_text().splitlines(keepends=True)[:4]))
     (shipped / "base.yaml").write_text((shipped / "base.yaml").read_text().replace(MODEL, str(tiny())))
     monkeypatch.setattr(files, "SHIPPED", shipped)
     monkeypatch.chdir(tmp_path)
@@ -56,7 +58,7 @@ def test_commands(desk):
     for page in PAGES:
         for launched, arguments in commands(page):
             options = cli._parse(arguments)
-            needs_more = launched or re.search(r"cluster/|tasks/|compose|vllm", " ".join(arguments))
+            needs_more = launched or re.search(r"cluster/|tasks/|compose|vllm|url=", " ".join(arguments))
             if "recipe" in options and needs_more:
                 rlhf.load_recipe(options.recipe, options.overrides)
             elif all(run.exists() for run in vars(options).get("runs", [])):

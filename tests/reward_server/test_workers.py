@@ -8,17 +8,9 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.processes import alive
+
 ENDLESS_PROGRAM = {"response": "while True: pass", "reference": {"inputs": [""], "outputs": ["1"]}}
-
-
-def alive(processes):
-    def is_alive(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return list(filter(is_alive, processes))
 
 
 @pytest.mark.parametrize("fault", ["spin", "sleep", "crash", "eat"])

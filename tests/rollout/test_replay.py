@@ -38,3 +38,12 @@ def test_a_file_as_an_editor_saves_it_and_a_nan_reward(tiny, tmp_path):
     train(replay_settings(tiny(), tmp_path / "saved.jsonl", tmp_path / "saved"))
     assert weights_of(tmp_path / "clean/model").equal(weights_of(tmp_path / "saved/model"))
     assert read_rows(tmp_path / "clean/rollouts.jsonl") == read_rows(tmp_path / "saved/rollouts.jsonl")
+
+
+def test_a_row_with_no_teacher_is_refused_before_training(tiny, tmp_path):
+    rows = [row | {"data_source": "near"} for row in make_rollouts()]
+    rows[-1]["data_source"] = "elsewhere"
+    algorithm = {"name": "opd", "teachers": {"near": str(tiny()), "far": str(tiny(seed=1))}}
+    with pytest.raises(rlhf.InputError, match="row 40: data_source is 'elsewhere'"):
+        train(replay_settings(tiny(), write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run", algorithm=algorithm))
+    assert not (tmp_path / "run/metrics.jsonl").exists()

@@ -163,3 +163,18 @@ def test_a_run_folder_of_each_released_format_resumes(fixture, tmp_path, monkeyp
     folder = rlhf.train(rlhf.load_recipe("run/config.yaml", ["train.steps=4"]))
     assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == [1, 2, 3, 4]
     assert update_error("model", "expected", folder / "model") < 1e-3
+
+
+def test_a_failure_in_the_last_evaluation_loses_nothing(tiny, tmp_path):
+    def reward(completions, trainer_state, **_):
+        if trainer_state.global_step == 2 and outages:
+            raise outages.pop()
+        return [len(text) for text in completions]
+
+    outages, settings = [OSError("down")], until(2, live_settings(tiny(), tmp_path))
+    recipe = rlhf.load_recipe(merge(settings, {"data": {"eval": settings["data"]["train"]}}))
+    with pytest.raises(rlhf.RunError, match="down"):
+        rlhf.train(recipe, [reward])
+    trained = (tmp_path / "run/metrics.jsonl").read_text()
+    assert [row["step"] for row in read_rows(rlhf.train(recipe, [reward]) / "eval.jsonl")] == [0, 2]
+    assert (tmp_path / "run/metrics.jsonl").read_text() == trained

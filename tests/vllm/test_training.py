@@ -239,3 +239,18 @@ def test_multi_turn(start, streaming):
     complete = [row for row in run.rows("rollouts") if len(row.get("turns", [])) == 3]
     assert complete
     assert all(0 in row["action_mask"] and row["messages"][1]["content"] == "7 8 9" for row in complete)
+
+
+@pytest.mark.slow
+def test_a_killed_asynchronous_run_skips_no_prompt_and_repeats_none(start, streaming):
+    def run():
+        return start("train.steps=12", "train.checkpoint_every=2", rows=12 * PROMPTS, urls=[streaming], max_staleness=2)
+
+    for step in (3, 7):
+        interrupted = run()
+        interrupted.wait_for_step(step)
+        interrupted.process.kill()
+        interrupted.process.wait()
+    resumed = run()
+    assert [row["step"] for row in resumed.finish()] == list(range(1, 13))
+    resumed.assert_each_prompt_was_trained_on_once()

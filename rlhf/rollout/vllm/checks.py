@@ -5,7 +5,6 @@ import httpx
 import torch
 
 from rlhf.config.recipe import Recipe
-from rlhf.config.vllm import vllm_refusals
 from rlhf.errors import InputError
 from rlhf.rollout.vllm.fleet import find_program
 from rlhf.rollout.vllm.placement import place
@@ -18,12 +17,9 @@ from rlhf.training.runtime import ON_GPU
 
 def preflight(recipe: Recipe) -> None:
     """Raises InputError. Changes nothing on any server."""
-    problems = list(vllm_refusals(recipe))
-    if not problems and recipe.rollout.urls:
-        problems = anyio.run(_server_problems, recipe)
-    if problems:
-        raise InputError("\n".join(problems))
     if recipe.rollout.urls:
+        if problems := anyio.run(_server_problems, recipe):
+            raise InputError("\n".join(problems))
         return
     config = recipe.rollout.vllm
     find_program(config.program)

@@ -1,0 +1,38 @@
+import pytest
+
+from rlhf.run import assembly
+from rlhf.training.learner import Learner
+from rlhf.training.parking import park, restore
+from tests.support.models import weights_of
+from tests.support.runs import live_settings, merge, train
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"train": {"zero_stage": 3}},
+        {"model": {"lora": {"rank": 2}}},
+        {"train": {"zero_stage": 2}, "model": {"dtype": "bfloat16"}},
+    ],
+)
+def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(tiny, tmp_path, monkeypatch, sections):
+    class Commuter(Learner):
+        def learn(self, step, samples):
+            parked = park([self.models.policy, *self.models.others])
+            moments = [
+                state["exp_avg"] for model in self.models.trained.values() for state in model.optimizer.state.values()
+            ]
+            weights = [
+                getattr(p, "ds_tensor", p) for model in self.models.trained.values() for p in model.network.parameters()
+            ]
+            assert (moments or step == 1) and not any(t.untyped_storage().nbytes() for t in moments + weights)
+            restore(parked)
+            return super().learn(step, samples)
+
+    settings = merge(
+        live_settings(tiny(), tmp_path, algorithm={"name": "ppo", "kl_coef": 0.1}, train={"steps": 3}), sections
+    )
+    train(settings)
+    monkeypatch.setattr(assembly, "Learner", Commuter)
+    train(merge(settings, {"output_dir": str(tmp_path / "parked")}))
+    assert weights_of(tmp_path / "run/model").equal(weights_of(tmp_path / "parked/model"))
