@@ -12,7 +12,10 @@ from torch import Tensor, UntypedStorage
 
 from rlhf.training.engine import ShardedModel
 
-Parked = list[tuple[UntypedStorage, Tensor]]
+# Torch rounds each pinned block up to a power of two and keeps it, so storages share blocks of one such size.
+CHUNK_BYTES = 2**26
+
+Parked = list[tuple[UntypedStorage, list[Tensor]]]
 
 
 def park(models: Sequence[ShardedModel]) -> Parked:
@@ -23,19 +26,30 @@ def park(models: Sequence[ShardedModel]) -> Parked:
         torch.cuda.synchronize(device)  # DeepSpeed's streams too
     tensors = (tensor for model in models for tensor in _state(model) if tensor.device == device)
     storages = {storage.data_ptr(): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
-    parked = []
+    parked, room = [], torch.empty(0, dtype=torch.uint8)
     for storage in (storage for storage in storages.values() if storage.nbytes() and storage.resizable()):
-        copy = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=on_gpu)
-        copy.untyped_storage().copy_(storage)
+        rest, copies = _as_bytes(storage), []
+        while len(rest):
+            if not len(room):
+                room = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
+            size = min(len(rest), len(room))
+            copies.append(room[:size].copy_(rest[:size]))
+            rest, room = rest[size:], room[size:]
         storage.resize_(0)
-        parked.append((storage, copy))
+        parked.append((storage, copies))
     return parked
 
 
 def restore(parked: Parked) -> None:
-    for storage, copy in parked:
-        storage.resize_(len(copy))
-        storage.copy_(copy.untyped_storage())
+    for storage, copies in parked:
+        sizes = [len(copy) for copy in copies]
+        storage.resize_(sum(sizes))
+        for piece, copy in zip(_as_bytes(storage).split(sizes), copies, strict=True):
+            piece.copy_(copy)
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _state(model: ShardedModel) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
 import pytest
 
 from rlhf.run import assembly
+from rlhf.training import parking
 from rlhf.training.learner import Learner
 from rlhf.training.parking import park, restore
 from tests.support.models import weights_of
@@ -26,9 +27,13 @@ def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(
                 getattr(p, "ds_tensor", p) for model in self.models.trained.values() for p in model.network.parameters()
             ]
             assert (moments or step == 1) and not any(t.untyped_storage().nbytes() for t in moments + weights)
+            copies = [copy for _, copies in parked for copy in copies]
+            blocks = {copy.untyped_storage().data_ptr(): copy.untyped_storage().nbytes() for copy in copies}
+            assert set(blocks.values()) == {1024} and 0 <= sum(blocks.values()) - sum(map(len, copies)) < 1024
             restore(parked)
             return super().learn(step, samples)
 
+    monkeypatch.setattr(parking, "CHUNK_BYTES", 1024)
     settings = merge(
         live_settings(tiny(), tmp_path, algorithm={"name": "ppo", "kl_coef": 0.1}, train={"steps": 3}), sections
     )

@@ -13,6 +13,7 @@ from rlhf.rollout.vllm import engine as engine_module
 from rlhf.rollout.vllm.channels import NcclChannel
 from rlhf.rollout.vllm.fleet import find_program, serve_command, serve_environment
 from rlhf.rollout.vllm.placement import Placement
+from rlhf.rollout.vllm.server import Server
 from rlhf.rollout.vllm.update import describe
 from tests.vllm.rig import PROGRAM, SMALL, PlainWeights, one_rank, recipe_for, write_model
 
@@ -83,6 +84,14 @@ def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypat
             assert self == [] or asleep()  # the first offload comes before the server starts
             super().append(call)
 
+    post, levels = Server.post, []
+
+    async def noting_levels(server, route, **body):
+        if route.startswith("/sleep?level="):
+            levels.append(int(route[-1]))
+        await post(server, route, **body)
+
+    monkeypatch.setattr(Server, "post", noting_levels)
     weights = PlainWeights(recipe)
     weights.calls = Watched()
     children = psutil.Process().children(recursive=True)
@@ -98,6 +107,7 @@ def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypat
     start = ["offload", "reload", "stream base", "save adapter", "offload", "reload", "predict"]
     step = ["save adapter", "offload"]
     assert weights.calls == [*start, *step, "reload", *step, "reload", *step]
+    assert levels == [2, 1, 1, 1]  # the base is sent once, so no sleep after the first may forget it
     assert psutil.Process().children(recursive=True) == children
 
 

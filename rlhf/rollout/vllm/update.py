@@ -176,7 +176,8 @@ class Updater:
 
     async def sleep(self) -> None:
         def level(server: Server) -> int:  # 1 keeps the weights in host memory, 2 forgets them
-            return 1 if server.ready and self._takes_adapters(server) else 2
+            has_its_base = server in self._due  # also during the probe, when it is not yet ready
+            return 1 if has_its_base and self._takes_adapters(server) else 2
 
         self._pool.hold()
         await on_each(self._pool.alive, lambda server: server.post(f"/sleep?level={level(server)}"))
