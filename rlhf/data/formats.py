@@ -33,6 +33,12 @@ class SpelledNumber(float):
     text: str
 
 
+class ShortRow(dict[str, Any]):
+    """A table's row that ends early. The columns `left_off` hold None."""
+
+    left_off: list[str]
+
+
 def _number(text: str) -> float:
     if repr(number := float(text)) != text:
         number = SpelledNumber(text)
@@ -178,7 +184,11 @@ def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, Any
             f"the row has {len(cells)} cells and the header has {len(header)}. "
             f"Put a cell that holds {delimiter!r} in double quotes."
         )
-    return {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
+    row = {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
+    if len(cells) < len(header):
+        row = ShortRow(row)
+        row.left_off = header[len(cells) :]
+    return row
 
 
 def _parquet(path: Path, _: Collection[str]) -> Rows:

@@ -10,7 +10,7 @@ import jinja2.meta
 import jinja2.sandbox
 
 from rlhf.config.data import DataConfig, SourceConfig
-from rlhf.data.formats import SpelledNumber, fold
+from rlhf.data.formats import ShortRow, SpelledNumber, fold
 from rlhf.errors import InputError
 from rlhf.samples import Message
 
@@ -55,11 +55,16 @@ class Layout:
         """The row with its columns named as the recipe names them; None if it is blank."""
         if not isinstance(row, dict):
             raise BadRow(f"a row should be an object of columns, not {row!r:.60}")
+        if isinstance(row, ShortRow):
+            self._require_cells(row)
         if names := self._renamed(tuple(row)):
             row = dict(zip(names, row.values(), strict=True))
         for key in self._used:
             if isinstance(value := row.get(key), SpelledNumber):
                 row[key] = value.text
+        holder, key = self._place_of_reference(row)
+        if isinstance(value := holder.get(key), SpelledNumber):
+            holder[key] = value.text
         is_complete = not any(map(_is_empty, map(row.get, self._inputs)))
         if not is_complete and all(map(_is_empty, row.values())):
             return None
@@ -84,6 +89,17 @@ class Layout:
         if not self._template:
             row.pop(self._prompt_key, None)
         return content, reference, row
+
+    def _require_cells(self, row: ShortRow) -> None:
+        """Of several columns that may hold the answer, one is enough."""
+        answers = set(map(fold, self._answer_keys))
+        has_an_answer = any(fold(name) in answers for name in row if name not in row.left_off)
+        needed = self.prompt_columns if has_an_answer else self.prompt_columns | answers
+        if lacking := [name for name in row.left_off if fold(name) in needed]:
+            raise BadRow(
+                f"the row ends before its {lacking[0]!r} cell. Put a cell that holds a line break in double quotes, "
+                "and keep the separator before an empty one."
+            )
 
     def _rename(self, columns: tuple[str, ...]) -> list[str] | None:
         names = [self._names.get(fold(column), column) for column in columns]

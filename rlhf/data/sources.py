@@ -10,6 +10,7 @@ from rlhf.errors import InputError
 
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+_USUAL_SPLITS = (*TRAIN_SPLITS, *EVAL_SPLITS)
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 
 
@@ -38,10 +39,17 @@ def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> list[Pa
     names = [name for name in names if name.name not in _NOT_DATA and not re.search(r"(^|/)(\.|__)", name.as_posix())]
     if not names:
         raise InputError(f"{folder} holds no file whose name ends in one of {', '.join(READERS)}")
+    splits_of = {name: _splits_of(name, source.split) for name in names}
+    for name, its in splits_of.items():
+        if len(its) > 1 and source.split in (None, *its):
+            raise InputError(
+                f"{folder / name} may belong to the split {' or '.join(map(repr, its))}. "
+                "Rename it, or list the files to read."
+            )
     found = {
         split: files
-        for split in (*TRAIN_SPLITS, *EVAL_SPLITS, *filter(None, [source.split]))
-        if (files := [name for name in names if re.search(rf"(?i)(?<![a-z]){re.escape(split)}(?![a-z])", str(name))])
+        for split in (*_USUAL_SPLITS, *filter(None, [source.split]))
+        if (files := [name for name in names if split in splits_of[name]])
     }
     if found and not source.split and (others := set(names).difference(*found.values())):
         raise InputError(
@@ -51,6 +59,22 @@ def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> list[Pa
     if source.split or found:
         names = found[_choose_split(source, splits, list(found))]
     return [folder / name for name in names]
+
+
+def _splits_of(name: Path, asked: str | None) -> list[str]:
+    """The file's own name decides, or else the nearest folder that names a split. Several mean that it is unclear."""
+    if asked and asked not in _USUAL_SPLITS and _named_in(str(name), [asked]):
+        return [asked]
+    part = next((part for part in reversed(name.parts) if _named_in(part, _USUAL_SPLITS)), "")
+    own, above = _named_in(part, _USUAL_SPLITS), _named_in(str(name.parent), _USUAL_SPLITS)
+    # `test/train_times.jsonl` is unclear; `dev/train-01.jsonl` and `eval/sums_test.jsonl` are not.
+    says_more = not re.fullmatch(r"(?i)[a-z]+[^a-z]*(of[^a-z]*)?", part.partition(".")[0])
+    is_disputed = says_more and "train" in own + above and not set(own) <= set(above)
+    return list(dict.fromkeys(own + above)) if is_disputed else own
+
+
+def _named_in(text: str, splits: Sequence[str]) -> list[str]:
+    return [split for split in splits if re.search(rf"(?i)(?<![a-z]){re.escape(split)}(?![a-z])", text)]
 
 
 def _choose_split(source: SourceConfig, splits: Sequence[str], found: list[str]) -> str:

@@ -204,6 +204,46 @@ def test_a_folder_where_only_some_files_name_a_split_is_ambiguous(tmp_path, writ
         stream(tmp_path)
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("train_test_split/train.jsonl", "train_test_split/test.jsonl"),
+        ("train_test_split/train/0.jsonl", "train_test_split/test/0.jsonl"),
+        ("dev/train-00-of-01.jsonl", "dev/test.jsonl"),
+        ("train/sums_train.jsonl", "eval/sums_test.jsonl"),
+    ],
+)
+def test_the_nearest_name_gives_a_file_its_split(names, tmp_path, write, epoch):
+    for name, split in zip(names, ("train", "test"), strict=True):
+        write(name, row(split))
+    assert [p.content for p in epoch(tmp_path)] == ["train"]
+    assert [p.content for p in epoch({"path": str(tmp_path), "split": "test"})] == ["test"]
+
+
+@pytest.mark.parametrize("name", ["train_val.jsonl", "train_val/a.jsonl", "val/train_times.jsonl"])
+def test_a_file_of_two_splits_is_named(name, tmp_path, write, epoch):
+    for each in (name, "train.jsonl", "test.jsonl"):
+        write(each, row(each))
+    for source in (tmp_path, {"path": str(tmp_path), "split": "train"}):
+        with pytest.raises(InputError, match=f"{name} may belong to the split 'train' or 'val'"):
+            epoch(source)
+    assert [p.content for p in epoch({"path": str(tmp_path), "split": "test"})] == ["test.jsonl"]
+
+
+def test_a_row_may_leave_off_only_cells_that_are_not_in_use(write, epoch):
+    with pytest.raises(InputError, match="line 2: the row ends before its 'Answer' cell"):
+        epoch(write("a.csv", "prompt,Answer\nTwo\nlines,1\n"), require_reference=False)
+    path = write("b.csv", "prompt,answer,solution,note\na,1\nb,\n")
+    prompts = epoch(path, require_reference=False, answer_key="answer|solution")
+    assert [(p.reference, p.metadata["note"]) for p in prompts] == [("1", None), (None, None)]
+
+
+@pytest.mark.parametrize(("outer", "inner", "key"), [("reward_model", "ground_truth", "answer"), ("a", "b", "a.b")])
+def test_a_nested_answer_keeps_its_spelling(outer, inner, key, write, epoch):
+    path = write("a.jsonl", f'{{"prompt": "a", "{outer}": {{"{inner}": 1.50}}}}')
+    assert epoch(path, answer_key=key)[0].reference == "1.50"
+
+
 def test_a_full_disk_is_named(write, stream, monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", lambda: Path("/dev/full").open("r+b"))  # noqa: SIM115
     with pytest.raises(RunError, match="Set TMPDIR"):
