@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_ITEMS = 1024
@@ -18,6 +18,16 @@ class Item(BaseModel):
     response: str
     reference: Any = Field(default=None, description="What the verifier judges the response against")
     metadata: dict[str, Any] | None = Field(default_factory=dict, description="The row's other columns")
+
+    @model_validator(mode="after")
+    def _response_holds_its_opening_tag(self) -> Self:
+        self.response = self.opened_by("<think>")
+        return self
+
+    def opened_by(self, tag: str) -> str:
+        """The response, with `tag` before it if a text prompt ends in it and the client has not put it there."""
+        is_in_prompt = isinstance(self.prompt, str) and self.prompt.rstrip().endswith(tag)
+        return tag + self.response if is_in_prompt and not self.response.startswith(tag) else self.response
 
 
 class Result(BaseModel):

@@ -38,6 +38,7 @@ class Sample:
     response_tokens: list[int]
     finish_reason: FinishReason
     response: str = ""  # for verifiers and people; never tokenized again
+    thinking_is_open: bool = False  # the prompt ends in `<think>`, so `response` starts in mid-thought
     action_mask: list[int] | None = None  # 0 on tokens that the policy did not sample; None if it sampled all
     sampler_logprobs: list[float] | None = None  # one for each of response_tokens
     weights_version: int | None = None  # steps trained when generation began

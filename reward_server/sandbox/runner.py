@@ -1,6 +1,7 @@
 """Starts jobs in the sandbox and watches them."""
 
 import contextlib
+import math
 import os
 import pickle
 import select
@@ -96,28 +97,35 @@ class Sandbox:
             process.stdout, process.stderr = (_contents(fd) for fd in files[1:3])
 
 
-def wait(first: Process, *others: Process, seconds: float) -> None:
+def wait(first: Process, *others: Process, seconds: float, deadline: float = math.inf) -> None:
     """Until `first` ends, or until the processes together break a limit, which is then noted on `first`."""
     processes = (first, *others)
     stopwatch = Stopwatch(*(process.pid for process in processes))
     with os.fdopen(os.pidfd_open(first.pid), "rb", buffering=0) as handle:
         ended = select.poll()
         ended.register(handle, select.POLLIN)
-        while not first.limit and not ended.poll(TICK_SECONDS * 1000):
+        while not first.limit and time.monotonic() <= deadline and not ended.poll(TICK_SECONDS * 1000):
             if stopwatch.read() > seconds:
                 first.limit = OVER_TIME
             elif stopwatch.threads > MAX_THREADS:
                 first.limit = "over the limit on threads"
-            elif any(_overfull(process.folder) for process in processes):
+            elif any(map(_overfull, processes)):
                 first.limit = "over the limit on files"
+    if time.monotonic() > deadline:
+        first.limit = first.limit or OVER_TIME
 
 
-def _overfull(folder: Path) -> bool:
-    sizes = []
-    for file in folder.iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            sizes.append(file.stat().st_size)
-    return len(sizes) > MAX_FILES or sum(sizes) > MAX_FOLDER_BYTES
+def _overfull(process: Process) -> bool:
+    """Counts the files in its folder, and those that it has deleted but holds open."""
+    held, sizes, disk = [], {}, process.folder.stat().st_dev
+    with contextlib.suppress(OSError):  # it has just ended
+        held = [*Path(f"/proc/{process.pid}/fd").iterdir()]
+    for file in (*process.folder.iterdir(), *held):
+        with contextlib.suppress(OSError):
+            found = file.stat()
+            if file.parent == process.folder or (found.st_nlink == 0 and found.st_dev == disk):
+                sizes[found.st_ino] = found.st_size
+    return len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_FOLDER_BYTES
 
 
 def _memory_file(data: bytes, stack: contextlib.ExitStack) -> int:

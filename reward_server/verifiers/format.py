@@ -23,13 +23,10 @@ class FormatVerifier(Verifier):
     pattern: re.Pattern[str] | None = None  # in place of the tags
 
     def judge(self, item: Item) -> Result:
-        text = item.response.strip()
         if self.pattern:
-            matches = re.fullmatch(self.pattern.pattern, text, re.DOTALL)
+            matches = re.fullmatch(self.pattern.pattern, item.response.strip(), re.DOTALL)
             return Result.ok(bool(matches), "" if matches else "does not match the pattern")
-        opening = f"<{self.tags[0]}>"
-        if isinstance(item.prompt, str) and item.prompt.rstrip().endswith(opening):
-            text = opening + text
+        text = item.opened_by(f"<{self.tags[0]}>")
         marks = [f"<{slash}{tag}>" for tag in self.tags for slash in ("", "/")]
         pieces = re.split(f"({'|'.join(marks)})", text)
         if pieces[1::2] != marks:

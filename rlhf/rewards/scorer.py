@@ -95,9 +95,10 @@ class Scorer:
     def start(self, sample: Sample) -> None:
         """Sends a finished sample to its verifiers, and does not wait."""
         names = [name for name in self._verifiers if applies(self.entries[name], sample.prompt)]
+        response = "<think>" * sample.thinking_is_open + sample.response
         with self._lock:
             if sample not in self._started:
-                self._started[sample] = {name: self.ask(name, sample.prompt, sample.response) for name in names}
+                self._started[sample] = {name: self.ask(name, sample.prompt, response) for name in names}
 
     def ask(self, name: str, prompt: Prompt, response: str) -> Future[Result]:
         """One verifier's coming verdict."""

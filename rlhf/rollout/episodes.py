@@ -124,6 +124,10 @@ class Player:
         message = self._tokenizer.decode(said)
         thinking_is_open = self._tokenizer.decode(episode.context[-8:]).rstrip().endswith("<think>")
         start = len(sample.response_tokens)
+        if thinking_is_open and not start:  # tags that are special tokens never reach `response`, so it could not close
+            sample.thinking_is_open = "<think>" in self._tokenizer.decode(
+                episode.context[-8:], skip_special_tokens=True
+            )
         self._extend(sample, completion.tokens, completion.logprobs)
         sample.turns.append(
             Turn(start, len(sample.response_tokens), False, has_malformed_thinking(message, thinking_is_open))

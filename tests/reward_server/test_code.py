@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reward_server.verifiers.code import plain
+from reward_server.protocol import Item
+from reward_server.verifiers.code import plain, verifier
+from rlhf.config.rewards import RewardConfig
 
 RIGHT, WRONG, LIMIT, BAD_DATA = (1, "ok"), (0, "ok"), (0, "timeout"), (None, "invalid_reference")
 ADD = {"asserts": ["assert add(1, 2) == 3", "assert abs(add(-1, 0.5) + 0.5) < 1e-9"]}
@@ -172,6 +174,10 @@ def test_a_data_set_s_own_columns_serve_as_the_reference(server):
         {"asserts": ["assert add(1,"]},
         {"asserts": ["assert is_right(add(1, 2))"]},
         {"asserts": ["assert add(len, 2)"]},
+        {"asserts": ["assert np.isclose(add(2, 2), 4)"]},
+        {"asserts": ["assert add(1, 2) == 3", "assert add(1, 2) < np.pi"]},
+        {"asserts": ["assert add(1 / 0, 2)"]},
+        {"test": "def check(f): assert math.is_close(f(1, 2), 3)", "entry_point": "add"},
         {"asserts": ["assert add(1, 2)"], "setup": "import absent"},
         {"test": "def check(f): pass", "entry_point": "add"},
         {"test": "def check(f): assert f(helper(), 1)", "entry_point": "add"},
@@ -198,6 +204,22 @@ def test_missing_or_broken_tests_are_bad_data(server, reference):
 )
 def test_pass_rate(server, program, reference, rate):
     assert server.verdicts("rate", {"prompt": PROMPT, "response": program, "reference": reference}) == [(rate, "ok")]
+
+
+@pytest.mark.parametrize("mode", ["code", "rate"])
+def test_a_response_cannot_pass_its_failure_off_as_bad_data(server, mode):
+    reference = {"asserts": ["x = add(1, 2)", "assert x[0] == 3"]}
+    programs = ["def add(a, b): raise NameError('np')", "def add(a, b): return None", "raise NameError", ""]
+    assert server.verdicts(mode, *({"response": text, "reference": reference} for text in programs)) == [WRONG] * 4
+
+
+def test_cases_that_are_each_in_time_share_one_limit(monkeypatch):
+    assert RewardConfig(verifier="code").timeout / 2 > verifier.ALL_CASES_SECONDS
+    monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 1)
+    judge, reference = verifier.CodeVerifier(timeout=0.5), {"inputs": [""] * 20, "outputs": ["1"] * 20}
+    result = judge.judge(Item(response="import time\ntime.sleep(0.1)\nprint(1)", reference=reference))
+    judge._close_sandbox()
+    assert (result.reward, result.status) == LIMIT
 
 
 def test_run_code(server):

@@ -372,6 +372,13 @@ a+b ¦ The answer is b + a.
 2, 3 ¦ The roots are $\boxed{3}$ and $\boxed{2}$.
 2, 3 ¦ Part one gives \boxed{2}. Part two gives \boxed{3}.
 (2,3) ¦ $x = \boxed{2}$, $y = \boxed{3}$
+2, 3 ¦ So $x = \boxed{2}$ or $x = \boxed{3}$.
+(-\infty,1)\cup(3,\infty) ¦ \boxed{x<1} or \boxed{x>3}
+The roots are $\boxed{2}$ and $\boxed{7}$. ¦ \boxed{7, 2}
+The roots are $\boxed{2}$ and $\boxed{7}$. ¦ The roots are $\boxed{2}$ and $\boxed{7}$.
+$x = \boxed{2}$ or $x = \boxed{7}$ ¦ \boxed{2, 7}
+It is $\boxed{\frac12}$, or $\boxed{0.5}$. ¦ \boxed{1/2}
+First $\boxed{2}$. So the sum is $\boxed{7}$. ¦ \boxed{7}
 C ¦ The correct answer is **C**.
 C ¦ Answer: C) 14
 C ¦ The answer is (C) because 14 is even.
@@ -425,6 +432,16 @@ UNPAID = r"""
 7 ¦ <think>\boxed{7}</think>
 7 ¦ <answer>6</answer><answer>7</answer>
 2, 3 ¦ \boxed{1}. Then \boxed{2}. Then \boxed{3}.
+The roots are $\boxed{2}$ and $\boxed{7}$. ¦ \boxed{7}
+(3,4) ¦ \boxed{3} or \boxed{4}
+(3,4) ¦ \boxed{3} or 4
+(3,4) ¦ It is either 3 or \boxed{4}
+(3,4) ¦ The answer is 3 or 4.
+(3,4) ¦ <answer>3</answer><answer>4</answer>
+(3,4) ¦ It is \boxed{3}. No, wait, it could be \boxed{4}.
+(3,4) ¦ \boxed{x>3} or \boxed{x<4}
+x=3, y=4 ¦ \boxed{3} or \boxed{4}
+3, 4 ¦ \boxed{3}, or maybe \boxed{4}
 C ¦ The answer is C or D.
 C ¦ The answer is C. Or maybe D.
 \text{odd} ¦ It is even or odd.

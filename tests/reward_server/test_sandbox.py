@@ -85,6 +85,12 @@ def test_a_program_cannot_leave_a_sleeping_child(server):
         ("bytearray(2**30)", "over the memory limit"),
         ("import time\nfor n in range(300): open(str(n), 'w')\ntime.sleep(30)", "over the limit on files"),
         (
+            "import os, time\nheld = []\nfor _ in range(5):\n    held.append(open('f', 'wb'))\n    os.remove('f')\n"
+            "    held[-1].truncate(15 * 2**20)\ntime.sleep(30)",
+            "over the limit on files",
+        ),
+        ("import time\nheld = [open(n, 'wb') for n in 'abcd']\nfor f in held: f.truncate(2**24)\ntime.sleep(0.3)", ""),
+        (
             "import threading, time\nthreading.stack_size(2**16)\n"
             "for _ in range(80): threading.Thread(target=time.sleep, args=[30]).start()",
             "over the limit on threads",

@@ -118,3 +118,13 @@ def test_the_reference_may_be_json_text_or_the_row_s_columns(server):
 )
 def test_format(options, prompt, response, reward):
     assert FormatVerifier(**options).judge(Item(prompt=prompt, response=response)).reward == reward
+
+
+@pytest.mark.parametrize("opening", ["", "<think>"])
+def test_a_text_prompt_can_open_the_thinking_block(server, opening):
+    cut_off, whole = (
+        {"prompt": "3 + 4?\n<think>\n", "response": opening + text, "reference": 7}
+        for text in (r"Is it \boxed{7}", "Hm.</think><answer>7</answer>")
+    )
+    for verifier in ("math", "format"):
+        assert server.verdicts(verifier, cut_off, whole) == [(0, "ok"), (1, "ok")]

@@ -26,6 +26,10 @@ def one(completions):
     return np.ones(len(completions))
 
 
+def opens(completions):
+    return [float("<think>" in chat[0]["content"]) for chat in completions]
+
+
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
     return {"score": (solution_str == ground_truth) + bonus, "index": extra_info["index"], "source": data_source}
 
@@ -198,3 +202,12 @@ def test_only_math_on_every_row_needs_a_reference():
     assert needs_reference(recipe({"verifier": "code"}, {"verifier": "math"}).rewards)
     others = {"verifier": "code"}, {"verifier": "math", "data_sources": "aime"}, {"function": "a.py:f"}
     assert not needs_reference(recipe(*others).rewards)
+
+
+def test_verifiers_get_the_tag_that_the_template_opened_and_functions_do_not():
+    samples = [sample(text, "7", CHAT) for text in (r"Is it \boxed{7}", "Hm.</think><answer>7</answer>")]
+    for each in samples:
+        each.thinking_is_open = True
+    with Scorer(recipe({"verifier": "math"}, {"verifier": "format"}, {"function": OWN + "opens"})) as scorer:
+        scorer.finish(samples, 1)
+    assert [list(map(each.rewards.get, ("math", "format", "opens"))) for each in samples] == [[0, 0, 0], [1, 1, 0]]

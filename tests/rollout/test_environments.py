@@ -139,6 +139,16 @@ def test_malformed_thinking():
     assert has_malformed_thinking("<think>a</think>4", opened_by_prompt=True)
 
 
+@pytest.mark.parametrize(("opening", "is_open"), [("<think>", True), ("<think> </think>", False), ("", False)])
+def test_a_sample_records_that_the_template_opened_its_thinking(tiny, opening, is_open):
+    model = tiny(words=[*VOCABULARY, "<think>", "</think>"], template="{{ messages[0].content }} " + opening)
+    player = Player(recipe(), open_pretrained(str(model), "m"))
+    prompt = Prompt(content="w20", tokens=player.chat.encode("w20"))
+    task = Task(group=0, member=0, prompt=prompt, temperature=1, max_tokens=5)
+    [sample] = player.play(Script("w5 <end>"), [task], lambda _: None)
+    assert (sample.thinking_is_open, sample.response) == (is_open, "w5")
+
+
 def test_tools_that_the_model_would_never_see_are_refused(tiny):
     policy = open_pretrained(str(tiny(template="{{ messages[0].content }}")), "m")
     with pytest.raises(rlhf.InputError, match="does not show tools"):

@@ -24,7 +24,7 @@ PROGRAM_ENDED = "the program ended before its tests did"
 def examine(helpers: str, setup: str, tests: str, targets: list[str], stop_at_failure: bool) -> None:
     sys.stdout = sys.stderr  # the tests' own prints are not reports
     program = _Program()
-    namespace = new_module("tests") | {CASE: partial(_case, stop_at_failure), SAME_JSON: _same_json}
+    namespace = new_module("tests") | {CASE: partial(_case, program, stop_at_failure), SAME_JSON: _same_json}
     try:
         execute(helpers, namespace)
         namespace |= {name: program.function(name) for name in targets} | {"Solution": lambda: _Solution(program)}
@@ -85,11 +85,13 @@ def _copy_changes(args: tuple[Any, ...], changed: tuple[Any, ...]) -> None:
 
 
 @contextlib.contextmanager
-def _case(stop_at_failure: bool, label: str) -> Iterator[None]:
+def _case(program: _Program, stop_at_failure: bool, label: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         detail = f"failed: {label}" if isinstance(error, AssertionError) else f"{_describe(error)} in {label}"
+        if not program.was_called:  # so nothing that the response does can lead here
+            _end("invalid", f"before any call to the program, {detail}")
         (_end if stop_at_failure else _report)("failed", detail)
     else:
         _report("passed")

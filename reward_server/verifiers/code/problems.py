@@ -85,6 +85,10 @@ def _from_asserts(asserts: list[str], setup: str, prompt_code: str, entry_point:
     tree, given = parse(source), parse(setup)
     imports, names = _unknown_names(tree, given)
     prompt = parse(prompt_code)
+    # A stand-in can only be called, so `np.pi` without its import fails whatever the program is.
+    undefined = (names & _owners(tree)) - _bound(prompt) - {call.func.id for call in _calls(tree, names)}
+    if undefined and "*" not in _bound(tree) | _bound(given) | _bound(prompt):
+        raise InvalidReference(f"the tests use {min(undefined)}, which the prompt or the setup must import or define")
     stubs = {node.name for node in prompt.body if isinstance(node, ast.FunctionDef) and _is_stub(node)}
     targets = {_name(entry_point)} if entry_point else (names - (_bound(prompt) - stubs)) or names or _shadowed(tree)
     for call in _calls(tree, names - (_bound(prompt) - stubs) | targets):
@@ -162,9 +166,14 @@ def _unknown_names(tree: ast.Module, given: ast.Module) -> tuple[str, set[str]]:
     """Imports for the standard modules that the tests use without importing, and the other names nothing defines."""
     nodes, bound = list(ast.walk(tree)), _bound(tree) | _bound(given)
     names = {node.id for node in nodes if isinstance(node, ast.Name)} - bound - {*dir(builtins), CASE, "Solution"}
-    owners = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
-    modules = names & owners & sys.stdlib_module_names
+    modules = names & _owners(tree) & sys.stdlib_module_names
     return "".join(f"import {module}\n" for module in modules), names - modules
+
+
+def _owners(tree: ast.AST) -> set[str]:
+    """The names that stand before a dot."""
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {node.value.id for node in attributes if isinstance(node.value, ast.Name)}
 
 
 def _calls(tree: ast.AST, names: set[str]) -> list[Any]:

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -21,7 +22,8 @@ from reward_server.verifiers.code.run_code import MAX_RUN_SECONDS, RunItem, RunO
 from reward_server.verifiers.code.source import code_in_prompt, program_in
 from reward_server.verifiers.text import prompt_text, reference_fields
 
-_RUNS_PER_ITEM = 12  # all the cases of an item together may take this many time limits
+# For all the cases of an item. After 50 s the trainer's client tries another way, and after 100 s it stops the run.
+ALL_CASES_SECONDS = 45
 _MIN_MEMORY_MB = 64
 _SELF_TEST = """
 import os
@@ -48,7 +50,8 @@ class CodeVerifier(Verifier):
 
     @property
     def item_seconds(self) -> float:
-        return max(_RUNS_PER_ITEM * self.timeout, 2 * MAX_RUN_SECONDS)
+        """Only a backstop: scored items and /run_code each keep to a limit of their own."""
+        return 2 * max(2 * self.timeout, MAX_RUN_SECONDS)
 
     def prepare(self) -> None:
         try:
@@ -114,9 +117,10 @@ class CodeVerifier(Verifier):
 
     def _feed(self, source: str, problem: ScriptProblem) -> _Tally:
         sandbox, tally, job = self._open_sandbox(), _Tally(len(problem.cases)), partial(run_script, source)
+        deadline = time.monotonic() + max(ALL_CASES_SECONDS, 2 * self.timeout)  # by the clock, as the client counts
         for number, (given, expected) in enumerate(problem.cases, 1):
             with sandbox.folder() as folder, sandbox.start(job, folder, self.timeout, self.memory_mb, given) as process:
-                wait(process, seconds=self.timeout)
+                wait(process, seconds=self.timeout, deadline=deadline)
             if fault := _fault(process, expected):
                 tally.failure, tally.broke_limit = tally.failure or f"case {number}: {fault}", bool(process.limit)
                 if self.mode == "all" or process.limit == OVER_TIME:

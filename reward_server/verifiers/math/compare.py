@@ -81,6 +81,8 @@ class Comparison:
     def _same_parts(self, reference: Parts, answer: Parts) -> bool:
         if len(reference.items) != len(answer.items):
             return False
+        if coordinates(reference) and answer.joiner == "or" != reference.joiner:
+            return False
         if coordinates(reference) and not coordinates(answer):
             return self._in_order(reference.items, answer.items)
         unmatched = list(answer.items)

@@ -1,5 +1,6 @@
 """Finds a response's final answer, and every alternative that is offered with it."""
 
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -39,6 +40,7 @@ _TIGHT_HEDGE = re.compile(
     rf"(?i)\W*(?:[a-z]+\W+)??(?:(?:but|though|it|the answer)\W+)*(?:or|{_DOUBT})\b"
     rf"(?:\W+(?:or|else|even|it|is|s|{_DOUBT})\b)*\W*(?:[a-z] ?=\W*)?"
 )
+_GUESS = re.compile(r"(?i)\b(?:maybe|perhaps|possibly|alternatively|might)\b")
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|mistake|wrong|correct\w*|so|therefore|thus|hence|final)\b")
 
 
@@ -46,6 +48,17 @@ _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|mistake|wrong|correct\w*|so
 class FinalAnswer:
     offered: list[str]  # one answer, or the parts or alternatives that stand side by side; empty if there is none
     boxes: list[str]  # every box, for a reference of several parts
+    gaps: list[str]  # the words between the several `offered`, or else between the boxes
+
+    def joined(self, parts: list[str]) -> str | None:
+        """The parts as one answer. `or` can list roots, but not a pair's halves; guesses make no answer at all."""
+        if any(map(_GUESS.search, self.gaps)):
+            return None
+        return (" or " if any(map(_HEDGE.search, self.gaps)) else ", ").join(parts)
+
+
+# A value, the words up to the next value, that value, and so on.
+Chain = list[str]
 
 
 def final_answer(response: str, in_words: bool) -> FinalAnswer:
@@ -55,11 +68,28 @@ def final_answer(response: str, in_words: bool) -> FinalAnswer:
         text = _tagged(text)
     boxes = boxes_in(text)
     if not boxes:
-        return FinalAnswer(_phrase(text) if in_words else _marked(text) or _unmarked(text), [])
+        chain = _phrase(text) if in_words else _marked(text) or _unmarked(text)
+        return FinalAnswer(chain[::2], [], chain[1::2])
     if not boxes[-1].text.strip():
-        return FinalAnswer([], [])
+        return FinalAnswer([], [], [])
     later = [] if in_words else _marked(text[boxes[-1].end :], directly=True)
-    return FinalAnswer(later or _boxed(text, boxes), list(dict.fromkeys(box.text for box in boxes)))
+    chain = later or _boxed(text, boxes)
+    gaps = chain[1::2] if len(set(chain[::2])) > 1 else [gap[-_MAX_HEDGE_CHARS:] for gap in _chain(text, boxes)[1::2]]
+    return FinalAnswer(chain[::2], list(dict.fromkeys(box.text for box in boxes)), gaps)
+
+
+def last_boxes(solution: str) -> FinalAnswer:
+    """A reference solution's last box, with those that stand beside it."""
+    boxes = boxes_in(solution)
+    chain = _chain(solution, _side_by_side(solution, boxes)) if boxes else []
+    return FinalAnswer(chain[::2], chain[::2], chain[1::2])
+
+
+def _chain(text: str, spans: list[Span]) -> Chain:
+    chain = [spans[0].text]
+    for left, right in itertools.pairwise(spans):
+        chain += [text[left.end : right.start], right.text]
+    return chain
 
 
 def _tagged(text: str) -> str:
@@ -88,21 +118,26 @@ def boxes_in(text: str) -> list[Span]:
     return boxes
 
 
-def _boxed(text: str, boxes: list[Span]) -> list[str]:
+def _side_by_side(text: str, boxes: list[Span]) -> list[Span]:
     first = len(boxes) - 1
     while first and _boxes_go_together(_DRESS.sub(" ", text[boxes[first - 1].end : boxes[first].start])):
         first -= 1
-    before = text[max(boxes[first].start - _MAX_HEDGE_CHARS, 0) : boxes[first].start]
+    return boxes[first:]
+
+
+def _boxed(text: str, boxes: list[Span]) -> Chain:
+    boxes = _side_by_side(text, boxes)
+    before = text[max(boxes[0].start - _MAX_HEDGE_CHARS, 0) : boxes[0].start]
     if _DENIED.search(before):
         return []
-    offered = [box.text for box in boxes[first:]]
+    offered = _chain(text, boxes)
     if rival := re.search(r"(?:either|answer is|could be) ([^\n]+?),? or\W*$", before):
-        offered = [span.text for span in values_in(undress(rival[1]))] + offered
+        offered = [piece for span in values_in(undress(rival[1])) for piece in (span.text, "or")] + offered
     after = text[boxes[-1].end : boxes[-1].end + 2 * _MAX_HEDGE_CHARS]
     if _HEDGE.search(after):
         after = undress(_DRESS.sub(" ", after) if r"\text" in after else after)
         spans = [Span(0, 0, ""), *values_in(after)]
-        offered += [spans[1].text] if spans[1:] and _is_alternative(after, *spans[:2]) else []
+        offered += _chain(after, spans[:2])[1:] if spans[1:] and _is_alternative(after, *spans[:2]) else []
     return offered
 
 
@@ -112,7 +147,7 @@ def _boxes_go_together(gap: str) -> bool:
     return len(gap) <= _MAX_HEDGE_CHARS and bool(_HEDGE.search(gap)) and not _CORRECTION.search(gap)
 
 
-def _marked(text: str, directly: bool = False) -> list[str]:
+def _marked(text: str, directly: bool = False) -> Chain:
     """The value after the last marker that has one. `directly`: only a plain statement of the answer counts."""
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
         if directly and not (marker["verb"] or text[: marker.start()].lower().endswith("final ")):
@@ -133,7 +168,7 @@ def _marked(text: str, directly: bool = False) -> list[str]:
     return []
 
 
-def _unmarked(text: str) -> list[str]:
+def _unmarked(text: str) -> Chain:
     """The main value of the last sentence that states one."""
     text = undress(text[-_WINDOW:])
     spans = values_in(text)
@@ -163,13 +198,13 @@ def _main_value(text: str, sentence: list[Span]) -> Span:
     return sentence[0] if text.startswith((" is the ", " is what "), sentence[0].end) else sentence[-1]
 
 
-def _with_neighbours(text: str, spans: list[Span], chosen: Span) -> list[str]:
+def _with_neighbours(text: str, spans: list[Span], chosen: Span) -> Chain:
     first = last = spans.index(chosen)
     while first and _values_go_together(text, spans[first - 1], spans[first]):
         first -= 1
     while last + 1 < len(spans) and _values_go_together(text, spans[last], spans[last + 1]):
         last += 1
-    return [span.text for span in spans[first : last + 1]]
+    return _chain(text, spans[first : last + 1])
 
 
 def _values_go_together(text: str, left: Span, right: Span) -> bool:

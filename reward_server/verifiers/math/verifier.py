@@ -8,7 +8,7 @@ from reward_server.errors import InvalidReference
 from reward_server.protocol import Item, Result
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.math.compare import Comparison
-from reward_server.verifiers.math.extract import FinalAnswer, boxes_in, final_answer
+from reward_server.verifiers.math.extract import FinalAnswer, final_answer, last_boxes
 from reward_server.verifiers.math.notation import normalize
 from reward_server.verifiers.math.prose import is_arithmetic
 from reward_server.verifiers.math.structure import Bracketed, Parts, read
@@ -18,6 +18,7 @@ from reward_server.verifiers.text import prompt_text
 
 MAX_ANSWER_CHARS = 2000
 
+_SYMPY_REFUSALS = (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError)
 _BROKEN = re.compile(r"^[\W_]*$|(?<!\\)\{ ?\}(?![_^])|(?:[-+/^=]|\\(?:frac|sqrt|cdot))$|^(?i:nan|null|n/a)$")
 _ASKS_FOR_ROUNDING = re.compile(r"nearest|\bround(?:ed)?\b|decimal places?|significant (?:fig|dig)")
 _ONLY_LETTERS = re.compile(r"(?:[^\W\d_]|[ ,()']|(?<=[a-z]{3})-)+")
@@ -48,8 +49,7 @@ class MathVerifier(Verifier):
             return Result.ok(0, f"the answer is over {MAX_ANSWER_CHARS} characters")
         try:
             return Result.ok(_is_right(reference, final, prompt_text(item.prompt)), f"extracted {shown}")
-        except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError):
-            # Sympy's ways to refuse an odd expression. Left unscored, such answers would escape their penalty.
+        except _SYMPY_REFUSALS:  # left unscored, such answers would escape their penalty
             return Result.ok(0, f"cannot evaluate {shown}")
 
 
@@ -61,8 +61,8 @@ def _reference_text(reference: Any) -> str:
     text = str(reference)
     if "####" in text:
         text = text.rpartition("####")[2].strip().partition("\n")[0]
-    elif boxes := boxes_in(text):
-        text = boxes[-1].text
+    elif (final := last_boxes(text)).offered:
+        text = final.offered[-1] if _is_one_value(final.offered) else final.joined(final.offered) or final.offered[-1]
     if len(text) > MAX_ANSWER_CHARS:
         raise InvalidReference(f"the reference answer is over {MAX_ANSWER_CHARS} characters")
     if is_number(text):
@@ -71,6 +71,17 @@ def _reference_text(reference: Any) -> str:
     if cleaned.count("{") != cleaned.count("}") or (_BROKEN.search(cleaned) and cleaned != r"\{\}"):
         raise InvalidReference(f"the reference is empty or unreadable: {text!r}")
     return cleaned
+
+
+def _is_one_value(boxes: list[str]) -> bool:
+    """Such as 1/2 and 0.5. Boxes too long to compare are not."""
+    *others, last = dict.fromkeys(boxes)
+    if others and sum(map(len, boxes)) > MAX_ANSWER_CHARS:
+        return False
+    try:
+        return all(_same(Comparison(), normalize(last), normalize(other)) for other in others)
+    except _SYMPY_REFUSALS:
+        return False
 
 
 def _is_right(reference: str, final: FinalAnswer, prompt: str) -> bool:
@@ -91,7 +102,8 @@ def _is_right(reference: str, final: FinalAnswer, prompt: str) -> bool:
     if not isinstance(expected, Parts | Bracketed) and len(offered) == 1:
         return False
     parts = offered if len(offered) > 1 else [normalize(box) for box in final.boxes if len(box) <= MAX_ANSWER_CHARS]
-    return len(parts) > 1 and comparison.same(expected, read(", ".join(parts)))
+    whole = final.joined(parts)
+    return len(parts) > 1 and whole is not None and comparison.same(expected, read(whole))
 
 
 def _restates(answer: str, prompt: str) -> bool:
