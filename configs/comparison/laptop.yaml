@@ -6,7 +6,8 @@ algorithm:
 rollout:
   max_new_tokens: 32
 eval:
-  every: 8
-  samples_per_prompt: 2
+  every: 5
+  samples_per_prompt: 1
 train:
+  steps: 10
   keep_checkpoints: 1
