@@ -48,7 +48,11 @@ def read_recipe(name: str, folder: Path = Path(), children: tuple[Path, ...] = (
         raise InputError(f"{path} should hold keys and values, such as `model: {{name: ...}}`")
     settings = _with_folder(settings, path.parent)
     if parent := settings.pop("extends", None):
-        return _merge(read_recipe(str(parent), path.parent, (*children, path)), settings)
+        inherited = read_recipe(str(parent), path.parent, (*children, path))
+        # A heading with nothing under it changes nothing.
+        return inherited | {
+            key: _merge(inherited.get(key), own) for key, own in settings.items() if own not in (None, {})
+        }
     return settings
 
 

@@ -72,6 +72,11 @@ def test_a_recipe_is_laid_over_its_parent_and_overrides_over_both(tmp_path):
     assert (recipe.data.system_prompt, recipe.model_dump()["data"]["train"]) == ("Be brief.", f"{tmp_path}/mine.csv")
 
 
+@pytest.mark.parametrize("rest", ["", "rollout:\n#  temperature: 0.5\n", "train: {}\n"])
+def test_a_child_that_sets_nothing_is_its_parent(tmp_path, rest):
+    assert dump_recipe(load(tmp_path, f"extends: quickstart\n{rest}")) == dump_recipe(rlhf.load_recipe("quickstart"))
+
+
 def test_a_mistake_exits_with_2_and_no_traceback(capsys):
     assert main(["train", "quickstart", "train.stepz=\x1b[2J"]) == 2
     assert main(["check", "quikstart"]) == 2
