@@ -154,6 +154,9 @@ def real_server(model, log, *flags, port=None):
     server = ServerProcess([*command, *SMALL, *flags], environment, log, port or free_ports(1)[0])
     try:
         wait_until_up([server], 600)
+        # The first sample compiles kernels, which would outlast the short timeouts of the fault tests.
+        warm_up = {"prompt": [2, 3], "n": 2, "logprobs": 0, "return_tokens_as_token_ids": True}
+        httpx.post(f"{server.url}/v1/completions", json=warm_up, trust_env=False, timeout=600).raise_for_status()
         yield server
     finally:
         server.stop()

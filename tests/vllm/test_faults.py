@@ -18,7 +18,7 @@ def pair(model, streaming, plain, proxy, tmp_path, monkeypatch):
     """An engine on two servers, of which the first takes streams and the second folders."""
     monkeypatch.setattr(engine_module, "BUCKET_BYTES", 100_000)
     proxies = proxy(streaming), proxy(plain)
-    recipe = recipe_for(model, tmp_path, [each.url for each in proxies], vllm={"timeout": 8})
+    recipe = recipe_for(model, tmp_path, [each.url for each in proxies], vllm={"timeout": 20})
     weights = PlainWeights(recipe)
     with VllmEngine(recipe, one_rank(), weights) as engine:
         engine.load(0)
