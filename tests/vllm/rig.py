@@ -185,7 +185,8 @@ class Proxy(ThreadingHTTPServer):
     def __init__(self, target):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.client = httpx.Client(base_url=target, trust_env=False, timeout=None)
+        fresh = httpx.Limits(max_keepalive_connections=0)  # the server may be closing an idle connection
+        self.client = httpx.Client(base_url=target, trust_env=False, timeout=None, limits=fresh)
         self.fault = lambda path, body: None
         self.seen = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
