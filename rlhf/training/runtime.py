@@ -7,6 +7,9 @@ import warnings
 import torch
 
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+# oneDNN keeps compiled code for each shape that it has met, and nearly every micro-batch has a new one.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "128")
 logging.disable(logging.WARNING)  # it logs as it is imported
 import deepspeed  # noqa: E402
 
