@@ -1,6 +1,6 @@
-"""Matrix products through oneDNN on x86 CPUs, where PyTorch's default float32 kernel can be less than half as fast.
+"""Matrix products on a CPU, each through the faster of PyTorch's two libraries.
 
-The choice follows what the CPU supports, not a timing, so that a resumed run rounds as the first one did.
+The choice follows what the CPU is, not a timing, so that a resumed run rounds as the first one did.
 """
 
 from collections.abc import Callable
@@ -9,20 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-
-
-def uses_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    if not _HAS_ONEDNN or device.type != "cpu":
-        return False
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+_VECTORS = torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS in ("AVX2", "AVX512")
+# MKL, the default, leaves AVX-512 unused on other makers' CPUs. Elsewhere it is faster, most of all for gradients.
+_MKL_IS_SLOW = _VECTORS == "AVX512" and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs · weightᵀ + bias, with no gradient."""
-    if uses_onednn(inputs.device, inputs.dtype):
+    if _suits_onednn(inputs) and (weight.is_mkldnn or _MKL_IS_SLOW or inputs.dtype == torch.bfloat16):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return nn.functional.linear(inputs, weight, bias)
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    if not _HAS_ONEDNN or not tensor.is_cpu:
+        return False
+    dtype = tensor.dtype
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def remakeable(tensor: Tensor, remake: Callable[[], Tensor]) -> Tensor:
@@ -33,8 +37,8 @@ def remakeable(tensor: Tensor, remake: Callable[[], Tensor]) -> Tensor:
 
 def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and uses_onednn(device, module.weight.dtype):
-            module.__class__ = _OneDnnLinear
+        if type(module) is nn.Linear and device.type == "cpu":
+            module.__class__ = _CpuLinear
 
 
 class FrozenLinear(nn.Module):
@@ -42,15 +46,14 @@ class FrozenLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        packed = uses_onednn(weight.device, weight.dtype)
-        self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if packed else weight
+        self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if _suits_onednn(weight) else weight
         self.offset = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
         return product(inputs, self.matrix, self.offset)
 
 
-class _OneDnnLinear(nn.Linear):
+class _CpuLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         return _Product.apply(inputs, self.weight, self.bias)
 
