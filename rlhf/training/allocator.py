@@ -4,6 +4,8 @@ import ctypes
 import platform
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+LONG_SAMPLE_TOKENS = 8192
 
 
 def settle_heap() -> None:
@@ -11,10 +13,17 @@ def settle_heap() -> None:
 
     Each step frees and allocates the same activations, and fresh pages would cost a fault each.
     """
-    if platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.malloc_trim(0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
-    libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the few larger tensors would only fragment the heap
-    libc.mallopt(_M_MXFAST, 0)  # so would small freed blocks that are not merged with their neighbours
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)  # never
+        _GLIBC.mallopt(_M_MXFAST, 0)  # small freed blocks that are not merged would fragment the heap
+    limit_heap_blocks(0)
+
+
+def limit_heap_blocks(longest_sample: int) -> None:
+    """Keeps large tensors out of the heap, which they would fragment.
+
+    A long sample's activations all count as large: they need the memory, and faults cost little beside its attention.
+    """
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**20 if longest_sample > LONG_SAMPLE_TOKENS else 2**25)

@@ -13,7 +13,7 @@ from torch import Tensor
 from rlhf.algorithms.losses import Loss
 from rlhf.config.recipe import OptimizerConfig, TrainConfig
 from rlhf.samples import Sample
-from rlhf.training.allocator import settle_heap
+from rlhf.training.allocator import limit_heap_blocks, settle_heap
 from rlhf.training.attention import packed_attention
 from rlhf.training.lean_layers import store_less
 from rlhf.training.linear import speed_up_linear_layers
@@ -130,6 +130,8 @@ class ShardedModel:
         """This rank's shard of its replica's micro-batches, and whether each is the last."""
         topology = self.topology
         own = batches[topology.replica :: topology.replicas]
+        if topology.device.type == "cpu":
+            limit_heap_blocks(max((piece_tokens(samples, [index]) for index in range(len(samples))), default=0))
         for number, pieces in enumerate(own, 1):
             yield pack(samples, pieces, topology.shard, topology.sequence_parallel, topology.device), number == len(own)
 
