@@ -37,6 +37,8 @@ ldd -r "$SITE/vllm/_C.abi3.so" 2>&1 | awk '/undefined symbol: _Z/ {print "void "
   sort -u >stubs.c
 gcc -fPIC -c stubs.c
 link
+# vLLM picks the library's name by the CPU's instructions.
+for name in _C_AVX2 _C_AVX512; do ln -sf _C.abi3.so "$SITE/vllm/$name.abi3.so"; done
 sed -i 's/CpuArchEnum.X86 and not HAS_TRITON:/CpuArchEnum.X86 and False:/; s/\(return not HAS_TRITON\) and .*X86/\1/' \
   "$SITE/vllm/platforms/cpu.py"
 sed -i 's/^_supports_onednn = .*/_supports_onednn = False/' "$SITE/vllm/_cpu_ops.py"

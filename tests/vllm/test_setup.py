@@ -122,8 +122,10 @@ def test_servers_do_not_inherit_the_launchers_ranks(monkeypatch):
     assert (environment["HF_HOME"], environment["CUDA_VISIBLE_DEVICES"]) == ("0", "2,3")
 
 
-def test_a_server_that_fails_shows_its_first_error(tmp_path):
-    script = "echo 'ValueError: no memory for the cache' >&2; seq 50; exit 3"
+def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
+    harmless = "for n in $(seq 9); do echo 'ImportError: no codec'; echo \"WARNING $n may cause OSError: files\"; done"
+    cause = "echo '(Worker pid=7) ERROR [executor.py:9] ValueError: no memory for the cache' >&2"
+    script = f"{harmless}; {cause}; {harmless}; seq 50; exit 3"
     recipe = recipe_for("model", tmp_path, vllm={"program": program(tmp_path, script), "servers": 2})
     children = psutil.Process().children()
     message = r"(?s)exited with status 3.*vllm/server-\d.log.*no memory for the cache.*50"

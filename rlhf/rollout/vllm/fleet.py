@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,6 +26,7 @@ LAUNCHER_PREFIXES = ("MASTER_", "LOCAL_", "CROSS_", "GROUP_", "ROLE_", "TORCHELA
 LAUNCHER_NAMES = ("RANK", "WORLD_SIZE", "NODE_RANK", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 # Leads a server's process group and ends it when its input closes, which happens however the trainer dies.
 KEEPER = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 3; kill -KILL 0"
+_RAISED = re.compile(r"(?:^|[])] )([\w.]+Error: .*)")  # the last line of a traceback, after any log prefix
 
 
 def find_program(name: str) -> Path:
@@ -105,7 +107,8 @@ class ServerProcess:
     def failure(self, what: str) -> RunError:
         # The cause is often raised in a worker, far above the tracebacks of the processes that waited for it.
         lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()
-        causes = [line for line in lines[:-10] if "Error: " in line][:3]
+        raised = (match[1] for line in lines[:-10] if (match := _RAISED.search(line)))
+        causes = list(dict.fromkeys(raised))[-6:]  # each process first logs the same harmless failed imports
         return RunError("\n  ".join([f"A vLLM server {what}. From {self.log}:", *causes, *lines[-10:]]))
 
     def stop(self) -> None:
