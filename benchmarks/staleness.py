@@ -15,7 +15,7 @@ from workloads import hardware, read_rows, small_model, train, typical, word_pro
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm", default=".venv-vllm/bin/vllm", help="`make test-vllm` builds this one")
-    parser.add_argument("--prompt-tokens", type=int, default=256)
+    parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--kl", action="store_true", help="add a reference pass to training")
     options = parser.parse_args()
     trainer_core, server_core = sorted(os.sched_getaffinity(0))[:2]
