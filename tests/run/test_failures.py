@@ -72,6 +72,7 @@ def test_ctrl_c_saves_the_finished_steps_and_the_console_stays_clean(stalling, t
     assert weights_of(tmp_path / "run/model").allclose(weights_of(tmp_path / "whole/model"), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_sigterm_on_one_rank_makes_all_save(stalling, tmp_path):
     process, lead, family = start_stalled(launcher(2, "rlhf.train", stalling[1]), tmp_path)
     next(peer for peer in lead.parent().children() if peer != lead).terminate()

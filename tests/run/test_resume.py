@@ -57,20 +57,31 @@ def test_two_steps_and_two_more_are_four_bit_for_bit(tiny, tmp_path, sections):
     assert logs(tmp_path / "run") == logs(tmp_path / "whole")
 
 
-def test_ranks_and_layout_may_change_at_a_resume(tiny, tmp_path):
+@pytest.fixture
+def replayed(tiny, tmp_path):
+    """`replayed(name)` is the settings of a run of 4 steps. The one named "whole" is done."""
     rollouts = write_rows(tmp_path / "rows.jsonl", make_rollouts(steps=4))
-    whole, shrinking, partial, growing = (
-        until(4, replay_settings(tiny(), rollouts, tmp_path / name, **ADAMW, **PPO))
-        for name in ("whole", "shrinking", "partial", "growing")
-    )
-    train(whole)
-    train(until(1, partial))
-    train_on_ranks(2, [until(2, shrinking), until(3, partial, zero_stage=2)], tmp_path)
-    for settings in (shrinking, partial, until(2, growing)):
-        train(settings)
-    train_on_ranks(4, [until(4, growing, sequence_parallel=2, micro_batch_tokens=60)], tmp_path)
-    for name in ("shrinking", "partial", "growing"):
+
+    def settings(name):
+        return until(4, replay_settings(tiny(), rollouts, tmp_path / name, **ADAMW, **PPO))
+
+    train(settings("whole"))
+    return settings
+
+
+def test_ranks_and_layout_may_change_at_a_resume(tiny, tmp_path, replayed):
+    train(until(1, replayed("partial")))
+    train_on_ranks(2, [until(2, replayed("shrinking")), until(3, replayed("partial"), zero_stage=2)], tmp_path)
+    for name in ("shrinking", "partial"):
+        train(replayed(name))
         assert update_error(tiny(), tmp_path / "whole/model", tmp_path / name / "model") < 1e-4
+
+
+@pytest.mark.slow
+def test_one_rank_resumes_on_dp_2_by_sp_2(tiny, tmp_path, replayed):
+    train(until(2, replayed("growing")))
+    train_on_ranks(4, [until(4, replayed("growing"), sequence_parallel=2, micro_batch_tokens=60)], tmp_path)
+    assert update_error(tiny(), tmp_path / "whole/model", tmp_path / "growing/model") < 1e-4
 
 
 @pytest.fixture

@@ -165,6 +165,7 @@ def test_each_transport_at_a_temperature_and_after_a_resume(start, streaming, we
     start(f"train.zero_stage={zero_stage}", "train.steps=4", **settings).assert_matched_at_every_step(4)
 
 
+@pytest.mark.slow
 def test_a_fleet_outlives_a_server_killed_in_mid_step_and_leaves_no_process(start):
     fleet = {"program": PROGRAM, "servers": 2, "args": SMALL}
     run = start("train.steps=4", rows=4 * PROMPTS, vllm=fleet, max_new_tokens=128)
