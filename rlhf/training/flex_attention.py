@@ -35,7 +35,11 @@ class FlexAttention:
             self._masks[window] = self._mask(window)
         query, key, value = (states.transpose(1, 2) for states in (query, key, value))
         attend = fused(flex_attention, self._device)
-        return attend(query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True).transpose(1, 2)
+        # Under 128 tokens PyTorch would choose its decoding kernel, which does not build for most head ratios.
+        options = {"BACKEND": "TRITON"}
+        return attend(
+            query, key, value, block_mask=self._masks[window], scale=scale, enable_gqa=True, kernel_options=options
+        ).transpose(1, 2)
 
     def _mask(self, window: int | None) -> BlockMask:
         owners, prefixes, positions = self._layout
