@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import io
 import os
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 from types import ModuleType
 
 from rlhf.config import dump_recipe, load_recipe
-from rlhf.errors import describe_failure
+from rlhf.errors import InputError, describe_failure
+from rlhf.launcher import Nodes, follow_launcher, is_fronted, launch
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,6 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
     try:
+        follow_launcher()
+        if options.command in _ON_RANKS and options.gpus and not is_fronted():
+            return _launch(options, words)
         return options.command(options) or 0
     except (Exception, KeyboardInterrupt) as error:
         status, message = describe_failure(error)
@@ -30,25 +35,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
+    """A mistake in the recipe is reported here, once and at once."""
+    ranks = options.gpus * options.nodes
+    if options.recipe and ranks % (width := load_recipe(options.recipe, options.overrides).train.sequence_parallel):
+        raise InputError(
+            f"train.sequence_parallel={width} does not divide the number of ranks, {ranks}. Change --gpus."
+        )
+    nodes = Nodes(options.nodes, options.node_rank, options.master_addr or "127.0.0.1", options.master_port)
+    return launch(words, options.gpus, nodes)
+
+
 def _train(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.recipe, options.overrides)
-    _import_jobs().run_training(recipe)
+    _import_heavy("rlhf.jobs").run_training(recipe)
 
 
 def _eval(options: argparse.Namespace) -> None:
     recipe = load_recipe(options.recipe, options.overrides)
-    _import_jobs().run_evaluation(recipe)
+    _import_heavy("rlhf.jobs").run_evaluation(recipe)
 
 
-def _import_jobs() -> ModuleType:
+def _doctor(options: argparse.Namespace) -> int:
+    recipe = load_recipe(options.recipe, options.overrides) if options.recipe else None
+    return _import_heavy("rlhf.doctor").run_doctor(recipe)
+
+
+_ON_RANKS = (_train, _eval, _doctor)
+
+
+def _import_heavy(name: str) -> ModuleType:
     """The libraries make a million objects that never become garbage, and looking through them costs seconds."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; PyTorch reads it once
     gc.disable()
-    from rlhf import jobs
-
+    module = importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    return jobs
+    return module
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -98,8 +121,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
     for command, summary in (
-        (_train, "train in one process, or resume"),
+        (_train, "train, or resume"),
         (_eval, "score model.name on data.eval"),
+        (_doctor, "prove on this machine that training is right"),
         (_check, "validate a recipe and print it resolved"),
         (_verify, "list the rows that the verifiers could never score"),
         (_report, "write one page that shows or compares runs"),
@@ -108,17 +132,22 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     ):
         parsers[command] = commands.add_parser(command.__name__[1:], help=summary, description=summary.capitalize())
         parsers[command].set_defaults(command=command)
-    for command in (_train, _eval, _check, _verify):
+    for command in (*_ON_RANKS, _check, _verify):
         parsers[command].add_argument(
-            "recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as quickstart"
+            "recipe",
+            metavar="RECIPE",
+            nargs="?" if command is _doctor else None,
+            help="a YAML file, or a shipped recipe such as quickstart",
         )
         parsers[command].add_argument(
             "overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=10"
         )
+    for command in _ON_RANKS:
+        _add_launch_flags(parsers[command])
     parsers[_check].add_argument(
         "--memory", action="store_true", help="estimate each GPU's memory from the model's config"
     )
-    parsers[_check].add_argument("--gpus", type=int, metavar="N", help="the trainer's GPUs, for --memory")
+    parsers[_check].add_argument("--gpus", type=_positive, metavar="N", help="the trainer's GPUs, for --memory")
     parsers[_report].add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
     parsers[_report].add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE.html")
     parsers[_export].add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="or a run folder, for its newest")
@@ -130,8 +159,40 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parser.error(
             f"unrecognized arguments: {' '.join(rest)}" + " (write recipe keys as key=value)" * ("overrides" in options)
         )
+    if rest and options.recipe is None:
+        options.recipe = rest.pop(0)
     if rest:
         options.overrides += rest  # those that stand after a flag
-    if "gpus" in options and options.gpus is not None and (options.gpus < 1 or not options.memory):
-        parser.error("--gpus takes a number of at least 1, and goes with --memory")
+    if options.command is _check and options.gpus and not options.memory:
+        parser.error("--gpus goes with --memory")
+    if options.command in _ON_RANKS and (mistake := _launch_mistake(options)):
+        parser.error(mistake)
     return options
+
+
+def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpus", type=_positive, metavar="N", help="run N ranks on this machine; on its CPU if it has no GPU")
+    add = parser.add_argument_group("several machines, each of which runs this command").add_argument
+    add("--nodes", type=_positive, default=1, metavar="N", help="how many there are")
+    add("--node-rank", type=int, default=0, metavar="K", help="this one's number, from 0")
+    add("--master-addr", metavar="HOST", help="the address of machine 0")
+    add("--master-port", type=_positive, metavar="PORT", help="a free port there (default: 29500)")
+
+
+def _launch_mistake(options: argparse.Namespace) -> str | None:
+    if not options.gpus and (options.nodes > 1 or options.master_addr or options.master_port):
+        return "--nodes, --master-addr and --master-port go with --gpus"
+    if not 0 <= options.node_rank < options.nodes:
+        return f"--node-rank must be below --nodes, which is {options.nodes}, and at least 0"
+    if options.nodes > 1 and not options.master_addr:
+        return "--nodes needs --master-addr"
+    if (options.master_port or 0) > 65535:
+        return "--master-port is at most 65535"
+    return None
+
+
+def _positive(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise argparse.ArgumentTypeError("takes a number of at least 1")
+    return int(word)

@@ -8,6 +8,7 @@ from pathlib import Path
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
 from rlhf.evaluation import Results, evaluate_sets
+from rlhf.launcher import follow_launcher
 from rlhf.loop import train_to_the_end
 from rlhf.reporting.console import Console, silence_libraries
 from rlhf.run.assembly import Generation, assemble
@@ -49,6 +50,7 @@ def run_evaluation(recipe: Recipe) -> Results:
 
 @contextmanager
 def _job(recipe: Recipe) -> Iterator[tuple[Topology, Supervisor, ExitStack]]:
+    follow_launcher()
     silence_libraries()
     topology = connect(recipe.train.sequence_parallel)
     with Supervisor(topology) as supervisor, ExitStack() as stack:

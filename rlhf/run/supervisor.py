@@ -14,11 +14,11 @@ from typing import Any, NoReturn, Self, TypeVar
 import torch.distributed as dist
 
 from rlhf.errors import Stopped, describe_failure
+from rlhf.launcher import is_fronted, stop_signals
 from rlhf.training.topology import TIMEOUT, Topology
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 0.5
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Supervisor:
@@ -50,10 +50,10 @@ class Supervisor:
         self._cleanup.close()
 
     def catch_signals(self) -> None:
-        """From now on SIGTERM and Ctrl-C ask for a stop. Before, there is nothing to save."""
+        """From now on SIGTERM, SIGHUP and Ctrl-C ask for a stop. Before, there is nothing to save."""
         if threading.current_thread() is threading.main_thread():
             self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._doorbell.fileno()))
-            for number in STOP_SIGNALS:
+            for number in stop_signals():
                 self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
             self._catching = True
 
@@ -76,7 +76,7 @@ class Supervisor:
             raise Stopped(signals[0])
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        if number == self._signal == signal.SIGINT and self._topology.world_size == 1:
+        if number == self._signal == signal.SIGINT and self._topology.world_size == 1 and not is_fronted():
             raise KeyboardInterrupt  # a second Ctrl-C does not wait for the checkpoint
         self._signal = self._signal or number
         if self._interruptible:
@@ -105,7 +105,7 @@ class Supervisor:
     def _arrived_signal(self) -> int | None:
         with suppress(BlockingIOError):
             numbers = self._arrivals.recv(64, socket.MSG_DONTWAIT)
-            return next((number for number in numbers if number in STOP_SIGNALS), self._signal)
+            return next((number for number in numbers if number in stop_signals()), self._signal)
         return self._signal
 
 

@@ -74,7 +74,7 @@ def connect(sequence_parallel: int) -> Topology:
     if world_size % sequence_parallel:
         raise InputError(
             f"train.sequence_parallel={sequence_parallel} does not divide the number of ranks, {world_size}. "
-            f"Change it, or launch with `deepspeed --num_gpus {sequence_parallel} --module rlhf.train`."
+            f"Change it, or add --gpus {sequence_parallel}."
         )
     device = _start_deepspeed()
     rank = dist.get_rank()

@@ -9,8 +9,8 @@ import pytest
 
 import rlhf
 from rlhf.errors import describe_failure
+from tests.run.rig import assert_all_gone, start_stalled, wait_until
 from tests.support.models import load, weights_of
-from tests.support.processes import alive
 from tests.support.runs import (
     REWARDS,
     command,
@@ -26,35 +26,6 @@ from tests.support.runs import (
     write_recipe,
     write_rows,
 )  # fmt: skip
-
-
-def wait_until(condition, process, seconds=600):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert process.poll() is None, process.communicate()[0]
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def start_stalled(arguments, folder):
-    """The run hangs in a reward function at step 3. Returns its process, rank 0's, and all its descendants."""
-    flag = folder / "stall"
-    flag.touch()
-    process = start(arguments, env={"STALL": str(flag)})
-    wait_until(flag.read_text, process)
-    return process, psutil.Process(int(flag.read_text())), psutil.Process(process.pid).children(recursive=True)
-
-
-def assert_all_gone(processes):
-    psutil.wait_procs(alive(processes), timeout=5)
-    assert not alive(processes)
-
-
-@pytest.fixture
-def stalling(tiny, tmp_path):
-    rewards = [{"function": f"{REWARDS}:stalls_at_step_3"}, {"verifier": "math"}]
-    settings = live_settings(tiny(), tmp_path, rewards=rewards)
-    return settings, write_recipe(tmp_path / "recipe.yaml", settings)
 
 
 def test_ctrl_c_saves_the_finished_steps_and_the_console_stays_clean(stalling, tmp_path):
