@@ -27,6 +27,7 @@ from rlhf.run.checkpoints import RunState, load_checkpoint
 from rlhf.run.folder import RunFolder, write_whole
 from rlhf.run.journal import Journal
 from rlhf.run.resume import state_to_resume
+from rlhf.run.room import require_room
 from rlhf.run.supervisor import Supervisor
 from rlhf.training.learner import Learner
 from rlhf.training.models import load_models, open_sources, teacher_of
@@ -109,6 +110,8 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
     if not folder.is_marked():
         raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")
     sources = open_sources(recipe)
+    if is_lead:
+        require_room(recipe, sources, dtype.itemsize)
 
     generation = stream = rollouts = None
     if recipe.rollout.engine != "replay":

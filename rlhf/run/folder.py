@@ -51,9 +51,13 @@ class RunFolder:
     def has_logged_steps(self) -> bool:
         return (self.path / LOGS[0]).exists() and (self.path / LOGS[0]).stat().st_size > 0
 
+    def leftovers(self) -> list[Path]:
+        """The folders that a killed run left half written or half deleted."""
+        return [*self.checkpoints.glob(f"*{PARTIAL}"), *self.path.glob(f"model*{PARTIAL}")]
+
     def rewind(self, step: int) -> None:
         """Drops what was written after the checkpoint of `step`, which the run is about to do again."""
-        for leftover in (*self.checkpoints.glob(f"*{PARTIAL}"), *self.path.glob(f"model*{PARTIAL}")):
+        for leftover in self.leftovers():
             shutil.rmtree(leftover)
         for path in (self.path / log for log in LOGS if (self.path / log).exists()):
             with path.open("r+b") as file:

@@ -1,0 +1,67 @@
+"""Whether the disk has room for a run's checkpoints and model, from the models' configs alone."""
+
+import math
+import shutil
+from pathlib import Path
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError
+from rlhf.memory import ModelShape
+from rlhf.run.checkpoints import list_checkpoints
+from rlhf.run.folder import RunFolder
+from rlhf.training.models import ModelSources
+
+
+def checkpoint_bytes(recipe: Recipe, sources: ModelSources) -> int:
+    """Of one checkpoint, less norms, biases and small files."""
+    lora, numbers = recipe.model.lora, 0
+    for source, is_critic in ((sources.policy, False), (sources.critic, True)):
+        if source is None:
+            continue
+        shape = ModelShape.from_config(source.config.to_dict())
+        if lora:
+            numbers += shape.layers * lora.rank * sum(sum(shape.linear_layers[name]) for name in lora.target_modules)
+        else:  # a critic has no head over the vocabulary
+            numbers += shape.layers * shape.layer_parameters + shape.head_parameters if is_critic else shape.parameters
+    return numbers * 4 * (3 if recipe.optimizer.name == "adamw" else 1)
+
+
+def needed_bytes(recipe: Recipe, sources: ModelSources, width: int) -> int:
+    """The most that the rest of the run adds to its folder, logs aside. An exported weight takes `width` bytes."""
+    train, each = recipe.train, checkpoint_bytes(recipe, sources)
+    steps = [int(path.name.removeprefix("step-")) for path in list_checkpoints(RunFolder(recipe.output_dir))]
+    model = ModelShape.from_config(sources.policy.config.to_dict()).parameters * width
+    done = max(steps, default=0)
+    if done >= train.steps:
+        return model
+    coming = math.ceil(train.steps / train.checkpoint_every) - done // train.checkpoint_every
+    kept = min(coming, train.keep_checkpoints - len(steps))
+    # The oldest is deleted only once the newest is whole.
+    return max(min(coming, max(kept, 0) + 1) * each, kept * each + model)
+
+
+def free_bytes(folder: RunFolder) -> int | None:
+    """With what a killed run left half written. None on a file system that does not count, such as a bucket's."""
+    path = folder.path.absolute()
+    usage = shutil.disk_usage(next(place for place in (folder.checkpoints, path, *path.parents) if place.exists()))
+    return usage.free + sum(map(_size, folder.leftovers())) if usage.total else None
+
+
+def require_room(recipe: Recipe, sources: ModelSources, width: int) -> None:
+    folder = RunFolder(recipe.output_dir)
+    needed, free = needed_bytes(recipe, sources, width), free_bytes(folder)
+    if free is not None and needed > free:
+        keep = recipe.train.keep_checkpoints
+        raise InputError(
+            f"output_dir={folder.path} has {amount(free)} free, and this run needs {amount(needed)}: "
+            f"a checkpoint takes {amount(checkpoint_bytes(recipe, sources))}, and up to {keep + 1} exist at once. "
+            f"Make room, {'lower train.keep_checkpoints, ' * (keep > 1)}or choose another output_dir."
+        )
+
+
+def amount(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*"))
