@@ -1,8 +1,11 @@
 """Hands weights to servers on the trainer's own GPUs, where NCCL refuses to run: vLLM's packed CUDA IPC format."""
 
 import base64
+import os
 import pickle
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +14,29 @@ from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 ALIGNMENT = 16  # bytes
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads only the first that is set
+
+
+def allocator_settings() -> str:
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):  # not in torch 2.11
+        return torch._C._accelerator_getAllocatorSettings()
+    return next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
+
+
+@contextmanager
+def fixed_segments() -> Iterator[None]:
+    """Another process opens an expandable segment with pidfd_getfd, which ordinary containers forbid."""
+    settings = allocator_settings()
+    # torch resets options that a new string leaves out, so the others are repeated.
+    fixed, changes = re.subn(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if not changes:
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(fixed)
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def _padded(tensor: Tensor) -> int:
@@ -19,7 +45,8 @@ def _padded(tensor: Tensor) -> int:
 
 def pack(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     sizes = [_padded(tensor) for tensor in tensors]
-    buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    with fixed_segments():
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
     for tensor, slot in zip(tensors, buffer.split(sizes), strict=True):
         slot[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
     return buffer
