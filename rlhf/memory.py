@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
+from rlhf.rewards.gpus import reward_models_on_gpus
 
 GIB = 2**30
 LOGITS_AT_A_TIME = 2**28
@@ -106,6 +107,8 @@ def describe_memory(recipe: Recipe, gpus: int) -> str:
         parts["the local engine"] = (shape.parameters + cache) * width
     lines = [f"  {name:32}{size / GIB:8.1f} GiB" for name, size in (parts | {"total": sum(parts.values())}).items()]
     heading = f"An estimate, not a measurement, of the trainer's memory on each of {gpus} GPU{'s' * (gpus > 1)}"
+    for name, gpu, size in reward_models_on_gpus(recipe.rewards):
+        lines.append(f"The reward model {name} needs {size / GIB:.1f} GiB more, on {gpu}.")
     notes = [f"vLLM needs {shape.parameters * width / GIB:.1f} GiB a server for weights, and its cache."]
     return "\n".join(
         [f"{heading} ({shape.parameters / 1e9:.2f}B parameters):", *lines, *notes * (rollout.engine == "vllm")]

@@ -61,6 +61,7 @@ class RewardModel(Options):
         config = classifier.config
         if (config.num_labels > 1 or self.label) and self.label not in config.label2id:
             raise ValueError(f"set the option `label` to one of its classes: {', '.join(config.label2id)}")
+        config.use_cache = False  # a decoder would keep every layer's keys and values for a batch
         self._classifier = classifier.to(self.device).eval()
         # An overlong text loses its beginning: the response is at its end.
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(self.model, truncation_side="left")

@@ -11,12 +11,14 @@ import sys
 import tempfile
 import threading
 import time
+from typing import Any
 
 import httpx
 
 from reward_server.protocol import TOKEN_VARIABLE
 from rlhf.config.rewards import RewardConfig
 from rlhf.errors import InputError
+from rlhf.rewards.gpus import assign_gpus
 
 _MAX_WORKERS = 16
 _RESTARTS = 3
@@ -27,13 +29,14 @@ class EmbeddedServer:
     """Serves each entry under its key. It ends when its standard input closes, so it cannot outlive this process."""
 
     def __init__(self, entries: dict[str, RewardConfig]) -> None:
+        options, self._variables = assign_gpus(entries)
         self.token = secrets.token_urlsafe()  # other users of this machine can reach the port too
         # This process keeps the socket, so that the URL holds across a restart.
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
         self._command = [sys.executable, "-P", "-m", "reward_server", "--exit-with-stdin", f"--workers={workers}"]
-        self._command += [f"--fd={self._listener.fileno()}", *_flags(entries)]
+        self._command += [f"--fd={self._listener.fileno()}", *_flags(entries, options)]
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._lock = threading.Lock()
         self._closed = False
@@ -64,7 +67,7 @@ class EmbeddedServer:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | {TOKEN_VARIABLE: self.token},
+            env=os.environ | self._variables | {TOKEN_VARIABLE: self.token},
             pass_fds=[self._listener.fileno()],
             start_new_session=True,  # Ctrl-C is for the trainer, which may still want this step's scores
         )
@@ -88,11 +91,7 @@ class EmbeddedServer:
                 self._process = self._spawn()
 
 
-def _flags(entries: dict[str, RewardConfig]) -> list[str]:
+def _flags(entries: dict[str, RewardConfig], options: dict[str, dict[str, Any]]) -> list[str]:
     served = [f"{name}={(entry.verifier or '').split('=', 1)[-1]}" for name, entry in entries.items()]
-    options = [
-        f"--option={name}.{key}={json.dumps(value)}"
-        for name, entry in entries.items()
-        for key, value in entry.options.items()
-    ]
-    return [f"--verifiers={','.join(served)}", *options]
+    flags = [f"--option={name}.{key}={json.dumps(value)}" for name in entries for key, value in options[name].items()]
+    return [f"--verifiers={','.join(served)}", *flags]

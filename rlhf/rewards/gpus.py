@@ -1,0 +1,72 @@
+"""Which GPU a reward model that the run starts is on, and how much of it the model takes."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rlhf.config.rewards import RewardConfig
+from rlhf.errors import InputError
+
+
+def _is_reward_model(entry: RewardConfig) -> bool:
+    return (entry.verifier or "").split("=", 1)[-1] == "reward_model" and not entry.url
+
+
+def _own_gpu(entry: RewardConfig) -> int | None:
+    gpu: int | None = entry.options.get("gpu") if _is_reward_model(entry) else None
+    if gpu is not None and (type(gpu) is not int or gpu < 0):
+        raise InputError(f"rewards: the reward model's option gpu={gpu!r} should be a GPU's number, such as 7.")
+    if gpu is not None and "device" in entry.options:
+        raise InputError("rewards: the reward model has the options gpu and device. Remove one of them.")
+    return gpu
+
+
+def assign_gpus(entries: dict[str, RewardConfig]) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
+    """Each entry's options as the server takes them, and the variables that it needs for them.
+
+    The launcher hides every GPU but the trainer's, so `device` cannot name a spare one. `gpu` brings one into sight.
+    """
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = [gpu.strip() for gpu in (mask or "").split(",") if gpu.strip()]
+    options = {name: dict(entry.options) for name, entry in entries.items()}
+    variables = {}
+    for name, entry in entries.items():
+        if _is_reward_model(entry):
+            options[name].pop("gpu", None)
+        if (gpu := _own_gpu(entry)) is not None:
+            if mask is not None:
+                visible = list(dict.fromkeys([*visible, str(gpu)]))
+                variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+                gpu = visible.index(str(gpu))
+            options[name]["device"] = f"cuda:{gpu}"
+    return options, variables
+
+
+def reward_models_on_gpus(rewards: Iterable[RewardConfig]) -> Iterator[tuple[str, str, float]]:
+    """Each one's name, its GPU in words, and an estimate of its bytes there."""
+    for entry in filter(_is_reward_model, rewards):
+        gpu, device = _own_gpu(entry), entry.options.get("device", "cuda")
+        if device != "cpu":
+            shared = "the trainer's first GPU" if device in ("cuda", "cuda:0") else f"the trainer's {device}"
+            size = _peak_bytes(entry.options)
+            yield entry.options["model"], shared if gpu is None else f"GPU {gpu}", size
+
+
+def _peak_bytes(options: dict[str, Any]) -> float:
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    from reward_server.verifiers.reward_model import RewardModel
+
+    try:
+        settings = RewardModel.model_validate({key: value for key, value in options.items() if key != "gpu"})
+        config = AutoConfig.from_pretrained(settings.model)
+        with torch.device("meta"):
+            parameters: int = AutoModelForSequenceClassification.from_config(config).num_parameters()
+    except (OSError, ValueError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"rewards: the reward model {options.get('model')!r} cannot be sized: {reason}") from None
+    hidden: int = config.hidden_size
+    intermediate: int = getattr(config, "intermediate_size", 4 * hidden)
+    one_layer = max(settings.batch_tokens, settings.max_length) * (3 * intermediate + 8 * hidden)
+    return (parameters + one_layer) * (4 if settings.dtype == "float32" else 2)

@@ -1,0 +1,68 @@
+"""The GPU of a reward model that the run starts, and its line in the memory estimate."""
+
+import re
+
+import psutil
+import pytest
+import transformers
+
+from rlhf.cli import main
+from rlhf.config.rewards import RewardConfig
+from rlhf.errors import InputError
+from rlhf.rewards.embedded import EmbeddedServer
+from tests.vllm.rig import wait_for
+
+
+def served(**options):
+    """The GPU that each reward model of a real server's process would open, by the machine's numbering."""
+    entries = {name: RewardConfig(verifier="reward_model", options=each) for name, each in options.items()}
+    server = EmbeddedServer(entries)
+    try:
+        process = psutil.Process(server._process.pid)
+        wait_for(process.environ)  # the kernel fills it in a moment after the start
+        mask, command = process.environ().get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7"), " ".join(process.cmdline())
+    finally:
+        server._process.kill()
+        server.close()
+    assert ".gpu=" not in command
+    return {name: mask.split(",")[int(index)] for name, index in re.findall(r'=(\w+)\.device="cuda:(\d)"', command)}
+
+
+@pytest.mark.parametrize(("mask", "second"), [("4,5", "5"), ("0,1,7", "1"), (None, "1")])
+def test_gpu_reaches_past_the_launchers_mask_and_device_keeps_its_meaning(monkeypatch, mask, second):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask) if mask else monkeypatch.delenv("CUDA_VISIBLE_DEVICES", False)
+    gpus = served(a={"gpu": 7}, b={"gpu": 0}, c={"gpu": 7}, d={"device": "cuda:1"})
+    assert gpus == {"a": "7", "b": "0", "c": "7", "d": second}
+
+
+@pytest.mark.parametrize("options", [{"gpu": "cuda:1"}, {"gpu": -1}, {"gpu": True}, {"gpu": 1, "device": "cpu"}])
+def test_a_mistaken_gpu_is_refused(options):
+    with pytest.raises(InputError, match=r"reward model.*gpu"):
+        served(a=options)
+
+
+def estimate(tiny, capsys, entry):
+    main(["check", "quickstart", f"model.name={tiny()}", f"rewards=[{{verifier: reward_model, {entry}}}]", "--memory"])
+    return re.findall(r"The reward model .* needs ([\d.]+) GiB more, on (.*)\.", capsys.readouterr().out)
+
+
+LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "weight_bytes", "gpu"),
+    [
+        (transformers.LlamaConfig(**LLAMA_8B), "", 2 * 7.505e9, "the trainer's first GPU"),  # 8.03B less its head
+        (transformers.GPT2Config(), "gpu: 7, dtype: float32, batch_tokens: 4096", 4 * 124e6, "GPU 7"),
+    ],
+)
+def test_the_estimate_counts_a_reward_model(tiny, tmp_path, capsys, config, options, weight_bytes, gpu):
+    config.save_pretrained(tmp_path)
+    [(size, place)] = estimate(tiny, capsys, f"options: {{model: {tmp_path}, {options}}}")
+    assert weight_bytes < float(size) * 2**30 < 1.15 * weight_bytes + 3e8
+    assert place == gpu
+
+
+@pytest.mark.parametrize("entry", ["url: 'http://127.0.0.1:1'", "options: {model: unread, device: cpu}"])
+def test_the_estimate_leaves_out_a_reward_model_that_is_elsewhere(tiny, capsys, entry):
+    assert estimate(tiny, capsys, entry) == []
