@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from rlhf.config import settings_of
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig
 from rlhf.config.validation import validate
@@ -39,7 +40,7 @@ def _with_rewards(recipe: Recipe, rewards: Rewards | None) -> tuple[Recipe, dict
     """Validates again, as the caller may have set fields. A function is entered under an address that names it."""
     if not isinstance(recipe, Recipe):
         raise InputError(f"expected a recipe from rlhf.load_recipe, not {type(recipe).__name__}")
-    settings = recipe.model_dump(mode="json")
+    settings = settings_of(recipe)
     functions: dict[str, Callable[..., Any]] = {}
     if rewards is not None:
         settings["rewards"] = []

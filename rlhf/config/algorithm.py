@@ -104,6 +104,8 @@ class AlgorithmConfig(Section):
     default_teacher: str | None = None
     """The alias for rows that name no known teacher; if null, the only teacher."""
 
+    _filled_for: str | None = None  # `name` when the nulls were filled; a program may set another later
+
     @property
     def spec(self) -> AlgorithmSpec:
         return ALGORITHMS[self.name]
@@ -137,4 +139,6 @@ class AlgorithmConfig(Section):
             "dynamic_sampling": spec.dynamic_sampling,
             "default_teacher": next(iter(self.teachers)) if len(self.teachers) == 1 else None,
         }
-        return self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+        filled = self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
+        filled._filled_for = self.name
+        return filled

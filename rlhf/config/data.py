@@ -86,6 +86,23 @@ class DataConfig(Section):
         return sources["eval"] if list(sources) == ["eval"] else sources or None
 
 
+def column_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """Of two dumped `data` sections: where a training source's own key makes it read another column."""
+    changes, sources = {}, _as_sections(now["train"])
+    for index, (old, new) in enumerate(zip(_as_sections(before.get("train")), sources, strict=False)):
+        for key in ("prompt_key", "answer_key"):
+            was, is_now = old.get(key) or before.get(key), new.get(key) or now[key]
+            if was != is_now and (old.get(key) or new.get(key)):
+                name = f"data.train.{index}.{key}" if len(sources) > 1 else f"data.train.{key}"
+                changes[name] = f"{name} was {was}, and is now {is_now}"
+    return changes
+
+
+def _as_sections(train: Any) -> list[dict[str, Any]]:
+    sources = train if isinstance(train, list) else [train] if train else []
+    return [source if isinstance(source, dict) else {"path": source} for source in sources]
+
+
 def _shortest(source: dict[str, Any]) -> Any:
     given = {key: value for key, value in source.items() if value is not None}
     return given["path"] if list(given) == ["path"] else given

@@ -1,7 +1,7 @@
 """Recipe files and overrides as one mapping, before any of it is validated."""
 
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
@@ -9,20 +9,29 @@ from typing import Any
 
 import yaml
 
+from rlhf.config.bounded_yaml import MAX_DEPTH, BoundedLoader, PastLimit, read_yaml
+from rlhf.config.presets import Settings, algorithm_name, noted_name, without_defaults
 from rlhf.config.section import Unquoted
 from rlhf.errors import InputError
 
 SHIPPED = Path(str(files("rlhf.configs")))
+MAX_RECIPE_BYTES = 2**20
+
+Layer = tuple[Settings, str | None]  # and the algorithm whose defaults it is known to hold
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(BoundedLoader):
     """Leaves scalars as they were typed, and refuses a repeated key, which would silently drop a setting."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in names[:index]:
+        names = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():  # a tag can bring any node here
+            if not isinstance(key, yaml.ScalarNode):
+                problem = "a key should be a word. Put text that starts with a brace in quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.value in names:
                 raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+            names.add(key.value)
         return super().construct_mapping(node, deep)
 
 
@@ -36,37 +45,52 @@ def shipped_recipes() -> list[str]:
     return sorted(path.relative_to(SHIPPED).with_suffix("").as_posix() for path in SHIPPED.rglob("*.yaml"))
 
 
-def read_recipe(name: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The file's settings, laid over those of the recipe that it `extends`."""
+def read_layers(name: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -> list[Layer]:
+    """The file's settings, after those of the recipes that it `extends`."""
     path = _find(name, folder, children)
-    try:
-        with path.open("rb") as file:
-            settings = yaml.load(file, _Loader)
-    except (yaml.YAMLError, OSError) as error:
-        raise InputError(f"{path} cannot be read as YAML: {error}") from None
+    if path.stat().st_size > MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is over a recipe's limit of 1 MiB. If it is data, name it in data.train.")
+    if len(children) == MAX_DEPTH:
+        raise InputError(f"{children[0]} extends more than {MAX_DEPTH} recipes in a row")
+    settings = read_yaml(path, _Loader)
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold keys and values, such as `model: {{name: ...}}`")
     settings = _with_folder(settings, path.parent)
-    if parent := settings.pop("extends", None):
-        inherited = read_recipe(str(parent), path.parent, (*children, path))
+    parent = settings.pop("extends", None)
+    inherited = read_layers(str(parent), path.parent, (*children, path)) if parent else []
+    return [*inherited, (settings, noted_name(path.read_bytes()))]
+
+
+def combine(layers: Sequence[Layer], overrides: Iterable[str] = ()) -> Settings:
+    """Each layer over those before it, and the overrides over all."""
+    changes = [_parse_override(override) for override in overrides]
+    name = algorithm_name(_stack([settings for settings, _ in layers], changes))
+    return _stack([without_defaults(settings, filled_for, name) for settings, filled_for in layers], changes)
+
+
+def _stack(layers: list[Settings], changes: list[tuple[str, Any]]) -> Settings:
+    settings = layers[0]
+    for layer in layers[1:]:
         # A heading with nothing under it changes nothing.
-        return inherited | {
-            key: _merge(inherited.get(key), own) for key, own in settings.items() if own not in (None, {})
+        settings = settings | {
+            key: _merge(settings.get(key), own) for key, own in layer.items() if own not in (None, {})
         }
-    return settings
-
-
-def apply_overrides(settings: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w/-]+)*", key):
-            raise InputError(f"{override!r} is not an override; write key=value, such as train.steps=10")
-        try:
-            value = yaml.load(text, _Loader)
-        except yaml.YAMLError as error:
-            raise InputError(f"{key}: {text!r} is not YAML. If it is text, put it in quotes.\n{error}") from None
+    for key, value in changes:
         settings = _set(settings, key.split("."), value, key)
     return settings
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w/-]+)*", key):
+        raise InputError(f"{override!r} is not an override; write key=value, such as train.steps=10")
+    try:
+        # The key's own levels count, or the run could not read its config.yaml again.
+        return key, _Loader(text or "null", depth=key.count(".") + 1).get_single_data()
+    except PastLimit as error:
+        raise InputError(f"the override of {key:.80} is refused: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{key}: {text!r} is not YAML. If it is text, put it in quotes.\n{error}") from None
 
 
 def _find(name: str, folder: Path, children: tuple[Path, ...]) -> Path:

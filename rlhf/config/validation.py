@@ -15,6 +15,15 @@ from rlhf.user_code import load_module
 
 
 def validate(settings: dict[str, Any]) -> Recipe:
+    recipe = parse(settings)
+    recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, recipe.train.updates_per_step)
+    if messages := refusals(recipe):
+        raise InputError("\n".join(messages))
+    return recipe
+
+
+def parse(settings: dict[str, Any]) -> Recipe:
+    """Checks each key alone, and fills in none of the algorithm's defaults."""
     try:
         recipe = Recipe.model_validate(
             {key: {} if _is_empty_section(key, value) else value for key, value in settings.items()}
@@ -28,9 +37,6 @@ def validate(settings: dict[str, Any]) -> Recipe:
         nearest = get_close_matches(algorithm.name.lower(), ALGORITHMS, 1)
         hint = f"Did you mean {nearest[0]}? " if nearest else ""
         raise InputError(f"algorithm.name={algorithm.name} is unknown. {hint}Choose from {', '.join(ALGORITHMS)}.")
-    recipe.algorithm = algorithm.with_defaults(recipe.rollout.max_new_tokens, recipe.train.updates_per_step)
-    if messages := refusals(recipe):
-        raise InputError("\n".join(messages))
     return recipe
 
 

@@ -4,9 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import yaml
 from transformers import AutoModelForCausalLM
 
+from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.recipe import ModelConfig
 from rlhf.errors import InputError
 from rlhf.run.checkpoints import list_checkpoints, read_state
@@ -27,7 +27,7 @@ def export(source: Path, folder: Path) -> int:
         raise InputError(
             f"{folder if folder.exists() else partial(folder)} is in the way. Choose a new or empty folder."
         )
-    model = ModelConfig.model_validate(yaml.safe_load((checkpoint / "config.yaml").read_bytes())["model"])
+    model = ModelConfig.model_validate(read_yaml(checkpoint / "config.yaml")["model"])
     description = open_pretrained(str(checkpoint / "policy"), "CHECKPOINT")
     dtype, files = description.config.dtype, open_snapshot(checkpoint / "policy")
     keys = [key for key in files if key.startswith("weight/")]

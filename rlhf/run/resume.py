@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from rlhf.config.bounded_yaml import read_yaml
+from rlhf.config.data import column_changes
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
 from rlhf.run.checkpoints import RunState, list_checkpoints, read_state
@@ -35,7 +35,7 @@ def state_to_resume(folder: RunFolder, recipe: Recipe) -> tuple[RunState, list[s
 
     state = read_state(checkpoints[-1]) if checkpoints else RunState()
     saved = checkpoints[-1] / "config.yaml" if checkpoints else folder.config
-    changes = _changes(yaml.safe_load(saved.read_bytes()), recipe.model_dump(mode="json"))
+    changes = _changes(read_yaml(saved), recipe.model_dump(mode="json"))
     if recipe.rollout.engine == "replay":
         changes = {key: change for key, change in changes.items() if not key.startswith(("data.", "rewards"))}
     finished = state.step >= recipe.train.steps
@@ -56,6 +56,7 @@ def _changes(before: Any, now: Any, key: str = "") -> dict[str, str]:
     if isinstance(before, dict) and isinstance(now, dict) and key != "algorithm.teachers":
         # A key that the saved recipe lacks came with a later release, and its default keeps the old behaviour.
         inner = [_changes(before[name], now[name], f"{key}.{name}".lstrip(".")) for name in now if name in before]
+        inner += [column_changes(before, now)] if key == "data" else []
         return {name: change for changes in inner for name, change in changes.items()}
     same_folder = key == "model.name" and Path(before).resolve() == Path(now).resolve()
     return {} if before == now or same_folder else {key: f"{key} was {before}, and is now {now}"}

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from rlhf.config.bounded_yaml import read_yaml
 from rlhf.errors import InputError
 from rlhf.text import printable
 
@@ -26,10 +25,7 @@ _SECRETS_IN_TEXT = (
 
 def read_recipe(path: Path) -> Settings:
     """It is not validated, since another release may have written it."""
-    try:
-        recipe = yaml.safe_load(path.read_bytes()) if path.exists() else {}
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
+    recipe = read_yaml(path) if path.exists() else {}
     if not isinstance(recipe, dict):
         raise InputError(f"{path} is not a run's recipe.")
     return {
