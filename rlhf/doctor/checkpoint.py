@@ -1,0 +1,58 @@
+"""A run that resumes from a checkpoint against one that never stopped."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlhf.api import train
+from rlhf.config.recipe import Recipe
+from rlhf.doctor import oracle
+from rlhf.doctor.findings import Distance, Finding, Status, Visit, judge
+from rlhf.doctor.models import tiny_config, write_model
+from rlhf.doctor.runs import checkpoint_of, read_log, saved_tensors, tiny_recipe, write_rollouts
+from rlhf.doctor.tensors import relative_distance
+from rlhf.training.topology import connect
+
+LIMIT = 5e-2  # a GPU may add in another order the second time; lost state is off by about 1
+
+
+def check_round_trip(visit: Visit) -> Finding:
+    """In bfloat16, with updates that only the float32 master weights can hold."""
+    topology = connect(1)
+    whole, resumed = (
+        tiny_recipe(visit, name, model={"dtype": "bfloat16"}, optimizer={"lr": 1e-4}, train={"steps": 2})
+        for name in ("whole", "resumed")
+    )
+
+    def prepare() -> None:
+        write_model(visit.folder / "model", tiny_config())
+        write_rollouts(visit.folder / "rollouts.jsonl", 2, topology.world_size)
+
+    def stop_after_the_first_step() -> None:
+        shutil.copytree(whole.output_dir, resumed.output_dir)
+        for later in (checkpoint_of(resumed, 2), Path(resumed.output_dir, "model")):
+            shutil.rmtree(later)
+
+    def compare() -> Finding:
+        if read_log(whole, "metrics.jsonl")[0] != read_log(resumed, "metrics.jsonl")[0]:  # its timings would differ
+            return Finding(Status.FAILED, "the run began again instead of resuming")
+        return judge("saved, resumed and exported", _distances(whole, resumed))
+
+    topology.from_lead(prepare)
+    train(whole)
+    topology.from_lead(stop_after_the_first_step)
+    train(resumed)
+    return topology.from_lead(compare)
+
+
+def _distances(whole: Recipe, resumed: Recipe) -> Iterator[Distance]:
+    before, expected, actual = saved_tensors(whole, 1), saved_tensors(whole, 2), saved_tensors(resumed, 2)
+    for key in expected:
+        kind, name = key.split("/", 1)
+        if kind == "weight":
+            distance = relative_distance(actual[key] - before[key], expected[key] - before[key])
+            yield Distance("next update", name, distance, LIMIT)
+        else:
+            yield Distance("moments", key, relative_distance(actual[key], expected[key]), LIMIT)
+    for name, exported in oracle.load(Path(resumed.output_dir, "model")).named_parameters():
+        yield Distance("export", name, relative_distance(exported, actual[f"weight/{name}"].bfloat16()), 0)

@@ -1,0 +1,90 @@
+"""The ranks' devices, and the collectives between them."""
+
+import os
+import platform
+import shutil
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rlhf.doctor.findings import Finding, Status, Visit
+from rlhf.doctor.versions import installed
+from rlhf.training.topology import connect
+
+MESSAGE_BYTES = {"cpu": 2**24, "cuda": 2**28}
+_REPEATS = 3
+
+
+def check_devices(visit: Visit) -> Finding:
+    topology = connect(1)
+    hosts, names, versions = zip(
+        *topology.gather((socket.gethostname(), _describe(topology.device), installed())), strict=True
+    )
+    for rank, theirs in enumerate(versions):
+        if differing := [name for name in theirs | versions[0] if theirs.get(name) != versions[0].get(name)]:
+            name = differing[0]
+            text = f"{name} is {versions[0].get(name)} on rank 0, and {theirs.get(name)} on rank {rank} ({hosts[rank]})"
+            return Finding(Status.FAILED, text, "Use the same environment on every machine.")
+    text = ", ".join(f"{count} × {name}" for name, count in Counter(names).items())
+    if len(set(hosts)) > 1:
+        text += f", on {len(set(hosts))} machines"
+    if topology.device.type == "cuda":
+        nccl = ".".join(map(str, torch.cuda.nccl.version()))
+        return Finding(Status.OK, f"{text}; CUDA {torch.version.cuda}, NCCL {nccl}")
+    if shutil.which("nvidia-smi") and not torch.cuda.is_available() and "-1" not in _visible_gpus():
+        build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
+        way_out = f"This PyTorch {build}. Install one for the CUDA version that `nvidia-smi` shows, or an older one."
+        return Finding(Status.WARNING, f"{text}: NVIDIA's driver is installed, but PyTorch sees no GPU", way_out)
+    return Finding(Status.OK, text)
+
+
+def check_collectives(visit: Visit) -> Finding:
+    """Those that ZeRO and Ulysses use. Entry j of rank r's message is (r + 1) × (j's shard + 1), so sums are exact."""
+    topology = connect(1)
+    device, ranks, own = topology.device, topology.world_size, topology.rank + 1
+    shard = MESSAGE_BYTES[device.type] // 4 // ranks
+    steps = torch.arange(1.0, ranks + 1, device=device).repeat_interleave(shard)
+    message, total = steps * own, ranks * (ranks + 1) / 2
+    collectives: dict[str, tuple[Callable[[Tensor], object], Tensor]] = {
+        "all-reduce": (lambda result: dist.all_reduce(result.copy_(message)), steps * total),
+        "all-gather": (lambda result: dist.all_gather_into_tensor(result, message[:shard]), steps),
+        "reduce-scatter": (lambda result: dist.reduce_scatter_tensor(result, message), steps[:shard] * own * total),
+        "all-to-all": (lambda result: dist.all_to_all_single(result, message), steps * own),
+    }
+    speeds, wrong = [], []
+    for name, (exchange, expected) in collectives.items():
+        result = torch.zeros_like(expected)
+        exchange(result)  # the first call also opens the connections
+        seconds = min(_timed(exchange, result) for _ in range(_REPEATS))
+        speeds.append(f"{name} {message.nbytes / seconds / 1e9:.2f}")
+        wrong += [] if torch.equal(result, expected) else [name]
+    if wrong:
+        return Finding(Status.FAILED, f"wrong values came out of {' and '.join(wrong)}")
+    if ranks == 1:
+        return Finding(Status.OK, f"{dist.get_backend()} works; one rank has no link to time")
+    return Finding(Status.OK, f"{dist.get_backend()}, {message.nbytes / 2**20:.0f} MiB, in GB/s: {', '.join(speeds)}")
+
+
+def _timed(exchange: Callable[[Tensor], object], result: Tensor) -> float:
+    result[0].item()  # waits for the device
+    started = time.perf_counter()
+    exchange(result)
+    result[0].item()
+    return time.perf_counter() - started
+
+
+def _describe(device: torch.device) -> str:
+    if device.type == "cpu":
+        threads = torch.get_num_threads()
+        return f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
+    free, total = torch.cuda.mem_get_info(device)
+    return f"{torch.cuda.get_device_name(device)} ({free / 2**30:.0f} of {total / 2**30:.0f} GiB free)"
+
+
+def _visible_gpus() -> list[str]:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")

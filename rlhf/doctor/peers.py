@@ -1,0 +1,57 @@
+"""How the ranks' monitors agree. They use a key-value store, which outlives any broken collective."""
+
+import itertools
+import os
+import pickle
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from rlhf.errors import RunError
+
+T = TypeVar("T")
+PATIENCE = timedelta(hours=1)  # longer than any part may take
+
+
+class Peers:
+    def __init__(self) -> None:
+        self.rank, self.count = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+        self.on_one_machine = self.count == int(os.environ.get("LOCAL_SIZE", self.count))
+        self._rounds = itertools.count()
+        self._store: Any = None
+        if self.count > 1:
+            from torch.distributed import TCPStore
+
+            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            try:
+                self._store = TCPStore(host, port, self.count, self.rank == 0, timedelta(minutes=5))
+            except RuntimeError as error:
+                raise RunError(f"the {self.count} ranks did not meet at {host}:{port}: {error}") from None
+            self._store.set_timeout(PATIENCE)
+
+    def gather(self, value: T) -> list[T]:
+        if self.count == 1:
+            return [value]
+        turn = next(self._rounds)
+        self._call("set", f"{turn}/{self.rank}", pickle.dumps(value))
+        return [pickle.loads(self._call("get", f"{turn}/{rank}")) for rank in range(self.count)]
+
+    def raise_flag(self, name: str) -> None:
+        if self.count > 1:
+            self._call("set", name, "")
+
+    def sees_flag(self, name: str) -> bool:
+        return self.count > 1 and self._call("check", [name])
+
+    def part(self) -> None:
+        """The launcher kills all ranks once one exits with 1, and the store goes with rank 0."""
+        self.gather(None)
+        if self.rank:
+            self.raise_flag(f"gone/{self.rank}")
+        elif self.count > 1:
+            self._call("wait", [f"gone/{rank}" for rank in range(1, self.count)])
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self._store, method)(*arguments)
+        except RuntimeError as error:
+            raise RunError(f"rank {self.rank} lost touch with the others: {error}") from None

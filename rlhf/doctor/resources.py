@@ -1,0 +1,78 @@
+"""What a recipe needs of the system: room on the disk, and file descriptors."""
+
+import fcntl
+import os
+import resource
+import tempfile
+from pathlib import Path
+
+from rlhf.config.recipe import Recipe
+from rlhf.doctor.cached import not_downloaded
+from rlhf.doctor.findings import Finding, Status, Visit
+from rlhf.evaluation import PROMPTS_A_ROUND
+from rlhf.rollout.sampler import MAX_GROUPS_IN_FLIGHT
+from rlhf.run import room
+from rlhf.run.folder import RunFolder
+from rlhf.training.models import open_sources
+from rlhf.training.runtime import ON_GPU
+
+_BASE_DESCRIPTORS = 256  # libraries, devices, logs and data files
+_DESCRIPTORS_A_RANK = 8  # rank 0 has a socket to each other rank in every process group
+
+
+def check_disk(visit: Visit) -> Finding:
+    recipe = visit.recipe
+    assert recipe
+    if os.environ.get("RANK", "0") != "0":
+        return Finding(Status.SKIPPED, "rank 0 measures it")
+    folder = RunFolder(recipe.output_dir)
+    try:
+        _try_writing(folder.path.absolute())
+    except OSError as error:
+        return Finding(Status.FAILED, f"output_dir={folder.path} cannot be written and locked: {error.strerror}")
+    algorithm = recipe.algorithm
+    for name in (recipe.model.name, algorithm.critic_model, algorithm.reference_model, *algorithm.teachers.values()):
+        if name and (warning := not_downloaded(name)):
+            return warning
+    sources = open_sources(recipe)
+    width = 2 if recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and ON_GPU) else 4
+    room.require_room(recipe, sources, width)
+    free, needed = room.free_bytes(folder), room.needed_bytes(recipe, sources, width)
+    each = room.checkpoint_bytes(recipe, sources)
+    need = f"the run needs {room.amount(needed)}, with checkpoints of {room.amount(each)}"
+    if free is None:
+        return Finding(Status.WARNING, f"{folder.path} does not tell its free room; {need}", "Check its quota.")
+    return Finding(Status.OK, f"{folder.path} has {room.amount(free)} free; {need}")
+
+
+def check_descriptors(visit: Visit) -> Finding:
+    assert visit.recipe
+    needed, limit = descriptors_needed(visit.recipe), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    text = f"the run may hold {needed:,} open at once, and the limit is {limit:,}"
+    if needed > limit:
+        way_out = f"Run `ulimit -n {2 ** needed.bit_length()}` first, or lower rollout.prompts_per_step."
+        return Finding(Status.FAILED, text, way_out)
+    return Finding(Status.OK, text)
+
+
+def descriptors_needed(recipe: Recipe) -> int:
+    """On rank 0, where every request in flight to vLLM or to a verifier has a connection of its own."""
+    rollout, requests = recipe.rollout, 0
+    if rollout.engine == "vllm":
+        rounds = [(rollout.prompts_per_step * (rollout.max_staleness + 1), rollout.samples_per_prompt)]
+        rounds += [(PROMPTS_A_ROUND, max(1, recipe.eval.samples_per_prompt))] if recipe.data.eval else []
+        # A group is one request, until its samples' later turns set them apart.
+        requests = max(
+            min(groups, MAX_GROUPS_IN_FLIGHT) * (samples if rollout.environment else 1) for groups, samples in rounds
+        )
+    requests += sum(reward.concurrency * max(1, len(reward.url)) for reward in recipe.rewards if reward.verifier)
+    return _BASE_DESCRIPTORS + _DESCRIPTORS_A_RANK * int(os.environ.get("WORLD_SIZE", "1")) + requests
+
+
+def _try_writing(folder: Path) -> None:
+    """Leaves nothing behind, not even the folder."""
+    with tempfile.TemporaryFile(dir=next(place for place in (folder, *folder.parents) if place.exists())) as file:
+        file.write(bytes(2**20))
+        file.flush()
+        os.fsync(file.fileno())
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
