@@ -24,6 +24,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
         400: "The body is not JSON",
         401: "The token is missing or wrong",
         404: "The verifier is not served here",
+        408: "The request was not sent whole in time",
         413: "The body or the list of items is over its limit",
         422: "The body does not fit the schema",
         429: "The queue is full: try again after `Retry-After` seconds",

@@ -1,6 +1,7 @@
 """The `reward-server` command."""
 
 import argparse
+import asyncio
 import contextlib
 import logging
 import os
@@ -14,14 +15,13 @@ import uvicorn
 import uvloop
 
 from reward_server.app import create_app
+from reward_server.connections import KEEP_ALIVE_SECONDS, Connections, raise_descriptor_limit
 from reward_server.errors import SetupError
 from reward_server.protocol import TOKEN_VARIABLE
 from reward_server.registry import BUILT_IN, parse_specs
 from reward_server.service import Service
 
 SHUTDOWN_SECONDS = 30
-# Longer than clients keep an idle connection, so that it is they who close it, never we in mid-request.
-KEEP_ALIVE_SECONDS = 120
 
 
 class _Parser(argparse.ArgumentParser):
@@ -82,8 +82,10 @@ def _listener(args: argparse.Namespace) -> socket.socket:
 
 
 async def _serve(service: Service, listener: socket.socket, access_log: bool) -> None:
+    connections = Connections(raise_descriptor_limit())
     config = uvicorn.Config(
         create_app(service, os.environ.get(TOKEN_VARIABLE, "")),
+        http=connections.protocol(),
         lifespan="off",
         ws="none",
         log_level="info" if access_log else "warning",
@@ -96,7 +98,9 @@ async def _serve(service: Service, listener: socket.socket, access_log: bool) ->
         # uvicorn raises the signal again once it has drained; by default that would skip closing the workers.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        clock = asyncio.create_task(connections.count_down())
         await server.serve([listener])
+        clock.cancel()
 
 
 def _terminate_at_end_of_stdin() -> None:

@@ -16,6 +16,7 @@ from reward_server.errors import SetupError
 from reward_server.verifiers.function import verifier_class
 
 ENTRY_POINT_GROUP = "reward_server.verifiers"
+_MAX_DEPTH = 64
 _IN_WORKERS = {
     "math": "reward_server.verifiers.math.verifier:MathVerifier",
     "code": "reward_server.verifiers.code.verifier:CodeVerifier",
@@ -56,10 +57,21 @@ def parse_specs(verifiers: str, options: list[str]) -> list[Spec]:
         if name not in specs:
             raise SetupError(f"--option {name}.{key}: {name!r} is not in --verifiers")
         try:
-            specs[name].options[key] = json.loads(text)
+            specs[name].options[key] = _shallow(json.loads(text))
         except ValueError:
             specs[name].options[key] = text
+        except RecursionError:
+            raise SetupError(f"--option {name}.{key} is nested more than {_MAX_DEPTH} levels deep") from None
     return list(specs.values())
+
+
+def _shallow(value: Any, depth: int = 1) -> Any:
+    """JSON's parser takes more levels than the way to a worker does."""
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _shallow(item, depth + 1)
+    return value
 
 
 def _find(source: str) -> str:

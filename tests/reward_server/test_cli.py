@@ -30,6 +30,12 @@ def test_a_mistake_exits_with_one_line(refusal, flags, message):
     assert message in line
 
 
+@pytest.mark.parametrize("depth", [65, 50_000])
+def test_an_option_that_is_nested_too_deeply_exits_with_one_line(refusal, depth):
+    [line] = refusal("--option", f"math.timeout={'[' * depth}{']' * depth}").splitlines()
+    assert "--option math.timeout is nested more than 64 levels" in line
+
+
 def test_a_port_in_use_is_named(refusal):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
