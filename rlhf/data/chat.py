@@ -1,17 +1,31 @@
 """From a prompt to the tokens that the model sees."""
 
-from typing import Any
-
-import jinja2
+import math
+from typing import Any, TypeGuard
 
 from rlhf.config.data import DataConfig
 from rlhf.errors import InputError
 from rlhf.samples import Message
 
+_FIRST_CHARS = 2**16  # of a long text, to see whether the rest is worth tokenizing
+_CUT_TOKENS = 1024  # far more than a cut in mid-word can add
+
+
+class TemplateFailure(InputError):
+    """The prompt template or the chat template makes no prompt of a row."""
+
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, config: DataConfig, tools: list[dict[str, Any]] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        config: DataConfig,
+        tools: list[dict[str, Any]] | None = None,
+        vocabulary: int | None = None,
+    ) -> None:
+        """`vocabulary` is the number of rows in the model's embedding."""
         self.tokenizer = tokenizer
+        self._vocabulary = vocabulary
         self._config = config
         self._tools = tools or None
         needing_a_template = {
@@ -49,15 +63,49 @@ class ChatFormat:
                 tokenize=False,
                 **self._config.chat_template_kwargs,
             )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise InputError(f"the model's chat template refuses the messages: {error}") from error
+        except Exception as error:  # a template can fail in every way that Python can
+            raise TemplateFailure(f"the model's chat template refuses the messages: {error!s:.300}") from error
 
-    def encode(self, content: str | list[Message]) -> list[int]:
-        if isinstance(content, str) and not self.tokenizer.chat_template:
-            ids = self._ids(content)
-            return ids if ids[:1] == self._plain_start else self._plain_start + ids
-        # The template alone decides on BOS, as it does when the model is served.
-        return self._ids(self.render(self.messages(content), add_generation_prompt=True))
+    def text(self, content: str | list[Message]) -> str:
+        return content if self._is_plain(content) else self.render(self.messages(content), add_generation_prompt=True)
+
+    def encode(self, content: str | list[Message], limit: float = math.inf) -> list[int]:
+        """Of a prompt that is far over `limit`, only enough tokens to show that."""
+        ids = self._ids_until(self.text(content), limit)
+        # A template alone decides on BOS, as it does when the model is served.
+        if self._is_plain(content) and ids[:1] != self._plain_start:
+            ids = self._plain_start + ids
+        if not ids:
+            raise TemplateFailure("the prompt has no tokens")
+        return self.require_embedded(ids) if len(ids) <= limit else ids
+
+    def require_embedded(self, ids: list[int]) -> list[int]:
+        if self._vocabulary is not None and (token := max(ids, default=0)) >= self._vocabulary:
+            raise InputError(
+                f"the token {self.tokenizer.convert_ids_to_tokens(token)!r} has the id {token}, and the model's "
+                f"embedding has only {self._vocabulary} rows. Remove the token, or resize the embedding."
+            )
+        return ids
+
+    def tokens_without_embedding(self) -> tuple[list[str], bool]:
+        """The added tokens that have none, and whether ordinary tokens lack one too."""
+        if self._vocabulary is None:
+            return [], False
+        added = self.tokenizer.added_tokens_decoder
+        has_others = any(token not in added for token in range(self._vocabulary, len(self.tokenizer)))
+        return [added[token].content for token in added if token >= self._vocabulary], has_others
+
+    def _is_plain(self, content: str | list[Message]) -> TypeGuard[str]:
+        return isinstance(content, str) and not self.tokenizer.chat_template
+
+    def _ids_until(self, text: str, limit: float) -> list[int]:
+        """A tokenizer takes some 200 bytes of memory a character, so it gets no more text than decides the matter."""
+        size = max(_FIRST_CHARS, 8 * limit)  # a prompt that fits is seldom longer, and so is tokenized once
+        while size < len(text):
+            if len(ids := self._ids(text[: int(size)])) > limit + _CUT_TOKENS:
+                return ids
+            size *= 2
+        return self._ids(text)
 
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,12 +1,14 @@
 """One reader for each kind of file. Each yields its rows with their numbers, and guesses no cell's type."""
 
 import csv
+import functools
 import gzip
 import itertools
 import json
 import logging
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -17,11 +19,13 @@ log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, Any]]
 
+MAX_ROW_BYTES = 2**26
+ROW_TOO_LARGE = "the row is over the limit of 64 MiB. Shorten or remove it."
 ARROW_BATCH_ROWS = 128  # more would live long enough to keep the garbage collector busy
+_ARROW_BATCH_BYTES = 2**20
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _CHUNK_CHARS = 2**20
-_MAX_ROW_CHARS = 2**28
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 _QUOTING = ". A cell that starts with a double quote must end with one, and each that it holds must be doubled."
 _SPACE = re.compile(r"[\s\ufeff]*")
@@ -95,10 +99,16 @@ def _json(path: Path, _: Collection[str]) -> Rows:
                     yield next(numbers) if numbers else text.line, text.value()
                     if not text.skip(",") and text.peek() != "]":
                         raise ValueError("the list of rows goes on without a comma, or is never closed")
+        except _TooLarge:
+            raise InputError(f"{path}, line {text.line}: {ROW_TOO_LARGE}") from None
         except (ValueError, RecursionError) as error:
             if isinstance(error, UnicodeDecodeError):
                 raise
             raise InputError(f"{path}, line {text.line}: this is not JSON: {error}") from None
+
+
+class _TooLarge(Exception):
+    """A row has not ended within its limit."""
 
 
 class _JsonText:
@@ -136,23 +146,26 @@ class _JsonText:
         self._at = to
 
     def _read_on(self) -> bool:
-        if more := self._file.read(max(_CHUNK_CHARS, len(self._text) - self._at)):
+        if (held := len(self._text) - self._at) > MAX_ROW_BYTES:
+            raise _TooLarge
+        if more := self._file.read(min(max(_CHUNK_CHARS, 3 * held), MAX_ROW_BYTES + 1 - held)):
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
 
 
 def _delimited(path: Path, columns: Collection[str]) -> Rows:
-    csv.field_size_limit(_MAX_ROW_CHARS)
+    csv.field_size_limit(MAX_ROW_BYTES)
     with _open(path) as file:
-        top = list(itertools.islice(file, _TITLE_LINES))
+        rest = _lines(file, path)
+        top = list(itertools.islice(rest, _TITLE_LINES))
         skipped, delimiter = _find_header(top, columns, "\t" if kind(path) == ".tsv" else ",")
         is_spaced = f"{delimiter} " in "".join(top[skipped : skipped + 1])  # else a leading space is the cell's own
-        lines = itertools.chain(top[skipped:], file)
+        lines = itertools.chain(top[skipped:], rest)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         line, may_have_decimal_commas = skipped + 1, delimiter == ";"
         try:
             header = [name.strip() for name in next(reader, [])]
-            if repeated := [name for name in header if name and header.count(name) > 1]:
+            if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
                 raise csv.Error(f"two columns are called {repeated[0]!r}")
             line = skipped + reader.line_num + 1
             for cells in reader:
@@ -163,8 +176,17 @@ def _delimited(path: Path, columns: Collection[str]) -> Rows:
                     log.warning("%s, line %d: %r stays as it is. If it is a decimal, write a point.", path, line, cell)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(f"{path}, line {line}: {ROW_TOO_LARGE[:-1]}{_QUOTING}") from None
             hint = _QUOTING if re.search("expected after|end of data", str(error)) else ""
             raise InputError(f"{path}, line {line}: {error}{hint}") from None
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(functools.partial(file.readline, MAX_ROW_BYTES + 1), ""), 1):
+        if len(line) > MAX_ROW_BYTES:
+            raise InputError(f"{path}, line {number}: {ROW_TOO_LARGE}")
+        yield line
 
 
 def _find_header(lines: list[str], columns: Collection[str], usual: str) -> tuple[int, str]:
@@ -196,9 +218,17 @@ def _parquet(path: Path, _: Collection[str]) -> Rows:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from arrow_rows(file.iter_batches(ARROW_BATCH_ROWS))
+            yield from arrow_rows(_batches(file))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _batches(file: Any) -> Iterator[Any]:
+    """Fewer rows at a time where they are large: a file holds a repeated cell once, and a batch holds every copy."""
+    for index in range(file.num_row_groups):
+        group = file.metadata.row_group(index)
+        fitting = _ARROW_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+        yield from file.iter_batches(min(max(fitting, 1), ARROW_BATCH_ROWS), [index])
 
 
 def arrow_rows(batches: Iterable[Any]) -> Rows:

@@ -116,7 +116,7 @@ class Layout:
             try:
                 return self._template.render(cells)
             except Exception as error:  # a template can fail in every way that Python can
-                raise BadRow(f"prompt_template failed: {error}. The columns are {list(row)}.") from None
+                raise BadRow(f"prompt_template failed: {error!s:.300}. The columns are {list(row)}.") from None
         value: Any = row.get(self._prompt_key)
         if _is_empty(value):
             raise BadRow(_absent(row, self._prompt_key, "prompt_key"))
@@ -188,6 +188,8 @@ def _chat(value: str | list[Any]) -> list[Message]:
         messages = [_message(message) for message in (json.loads(value) if isinstance(value, str) else value)]
     except json.JSONDecodeError as error:
         raise BadRow(f"the prompt looks like a list of chat messages, but is not JSON: {error.msg}") from None
+    except RecursionError:
+        raise BadRow("the prompt looks like a list of chat messages, but is nested too deeply") from None
     if messages[-1]["role"] == "assistant":
         raise BadRow("the chat ends with the assistant's message. Remove it: that is what the model is to write.")
     return messages

@@ -1,21 +1,27 @@
 """The order in which prompts are trained on, and the held-out sets."""
 
+import contextlib
 import hashlib
+import logging
 import math
-import random
 from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
 
 from rlhf.config.data import DataConfig
-from rlhf.data.chat import ChatFormat
+from rlhf.data.chat import ChatFormat, TemplateFailure
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
 from rlhf.data.table import Table
+from rlhf.data.trial import require_a_usable_row, require_embedded_tokens, require_working_templates
 from rlhf.errors import InputError
 from rlhf.samples import Prompt
+from rlhf.text import printable
 
-_ROWS_TRIED = 2000  # for one that is short enough, before a source is refused
+log = logging.getLogger(__name__)
+
+_OVERLONG, _FAILED = 1, 2
+_FAILURES_SHOWN = 10
 
 
 class PromptStream:
@@ -32,12 +38,16 @@ class PromptStream:
         if not config.train:
             raise InputError("data.train is missing. Name a file of prompts.")
         self.position = 0
-        self.dropped = 0
+        self.dropped = 0  # as overlong
+        self.failed = 0  # in a template
         self._chat_format, self._seed, self._shuffle = chat_format, seed, config.shuffle
         self._limit = _limit(config, max_prompt_tokens)
         self._tables = [Table(source, config, TRAIN_SPLITS, require_reference) for source in config.train]
         for table in self._tables:
-            _require_a_usable_row(table, chat_format, self._limit)
+            require_working_templates(table, chat_format)
+            require_a_usable_row(table, chat_format, self._limit)
+            require_embedded_tokens(table, chat_format, self._limit)
+        self._faults = [bytearray(len(table)) for table in self._tables]  # so that no epoch pays for a bad row again
         by_size = all(source.weight is None for source in config.train)
         weights = [Fraction(len(table) if by_size else str(table.source.weight or 1)) for table in self._tables]
         self._shares = [weight / sum(weights) for weight in weights]
@@ -50,18 +60,36 @@ class PromptStream:
         drawn = _draws_before(self.position, self._shares)
         while len(prompts) < count:
             source = _next_source(drawn, self._shares)
-            prompt = self._tables[source].prompt(self._row(source, drawn[source]), self._chat_format)
+            prompt = self._usable(source, self._row(source, drawn[source]))
             drawn[source] += 1
             self.position += 1
-            if len(prompt.tokens) > self._limit:
-                self.dropped += 1
-            else:
+            if prompt:
                 prompts.append(prompt)
         return prompts
 
     def rows(self) -> Iterator[Prompt]:
-        """Each row once, without tokens."""
-        return (table.prompt(index, None) for table in self._tables for index in range(len(table)))
+        """Each row that makes a prompt once, without tokens."""
+        for table in self._tables:
+            for index in range(len(table)):
+                with contextlib.suppress(TemplateFailure):
+                    yield table.prompt(index, None)
+
+    def _usable(self, source: int, index: int) -> Prompt | None:
+        """A bad row is counted and not refused, since mending it would change the rows and bar a resume."""
+        faults = self._faults[source]
+        if not faults[index]:
+            try:
+                prompt = self._tables[source].prompt(index, self._chat_format, self._limit)
+                if len(prompt.tokens) <= self._limit:
+                    return prompt
+                faults[index] = _OVERLONG
+            except TemplateFailure as failure:
+                faults[index] = _FAILED
+                if self.failed < _FAILURES_SHOWN:
+                    log.warning("Skipped, and counted in num_template_errors: %s", printable(str(failure)))
+        self.dropped += faults[index] == _OVERLONG
+        self.failed += faults[index] == _FAILED
+        return None
 
     def _row(self, source: int, draw: int) -> int:
         size = len(self._tables[source])
@@ -82,8 +110,9 @@ def eval_sets(
     limit, sets = _limit(config, max_prompt_tokens), {}
     for name, source in config.eval.items():
         table = Table(source, config, EVAL_SPLITS, require_reference)
-        _require_a_usable_row(table, chat_format, limit)
-        prompts = (table.prompt(index, chat_format) for index in range(len(table)))
+        require_working_templates(table, chat_format)
+        require_a_usable_row(table, chat_format, limit)
+        prompts = (table.prompt(index, chat_format, limit) for index in range(len(table)))
         kept = [prompt for prompt in prompts if len(prompt.tokens) <= limit]
         sets[name] = kept, len(table) - len(kept)
     return sets
@@ -104,18 +133,3 @@ def _draws_before(position: int, shares: list[Fraction]) -> list[int]:
 
 def _limit(config: DataConfig, room: int | None) -> float:
     return min((limit for limit in (config.max_prompt_tokens, room) if limit is not None), default=math.inf)
-
-
-def _require_a_usable_row(table: Table, chat_format: ChatFormat, limit: float) -> None:
-    if table.first_chat is not None:
-        chat_format.require_template(f"{table.origin(table.first_chat)}: a chat prompt")
-    lengths = []
-    for index in random.Random(0).sample(range(len(table)), min(len(table), _ROWS_TRIED)):
-        lengths.append(len(table.prompt(index, chat_format).tokens))
-        if lengths[-1] <= limit:
-            return
-    tried = "every prompt" if len(lengths) == len(table) else f"each of {len(lengths)} random prompts"
-    raise InputError(
-        f"{table.source.path}: {tried} is over the limit of {limit} tokens; the shortest has {min(lengths)}. "
-        "Raise data.max_prompt_tokens or, if the model's context is the limit, lower rollout.max_new_tokens."
-    )

@@ -4,16 +4,20 @@ import bisect
 import errno
 import hashlib
 import json
+import math
 import os
+import re
 import tempfile
 import weakref
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import pydantic_core
 
 from rlhf.config.data import DataConfig, SourceConfig
-from rlhf.data.chat import ChatFormat
+from rlhf.data.chat import ChatFormat, TemplateFailure
+from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.data.layout import BadRow, Layout, Row
 from rlhf.data.sources import read_source
 from rlhf.errors import InputError, RunError
@@ -53,17 +57,34 @@ class Table:
         _, place = self._parts[bisect.bisect_right(self._parts, index, key=lambda part: part[0]) - 1]
         return f"{place} {self._numbers[index]}"
 
-    def prompt(self, index: int, chat_format: ChatFormat | None) -> Prompt:
-        """Has no tokens without a `chat_format`."""
-        start, end = self._offsets[index : index + 2]
-        try:
-            content, reference, metadata = self._layout.split(
-                json.loads(os.pread(self._file.fileno(), end - start, start))
-            )
-            tokens = chat_format.encode(content) if chat_format else []
-        except (BadRow, InputError) as error:
-            raise InputError(f"{self.origin(index)}: {error}") from None
+    def prompt(self, index: int, chat_format: ChatFormat | None, limit: float = math.inf) -> Prompt:
+        """Has no tokens without a `chat_format`, and not all of them if they are far over `limit`."""
+        with self._naming(index):
+            content, reference, metadata = self._layout.split(json.loads(self._record(index)))
+            tokens = chat_format.encode(content, limit) if chat_format else []
         return Prompt(content=content, tokens=tokens, reference=reference, metadata=metadata, origin=self.origin(index))
+
+    def text(self, index: int, chat_format: ChatFormat) -> str:
+        content = self.prompt(index, None).content
+        with self._naming(index):
+            return chat_format.text(content)
+
+    def rows_holding(self, texts: Sequence[str]) -> list[int]:
+        pattern = re.compile(b"|".join(re.escape(pydantic_core.to_json(text)[1:-1]) for text in texts))
+        return [index for index in range(len(self)) if pattern.search(self._record(index))] if texts else []
+
+    def _record(self, index: int) -> bytes:
+        start, end = self._offsets[index : index + 2]
+        return os.pread(self._file.fileno(), end - start, start)
+
+    @contextmanager
+    def _naming(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except (BadRow, TemplateFailure) as error:  # of a checked row, only the template can still be refused
+            raise TemplateFailure(f"{self.origin(index)}: {error}") from None
+        except InputError as error:
+            raise InputError(f"{self.origin(index)}: {error}") from None
 
     def _read(self, splits: Sequence[str]) -> None:
         for place, rows in read_source(self.source, splits, self._layout.prompt_columns):
@@ -81,6 +102,8 @@ class Table:
         if self.first_chat is None and self._layout.is_chat(row):
             self.first_chat = len(self)
         record = pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)
+        if len(record) > MAX_ROW_BYTES:
+            raise BadRow(ROW_TOO_LARGE)
         self._digest.update(record)
         self._offsets.append(self._offsets[-1] + self._file.write(record))
         self._numbers.append(number)

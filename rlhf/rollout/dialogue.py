@@ -22,7 +22,7 @@ class Dialogue:
             text = self._chat.render([*earlier, *reply], add_generation_prompt=True).partition(_PLACEHOLDER)[2]
         else:
             text = "".join(message["content"] for message in reply)
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=False)
+        tokens = self._chat.require_embedded(self._tokenizer.encode(text, add_special_tokens=False))
         # The template closes the turn with the token that the model has already sampled, perhaps after a space.
         if end_token in tokens and not self._tokenizer.decode(tokens[: tokens.index(end_token)]).strip():
             return tokens[tokens.index(end_token) + 1 :]

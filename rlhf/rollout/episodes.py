@@ -55,7 +55,8 @@ class Player:
         self._factory = (
             load_object(limits.factory, "rollout.environment.factory") if limits and limits.factory else None
         )
-        self.chat = ChatFormat(policy.tokenizer, recipe.data, self._toolbox.schemas if self._toolbox else None)
+        schemas = self._toolbox.schemas if self._toolbox else None
+        self.chat = ChatFormat(policy.tokenizer, recipe.data, schemas, policy.config.vocab_size)
         self._dialogue = Dialogue(self.chat, limits.max_reply_tokens) if limits else None
         if self._toolbox:
             self._require_tool_template(policy.name, self._toolbox)
@@ -89,7 +90,7 @@ class Player:
             try:
                 episode.environment = environment = self._limited(self._factory)
                 if (opening := self._limited(lambda: environment.reset(task.prompt))) is not None:
-                    tokens = self.chat.encode(opening)
+                    tokens = self.chat.encode(opening, self._context_length)
                     if not 0 < len(tokens) < self._context_length:
                         raise ValueError(f"reset gave {len(tokens)} tokens; the context holds {self._context_length}")
                     sample.prompt = dataclasses.replace(task.prompt, content=opening, tokens=tokens)

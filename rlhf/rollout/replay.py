@@ -1,5 +1,6 @@
 """Trains on a saved `rollouts.jsonl`: step k reads the rows of step k, and nothing is scored again."""
 
+import functools
 import hashlib
 import json
 from collections import defaultdict
@@ -10,6 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from rlhf.config.recipe import Recipe
+from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.errors import InputError
 from rlhf.reporting.clock import Clock
 from rlhf.rollout.rows import RolloutRow
@@ -29,7 +31,9 @@ class RolloutFile:
         try:
             with self._path.open("rb") as file:
                 offset = 0
-                for number, line in enumerate(file, 1):
+                for number, line in enumerate(iter(functools.partial(file.readline, MAX_ROW_BYTES + 1), b""), 1):
+                    if len(line) > MAX_ROW_BYTES:
+                        raise InputError(f"{self._path}, row {number}: {ROW_TOO_LARGE}")
                     if line.decode("utf-8-sig", errors="replace").strip():
                         self._index(self._parse(line, number), number, offset, vocabulary)
                     offset += len(line)
@@ -69,7 +73,7 @@ class RolloutFile:
         except ValidationError as error:
             first = error.errors()[0]
             cause = f"{'.'.join(map(str, first['loc'])) or 'the row'}: {first['msg'].removeprefix('Value error, ')}"
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             cause = f"it is not one JSON object in UTF-8 ({error})"
         raise InputError(f"{self._path}, row {number}: {cause}")
 

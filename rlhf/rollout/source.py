@@ -1,6 +1,6 @@
 """Where a step's samples come from when they are generated: prompts in order, ahead of training if allowed."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -49,7 +49,7 @@ class LiveSource:
     def __init__(self, recipe: Recipe, sampler: Sampler, stream: PromptStream | None, state: DataState) -> None:
         self._recipe, self._sampler, self._stream = recipe, sampler, stream
         self.state = self._drawn = state
-        self._ahead: deque[tuple[Round, int, DataState, int]] = deque()
+        self._ahead: deque[tuple[Round, int, DataState, dict[str, int]]] = deque()
         self._crashed_steps = 0
 
     def collect(self, step: int, clock: Clock) -> Scored:
@@ -67,25 +67,26 @@ class LiveSource:
         lead = min(rollout.max_staleness, self._recipe.train.steps - step) if rollout.engine == "vllm" else 0
         samples: list[Sample] = []
         rounds: list[dict[str, float]] = []
-        dropped = 0
+        skipped: Counter[str] = Counter()
         while len(rounds) < (algorithm.dynamic_sampling_max_rounds if algorithm.dynamic_sampling else 1):
             self._begin_rounds(lead + 1, step)
-            wait, version, state, overlong = self._ahead.popleft()
+            wait, version, state, counts = self._ahead.popleft()
             fresh, reward_metrics = wait(clock)
             for sample in fresh:
                 sample.weights_version = version
-            samples, dropped = samples + fresh, dropped + overlong
+            samples += fresh
+            skipped.update(counts)
             rounds.append(reward_metrics)
             if len(informative_groups(samples)) >= rollout.prompts_per_step:
                 break
         self.state = state
-        metrics = combine_rounds(rounds) | {"num_overlong_prompts": dropped}
+        metrics = combine_rounds(rounds) | dict(skipped)
         return samples, metrics | ({"dynamic_sampling/rounds": len(rounds)} if algorithm.dynamic_sampling else {})
 
     def _begin_rounds(self, count: int, step: int) -> None:
         rollout = self._recipe.rollout
         while len(self._ahead) < count:
-            prompts, position, overlong = self._sampler.topology.from_lead(self._take_prompts)
+            prompts, position, counts = self._sampler.topology.from_lead(self._take_prompts)
             tasks = [
                 Task(group=group, member=member, prompt=prompt, temperature=rollout.temperature,
                      max_tokens=rollout.max_new_tokens)
@@ -93,13 +94,15 @@ class LiveSource:
                 for member in range(rollout.samples_per_prompt)
             ]  # fmt: skip
             self._drawn = replace(self._drawn, position=position, groups=self._drawn.groups + len(prompts))
-            self._ahead.append((self._sampler.begin(tasks, step + len(self._ahead)), step - 1, self._drawn, overlong))
+            self._ahead.append((self._sampler.begin(tasks, step + len(self._ahead)), step - 1, self._drawn, counts))
 
-    def _take_prompts(self) -> tuple[list[Prompt], int, int]:
-        assert self._stream is not None
-        dropped_before = self._stream.dropped
-        prompts = self._stream.take(self._recipe.rollout.prompts_per_step)
-        return prompts, self._stream.position, self._stream.dropped - dropped_before
+    def _take_prompts(self) -> tuple[list[Prompt], int, dict[str, int]]:
+        stream = self._stream
+        assert stream is not None
+        dropped, failed = stream.dropped, stream.failed
+        prompts = stream.take(self._recipe.rollout.prompts_per_step)
+        counts = {"num_overlong_prompts": stream.dropped - dropped, "num_template_errors": stream.failed - failed}
+        return prompts, stream.position, counts
 
     def _stop_if_environment_is_broken(self, samples: list[Sample]) -> None:
         crashed = all("environment" in sample.details and sample.environment_reward is None for sample in samples)

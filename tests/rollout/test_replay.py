@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -21,6 +22,8 @@ def edited(**fields):
         (edited(finish_reason="abort"), "row 3: finish_reason"),
         (edited(prompt_tokens=[]), "row 3: prompt_tokens"),
         (edited(response_tokens=[5, 999]), "row 3: token 999"),
+        (edited(prompt_tokens=[5, 41]), "row 3: token 41 is outside the model's 41 token ids"),
+        (edited(prompt_tokens=[-1]), "row 3: prompt_tokens"),
         (edited(response_tokens=[5], action_mask=[1, 1]), "action_mask has 2 entries"),
         (make_rollouts(steps=1), "no rows of step 2"),
     ],
@@ -28,6 +31,18 @@ def edited(**fields):
 def test_a_bad_file_is_named_with_its_row(tiny, tmp_path, rows, words):
     with pytest.raises(rlhf.InputError, match=words):
         train(replay_settings(tiny(), write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "run"))
+
+
+@pytest.mark.parametrize(
+    ("mark", "count", "words"), [("a", 200_000_000, "over the limit of 64 MiB"), ("[", 100_000, "not one JSON object")]
+)
+def test_a_vast_or_deep_row_is_refused(tiny, tmp_path, mark, count, words):
+    path = write_rows(tmp_path / "rows.jsonl", make_rollouts())
+    with Path(path).open("a") as file:
+        file.write('{"prompt": ' + mark * count)
+    with pytest.raises(rlhf.InputError, match=f"row 41: .*{words}"):
+        train(replay_settings(tiny(), path, tmp_path / "run"))
+    Path(path).unlink()
 
 
 def test_a_file_as_an_editor_saves_it_and_a_nan_reward(tiny, tmp_path):
