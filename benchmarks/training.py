@@ -37,8 +37,9 @@ def main() -> None:
     learner = Learner(recipe, load_models(recipe, sources, topology), LearnerState())
     device, dtype = topology.device, learner.models.policy.dtype
     network = language_model(sources.policy, dtype, 1.0).to(device)
-    speed_up_linear_layers(network, device)
-    store_less(network.model)
+    speed_up_linear_layers(network)
+    store_less(network.model, learner.models.policy.compiled)
+    network.lm_head.compiled = learner.models.policy.compiled
     optimizer = torch.optim.AdamW(network.parameters(), 1e-6, fused=True)
 
     def samples(flat_groups: int) -> list[Sample]:

@@ -48,18 +48,25 @@ def typical(run: Path, metric: str) -> float:
 
 def small_model(folder: Path, hidden: int, layers: int, vocabulary: int = 2048) -> str:
     """A random Llama with heads of 32 that seldom stops early, and whose words are w0, w1 and so on."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary, hidden_size=hidden, intermediate_size=3 * hidden, num_hidden_layers=layers,
+        num_attention_heads=hidden // 32, num_key_value_heads=4, max_position_embeddings=40_000, eos_token_id=1,
+    )  # fmt: skip
+    return random_model(folder, config)
+
+
+def random_model(folder: Path, config: object, device: str = "cpu") -> str:
     import torch
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    config = transformers.LlamaConfig(
-        vocab_size=vocabulary, hidden_size=hidden, intermediate_size=3 * hidden, num_hidden_layers=layers,
-        num_attention_heads=hidden // 32, num_key_value_heads=4, max_position_embeddings=40_000, eos_token_id=1,
-    )  # fmt: skip
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(vocabulary)}, unk_token="w0"))
+    with torch.device(device):
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(config.vocab_size)}, unk_token="w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(folder)
     return str(folder)

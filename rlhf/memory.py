@@ -1,16 +1,19 @@
 """Estimates a run's memory from the model's config alone. No torch here."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import Recipe, TrainConfig
 from rlhf.errors import InputError
 from rlhf.rewards.gpus import reward_models_on_gpus
 
 GIB = 2**30
 LOGITS_AT_A_TIME = 2**28
+GATHERED_PARAMETERS, BUCKET_PARAMETERS = 1e9, 5e8  # DeepSpeed's defaults
+USABLE = 0.85  # of the room for activations; the rest is lost between the allocator's blocks
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class ModelShape:
     key_width: int
     vocabulary: int
     tied: bool
+    normed_heads: bool = False
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "ModelShape":
@@ -35,6 +39,7 @@ class ModelShape:
             key_width=(config.get("num_key_value_heads") or heads) * head_size,
             vocabulary=config["vocab_size"],
             tied=config.get("tie_word_embeddings", False),
+            normed_heads=config.get("model_type") == "qwen3",
         )
 
     @property
@@ -85,23 +90,45 @@ def resident_bytes(recipe: Recipe, shape: ModelShape, ranks: int, width: int) ->
     }
 
 
+def kept_by_a_layer(shape: ModelShape, train: TrainConfig) -> int:
+    """The numbers that a layer keeps for each token, unless it is recomputed."""
+    kept = 2 * (shape.hidden + shape.intermediate + shape.query_width + shape.key_width)
+    kept += shape.normed_heads * (shape.query_width + shape.key_width)
+    # Ulysses keeps the output in both layouts, and may repeat key heads.
+    return kept + (train.sequence_parallel > 1) * (3 * shape.query_width - 2 * shape.key_width)
+
+
+def activation_bytes(shape: ModelShape, train: TrainConfig, tokens: float, recomputed: int, width: int) -> float:
+    """At the peak of a pass, when one layer's temporaries and gradients exist too."""
+    kept = kept_by_a_layer(shape, train)
+    return tokens * width * ((shape.layers - recomputed + 2) * kept + (recomputed + 4) * shape.hidden)
+
+
+def layers_to_recompute(shape: ModelShape, train: TrainConfig, tokens: int, room: float, width: int) -> int:
+    excess = activation_bytes(shape, train, tokens, 0, width) - room * USABLE
+    saving = tokens * width * (kept_by_a_layer(shape, train) - shape.hidden)
+    return min(shape.layers, max(0, math.ceil(excess / saving)))
+
+
+def pass_bytes(shape: ModelShape, train: TrainConfig, width: int) -> dict[str, float]:
+    """What a pass needs, whatever its number of tokens."""
+    gathered = min(shape.parameters, GATHERED_PARAMETERS) * (train.zero_stage == 3)
+    return {
+        "logits and the head's gradient": LOGITS_AT_A_TIME * (width + 8) + shape.head_parameters * (2 * width + 4),
+        "communication buffers": gathered * width + BUCKET_PARAMETERS * (width + 4),
+    }
+
+
 def describe_memory(recipe: Recipe, gpus: int) -> str:
     if gpus % recipe.train.sequence_parallel:
         raise InputError(f"--gpus {gpus} is not a multiple of train.sequence_parallel={recipe.train.sequence_parallel}")
     shape, train, rollout = _read_shape(recipe.model.name), recipe.train, recipe.rollout
     width = 4 if recipe.model.dtype == "float32" else 2
     tokens = max(train.micro_batch_tokens, rollout.max_new_tokens) / train.sequence_parallel
-    layer = (
-        4 * shape.intermediate + 4 * shape.hidden + 3 * shape.query_width + 3 * shape.key_width
-    ) * width + 8 * shape.hidden
-    kept_a_layer = layer if train.activation_checkpointing is False else shape.hidden * width
-    logits = min(LOGITS_AT_A_TIME, tokens * shape.vocabulary)
-    gathered = min(shape.parameters, 1e9) if train.zero_stage == 3 else 0  # DeepSpeed's default bucket sizes
-    parts = resident_bytes(recipe, shape, gpus, width) | {
-        "activations": tokens * (shape.layers * kept_a_layer + 2 * layer),
-        "logits and the head's gradient": logits * (width + 4) + shape.head_parameters * (width + 4),
-        "communication buffers": gathered * width + min(shape.parameters, 5e8) * (width + 4),
-    }
+    recomputed = 0 if train.activation_checkpointing is False else shape.layers
+    parts = resident_bytes(recipe, shape, gpus, width)
+    parts["activations"] = activation_bytes(shape, train, tokens, recomputed, width)
+    parts |= pass_bytes(shape, train, width)
     if rollout.engine == "local":
         cache = rollout.local_batch_size * rollout.max_new_tokens * shape.layers * 2 * shape.key_width
         parts["the local engine"] = (shape.parameters + cache) * width

@@ -100,13 +100,15 @@ class TrainConfig(Section):
     updates_per_step: int = Field(default=1, ge=1)
     """Optimizer steps that each batch is cut into."""
     micro_batch_tokens: int = Field(default=4096, ge=1)
-    """Tokens a pass, for each sequence-parallel group. Changes memory and speed, never the result."""
+    """Tokens a pass, for each sequence-parallel group. Changes memory and speed, and the update only by rounding."""
     zero_stage: int = Field(default=3, ge=0, le=3)
     """DeepSpeed's ZeRO stage."""
     sequence_parallel: int = Field(default=1, ge=1)
     """Ranks that share each micro-batch, by Ulysses attention."""
     activation_checkpointing: bool | None = None
-    """Recompute each layer in the backward pass; if null, on a GPU only."""
+    """Recompute every layer in the backward pass, or none; if null, as many as a GPU's free memory demands."""
+    compile: bool | None = None
+    """Compile the layers' norms, rotary embedding and gate, and the head; if null, on a GPU only."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in host memory: the optimizer's state, or the weights too."""
     checkpoint_every: int = Field(default=50, ge=1)

@@ -15,10 +15,12 @@ from rlhf.config.recipe import OptimizerConfig, TrainConfig
 from rlhf.samples import Sample
 from rlhf.training.allocator import limit_heap_blocks, settle_heap
 from rlhf.training.attention import packed_attention
+from rlhf.training.compile_check import compiles_right
 from rlhf.training.lean_layers import store_less
 from rlhf.training.linear import speed_up_linear_layers
 from rlhf.training.networks import Network
 from rlhf.training.packing import MicroBatch, Piece, pack, piece_tokens, plan
+from rlhf.training.recomputation import Recomputation
 from rlhf.training.runtime import deepspeed
 from rlhf.training.settings import deepspeed_settings, make_optimizer
 from rlhf.training.topology import Topology
@@ -38,31 +40,40 @@ class ShardedModel:
     """Without an `optimizer` it is frozen."""
 
     def __init__(
-        self, network: Network, topology: Topology, config: TrainConfig, optimizer: OptimizerConfig | None = None
+        self,
+        network: Network,
+        topology: Topology,
+        config: TrainConfig,
+        optimizer: OptimizerConfig | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.network, self.topology, self.config = network, topology, config
-        self.dtype: torch.dtype = network.model.dtype
+        self.dtype: torch.dtype = dtype or network.model.dtype
         self._max_grad_norm = optimizer.max_grad_norm if optimizer else None
-        speed_up_linear_layers(network, topology.device)
         # These architectures have dropout only inside attention, and ours applies none.
         network.train(optimizer is not None)
-        recompute = config.activation_checkpointing
         if optimizer is None:
             network.requires_grad_(False)
-        elif topology.device.type == "cuda" if recompute is None else recompute:
-            network.model.activation_checkpointing_enable({"use_reentrant": False})
-        elif topology.device.type == "cpu":
-            store_less(network.model)
+        wanted = topology.device.type == "cuda" if config.compile is None else config.compile
+        self.compiled = wanted and compiles_right(network, self.dtype, topology.device)
+        network.lm_head.compiled = self.compiled  # type: ignore[assignment]
+        store_less(network.model, self.compiled)
+        speed_up_linear_layers(network)
+        self.recomputation = Recomputation(network, config, topology, self.dtype)
 
         settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm)
         if config.zero_stage == 3:
             # One gather and one set of hooks a layer, not one for each of its parts.
             deepspeed.utils.set_z3_leaf_modules(network, [type(network.model.layers[0])])
-            # Partitions one tensor at a time, so that no device ever holds the whole model.
-            deepspeed.zero.Init(module=network, config_dict_or_path=settings, dtype=self.dtype)
-            network.model.rotary_emb.to(topology.device)
         elif optimizer is None:
             settings["zero_optimization"] = {"stage": 0}
+        # A part at a time, so that neither the host nor, under ZeRO-3, a device holds a copy of the whole model.
+        for part in (network.model.embed_tokens, *network.model.layers, network.model.norm, network.lm_head):
+            if config.zero_stage == 3:
+                deepspeed.zero.Init(module=part.to(self.dtype), config_dict_or_path=settings, dtype=self.dtype)
+            else:
+                part.to(topology.device, self.dtype)
+        network.model.rotary_emb.to(topology.device)
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
         self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
@@ -83,7 +94,9 @@ class ShardedModel:
         """One optimizer step on the sum of `loss_of(indices into samples, their outputs)` over all micro-batches."""
         terms, token_sums, outputs = [], [], []
         batches = plan(samples, self.config.micro_batch_tokens, self.topology.replicas)
+        self.recomputation.measure_room()
         for batch, is_last in self._own(samples, batches):
+            self.recomputation.fit(len(batch.tokens))
             self.engine.set_gradient_accumulation_boundary(is_last)
             rows = self._forward(batch)
             total = rows.sum()  # 0: an empty micro-batch only joins the collectives
@@ -108,6 +121,11 @@ class ShardedModel:
             outputs=self._collect(samples, outputs),
             computed_tokens=sum(piece_tokens(samples, piece) for pieces in batches for piece in pieces),
         )
+
+    def release_prefetched(self) -> None:
+        """Forward passes with no update after them leave ZeRO-3's gathers in flight, and a new gather would fail."""
+        if self.config.zero_stage == 3:
+            self.engine.optimizer.empty_partition_cache()
 
     def _step(self, lr: float) -> float:
         """Applies the accumulated gradient unless its norm, which is returned, is not finite."""

@@ -18,9 +18,10 @@ class LogprobHead(nn.Module):
         super().__init__()
         self.weight = weight
         self.temperature, self.entropy_gradient = temperature, entropy_gradient
+        self.compiled = weight.is_cuda
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return _ChunkedLogprobs.apply(hidden, self.weight, targets, self.temperature, self.entropy_gradient)
+        return _ChunkedLogprobs.apply(hidden, self.weight, targets[:, None], self)
 
 
 class ValueHead(nn.Module):
@@ -38,59 +39,60 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """The backward pass reuses the last chunk's logits and computes the others again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy_gradient: bool
-    ) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: LogprobHead) -> Tensor:
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         ctx.chunks = [slice(max(0, end - rows), end) for end in range(len(hidden), 0, -rows)]
-        ctx.temperature, ctx.entropy_gradient = temperature, entropy_gradient
+        ctx.head, summarize = head, fused(_summarize, head.compiled)
         outputs = hidden.new_empty(len(hidden), 2, dtype=torch.promote_types(hidden.dtype, torch.float32))
         for chunk in reversed(ctx.chunks):
             ctx.logits = None  # freed before the next are made
             ctx.logits = product(hidden[chunk], weight)
             for part in _parts(ctx.logits):
-                outputs[chunk][part] = fused(_summarize, hidden.device)(
-                    ctx.logits[part], targets[chunk][part], temperature
-                )
+                outputs[chunk][part] = summarize(ctx.logits[part], targets[chunk][part], head.temperature)
         ctx.save_for_backward(hidden, weight, targets)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets = ctx.saved_tensors
-        for_hidden = torch.empty_like(hidden)
+        head, for_hidden = ctx.head, torch.empty_like(hidden)
         for_weight: Tensor | None = None
         for index, chunk in enumerate(ctx.chunks):
             logits, ctx.logits = product(hidden[chunk], weight) if index else ctx.logits, None
             for part in _parts(logits):
-                logits[part] = fused(_logit_gradient, hidden.device)(
-                    logits[part], targets[chunk][part], gradient[chunk][part], ctx.temperature, ctx.entropy_gradient
+                fused(_replace_by_gradient, head.compiled)(
+                    logits[part], targets[chunk][part], gradient[chunk][part], head.temperature, head.entropy_gradient
                 )
             for_hidden[chunk] = product(logits, weight.t())
             if ctx.needs_input_grad[1]:
-                share = product(hidden[chunk].t(), logits.t()).t()  # this way round, the logits are not copied
+                # On a CPU it is this way round so that the logits are not copied.
+                share = logits.t() @ hidden[chunk] if logits.is_cuda else product(hidden[chunk].t(), logits.t()).t()
                 for_weight = share.to(gradient.dtype) if for_weight is None else for_weight.add_(share)
             del logits
         if ctx.needs_input_grad[1]:
             for_weight = torch.zeros_like(weight) if for_weight is None else for_weight.to(weight.dtype)
-        return for_hidden, for_weight, None, None, None
+        return for_hidden, for_weight, None, None
 
 
 def _summarize(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     logprobs = _log_softmax(logits, temperature)
-    return torch.stack([logprobs.gather(1, targets[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1)], dim=1)
+    return torch.stack([logprobs.gather(1, targets)[:, 0], -(logprobs.exp() * logprobs).sum(1)], dim=1)
 
 
-def _logit_gradient(
+def _replace_by_gradient(
     logits: Tensor, targets: Tensor, gradient: Tensor, temperature: float, with_entropy: bool
-) -> Tensor:
+) -> None:
     logprobs = _log_softmax(logits, temperature)
     probabilities = logprobs.exp()
     of_logprob, of_entropy = (gradient / temperature).split(1, dim=1)
     factor = of_logprob
     if with_entropy:
         factor = factor + of_entropy * (logprobs - (probabilities * logprobs).sum(1, keepdim=True))
-    return (probabilities * -factor).scatter_add_(1, targets[:, None], of_logprob)
+    if torch.compiler.is_compiling():  # a comparison fuses, where a scatter needs the float32 rows in memory
+        chosen = torch.arange(logits.shape[1], device=logits.device) == targets
+        logits.copy_(chosen * of_logprob - probabilities * factor)
+    else:
+        logits.copy_((probabilities * -factor).scatter_add_(1, targets, of_logprob))
 
 
 def _log_softmax(logits: Tensor, temperature: float) -> Tensor:

@@ -1,6 +1,6 @@
-"""Matrix products on a CPU, each through the faster of PyTorch's two libraries.
+"""Linear layers that keep little for the backward pass, and on a CPU use the faster of PyTorch's two libraries.
 
-The choice follows what the CPU is, not a timing, so that a resumed run rounds as the first one did.
+That choice follows what the CPU is, not a timing, so that a resumed run rounds as the first one did.
 """
 
 from collections.abc import Callable
@@ -29,16 +29,16 @@ def _suits_onednn(tensor: Tensor) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
-def remakeable(tensor: Tensor, remake: Callable[[], Tensor]) -> Tensor:
-    """Lets the sped-up layers keep `remake` for their backward pass, and not the tensor."""
-    tensor.remake = remake  # type: ignore[attr-defined]
+def remakeable(tensor: Tensor, remake: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """Lets the sped-up layers call `remake(*sources)` in their backward pass, and not keep the tensor."""
+    tensor.remake = remake, sources  # type: ignore[attr-defined]
     return tensor
 
 
-def speed_up_linear_layers(model: nn.Module, device: torch.device) -> None:
+def speed_up_linear_layers(model: nn.Module, device: torch.device | None = None) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and device.type == "cpu":
-            module.__class__ = _CpuLinear
+        if type(module) is nn.Linear:
+            module.__class__ = _Linear
 
 
 class FrozenLinear(nn.Module):
@@ -53,7 +53,7 @@ class FrozenLinear(nn.Module):
         return product(inputs, self.matrix, self.offset)
 
 
-class _CpuLinear(nn.Linear):
+class _Linear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         return _Product.apply(inputs, self.weight, self.bias)
 
@@ -61,19 +61,20 @@ class _CpuLinear(nn.Linear):
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.remake = getattr(inputs, "remake", None)
+        ctx.remake, sources = getattr(inputs, "remake", (None, [inputs]))
         # The parameter itself is saved, not a view of it, so that ZeRO-3 can release and gather it in between.
-        ctx.save_for_backward(inputs if weight.requires_grad and not ctx.remake else None, weight)
+        ctx.save_for_backward(weight, *(sources if weight.requires_grad else ()))
         return product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
+        weight, *sources = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        inputs, ctx.remake = ctx.remake() if ctx.remake and for_weight else inputs, None
+        if ctx.remake and for_weight:
+            sources = [ctx.remake(*sources)]
         rows = gradient.flatten(0, -2)
         return (
             product(gradient, weight.t()) if for_inputs else None,
-            product(rows.t(), inputs.flatten(0, -2).contiguous().t()) if for_weight else None,
+            product(rows.t(), sources[0].flatten(0, -2).contiguous().t()) if for_weight else None,
             rows.sum(0) if for_bias else None,
         )

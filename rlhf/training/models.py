@@ -66,14 +66,15 @@ def load_models(recipe: Recipe, sources: ModelSources, topology: Topology) -> Mo
 
     def trained(source: Pretrained, is_critic: bool) -> ShardedModel:
         entropy_gradient = recipe.algorithm.entropy_coef > 0
+        loaded = _loading_dtype(dtype)
         network = (
-            value_model(source, dtype) if is_critic else language_model(source, dtype, temperature, entropy_gradient)
+            value_model(source, loaded) if is_critic else language_model(source, loaded, temperature, entropy_gradient)
         )
         if recipe.model.lora:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(recipe.seed)
                 network.add_adapters(recipe.model.lora)
-        return ShardedModel(network, topology, recipe.train, recipe.optimizer)
+        return ShardedModel(network, topology, recipe.train, recipe.optimizer, dtype)
 
     return Models(
         policy=trained(sources.policy, is_critic=False),
@@ -84,8 +85,14 @@ def load_models(recipe: Recipe, sources: ModelSources, topology: Topology) -> Mo
 
 
 def load_frozen(recipe: Recipe, source: Pretrained, topology: Topology) -> ShardedModel:
-    network = language_model(source, compute_dtype(recipe, topology.device), recipe.rollout.temperature)
-    return ShardedModel(network, topology, recipe.train)
+    dtype = compute_dtype(recipe, topology.device)
+    network = language_model(source, _loading_dtype(dtype), recipe.rollout.temperature)
+    return ShardedModel(network, topology, recipe.train, dtype=dtype)
+
+
+def _loading_dtype(dtype: torch.dtype) -> torch.dtype | None:
+    """Narrowing waits until each layer is partitioned. Widening cannot: a file of mixed dtypes would lose bits."""
+    return None if dtype == torch.bfloat16 else dtype
 
 
 def teacher_of(prompt: Prompt, config: AlgorithmConfig) -> str:

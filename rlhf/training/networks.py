@@ -1,5 +1,6 @@
 """A transformers backbone and an output head, as one module over packed micro-batches."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,14 +52,15 @@ class Network(nn.Module):
 
 
 def language_model(
-    source: Pretrained, dtype: torch.dtype, temperature: float, entropy_gradient: bool = False
+    source: Pretrained, dtype: torch.dtype | None, temperature: float, entropy_gradient: bool = False
 ) -> Network:
     model = _load(AutoModelForCausalLM, source, dtype)
     return Network(model.model, LogprobHead(model.lm_head.weight, temperature, entropy_gradient))
 
 
-def value_model(source: Pretrained, dtype: torch.dtype) -> Network:
-    return Network(_load(AutoModel, source, dtype), ValueHead(source.config.hidden_size, dtype))
+def value_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
+    backbone = _load(AutoModel, source, dtype)
+    return Network(backbone, ValueHead(source.config.hidden_size, backbone.dtype))
 
 
 def peft_config(lora: LoraConfig, base_name: str | None = None) -> Any:
@@ -73,10 +75,17 @@ def peft_config(lora: LoraConfig, base_name: str | None = None) -> Any:
     )
 
 
-def _load(kind: Any, source: Pretrained, dtype: torch.dtype) -> Any:
+def _load(kind: Any, source: Pretrained, dtype: torch.dtype | None) -> Any:
+    """With no `dtype` the weights stay as they are stored: in mapped files, which a node's ranks share."""
+    config = copy.deepcopy(source.config)
+    config.dtype = None  # the weights say what they are
     try:
         model, report = kind.from_pretrained(
-            source.name, dtype=dtype, attn_implementation=IMPLEMENTATION, output_loading_info=True
+            source.name,
+            config=config,
+            dtype=dtype or "auto",
+            attn_implementation=IMPLEMENTATION,
+            output_loading_info=True,
         )
     except OSError as error:
         raise InputError(f"the weights of {source.name} cannot be opened: {error}") from None

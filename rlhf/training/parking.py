@@ -15,18 +15,24 @@ from rlhf.training.engine import ShardedModel
 # Torch rounds each pinned block up to a power of two and keeps it, so storages share blocks of one such size.
 CHUNK_BYTES = 2**26
 
-Parked = list[tuple[UntypedStorage, list[Tensor]]]
+Parked = list[tuple[UntypedStorage, list[Tensor] | int]]  # with its contents, or just its size if it is scratch
 
 
 def park(models: Sequence[ShardedModel]) -> Parked:
     """Nothing may touch the models until `restore`."""
     device = models[0].topology.device
     on_gpu = device.type == "cuda"
+    for model in models:
+        model.release_prefetched()
     if on_gpu:
         torch.cuda.synchronize(device)  # DeepSpeed's streams too
     tensors = (tensor for model in models for tensor in _state(model) if tensor.device == device)
     storages = {storage.data_ptr(): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
-    parked, room = [], torch.empty(0, dtype=torch.uint8)
+    parked: Parked = []
+    for scratch in (bucket.untyped_storage() for model in models for bucket in _gradient_buckets(model)):
+        parked.append((scratch, scratch.nbytes()))
+        scratch.resize_(0)
+    room = torch.empty(0, dtype=torch.uint8)
     for storage in (storage for storage in storages.values() if storage.nbytes() and storage.resizable()):
         rest, copies = _as_bytes(storage), []
         while len(rest):
@@ -42,6 +48,9 @@ def park(models: Sequence[ShardedModel]) -> Parked:
 
 def restore(parked: Parked) -> None:
     for storage, copies in parked:
+        if isinstance(copies, int):
+            storage.resize_(copies)
+            continue
         sizes = [len(copy) for copy in copies]
         storage.resize_(sum(sizes))
         for piece, copy in zip(_as_bytes(storage).split(sizes), copies, strict=True):
@@ -57,6 +66,11 @@ def _state(model: ShardedModel) -> Iterator[Tensor]:
         yield from _tensors_in([parameter.data, getattr(parameter, "ds_tensor", None)])
     if model.optimizer:
         yield from _tensors_in([model.optimizer.state, vars(model.engine.optimizer)])
+
+
+def _gradient_buckets(model: ShardedModel) -> Iterator[Tensor]:
+    if model.optimizer and model.config.zero_stage == 3:  # the other stages free theirs after each backward pass
+        yield from _tensors_in([bucket.buffer for bucket in model.engine.optimizer.ipg_buckets.values()])
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

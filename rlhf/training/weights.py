@@ -32,6 +32,7 @@ class PolicyWeights:
 
     def named_weights(self, merge_adapter: bool = True) -> Iterator[tuple[str, Tensor]]:
         network = self._model.network
+        self._model.release_prefetched()
         adapters = dict(self._adapter_weights()) if merge_adapter else {}
         for name, weight in _gathered((name, p) for name, p in network.named_parameters() if ".lora_" not in name):
             name = name.replace(".base_layer", "")
@@ -60,6 +61,7 @@ class PolicyWeights:
         self._parked = []
 
     def _adapter_weights(self) -> Iterator[tuple[str, Tensor]]:
+        self._model.release_prefetched()
         parameters = self._model.network.named_parameters()
         return _gathered((name.replace(".default", ""), p) for name, p in parameters if ".lora_" in name)
 

@@ -1,4 +1,7 @@
+import gc
+
 import pytest
+import torch
 
 from rlhf.run import assembly
 from rlhf.training import parking
@@ -6,6 +9,20 @@ from rlhf.training.learner import Learner
 from rlhf.training.parking import park, restore
 from tests.support.models import weights_of
 from tests.support.runs import live_settings, merge, train
+
+
+def largest_tensor_of(engine):
+    """In bytes, of all on the engine's device that its optimizer reaches through DeepSpeed's objects and containers."""
+    seen, waiting, sizes = set(), [engine.optimizer], [0]
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            sizes += [value.untyped_storage().nbytes()] * (value.device.type == engine.device.type)
+        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith("deepspeed"):
+            waiting += gc.get_referents(value)
+    return max(sizes)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +44,8 @@ def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(
                 getattr(p, "ds_tensor", p) for model in self.models.trained.values() for p in model.network.parameters()
             ]
             assert (moments or step == 1) and not any(t.untyped_storage().nbytes() for t in moments + weights)
-            copies = [copy for _, copies in parked for copy in copies]
+            copies = [copy for _, copies in parked if isinstance(copies, list) for copy in copies]
+            assert largest_tensor_of(self.models.policy.engine) < 1024
             blocks = {copy.untyped_storage().data_ptr(): copy.untyped_storage().nbytes() for copy in copies}
             assert set(blocks.values()) == {1024} and 0 <= sum(blocks.values()) - sum(map(len, copies)) < 1024
             restore(parked)
