@@ -3,8 +3,10 @@ BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements/pinned.txt
 export PATH := $(BIN):$(PATH)
 export RLHF_VLLM ?= $(CURDIR)/.venv-vllm/bin/vllm
+EXACT := tests/end_to_end/test_exact_updates.py
+GPU_TESTS := tests/training tests/rollout/test_local.py tests/vllm/test_ipc.py tests/run/test_resume.py $(EXACT)
 
-.PHONY: install quickstart comparison test test-vllm test-slow lint docs
+.PHONY: install quickstart comparison test test-vllm test-gpu test-slow lint docs
 
 install: .venv/.installed
 
@@ -19,6 +21,11 @@ test: .venv/.dev-installed
 
 test-vllm: .venv/.dev-installed $(RLHF_VLLM)
 	$(BIN)/pytest -m "vllm and not slow" $(PYTEST_ARGS)
+
+# In .venv if there is one, and otherwise in the environment at hand, such as a GPU image's. It downloads nothing.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA device'"
+	$(PYTHON) -m pytest --numprocesses 6 $(PYTEST_ARGS) $(GPU_TESTS)
 
 test-slow: .venv/.dev-installed $(RLHF_VLLM)
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)

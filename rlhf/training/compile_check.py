@@ -14,16 +14,17 @@ from rlhf.training.networks import Network
 
 log = logging.getLogger(__name__)
 
-TOKENS = 1024  # kernels are tuned at the first size that they see
-HEAD_TOKENS, HEAD_WIDTH = 256, 32
+MOST_TOKENS = 8192  # kernels are chosen for the first size that they see, so that should be a pass's
+HEAD_TOKENS, HEAD_WIDTH = 512, 32
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a tensor's norm; rounding takes about a tenth of it
 
 
-def compiles_right(network: Network, dtype: torch.dtype, device: torch.device) -> bool:
+def compiles_right(network: Network, dtype: torch.dtype, device: torch.device, tokens: int) -> bool:
     """Runs copies of the first layer and of the head, forward and backward. Warns if the answer is no."""
-    expected = list(_probe(network, dtype, device, compile=False))
+    tokens = min(max(tokens, 2), MOST_TOKENS)
+    expected = list(_probe(network, dtype, device, tokens, compile=False))
     try:
-        actual = list(_probe(network, dtype, device, compile=True))
+        actual = list(_probe(network, dtype, device, tokens, compile=True))
     except Exception as error:  # compilers raise anything
         fault = "does not build: " + (str(error).strip().partition("\n")[0] or type(error).__name__)
     else:
@@ -40,7 +41,7 @@ def compiles_right(network: Network, dtype: torch.dtype, device: torch.device) -
 
 
 @torch.enable_grad()
-def _probe(network: Network, dtype: torch.dtype, device: torch.device, compile: bool) -> Iterator[Tensor]:
+def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: int, compile: bool) -> Iterator[Tensor]:
     config, generator = network.model.config, torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -54,8 +55,8 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, compile: 
     norms = [weight.requires_grad_() for name, weight in layer.named_parameters() if name.endswith("norm.weight")]
     if compile:
         make_lean(layer, config, compile=True)
-    hidden = noise(1, TOKENS, config.hidden_size).requires_grad_()
-    angles = noise(1, TOKENS, layer.self_attn.head_dim // 2).repeat(1, 1, 2)
+    hidden = noise(1, tokens, config.hidden_size).requires_grad_()
+    angles = noise(1, tokens, layer.self_attn.head_dim // 2).repeat(1, 1, 2)
     output = layer(hidden, position_embeddings=(angles.cos(), angles.sin()), attention=_mix)
     yield from with_gradients(output, hidden, *norms)
 

@@ -55,7 +55,8 @@ class ShardedModel:
         if optimizer is None:
             network.requires_grad_(False)
         wanted = topology.device.type == "cuda" if config.compile is None else config.compile
-        self.compiled = wanted and compiles_right(network, self.dtype, topology.device)
+        tokens = config.micro_batch_tokens // topology.sequence_parallel
+        self.compiled = wanted and compiles_right(network, self.dtype, topology.device, tokens)
         network.lm_head.compiled = self.compiled  # type: ignore[assignment]
         store_less(network.model, self.compiled)
         speed_up_linear_layers(network)

@@ -37,9 +37,8 @@ class FlexAttention:
         if self._filler:
             query, key, value = (nn.functional.pad(x, (0, 0, 0, 0, 0, self._filler)) for x in (query, key, value))
         attend = compiled(_attend) if query.is_cuda else _attend
-        output = attend(
-            *(varying(states.contiguous(), 1) for states in (query, key, value)), scale, *self._masks[window]
-        )
+        query, key, value = (varying(states.contiguous(), 1) for states in (query, key, value))
+        output = attend(query, key, value, scale, *self._masks[window])
         return output[:, :tokens] if self._filler else output
 
 

@@ -6,14 +6,17 @@ The tests on one rank run in this process, so on the GPU wherever there is one.
 import functools
 import itertools
 import json
+import shutil
 
 import pytest
 
 from rlhf.algorithms.registry import ALGORITHMS
-from tests.support.models import load, update_error
+from tests.support.models import load, update_error, update_errors
 from tests.support.oracle import PAPERS, Oracle
 from tests.support.runs import make_rollouts, merge, read_rows, replay_settings, train, train_on_ranks, write_rows
+from tests.support.small_zero import shrink_thresholds
 
+BFLOAT16_TOLERANCE = 0.06  # for each parameter
 TOLERANCE = 1e-4
 REGULARIZED = {"kl_coef": 0.2, "entropy_coef": 0.03}
 ONE_SLIDING_LAYER = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
@@ -120,6 +123,11 @@ class Bench:
         return metrics
 
 
+@pytest.fixture(autouse=True)
+def zero_releases_and_prefetches(monkeypatch):
+    shrink_thresholds(monkeypatch.setattr)
+
+
 @pytest.fixture(scope="module")
 def bench(tiny, tmp_path_factory):
     return Bench(tiny, tmp_path_factory.mktemp("exact"))
@@ -164,12 +172,14 @@ def test_the_micro_batch_count_may_change_between_steps(bench, keys):
     bench.assert_matches("adamw", settings)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_bfloat16_is_close_and_does_not_depend_on_the_micro_batch_size(bench, stage):
-    runs = [
-        merge(bench.settings("regularized", layout(1, tokens, stage)), {"model": {"dtype": "bfloat16"}})
-        for tokens in (30, 4096)
-    ]
-    expected = bench.oracle("regularized").log[0]
-    for settings in runs:
-        assert train(settings)[0]["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.05)
+@pytest.mark.parametrize(("stage", "tokens"), [(1, 30), (2, 30), (3, 30), (3, 4096)])
+def test_in_bfloat16_each_parameters_update_is_close(tiny, tmp_path, stage, tokens):
+    """The start is exact in bfloat16, and the step is long, so that rounding the result takes little of it."""
+    model, rows = shutil.copytree(tiny("qwen3"), tmp_path / "start"), make_rollouts(steps=1)
+    load(model).bfloat16().float().save_pretrained(model)
+    keys = {"model": {"dtype": "bfloat16"}, "optimizer": {"lr": 100}, "train": layout(1, tokens, stage, steps=1)}
+    rollouts = write_rows(tmp_path / "rollouts.jsonl", rows)
+    settings = merge(replay_settings(model, rollouts, tmp_path / "run", **CASES["regularized"]), keys)
+    train(settings)
+    errors = update_errors(model, Oracle(settings).run(rows).policy, tmp_path / "run/model")
+    assert {name: error for name, error in errors.items() if not error < BFLOAT16_TOLERANCE} == {}

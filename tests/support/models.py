@@ -43,6 +43,12 @@ def weights_of(model_or_folder):
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
+def update_errors(start, expected, actual):
+    """`update_error` of each parameter."""
+    start, expected, actual = (dict(m.named_parameters()) for m in (load(start), expected, load(actual)))
+    return {name: ((p - actual[name]).norm() / (p - start[name]).norm()).item() for name, p in expected.items()}
+
+
 def update_error(start, expected, actual):
     """The distance between two updates, relative to the expected one."""
     start, expected, actual = map(weights_of, (start, expected, actual))

@@ -127,9 +127,20 @@ def command(*arguments):
     return [str(PROGRAMS / "rlhf"), *map(str, arguments)]
 
 
+def accelerator_for(arguments):
+    """The GPUs, if there is one for each of the command's ranks. Nodes that are played by one machine get the CPU."""
+    import torch
+
+    words = list(map(str, arguments))
+    ranks = max((int(words[at + 1]) for at, word in enumerate(words) if word in ("--gpus", "--num_gpus")), default=1)
+    one_node = not {"--hostfile", "--nodes", "--num_nodes"} & set(words)
+    return os.environ.get("DS_ACCELERATOR", "cuda") if one_node and ranks <= torch.cuda.device_count() else "cpu"
+
+
 def start(arguments, cwd=ROOT, **options):
-    """On the CPU, so that any number of ranks can run."""
-    environment = os.environ | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"} | options.pop("env", {})
+    environment = (
+        os.environ | {"DS_ACCELERATOR": accelerator_for(arguments), "OMP_NUM_THREADS": "1"} | options.pop("env", {})
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen(arguments, cwd=cwd, env=environment, start_new_session=True, **pipes | options)
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.training import block_attention
+from rlhf.training import block_attention, flex_attention
 from rlhf.training.attention import key_head_copies, packed_attention
 from rlhf.training.flex_attention import FlexAttention
 from rlhf.training.packing import Span
@@ -63,6 +63,42 @@ def test_the_gpu_kernels_mask_on_the_cpu(groups, window):
     with torch.no_grad():
         actual = FlexAttention(spans, CPU)(*(tensor.detach() for tensor in states), 0, 0.3, window)
         torch.testing.assert_close(actual, each_sequence_alone(spans, *states, window))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 400), st.lists(st.integers(1, 300), max_size=3)), min_size=1, max_size=3),
+    st.none() | st.integers(1, 500),
+)
+def test_the_gpu_kernel_skips_no_tile_that_is_seen_and_masks_every_tile_that_is_not_whole(groups, window):
+    spans, (query, *_) = layout([(1, [1]), *groups])
+    tokens = -(-query.shape[1] // 256) * 256
+    seen = torch.ones(tokens, tokens).tril().bool()  # the filler is a sequence of its own
+    seen[:, : query.shape[1]] = False
+    if window:
+        seen = seen.triu(1 - window)
+    for span in spans:
+        start, prefix = span.start + span.prefix, list(range(span.start, span.start + span.prefix))
+        for length in (0, *span.branches):
+            sequence = torch.tensor([*prefix, *range(start, start + length)], dtype=torch.long)
+            seen[sequence[:, None], sequence] = (
+                torch.ones(len(sequence), len(sequence)).tril().triu(1 - (window or tokens)).bool()
+            )
+            start += length
+
+    start, prefix_start, prefix_end, *tables = flex_attention._mask(FlexAttention(spans, CPU)._layout, window)
+    key = torch.arange(tokens)
+    by_token = (start[:, None] <= key) & (key <= key[:, None]) | (prefix_start[:, None] <= key) & (
+        key < prefix_end[:, None]
+    )
+    tiles = []
+    for counts, indices in zip(tables[::2], tables[1::2], strict=True):
+        chosen = torch.zeros(tokens // 128, tokens // 128, dtype=torch.bool)
+        for row, count in enumerate(counts[0, 0]):
+            chosen[row, indices[0, 0, row, :count]] = True
+        tiles.append(chosen.repeat_interleave(128, 0).repeat_interleave(128, 1))
+    partial, whole, partial_by_key, whole_by_key = tiles
+    assert seen.equal(whole | partial & by_token) and not (whole & partial).any()
+    assert partial.equal(partial_by_key.T) and whole.equal(whole_by_key.T)
 
 
 @pytest.mark.gpu

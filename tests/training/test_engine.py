@@ -1,0 +1,162 @@
+"""What the engine does with memory, and what it asks of the host."""
+
+import traceback
+import warnings
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlhf.config.recipe import TrainConfig
+from rlhf.memory import USABLE, ModelShape, activation_bytes, layers_to_recompute
+from rlhf.rollout.rows import RolloutRow
+from rlhf.training import engine, recomputation
+from rlhf.training.learner import Learner, LearnerState
+from rlhf.training.models import load_models, open_sources
+from rlhf.training.topology import connect
+from rlhf.training.weights import PolicyWeights
+from tests.support.models import load
+from tests.support.runs import make_rollouts
+from tests.support.samples import recipe, sample
+from tests.support.small_zero import shrink_thresholds
+
+SAMPLES = [RolloutRow(**row).to_sample("") for row in make_rollouts(steps=1)]
+QWEN3_8B = ModelShape(36, 4096, 12288, 4096, 1024, 151936, tied=False, normed_heads=True)
+
+
+def learner_of(folder, dtype="float32", algorithm=None, **train):
+    settings = recipe(model={"name": str(folder), "dtype": dtype}, train=train, algorithm=algorithm or {})
+    return Learner(settings, load_models(settings, open_sources(settings), connect(1)), LearnerState())
+
+
+def weights_of(learner):
+    source = open_sources(learner.recipe).policy
+    return {name: w.cpu() for name, w in PolicyWeights(learner.models.policy, source, None).named_weights()}
+
+
+@given(st.integers(1, 2**17), st.floats(-1e10, 1e11))
+def test_the_fewest_layers_that_fit_are_recomputed(tokens, room):
+    fitting = [n for n in range(37) if activation_bytes(QWEN3_8B, TrainConfig(), tokens, n, 2) <= room * USABLE]
+    assert layers_to_recompute(QWEN3_8B, TrainConfig(), tokens, room, 2) == min(fitting, default=36)
+
+
+def test_less_memory_recomputes_more_layers_and_makes_the_same_update(tiny, monkeypatch):
+    shrink_thresholds(monkeypatch.setattr)
+
+    def step(free, **train):
+        monkeypatch.setattr(recomputation, "free_bytes", lambda device: free)
+        learner, calls = learner_of(tiny(num_hidden_layers=4), compile=False, **train), []
+        for layer in learner.models.policy.network.model.layers:
+            layer.mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+        learner.learn(1, SAMPLES)
+        return len(calls) - 4, weights_of(learner)
+
+    monkeypatch.setattr(recomputation, "pass_bytes", lambda *_: {})
+    monkeypatch.setattr(engine, "pack", lambda *arguments, pack=engine.pack: _noted(pack(*arguments)))
+    recomputed, expected = step(1e9)
+    assert recomputed == 0
+    shape = ModelShape.from_config(load(tiny(num_hidden_layers=4)).config.to_dict())
+    for layers in (1, 3):
+        recomputed, weights = step(activation_bytes(shape, TrainConfig(), _noted.tokens, layers, 4) / USABLE + 1)
+        assert recomputed == layers
+        torch.testing.assert_close(weights, expected)
+    assert (step(0)[0], step(0, activation_checkpointing=False)[0], step(1e9, activation_checkpointing=True)[0]) == (
+        4,
+        0,
+        4,
+    )
+
+
+def _noted(batch):
+    _noted.tokens = len(batch.tokens)
+    return batch
+
+
+def test_weights_can_be_gathered_after_forward_passes_with_no_update(tiny, monkeypatch):
+    shrink_thresholds(monkeypatch.setattr)
+    learner = learner_of(tiny(num_hidden_layers=4), compile=False)
+    policy = learner.models.policy
+    learner.learn(1, SAMPLES)
+    expected = weights_of(learner)
+    assert any(p.ds_status.name == "NOT_AVAILABLE" for p in policy.network.parameters()), "weights should be released"
+    for passes in (1, 2, 3):
+        for _ in range(passes):
+            policy.predict(SAMPLES[:2])
+        torch.testing.assert_close(weights_of(learner), expected, atol=0, rtol=0)
+        learner.learn(1, SAMPLES)
+        expected = weights_of(learner)
+
+
+def test_a_float32_checkpoint_is_narrowed_a_layer_at_a_time(tiny, monkeypatch):
+    folder, whole_copies = tiny(num_hidden_layers=4, tie_word_embeddings=False), []
+    partition, build = engine.deepspeed.zero.Init, engine.ShardedModel.__init__
+
+    def remember(self, network, *arguments, **keywords):
+        remember.network = network
+        build(self, network, *arguments, **keywords)
+
+    def count_then_partition(**keywords):
+        narrowed = [p for p in remember.network.parameters() if p.dtype == torch.bfloat16 and not hasattr(p, "ds_id")]
+        whole_copies.append(sum(p.numel() for p in narrowed))
+        return partition(**keywords)
+
+    monkeypatch.setattr(engine.ShardedModel, "__init__", remember)
+    monkeypatch.setattr(engine.deepspeed.zero, "Init", count_then_partition)
+    learner, stored = learner_of(folder, "bfloat16", compile=False), load(folder)
+    assert max(whole_copies) == sum(p.numel() for p in stored.model.layers[0].parameters())
+    expected = {name: weight.detach().bfloat16() for name, weight in stored.named_parameters()}
+    torch.testing.assert_close(weights_of(learner), expected, atol=0, rtol=0)
+    assert learner.models.policy.network.model.rotary_emb.inv_freq.dtype == torch.float32
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("algorithm", [{"kl_coef": 0.1, "entropy_coef": 0.01}, {"name": "gspo"}, {"name": "ppo"}])
+def test_our_code_does_not_wait_for_the_gpu_between_micro_batches(tiny, monkeypatch, algorithm):
+    learner, own = learner_of(tiny(), algorithm=algorithm, micro_batch_tokens=60), engine.ShardedModel._own
+    learner.learn(1, SAMPLES)
+    waits = []
+
+    def watched(*arguments):
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield from own(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(engine.ShardedModel, "_own", watched)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: (
+            "synchronizing" in str(message) and waits.append(traceback.extract_stack())
+        )
+        learner.learn(2, SAMPLES)
+        torch.cuda.set_sync_debug_mode("warn")
+        torch.ones(1, device="cuda").item()  # shows that waits are seen
+        torch.cuda.set_sync_debug_mode("default")
+    callers = [
+        next(
+            f
+            for f in reversed(s)
+            if any(n in f.filename for n in ("/rlhf/", "/deepspeed/", "/transformers/", __file__))
+            and f.name != "<lambda>"
+        )
+        for s in waits
+    ]
+    assert [f"{f.filename}:{f.name}" for f in callers if "/deepspeed/" not in f.filename] == [
+        f"{__file__}:test_our_code_does_not_wait_for_the_gpu_between_micro_batches"
+    ]
+
+
+@pytest.mark.gpu
+def test_a_pass_that_would_not_fit_the_gpu_recomputes_some_layers(tiny):
+    sizes = {"hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 12, "initializer_range": 0.02}
+    learner = learner_of(tiny(**sizes), "bfloat16", micro_batch_tokens=2**15)
+    samples = [sample(reward=index % 2, length=1000) for index in range(32)]  # 14 GB of activations
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + 16e9) / torch.cuda.mem_get_info()[1])
+    try:
+        assert all(learner.learn(step, samples)["grad_norm"] > 0 for step in (1, 2))
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert 0 < learner.models.policy.recomputation.layers < 12
