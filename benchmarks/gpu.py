@@ -11,7 +11,6 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import chain
 from pathlib import Path
 from statistics import median
@@ -116,7 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a tiny model and a 32nd of the tokens, for a CPU")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that warms up")
-    parser.add_argument("--profile", action="store_true", help="also list the trainer's costliest kernels")
+    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels of a quarter step")
     parser.add_argument("--no-plain", action="store_true", help="leave out the plain loop")
     parser.add_argument("overrides", nargs="*", help="recipe keys, such as train.compile=false")
     options = parser.parse_args()
@@ -170,11 +169,11 @@ def main() -> None:
         for name, steps in workloads.items():
             result = measure(learn, steps, device)
             report(name, f"rlhf, recomputing {learner.models.policy.recomputation.layers} layers", pieces, *result)
-            with torch.profiler.profile() if options.profile else nullcontext() as profile:
-                measure(learn, steps[-1:] * options.profile, device)
-            if profile:
+            if options.profile:
+                with torch.profiler.profile() as profile:
+                    measure(learn, [steps[-1][: len(steps[-1]) // 4]], device)
                 order = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
-                print(profile.key_averages().table(sort_by=order, row_limit=40, max_name_column_width=70))
+                print(profile.key_averages().table(sort_by=order, row_limit=60, max_name_column_width=70))
     for name, (plain, ours) in speeds.items() if not options.no_plain else ():
         print(f"{name}: {ours / plain:.2f}x the plain loop")
 
