@@ -82,6 +82,8 @@ def _check(options: argparse.Namespace) -> None:
 
         estimate = describe_memory(recipe, options.gpus or recipe.train.sequence_parallel)
         output += "".join(f"# {line}\n" for line in estimate.splitlines())  # the output stays a recipe
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as a recipe is read, whatever the locale
     print(output, end="")
 
 

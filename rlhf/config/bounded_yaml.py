@@ -1,5 +1,6 @@
 """Reads YAML at a cost that follows its length. A few lines of aliases could otherwise stand for gigabytes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +62,20 @@ def _refusal(problem: str, event: Any) -> PastLimit:
     return PastLimit(problem=problem, problem_mark=event.start_mark)
 
 
+def _hidden_cause(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if found := re.match(r" *(?:-|[\w-]+:)?([\t\xa0])", line):
+                mark = "tab" if found[1] == "\t" else "no-break space"
+                return f"\nLine {number} has a {mark}. Type plain spaces there."
+    return ""
+
+
 def read_yaml(path: Path, loader: type[BoundedLoader] = BoundedLoader) -> Any:
     try:
         with path.open("rb") as file:
             return yaml.load(file, loader)
+    except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
+        raise InputError(f"{path} is not readable as YAML: {error}{_hidden_cause(path)}") from None
     except (yaml.YAMLError, OSError, ValueError) as error:  # a ValueError for a date such as 2026-13-01
         raise InputError(f"{path} is not readable as YAML: {error}") from None

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import unicodedata
 from typing import Any
 
 import jinja2
@@ -23,6 +24,7 @@ _KNOWN_COLUMNS = {
     *("instruction_id_list", "kwargs"),
 }
 _VERL_REFERENCE = ["reward_model", "ground_truth"]
+_ROLES = {"system", "user", "assistant", "tool"}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -206,4 +208,7 @@ def _message(message: Any) -> Message:
     if not isinstance(content, str):
         raise BadRow(f"the 'content' of a chat message should be text, not {content!r:.80}")
     message["content"] = content
+    if message["role"] not in _ROLES:  # templates compare roles exactly, and many leave out a message that fits none
+        role = unicodedata.normalize("NFKC", message["role"]).strip(" \t\n.:").lower()
+        message["role"] = role if role in _ROLES else message["role"]
     return message

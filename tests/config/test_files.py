@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -41,6 +42,8 @@ def test_text_that_looks_like_something_else_stays_text(tmp_path, text):
     [
         (CLEAN + "train:\n  zero_stage: 2\n", [], "'train' is given twice"),
         ("model:\n\tname: m\n", [], "line 2"),
+        ("model:\n\tname: m\n", [], "Line 2 has a tab"),
+        ("seed:\xa01\nmodel: {name: m}\n", [], "Line 1 has a no-break space"),
         ("", [], "should hold keys"),
         ("extends: recipe.yaml\n", [], "extends itself"),
         ("data: {train: t}\n", [], "model.name is missing"),
@@ -83,6 +86,12 @@ def test_a_mistake_exits_with_2_and_no_traceback(capsys):
     errors = capsys.readouterr().err
     assert "Did you mean quickstart?" in errors
     assert "Traceback" not in errors and "\x1b" not in errors
+
+
+def test_check_prints_the_same_recipe_in_an_ascii_locale(tmp_path):
+    recipe = load(tmp_path, CLEAN)
+    command = [sys.executable, "-m", "rlhf", "check", tmp_path / "recipe.yaml"]
+    assert load(tmp_path, subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})) == recipe
 
 
 def test_check_and_algorithms_import_no_torch():

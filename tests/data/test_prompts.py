@@ -57,6 +57,12 @@ def test_text_and_chats_share_a_file(write, epoch):
     assert all(prompt.tokens == prompts[0].tokens and prompt.reference is None for prompt in prompts)
 
 
+def test_a_role_as_people_type_it(write, epoch):
+    roles = ("User", " user ", "USER.", "ｕｓｅｒ", "Narrator")
+    prompts = epoch(write("a.jsonl", [{"prompt": [{"role": role, "content": "Hi"}], "answer": 1} for role in roles]))
+    assert [prompt.content[0]["role"] for prompt in prompts] == ["user"] * 4 + ["Narrator"]
+
+
 def test_a_prompt_template_reads_columns_and_leaves_latex_alone(write, epoch):
     path = write("a.jsonl", '{"The Question": "{{ x }}", "price": 1.50, "hint": null, "answer": 1}')
     [prompt] = epoch(path, prompt_template=r"{{ the_question }} at {{ price }}{{ hint }}: \boxed{answer} {#1}")
