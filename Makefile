@@ -6,7 +6,7 @@ export RLHF_VLLM ?= $(CURDIR)/.venv-vllm/bin/vllm
 EXACT := tests/end_to_end/test_exact_updates.py
 GPU_TESTS := tests/training tests/rollout/test_local.py tests/vllm/test_ipc.py tests/run/test_resume.py $(EXACT)
 
-.PHONY: install quickstart comparison test test-vllm test-gpu test-slow lint docs
+.PHONY: install quickstart comparison test test-vllm test-gpu test-slow test-versions lint docs
 
 install: .venv/.installed
 
@@ -27,8 +27,12 @@ test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA device'"
 	$(PYTHON) -m pytest --numprocesses 6 $(PYTEST_ARGS) $(GPU_TESTS)
 
-test-slow: .venv/.dev-installed $(RLHF_VLLM)
+test-slow: .venv/.dev-installed $(RLHF_VLLM) test-versions
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+# The exactness tests at both ends of the supported ranges.
+test-versions: .venv-oldest/.installed .venv-newest/.installed
+	for end in $(^D); do PATH=$(CURDIR)/$$end/bin:$$PATH $$end/bin/pytest $(EXACT) tests/training tests/rollout/test_local.py || exit; done
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check
@@ -46,6 +50,12 @@ docs: .venv/.installed
 
 .venv/.dev-installed: .venv/.installed
 	$(INSTALL) --requirement requirements/dev.txt
+	touch $@
+
+.venv-%/.installed: requirements/%.txt requirements/trainer.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint $< torch
+	$(@D)/bin/pip install --quiet --constraint $< --editable . pytest hypothesis
 	touch $@
 
 # A failed build must not pass for a finished one.

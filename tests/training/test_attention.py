@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.training import block_attention, flex_attention
+from rlhf.training import block_attention, causal_attention, flex_attention
 from rlhf.training.attention import key_head_copies, packed_attention
 from rlhf.training.flex_attention import FlexAttention
 from rlhf.training.packing import Span
@@ -40,8 +40,8 @@ def each_sequence_alone(spans, query, key, value, window):
     return torch.stack([rows[token] for token in sorted(rows)])[None]
 
 
-def assert_same_with_gradients(spans, states, window, tolerance):
-    actual = packed_attention(spans, states[0].device)(*states, 0, 0.3, window).double()
+def assert_same_with_gradients(spans, states, window, tolerance, attention=None):
+    actual = (attention or packed_attention(spans, states[0].device))(*states, 0, 0.3, window).double()
     expected = each_sequence_alone(spans, *states, window)
     direction = torch.linspace(-1, 1, actual.numel(), device=actual.device).sin().view(actual.shape)
     results = [(output, *torch.autograd.grad((output * direction).sum(), states)) for output in (actual, expected)]
@@ -53,6 +53,55 @@ def test_the_cpu_kernel_equals_attention_on_each_sequence_alone(groups, window, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(block_attention, "WINDOW_QUERIES", queries)
         assert_same_with_gradients(*layout(groups), window, 1e-9)
+
+
+@given(shapes, st.sampled_from([1, 8]))
+def test_a_causal_call_for_each_sample_equals_attention_on_each_sequence_alone(groups, unit):
+    spans, states = layout(groups)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(causal_attention, "UNIT", unit)
+        assert_same_with_gradients(
+            spans, states, None, 1e-9, lambda *inputs: causal_attention.causal_attention(spans, *inputs[:3], 0.3)
+        )
+
+
+@pytest.mark.parametrize(
+    ("prefix", "branches", "chosen"),
+    [(127, (16_000,), True), (200, (9000, 7000), True), (8000, (1000,) * 8, False), (100, (250,) * 64, False)],
+)
+def test_only_long_responses_to_short_prompts_get_calls_of_their_own(prefix, branches, chosen):
+    assert causal_attention.beats_flex([Span(0, prefix, branches), Span(prefix + sum(branches), 100)]) == chosen
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "key_heads", "size"), [(4, 2, 128), (7, 1, 64)])
+@pytest.mark.parametrize("window", [None, 1000])
+def test_long_samples_on_the_gpu(heads, key_heads, size, window):
+    spans, tokens = [Span(0, 127, (9001, 7000)), Span(16_128, 256)], 16_384
+    segment = torch.repeat_interleave(torch.tensor([127, 9001, 7000, 256])).cuda()
+    position = torch.cat([torch.arange(127 + 9001), torch.arange(127, 7127), torch.arange(256)]).cuda()
+    behind = position[:, None] - position
+    seen = (segment[:, None] == segment) | ((segment[:, None] < 3) & (segment == 0))
+    seen &= (behind >= 0) & (behind < (window or tokens))
+    del behind
+    torch.manual_seed(0)
+    states = [
+        torch.randn(1, tokens, count, size).cuda().bfloat16().requires_grad_()
+        for count in (heads, key_heads, key_heads)
+    ]
+    actual = packed_attention(spans, segment.device)(*states, 0, 0.1, window)
+    direction = torch.randn_like(actual)
+    gradients = torch.autograd.grad(actual, states, direction)
+    query, key, value = wide = [tensor.detach().float().requires_grad_() for tensor in states]
+    for head in range(heads):
+        shared = head * key_heads // heads
+        scores = (query[0, :, head] @ key[0, :, shared].T * 0.1).masked_fill_(~seen, -torch.inf)
+        expected = scores.softmax(1) @ value[0, :, shared]
+        expected.backward(direction[0, :, head].float())
+        assert (actual[0, :, head] - expected).norm() < 0.01 * expected.norm()
+    assert (
+        max((ours - exact.grad).norm() / exact.grad.norm() for ours, exact in zip(gradients, wide, strict=True)) < 0.01
+    )
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
