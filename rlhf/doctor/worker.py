@@ -59,7 +59,7 @@ class Worker:
 
     def _with_warnings(self, finding: Finding) -> Finding:
         """Compiled layers that give way to eager ones leave the result right, and the run slower."""
-        warned = [line.removeprefix("warning: ") for line in self._output() if "train.compile" in line]
+        warned = [line for line in self._output() if "train.compile" in line]
         return Finding(Status.WARNING, finding.text, warned[0]) if warned and finding.status == Status.OK else finding
 
     def _last_words(self) -> Finding:

@@ -105,6 +105,15 @@ def no_landlock():
     sys.modules["landlock"] = None
 
 
+def no_compiler():
+    import torch
+
+    def compile(*_, **__):
+        raise RuntimeError("no compiler")
+
+    torch.compile = compile
+
+
 def stale_weights():
     from rlhf.training.weights import PolicyWeights
 

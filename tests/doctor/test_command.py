@@ -39,9 +39,8 @@ def scratch(tmp_path):
 def begin(scratch):
     def begin(faults, parts, *arguments, ranks=1, **options):
         words = ["tests.doctor.planted", faults, parts, *arguments]
-        environment = {"TMPDIR": str(scratch)} | ({"DS_ACCELERATOR": "cpu"} if ranks > 1 else {})
         program = launcher(ranks, *words) if ranks > 1 else [sys.executable, "-m", *words]
-        return start(program, env=environment, **options)
+        return start(program, env={"TMPDIR": str(scratch)}, **options)
 
     return begin
 
@@ -70,7 +69,7 @@ class Report:
 
 def test_a_sound_machine_passes_on_two_ranks(recipe, scratch, tmp_path):
     arguments = command("doctor", "--gpus", 2, *recipe, "train.sequence_parallel=2", "model.lora.rank=4")
-    report = Report(*finish(start(arguments, env={"DS_ACCELERATOR": "cpu", "TMPDIR": str(scratch)})))
+    report = Report(*finish(start(arguments, env={"TMPDIR": str(scratch)})))
     assert (report.status, report.labels) == (0, {part.name: "ok" for part in PARTS}), report.output
     assert re.search(r"all-reduce [\d.]+, .* all-to-all [\d.]+", report.texts["collectives"])
     assert re.search(r"Ulysses over 2 ranks: float32 \S+, bfloat16 \S+", report.texts["update-sp"])
@@ -143,6 +142,13 @@ def test_what_is_only_absent_is_a_warning(doctor, recipe):
 def test_no_sandbox_fails_only_a_recipe_that_needs_it(doctor, recipe, key, label):
     report = doctor("no_landlock", "sandbox", *recipe, key)
     assert (report.status, report.labels) == (int(label == "FAILED"), {"sandbox": label}), report.output
+
+
+@slow
+def test_compiled_layers_that_give_way_are_a_warning(doctor, recipe):
+    report = doctor("no_compiler", "family", *recipe, "train.compile=true")
+    assert (report.status, report.labels) == (0, {"family": "warning"}), report.output
+    assert "does not build: no compiler" in report.texts["family"]
 
 
 def test_without_devices_the_other_parts_still_report(doctor):
