@@ -6,8 +6,9 @@ On an H100 that kernel is so much faster than FlexAttention that it repays compu
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.training.packing import Span
 
@@ -34,13 +35,13 @@ def causal_attention(spans: Sequence[Span], query: Tensor, key: Tensor, value: T
         for number, length in enumerate(span.branches or [0]):
             branch = next(segments) if span.branches else [states[:, :0] for states in prefix]
             filler = _padded(span.prefix + length) - span.prefix - length  # it comes last, so no real token sees it
-            inputs = [
+            queries, keys, values = (
                 torch.cat([first, second, first.new_zeros(1, filler, *first.shape[2:])], dim=1).transpose(1, 2)
                 for first, second in zip(prefix, branch, strict=True)
-            ]
+            )
             with sdpa_kernel(_BACKENDS, set_priority=True):
-                output = nn.functional.scaled_dot_product_attention(
-                    *inputs, is_causal=True, scale=scale, enable_gqa=True
+                output = scaled_dot_product_attention(
+                    queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
                 )
             outputs.append(output.transpose(1, 2)[:, span.prefix if number else 0 : span.prefix + length])
     return torch.cat(outputs, dim=1)
