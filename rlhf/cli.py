@@ -6,6 +6,7 @@ import importlib
 import io
 import os
 import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +16,11 @@ from rlhf.config import dump_recipe, load_recipe
 from rlhf.errors import InputError, describe_failure
 from rlhf.launcher import Nodes, follow_launcher, is_fronted, launch
 
+_EXIT_SECONDS = 10
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """With no `arguments` it is the program, which ends when this returns."""
     words = sys.argv[1:] if arguments is None else arguments
     options = _parse([word for word in words if not word.startswith("--local_rank=")])  # the launcher adds that
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -32,6 +36,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(3)  # if the first rank has the same to say, the launcher ends this one meanwhile
         print(message, file=sys.stderr)
+    if arguments is None:
+        # Python would wait for ever for a thread that hangs in a user's function.
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        deadline.daemon = True
+        deadline.start()
     return status
 
 

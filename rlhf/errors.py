@@ -19,6 +19,13 @@ class RunError(RuntimeError):
     """A run cannot go on for a known reason, such as a service that stays down. Commands exit with 1."""
 
 
+class PeerError(Exception):
+    """Another rank's failure, as `describe_failure` gave it there."""
+
+    def __init__(self, status: int, message: str) -> None:
+        self.status, self.message = status, message
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended the run, after its finished steps were saved."""
 
@@ -28,6 +35,8 @@ class Stopped(KeyboardInterrupt):
 
 def describe_failure(error: BaseException) -> tuple[int, str]:
     """A command's exit status and last words."""
+    if isinstance(error, PeerError):
+        return error.status, error.message
     if isinstance(error, KeyboardInterrupt):
         return 128 + (error.signal_number if isinstance(error, Stopped) else signal.SIGINT), ""
     if isinstance(error, InputError | RunError):

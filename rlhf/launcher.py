@@ -45,7 +45,7 @@ def stop_signals() -> set[signal.Signals]:
 
 def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
     """Runs `rlhf ARGUMENTS` on this machine's ranks. Returns their exit status once all are gone."""
-    if "LOCAL_RANK" in os.environ:
+    if {"RANK", "LOCAL_RANK"} <= os.environ.keys():
         raise InputError("--gpus starts the launcher, and this process already runs under one. Leave it out.")
     accelerator, devices = _choose_devices(gpus)
     world = json.dumps({f"node-{rank}": devices for rank in range(nodes.count)})
@@ -107,6 +107,8 @@ def _attend(launcher: psutil.Popen) -> int:
             if not any(map(_runs, ranks)) or arrival.si_signo == asked == signal.SIGINT:
                 _send(signal.SIGKILL, {launcher, *ranks})
             asked = asked or arrival.si_signo
+        if not all(map(_runs, ranks)):  # the launcher would give a frozen rank 30 s to follow
+            _send(signal.SIGKILL, {rank for rank in ranks if _status(rank) == psutil.STATUS_STOPPED})
         if asked:
             _send(asked, ranks - told)
             told |= ranks
@@ -117,10 +119,14 @@ def _attend(launcher: psutil.Popen) -> int:
 
 
 def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    return _status(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
+def _status(process: psutil.Process) -> str:
+    with suppress(psutil.NoSuchProcess):
+        if process.is_running():
+            return process.status()
+    return psutil.STATUS_DEAD
 
 
 def _send(number: int, processes: set[psutil.Process]) -> None:

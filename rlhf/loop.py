@@ -1,12 +1,16 @@
 """The training loop, the same for every algorithm, engine and number of ranks."""
 
-from rlhf.errors import Stopped
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rlhf.errors import RunError, Stopped, describe_failure
 from rlhf.evaluation import evaluate_sets
 from rlhf.reporting.clock import Clock
 from rlhf.reporting.metrics import sample_metrics
 from rlhf.run.assembly import Run
 from rlhf.run.checkpoints import checkpoint_path, save_checkpoint
-from rlhf.run.folder import partial, publish
+from rlhf.run.folder import drafting, publish
 
 
 def train_to_the_end(run: Run) -> None:
@@ -22,9 +26,7 @@ def train_to_the_end(run: Run) -> None:
                     _checkpoint(run)
                 _evaluate_if_due(run)
     except Stopped:
-        if run.sampler:
-            run.sampler.engine.release()
-        _checkpoint(run)
+        _save_finished_steps(run)
         console.say(f"Stopped after step {state.step}. The same command resumes.")
         raise
     _export(run)
@@ -35,13 +37,16 @@ def train_to_the_end(run: Run) -> None:
 
 def _take_step(run: Run, step: int) -> None:
     clock = Clock()
-    samples, metrics = run.source.collect(step, clock)
+    with _saving_on_failure(run):
+        samples, metrics = run.source.collect(step, clock)
     metrics |= sample_metrics(step, samples, run.recipe.has_rewards)
     with clock("train"):
         metrics |= run.learner.learn(step, samples)
     run.state.step, run.state.data = step, run.source.state
     metrics |= clock.metrics()
-    run.journal.step(step, samples, metrics | run.throughput.metrics(metrics))
+    metrics |= run.throughput.metrics(metrics)
+    with _saving_on_failure(run):
+        run.supervisor.together(lambda: run.journal.step(step, samples, metrics))
 
 
 def _evaluate_if_due(run: Run) -> None:
@@ -49,7 +54,34 @@ def _evaluate_if_due(run: Run) -> None:
     step, every = run.state.step, run.recipe.eval.every
     due = step in (0, run.recipe.train.steps) or (every is not None and step % every == 0)
     if due and run.sampler and run.eval_sets and step not in run.topology.from_lead(run.journal.evaluations):
-        run.journal.evaluation(step, evaluate_sets(run.recipe, run.eval_sets, run.sampler, step))
+        with _saving_on_failure(run):
+            results = evaluate_sets(run.recipe, run.eval_sets, run.sampler, step)
+            run.supervisor.together(lambda: run.journal.evaluation(step, results))
+
+
+@contextmanager
+def _saving_on_failure(run: Run) -> Iterator[None]:
+    """For work between updates, while the models are those of `run.state`."""
+    try:
+        yield
+    except Exception as error:
+        if run.state.step and run.supervisor.halt():
+            traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
+            try:
+                _save_finished_steps(run)
+            except Exception as second:
+                first, then = (describe_failure(each)[1].removeprefix("error: ") for each in (error, second))
+                separator = "\n" if "\n" in first else " "
+                raise RunError(f"{first}{separator}The finished steps were not saved: {then}") from error
+            run.journal.console.say(f"Saved after step {run.state.step}. The same command resumes.")
+            run.supervisor.leave_report_to_lead()
+        raise
+
+
+def _save_finished_steps(run: Run) -> None:
+    if run.sampler:
+        run.sampler.engine.release()
+    _checkpoint(run)
 
 
 def _checkpoint(run: Run) -> None:
@@ -59,8 +91,8 @@ def _checkpoint(run: Run) -> None:
 
 
 def _export(run: Run) -> None:
-    draft = partial(run.folder.model)
-    run.weights.save(draft)
-    if run.recipe.model.lora:
-        run.weights.save_adapter(draft / "adapter")
-    run.topology.from_lead(lambda: publish(run.folder.model))
+    with drafting(run.folder.model, "The last checkpoint is whole, and the same command tries again.") as draft:
+        run.weights.save(draft)
+        if run.recipe.model.lora:
+            run.weights.save_adapter(draft / "adapter")
+        run.topology.from_lead(lambda: publish(run.folder.model))

@@ -1,10 +1,12 @@
 """What a person sees while a run goes on."""
 
 import logging
+import os
+import sys
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
@@ -20,11 +22,33 @@ _COLUMNS = (
 SAMPLE_PRINTS = 4  # a run
 
 
+class _Output:
+    """A stream that goes quiet once its terminal or pipe has closed, so that the run can still save its steps."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, self._stream.fileno())
+            os.close(nowhere)
+
+
 class Console:
     """Silent on every rank but the first."""
 
     def __init__(self, is_lead: bool) -> None:
-        self._terminal = Terminal(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_lead)
+        output: Any = _Output(sys.stdout)
+        self._terminal = Terminal(
+            file=output, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_lead
+        )
         self._bar = Progress(
             BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left",
             console=self._terminal, transient=True, disable=not (is_lead and self._terminal.is_terminal),

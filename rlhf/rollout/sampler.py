@@ -1,6 +1,7 @@
 """Spreads a round of tasks over the engine and the scorer, and gives every rank the scored samples."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -72,7 +73,8 @@ class BackgroundSampler(Sampler):
         groups = [self._threads.submit(self._play, group) for group in by_group(tasks) if self.topology.is_lead]
         scored: Future[Scored] = Future()
         if self.topology.is_lead:
-            scored = self._threads.submit(lambda: self._score([s for group in groups for s in group.result()], step))
+            # A daemon, unlike the pool's threads, so that a reward function that hangs cannot keep the process alive.
+            threading.Thread(target=self._score_into, args=(scored, groups, step), daemon=True).start()
 
         def wait(clock: Clock) -> Scored:
             with clock("generate"):
@@ -81,6 +83,12 @@ class BackgroundSampler(Sampler):
                 return self._from_lead(scored.result)
 
         return wait
+
+    def _score_into(self, scored: Future[Scored], groups: list[Future[list[Sample]]], step: int) -> None:
+        try:
+            scored.set_result(self._score([sample for group in groups for sample in group.result()], step))
+        except BaseException as error:
+            scored.set_exception(error)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

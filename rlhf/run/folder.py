@@ -7,11 +7,13 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf.errors import InputError
+from safetensors import SafetensorError
+
+from rlhf.errors import InputError, RunError
 
 LOCK = ".lock"  # also marks the folder as a run's
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
@@ -42,8 +44,16 @@ class RunFolder:
             yield
 
     def append(self, log: str, rows: Iterable[dict[str, Any]]) -> None:
-        with (self.path / log).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+        """Adds all the rows or none."""
+        path = self.path / log
+        size = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(row) + "\n" for row in rows)
+        except OSError as error:
+            with suppress(OSError):
+                os.truncate(path, size)
+            raise _unwritten(path, error) from None
 
     def is_marked(self) -> bool:
         return (self.path / LOCK).exists()
@@ -94,9 +104,27 @@ def partial(path: Path) -> Path:
 
 def write_whole(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}{PARTIAL}")
-    draft.write_text(text, encoding="utf-8")
-    sync(draft)
-    draft.replace(path)
+    try:
+        draft.write_text(text, encoding="utf-8")
+        sync(draft)
+        draft.replace(path)
+    except OSError as error:
+        raise _unwritten(path, error) from None
+
+
+@contextmanager
+def drafting(folder: Path, advice: str = "") -> Iterator[Path]:
+    """Gives the place in which to write `folder`, and clears it if the disk refuses."""
+    try:
+        yield partial(folder)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial(folder), ignore_errors=True)
+        raise _unwritten(folder, error, advice) from None
+
+
+def _unwritten(path: Path, error: Exception, advice: str = "") -> RunError:
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+    return RunError(f"{path} could not be written: {cause}. {advice}".strip())
 
 
 def publish(folder: Path) -> None:

@@ -31,8 +31,8 @@ class Journal:
         if not self.is_lead:
             return
         metrics = finite(metrics)
+        self.folder.append("metrics.jsonl", [{"step": step, **metrics}])  # first, as it is the likelier to fit
         self.folder.append("rollouts.jsonl", (to_row(step, s, self.recipe.algorithm.teacher_key) for s in samples))
-        self.folder.append("metrics.jsonl", [{"step": step, **metrics}])
         self.console.step(step, self.recipe.train.steps, metrics, samples)
         for warning in self._health.warnings(metrics):
             self.console.warn(warning)

@@ -11,13 +11,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
+from rlhf.training.network_interface import choose_gloo_interface
 from rlhf.training.runtime import ON_GPU, deepspeed
 
 T = TypeVar("T")
 
-# A dead peer closes its sockets and fails a collective at once; this only has to outlast a long generation phase.
-TIMEOUT = timedelta(hours=12)
+# The heartbeat notices a rank that is dead or frozen, so this only has to outlast a long generation phase.
+HOST_TIMEOUT = timedelta(hours=12)
+# A hung GPU leaves its rank's heartbeat alive, and only this ends the run. Long waits belong on the host group.
+NCCL_TIMEOUT = timedelta(minutes=30)
+RANK_TIMEOUT_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -56,15 +60,38 @@ class Topology:
         return values
 
     def from_lead(self, compute: Callable[[], T]) -> T:
-        """Runs `compute` on rank 0 alone; every rank waits for it and gets its result."""
-        box: list[Any] = [compute() if self.is_lead else None]
-        result = box[0]
-        if self.world_size > 1:
-            dist.broadcast_object_list(box, src=0, group=self.host_group)
-        return result if self.is_lead else box[0]
+        """Runs `compute` on rank 0 alone; every rank waits for it and gets its result, InputError or RunError."""
+        if self.world_size == 1:
+            return compute()
+        try:
+            result: Any = compute() if self.is_lead else None
+        except (InputError, RunError) as error:
+            self._broadcast((None, (InputError if isinstance(error, InputError) else RunError)(str(error))))
+            raise
+        theirs, failure = self._broadcast((result, None))
+        if failure:
+            raise failure
+        return result if self.is_lead else theirs
 
     def barrier(self) -> None:
         dist.barrier(self.host_group)
+
+    def _broadcast(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, src=0, group=self.host_group)
+        return box[0]
+
+
+def rank_timeout() -> int:
+    """The seconds for which a rank may be silent."""
+    word = os.environ.get("RLHF_RANK_TIMEOUT", "").strip() or str(RANK_TIMEOUT_SECONDS)
+    if not word.isdecimal() or not 2 <= float(word) <= HOST_TIMEOUT.total_seconds():
+        raise InputError(f"RLHF_RANK_TIMEOUT={word} is not a number of seconds from 2 to {HOST_TIMEOUT.seconds}.")
+    return int(word)
+
+
+def collective_timeout(backend: str) -> timedelta:
+    return max(NCCL_TIMEOUT, timedelta(seconds=rank_timeout())) if backend == "nccl" else HOST_TIMEOUT
 
 
 @functools.cache
@@ -80,8 +107,8 @@ def connect(sequence_parallel: int) -> Topology:
     rank = dist.get_rank()
     sequence_group = None
     if sequence_parallel > 1:
-        sequence_group, _ = dist.new_subgroups(sequence_parallel, timeout=TIMEOUT)
-    host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        sequence_group, _ = dist.new_subgroups(sequence_parallel, timeout=collective_timeout(dist.get_backend()))
+    host_group = dist.new_group(backend="gloo", timeout=HOST_TIMEOUT)
     return Topology(rank, world_size, sequence_parallel, device, sequence_group, host_group)
 
 
@@ -94,9 +121,11 @@ def _start_deepspeed() -> torch.device:
     else:
         _assign_threads()
     backend = "nccl" if ON_GPU else "gloo"
+    timeout = collective_timeout(backend)
     if "RANK" not in os.environ and not dist.is_initialized():  # a world of one needs no port
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=TIMEOUT)
-    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=TIMEOUT)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    _kept_open = None if dist.is_initialized() else choose_gloo_interface(timeout)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
     return device
 
 

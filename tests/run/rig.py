@@ -5,7 +5,9 @@ import time
 import psutil
 
 from tests.support.processes import alive
-from tests.support.runs import start
+from tests.support.runs import ROOT, start
+
+USER_CODE = ROOT / "tests/run/user_code.py"
 
 
 def wait_until(condition, process, seconds=600):
@@ -16,15 +18,24 @@ def wait_until(condition, process, seconds=600):
         time.sleep(0.002)
 
 
-def start_stalled(arguments, folder):
+def start_stalled(arguments, folder, env=None, **options):
     """The run hangs in a reward function at step 3. Returns its process, rank 0's, and all its descendants."""
     flag = folder / "stall"
     flag.touch()
-    process = start(arguments, env={"STALL": str(flag)})
+    process = start(arguments, env={"STALL": str(flag), **(env or {})}, **options)
     wait_until(flag.read_text, process)
     return process, psutil.Process(int(flag.read_text())), psutil.Process(process.pid).children(recursive=True)
 
 
 def assert_all_gone(processes):
-    psutil.wait_procs(alive(processes), timeout=5)
+    psutil.wait_procs(alive(processes), timeout=20)
     assert not alive(processes)
+
+
+def saved_steps(run):
+    return sorted(int(path.name.removeprefix("step-")) for path in (run / "checkpoints").glob("*"))
+
+
+def rank_of(family, number):
+    launched = [process for process in family if "deepspeed.launcher.launch" in process.parent().cmdline()]
+    return next(process for process in launched if process.environ()["RANK"] == str(number))

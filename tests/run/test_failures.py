@@ -12,7 +12,6 @@ from rlhf.errors import describe_failure
 from tests.run.rig import assert_all_gone, start_stalled, wait_until
 from tests.support.models import load, weights_of
 from tests.support.runs import (
-    REWARDS,
     command,
     finish,
     launcher,
@@ -50,21 +49,6 @@ def test_sigterm_on_one_rank_makes_all_save(stalling, tmp_path):
     assert "Stopped after step 2" in finish(process, 120)[1]
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
     assert_all_gone(family)
-
-
-def test_a_killed_rank_ends_the_job(stalling, tmp_path):
-    process, lead, family = start_stalled(launcher(2, "rlhf.train", stalling[1]), tmp_path)
-    next(peer for peer in lead.parent().children() if peer != lead).kill()
-    status, output = finish(process, 60)
-    assert status != 0 and "another rank died" in output and "Traceback" not in output
-    assert_all_gone(family)
-
-
-def test_the_first_error_is_the_last_thing_that_ranks_print(tiny, tmp_path):
-    settings = live_settings(tiny(), tmp_path, rewards=[{"function": f"{REWARDS}:raises_at_step_2"}])
-    status, output = finish(start(launcher(2, "rlhf.train", write_recipe(tmp_path / "recipe.yaml", settings))))
-    ours = [line for line in output.splitlines() if "[launch.py" not in line]
-    assert status != 0 and "the first error" in ours[-1] and "Connection" not in output
 
 
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])

@@ -1,0 +1,49 @@
+"""Which network interface gloo listens on when a run spans machines."""
+
+import ipaddress
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+_VARIABLE = "GLOO_SOCKET_IFNAME"
+
+
+def choose_gloo_interface(timeout: timedelta) -> dist.Store | None:
+    """Gloo takes the host name's address, which many systems map to loopback. Those take the route to a peer instead.
+
+    Rank 0 hosts the store that is returned, and must keep it until every rank has been here.
+    """
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    on_this_machine = int(os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE") or world_size)
+    if on_this_machine == world_size:
+        return None
+    store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+    # On the first machine MASTER_ADDR may itself mean loopback, so that one looks toward the last.
+    if rank == world_size - 1:
+        store.set("rlhf/last_address", _address_toward(os.environ["MASTER_ADDR"]))
+    if _VARIABLE not in os.environ and not _host_name_is_reachable():
+        peer = store.get("rlhf/last_address").decode() if rank < on_this_machine else os.environ["MASTER_ADDR"]
+        own = _address_toward(peer)
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == own for entry in entries):
+                os.environ[_VARIABLE] = name
+    return store
+
+
+def _address_toward(host: str) -> str:
+    """This machine's address on the route to `host`. Connecting a datagram socket sends nothing."""
+    family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 first
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)
+        return str(probe.getsockname()[0])
+
+
+def _host_name_is_reachable() -> bool:
+    try:
+        first = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0]
+    except OSError:
+        return False
+    return not ipaddress.ip_address(first[4][0]).is_loopback
