@@ -124,7 +124,8 @@ def _export(options: argparse.Namespace) -> None:
     from rlhf.run.export import export
 
     silence_libraries()
-    print(f"Wrote the weights of step {export(options.checkpoint, options.folder)} to {options.folder}")
+    step = export(options.checkpoint, options.folder, options.base)
+    print(f"Wrote the weights of step {step} to {options.folder}")
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -163,6 +164,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers[_report].add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE.html")
     parsers[_export].add_argument("checkpoint", metavar="CHECKPOINT", type=Path, help="or a run folder, for its newest")
     parsers[_export].add_argument("folder", metavar="FOLDER", type=Path)
+    parsers[_export].add_argument("--base", metavar="MODEL", help="a LoRA run's base model, if it has moved")
     parsers[_algorithms].add_argument("--plugin", metavar="FILE.py", help="also list those that this file registers")
 
     options, rest = parser.parse_known_args(arguments)

@@ -23,8 +23,10 @@ from rlhf.rollout.local import LocalEngine
 from rlhf.rollout.replay import ReplaySource, open_rollouts
 from rlhf.rollout.sampler import BackgroundSampler, Sampler
 from rlhf.rollout.source import LiveSource, Source, seek
-from rlhf.run.checkpoints import RunState, load_checkpoint
+from rlhf.run.bases import confirm_bases
+from rlhf.run.checkpoints import RunState, checkpoint_path, load_checkpoint
 from rlhf.run.folder import RunFolder, write_whole
+from rlhf.run.integrity import verify_tensors
 from rlhf.run.journal import Journal
 from rlhf.run.resume import state_to_resume
 from rlhf.run.room import require_room
@@ -124,6 +126,8 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
     if (data := stream or rollouts) and recipe.algorithm.teachers and recipe.algorithm.default_teacher is None:
         for prompt in data.rows():
             teacher_of(prompt, recipe.algorithm)
+    if state.step:
+        verify_tensors(checkpoint_path(folder, state.step), topology.rank, topology.world_size)
     topology.barrier()
 
     console.say(
@@ -132,6 +136,7 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
         f"{recipe.rollout.engine} rollouts, in {folder.path}"
     )
     models = load_models(recipe, sources, topology)
+    state.bases = topology.from_lead(lambda: confirm_bases(recipe, state.bases))
     if state.step:
         console.say("\n  ".join([f"Resuming after step {state.step}", *changes]))
         load_checkpoint(folder, state, models)

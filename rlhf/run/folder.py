@@ -93,6 +93,12 @@ class RunFolder:
             )
 
 
+def saved_steps(checkpoints: Path) -> dict[int, Path]:
+    """The checkpoints in a folder by their steps, oldest first."""
+    numbers = (path.name.removeprefix("step-") for path in checkpoints.glob("step-*"))
+    return {step: checkpoints / f"step-{step:06}" for step in sorted(map(int, filter(str.isdecimal, numbers)))}
+
+
 def finite(metrics: dict[str, float]) -> dict[str, float]:
     """JSON has no NaN or infinity."""
     return {name: value for name, value in metrics.items() if math.isfinite(value)}

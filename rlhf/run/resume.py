@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.data import column_changes
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
+from rlhf.run.bases import base_names, describe_move
 from rlhf.run.checkpoints import RunState, list_checkpoints, read_state
 from rlhf.run.folder import RunFolder
+from rlhf.run.integrity import read_settings
 
 # What the saved weights and the place in the data mean depends on these.
 _FIXED = ("seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.", "train.updates_per_step")
@@ -33,9 +34,15 @@ def state_to_resume(folder: RunFolder, recipe: Recipe) -> tuple[RunState, list[s
     if not checkpoints and not folder.has_logged_steps():
         return RunState(), []
 
-    state = read_state(checkpoints[-1]) if checkpoints else RunState()
-    saved = checkpoints[-1] / "config.yaml" if checkpoints else folder.config
-    changes = _changes(read_yaml(saved), recipe.model_dump(mode="json"))
+    checkpoint = checkpoints[-1] if checkpoints else None
+    state = read_state(checkpoint) if checkpoint else RunState()
+    before, now = _saved_settings(folder, checkpoint), recipe.model_dump(mode="json")
+    changes, moves = _changes(before, now), []
+    old, new = base_names(before), base_names(now)
+    for key in (key for key in new if key in old and key in changes):
+        if move := describe_move(key, old[key], new[key], state.bases.get(key), checkpoint):
+            moves.append(move)
+            del changes[key]
     if recipe.rollout.engine == "replay":
         changes = {key: change for key, change in changes.items() if not key.startswith(("data.", "rewards"))}
     finished = state.step >= recipe.train.steps
@@ -47,13 +54,24 @@ def state_to_resume(folder: RunFolder, recipe: Recipe) -> tuple[RunState, list[s
         )
     if state.step > recipe.train.steps:
         raise InputError(f"train.steps={recipe.train.steps}, but {folder.path} has already trained {state.step} steps.")
-    return state, list(changes.values())
+    return state, [*moves, *changes.values()]
+
+
+def _saved_settings(folder: RunFolder, checkpoint: Path | None) -> dict[str, Any]:
+    try:
+        return read_settings(checkpoint / "config.yaml" if checkpoint else folder.config)
+    except (OSError, ValueError):
+        raise InputError(
+            f"output_dir={folder.path} holds a run's logs, but no checkpoint and no whole config.yaml. "
+            "Delete it, or choose another folder."
+        ) from None
 
 
 def _changes(before: Any, now: Any, key: str = "") -> dict[str, str]:
     if key.startswith(_FREE):
         return {}
-    if isinstance(before, dict) and isinstance(now, dict) and key != "algorithm.teachers":
+    other_teachers = key == "algorithm.teachers" and set(before) != set(now)
+    if isinstance(before, dict) and isinstance(now, dict) and not other_teachers:
         # A key that the saved recipe lacks came with a later release, and its default keeps the old behaviour.
         inner = [_changes(before[name], now[name], f"{key}.{name}".lstrip(".")) for name in now if name in before]
         inner += [column_changes(before, now)] if key == "data" else []

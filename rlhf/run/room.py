@@ -7,8 +7,7 @@ from pathlib import Path
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
 from rlhf.memory import ModelShape
-from rlhf.run.checkpoints import list_checkpoints
-from rlhf.run.folder import RunFolder
+from rlhf.run.folder import RunFolder, saved_steps
 from rlhf.training.models import ModelSources
 
 
@@ -29,7 +28,7 @@ def checkpoint_bytes(recipe: Recipe, sources: ModelSources) -> int:
 def needed_bytes(recipe: Recipe, sources: ModelSources, width: int) -> int:
     """The most that the rest of the run adds to its folder, logs aside. An exported weight takes `width` bytes."""
     train, each = recipe.train, checkpoint_bytes(recipe, sources)
-    steps = [int(path.name.removeprefix("step-")) for path in list_checkpoints(RunFolder(recipe.output_dir))]
+    steps = saved_steps(RunFolder(recipe.output_dir).checkpoints)
     model = ModelShape.from_config(sources.policy.config.to_dict()).parameters * width
     done = max(steps, default=0)
     if done >= train.steps:

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from rlhf.run.checksums import file_checksum
 from rlhf.training.engine import ShardedModel
 from rlhf.training.runtime import deepspeed
 from rlhf.training.weights import buckets
@@ -19,18 +20,22 @@ FILE_BYTES = 2**28
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def save_snapshot(model: ShardedModel, folder: Path) -> None:
-    """Ranks take turns to write the files, each in the background while the next ones are gathered."""
+def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
+    """Ranks take turns to write the files, each in the background while the next ones are gathered.
+
+    Returns the checksums of this rank's files, by name.
+    """
     topology = model.topology
+    files: dict[str, Future[str]] = {}
     with ThreadPoolExecutor(1) as writer:
-        writing: Future[None] | None = None
+        writing: Future[str] | None = None
         for number, bucket in enumerate(buckets(_whole_tensors(model), FILE_BYTES)):
             if number % topology.world_size == topology.rank:
                 if writing:
                     writing.result()
-                writing = writer.submit(_write, dict(bucket), folder / f"state-{number:05}.safetensors")
-        if writing:
-            writing.result()
+                name = f"state-{number:05}.safetensors"
+                writing = files[name] = writer.submit(_write, dict(bucket), folder / name)
+    return {name: written.result() for name, written in files.items()}
 
 
 def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
@@ -93,7 +98,9 @@ def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tens
             deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
 
 
-def _write(tensors: dict[str, Tensor], path: Path) -> None:
+def _write(tensors: dict[str, Tensor], path: Path) -> str:
     save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
+    checksum = file_checksum(path)  # while the file is still in the system's cache
     with path.open("rb") as file:
         os.fsync(file.fileno())
+    return checksum

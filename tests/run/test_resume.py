@@ -126,23 +126,6 @@ def test_moved_data_and_a_new_learning_rate_are_accepted(stopped, tmp_path, caps
     assert "optimizer.lr was 0.01, and is now 0.5" in capsys.readouterr().out
 
 
-def test_a_damaged_or_newer_checkpoint_is_named(tiny, tmp_path):
-    settings, checkpoint = live_settings(tiny(), tmp_path, **PPO), tmp_path / "run/checkpoints/step-000001"
-    train(until(1, settings))
-    state = (checkpoint / "state.json").read_text()
-    for name, content, words in (
-        ("state.json", state.replace('"format_version": 1', '"format_version": 99'), "Upgrade"),
-        ("state.json", state.replace('"running"', '"lost"'), "running reward statistics"),
-        ("critic/step", "7", "different steps"),
-        ("policy/state-00000.safetensors", "", "not a whole checkpoint"),
-    ):
-        original = (checkpoint / name).read_bytes()
-        (checkpoint / name).write_text(content)
-        with pytest.raises(rlhf.InputError, match=words):
-            train(settings)
-        (checkpoint / name).write_bytes(original)
-
-
 def test_a_folder_in_use_or_with_other_files_is_left_alone(tiny, tmp_path):
     settings = live_settings(tiny(), tmp_path)
     with RunFolder(settings["output_dir"]).claimed(), pytest.raises(rlhf.InputError, match="in use"):

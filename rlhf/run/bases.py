@@ -1,0 +1,89 @@
+"""The pretrained models that a run starts from. They are known by their weights, so their folders may move."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+
+from rlhf.config.recipe import Recipe
+from rlhf.errors import InputError
+from rlhf.memory import ModelShape
+
+_BLOCKS, _BLOCK_BYTES = 256, 4096  # read from each file of weights
+
+
+def base_names(settings: dict[str, Any]) -> dict[str, str]:
+    """Each hub name or folder in a dumped recipe, by its key."""
+    algorithm = settings["algorithm"]
+    names = {"model.name": settings["model"].get("name")}
+    names |= {f"algorithm.{key}": algorithm.get(key) for key in ("reference_model", "critic_model")}
+    names |= {f"algorithm.teachers.{alias}": name for alias, name in (algorithm.get("teachers") or {}).items()}
+    return {key: name for key, name in names.items() if name}
+
+
+def fingerprint(name: str) -> str | None:
+    """Of blocks spread evenly over a model's weights. None if they are not on this machine; nothing is downloaded."""
+    with suppress(OSError, ValueError, KeyError):
+        digest = hashlib.sha256()
+        for path in _weight_files(_folder(name)):
+            size = path.stat().st_size
+            digest.update(f"{size}:".encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
+                    file.seek(offset)
+                    digest.update(file.read(_BLOCK_BYTES))
+        return digest.hexdigest()[:16]
+    return None
+
+
+def describe_move(key: str, old: str, new: str, recorded: str | None, checkpoint: Path | None) -> str | None:
+    """A line for the console if `new` may be taken for the model that `old` was."""
+    now, before = fingerprint(new), recorded or fingerprint(old)
+    if now and before:
+        return f"{key} has moved from {old} to {new}" if now == before else None
+    # Format 1 recorded nothing, and the old folder has gone. Before the first checkpoint there is no state to spoil.
+    fits = not checkpoint or key != "model.name" or _shape(checkpoint / "policy") == _shape(Path(new))
+    if now and Path(new).is_dir() and fits:
+        return f"{key}={new} is taken for {old}, which has gone. Their weights could not be compared"
+    return None
+
+
+def confirm_bases(recipe: Recipe, recorded: dict[str, str]) -> dict[str, str]:
+    """The fingerprints of the models that were just loaded, by their keys."""
+    names = base_names(recipe.model_dump(mode="json"))
+    found = {key: value for key, name in names.items() if (value := fingerprint(name))}
+    # Otherwise the checkpoint replaces every weight that was loaded.
+    if recipe.model.lora or recipe.algorithm.needs_reference or recipe.algorithm.teachers:
+        for key, value in found.items():
+            if recorded.get(key, value) != value:
+                raise InputError(
+                    f"{key}={names[key]} holds other weights than the run in {recipe.output_dir} began with. "
+                    "Name a copy of the old ones, or choose another output_dir for a new run."
+                )
+    return found | recorded
+
+
+def _folder(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
+    if not isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
+        raise FileNotFoundError(name)
+    return Path(cached).parent
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [folder / shard for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    raise FileNotFoundError(folder)
+
+
+def _shape(folder: Path) -> ModelShape | None:
+    with suppress(OSError, ValueError, KeyError):
+        return ModelShape.from_config(json.loads((folder / "config.json").read_bytes()))
+    return None

@@ -1,0 +1,56 @@
+"""The estimate of a run's disk space, against what real runs write."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+import rlhf
+from rlhf.run import checkpoints, room
+from rlhf.training.models import open_sources
+from tests.support.runs import live_settings, merge, train
+
+
+def tensor_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"train": {"checkpoint_every": 1}},
+        {"train": {"checkpoint_every": 3, "keep_checkpoints": 5}, "algorithm": {"name": "ppo"}},
+        {"train": {"keep_checkpoints": 1}, "optimizer": {"name": "sgd"}},
+        {"train": {"checkpoint_every": 1}, "model": {"lora": {"rank": 32}}},
+    ],
+    ids=["three at once", "ppo", "sgd", "lora"],
+)
+def test_the_estimate_is_the_most_that_a_run_and_its_resume_add(tiny, tmp_path, monkeypatch, sections):
+    run, sizes, discard = tmp_path / "run", [], checkpoints.discard
+    monkeypatch.setattr(checkpoints, "discard", lambda old: (sizes.append(tensor_bytes(run)), discard(old)))
+    settings = merge(live_settings(tiny(hidden_size=108, intermediate_size=256), tmp_path), sections)
+    for steps in (4, 6):
+        recipe = rlhf.load_recipe(merge(settings, {"train": {"steps": steps}}))
+        estimate, before = room.needed_bytes(recipe, open_sources(recipe), 4), tensor_bytes(run)
+        old_model = tensor_bytes(run / "model")  # it goes only once the new one is whole
+        rlhf.train(recipe)
+        assert max([*sizes, tensor_bytes(run) + old_model]) - before == pytest.approx(estimate, rel=0.05)
+        sizes.clear()
+
+
+def test_qwen3_32b_takes_393_gb(tiny):
+    shape = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "vocab_size": 151936}
+    shape |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+    sources = SimpleNamespace(policy=SimpleNamespace(config=SimpleNamespace(to_dict=lambda: shape)), critic=None)
+    assert room.amount(room.checkpoint_bytes(rlhf.load_recipe("cluster/32b-4node"), sources)) == "393.1 GB"
+
+
+def test_a_disk_that_is_too_small_is_refused_before_the_first_step(tiny, tmp_path, monkeypatch):
+    settings = live_settings(tiny(), tmp_path, train={"checkpoint_every": 1})
+    recipe = rlhf.load_recipe(settings)
+    free = 2.5 * room.checkpoint_bytes(recipe, open_sources(recipe))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=10**12, free=free))
+    with pytest.raises(rlhf.InputError, match=r"up to 3 exist at once.*lower train\.keep_checkpoints"):
+        train(settings)
+    assert not (tmp_path / "run/metrics.jsonl").exists()
+    assert len(train(merge(settings, {"train": {"keep_checkpoints": 1}}))) == 4
