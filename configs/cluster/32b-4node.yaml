@@ -1,12 +1,22 @@
 # Four nodes of eight 80 GB GPUs, which train and generate apart. Not run on a GPU.
 # Three nodes train. The fourth, here named `generator`, runs two vLLM servers on four GPUs each.
-# docs/scaling.md has the launcher lines. output_dir must be on a file system that the training nodes share.
+# docs/scaling.md has the launcher lines. output_dir must be on a file system that the training nodes share,
+# with 790 GB free and room for the logs: a checkpoint takes 393 GB, and the old one goes only once the new is whole.
 extends: tasks/math
 output_dir: runs/32b
 model:
   name: Qwen/Qwen3-32B
 data:
-  eval: HuggingFaceH4/MATH-500
+  # Competition problems. This model solves nearly all of MATH, and dynamic sampling discards a group that is all right.
+  # If dynamic_sampling/rounds nears its limit of 10, these have become too easy as well.
+  train:
+    path: open-r1/DAPO-Math-17k-Processed
+    subset: en
+    answer_key: solution
+    prompt_template: |-
+      {{ prompt }}
+      Reason step by step, and put the final answer in \boxed{}.
+  eval: HuggingFaceH4/aime_2024
   max_prompt_tokens: 2048
 algorithm:
   name: dapo
@@ -22,6 +32,7 @@ train:
   sequence_parallel: 4
   micro_batch_tokens: 36864
   checkpoint_every: 10
+  keep_checkpoints: 1 # each further one takes 393 GB, and is something to fall back on if the newest is damaged
 eval:
   every: 50
-  samples_per_prompt: 1
+  samples_per_prompt: 16 # there are only 30 problems

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
 
 class VllmConfig(Section):
     servers: int | None = Field(default=None, ge=1)
-    """Servers to start. If null, as many as fit on the GPUs, and one on a CPU."""
+    """Servers to start on each node. If null, as many as fit on the GPUs, and one on a CPU."""
     tensor_parallel: int = Field(default=1, ge=1)
     """GPUs for each server."""
     gpus: list[NonNegativeInt] | None = Field(default=None, min_length=1)
-    """The servers' GPUs on rank 0's machine, as CUDA_VISIBLE_DEVICES numbers them. If null, the trainer's own."""
+    """The servers' GPUs on each node, as CUDA_VISIBLE_DEVICES numbers them. If null, the trainer's own."""
     program: str = Field(default="vllm", min_length=1)
     """The `vllm` program, which may belong to another Python environment."""
     args: list[str] = Field(default_factory=list)
@@ -51,3 +51,5 @@ def vllm_refusals(recipe: "Recipe") -> Iterator[str]:
     for argument in config.args:
         if (flag := argument.partition("=")[0].replace("_", "-")) in _FIXED_FLAGS:
             yield f"rollout.vllm.args: the run sets {flag} itself. Remove it, or give your own rollout.urls."
+        elif flag in ("--grpc", "--grpc-port"):
+            yield f"rollout.vllm.args: {flag} would open a port that the run's key does not guard. Remove it."

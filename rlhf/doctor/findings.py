@@ -12,7 +12,7 @@ from rlhf.config.recipe import Recipe
 @dataclass(frozen=True)
 class Visit:
     recipe: Recipe | None
-    folder: Path  # empty, and the same on every rank
+    folder: Path  # the part's own, and the same on every rank
 
 
 class Status(IntEnum):
@@ -28,7 +28,7 @@ class Status(IntEnum):
 class Finding:
     status: Status
     text: str
-    way_out: str = ""  # if empty, a failure gets its part's usual one
+    way_out: str | None = None  # if None, a failure gets its part's usual one
     traceback: str = ""
 
 

@@ -42,10 +42,11 @@ def check_head(visit: Visit) -> Finding:
     device = connect(1).device
     cases = GPU_CASES if device.type == "cuda" else CPU_CASES
     subject = f"{len(cases)} cases of up to {cases[0].tokens:,} × {LARGE:,} logits"
-    return judge(subject, (distance for case in cases for distance in compare(case, device)))
+    compile = visit.recipe.train.compile if visit.recipe else None
+    return judge(subject, (distance for case in cases for distance in compare(case, device, compile)))
 
 
-def compare(case: Case, device: torch.device) -> Iterator[Distance]:
+def compare(case: Case, device: torch.device, compile: bool | None = None) -> Iterator[Distance]:
     generator, dtype = torch.Generator().manual_seed(0), DTYPES[case.dtype]
     hidden = random_tensor(generator, device, case.tokens, HIDDEN_SIZE)
     weight = random_tensor(generator, device, case.vocabulary, HIDDEN_SIZE, scale=HIDDEN_SIZE**-0.5)
@@ -58,6 +59,7 @@ def compare(case: Case, device: torch.device) -> Iterator[Distance]:
     expected = torch.cat([_eager(exact[0][rows], exact[1], targets[rows], upstream[rows]) for rows in chunks])
 
     head = LogprobHead(nn.Parameter(weight.to(dtype)), TEMPERATURE, case.entropy_gradient)
+    head.compiled = head.compiled if compile is None else compile
     hidden = hidden.to(dtype).requires_grad_()
     output = head(hidden, targets)
     output.backward(upstream)

@@ -8,7 +8,7 @@ import tempfile
 import textwrap
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -45,7 +45,8 @@ def run_doctor(recipe: Recipe | None) -> int:
                 stack.callback(signal.signal, number, signal.signal(number, _stop))
         scratch = peers.gather(None if peers.rank else _scratch(recipe, peers))[0]
         assert scratch
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        if peers.rank == 0:
+            stack.callback(_tidy, scratch, statuses)
         monitor = _Monitor(peers)
         stack.callback(monitor.dismiss)
         for part in (part for part in parts.PARTS if recipe or not part.needs_recipe):
@@ -60,8 +61,10 @@ def run_doctor(recipe: Recipe | None) -> int:
     failed, warned = ([name for name in statuses if statuses[name] == kind] for kind in (Status.FAILED, Status.WARNING))
     verdict = f"Failed: {', '.join(failed)}." if failed else "No part failed."
     warnings = f" Warnings: {', '.join(warned)}." if warned else ""
+    if failed and scratch.exists():
+        terminal.print(f"The failed parts' models and logs are in {scratch}")
     terminal.print(f"{verdict}{warnings} It took {time.monotonic() - started:.0f} s.", style="bold")
-    peers.part()
+    peers.leave()
     return 1 if failed else 0
 
 
@@ -77,7 +80,7 @@ class _Monitor:
         worker = self._worker = self._worker or Worker(peers.gather(_free_port())[0])
         worker.begin(part.check, visit)
         own = self._await(worker, part)
-        reports = peers.gather((own, worker.broken, worker.died))
+        reports = peers.gather((own, worker.broken, worker.died), part.seconds)
         if any(broken for _, broken, _ in reports):
             self.dismiss()
         return _merge([(finding, died) for finding, _, died in reports])
@@ -121,7 +124,7 @@ def _print_line(terminal: Console, part: parts.Part, finding: Finding, seconds: 
     first, *rest = printable(finding.text).splitlines()
     terminal.print(f"{label:8}", style=style, end="")
     terminal.print(f"{part.name:12}{seconds:6.1f} s  {first}")
-    way_out = finding.way_out or (part.way_out if finding.status == Status.FAILED else "")
+    way_out = part.way_out if finding.way_out is None and finding.status == Status.FAILED else finding.way_out or ""
     for line in (*rest, *printable(way_out).splitlines()):
         terminal.print(f"{'':30}{line}")
     if finding.traceback and not terminal.quiet:
@@ -138,6 +141,14 @@ def _scratch(recipe: Recipe | None, peers: Peers) -> Path:
         return Path(tempfile.mkdtemp(prefix=".rlhf-doctor-", dir=parent))
     except OSError as error:
         raise InputError(f"the doctor needs a folder to write in: {error}") from None
+
+
+def _tidy(scratch: Path, statuses: dict[str, Status]) -> None:
+    for folder in list(scratch.iterdir()):
+        if statuses.get(folder.name) != Status.FAILED:
+            shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        scratch.rmdir()
 
 
 def _free_port() -> int:

@@ -33,7 +33,7 @@ PARTS = [
         seconds=180,
     ),
     Part("attention", "attention:check_attention", f"On a GPU, kernels need a C compiler to build. {_OTHER_BUILD}"),
-    Part("head", "head:check_head", _OTHER_BUILD),
+    Part("head", "head:check_head", _EAGER),
     Part("update-dp", "update:check_data_parallel", _EAGER),
     Part("update-sp", "update:check_sequence_parallel", f"Keep train.sequence_parallel=1. {_OTHER_BUILD}"),
     Part("checkpoint", "checkpoint:check_round_trip", f"Point TMPDIR at a sound disk with room. {_OTHER_BUILD}"),

@@ -3,13 +3,14 @@
 import itertools
 import os
 import pickle
+import time
 from datetime import timedelta
 from typing import Any, TypeVar
 
 from rlhf.errors import RunError
 
 T = TypeVar("T")
-PATIENCE = timedelta(hours=1)  # longer than any part may take
+PATIENCE_SECONDS = 300
 
 
 class Peers:
@@ -23,16 +24,22 @@ class Peers:
 
             host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
             try:
-                self._store = TCPStore(host, port, self.count, self.rank == 0, timedelta(minutes=5))
+                self._store = TCPStore(host, port, self.count, self.rank == 0, timedelta(seconds=PATIENCE_SECONDS))
             except RuntimeError as error:
                 raise RunError(f"the {self.count} ranks did not meet at {host}:{port}: {error}") from None
-            self._store.set_timeout(PATIENCE)
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, busy_seconds: float = 0) -> list[T]:
+        """Every rank's value. Another rank may still be at work for `busy_seconds`."""
         if self.count == 1:
             return [value]
         turn = next(self._rounds)
         self._call("set", f"{turn}/{self.rank}", pickle.dumps(value))
+        deadline = time.monotonic() + busy_seconds + PATIENCE_SECONDS
+        for rank in range(self.count):
+            while not self.sees_flag(f"{turn}/{rank}"):  # a wait inside the store would be deaf to signals
+                if time.monotonic() > deadline:
+                    raise RunError(f"rank {rank} has stopped answering. Is its machine up?")
+                time.sleep(0.02)
         return [pickle.loads(self._call("get", f"{turn}/{rank}")) for rank in range(self.count)]
 
     def raise_flag(self, name: str) -> None:
@@ -42,7 +49,7 @@ class Peers:
     def sees_flag(self, name: str) -> bool:
         return self.count > 1 and self._call("check", [name])
 
-    def part(self) -> None:
+    def leave(self) -> None:
         """The launcher kills all ranks once one exits with 1, and the store goes with rank 0."""
         self.gather(None)
         if self.rank:

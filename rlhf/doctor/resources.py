@@ -47,15 +47,15 @@ def check_disk(visit: Visit) -> Finding:
 
 def check_descriptors(visit: Visit) -> Finding:
     assert visit.recipe
-    needed, limit = descriptors_needed(visit.recipe), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    text = f"the run may hold {needed:,} open at once, and the limit is {limit:,}"
-    if needed > limit:
-        way_out = f"Run `ulimit -n {2 ** needed.bit_length()}` first, or lower rollout.prompts_per_step."
-        return Finding(Status.FAILED, text, way_out)
-    return Finding(Status.OK, text)
+    needed, (limit, ceiling) = _descriptors_needed(visit.recipe), resource.getrlimit(resource.RLIMIT_NOFILE)
+    text = f"the run may hold about {needed:,} open at once, and the limit is {limit:,}"
+    if needed <= limit:
+        return Finding(Status.OK, text)
+    more = f"Run `ulimit -n {ceiling}` first" if needed <= ceiling else f"Have the hard limit, {ceiling:,}, raised"
+    return Finding(Status.FAILED, text, f"{more}, or lower rollout.prompts_per_step.")
 
 
-def descriptors_needed(recipe: Recipe) -> int:
+def _descriptors_needed(recipe: Recipe) -> int:
     """On rank 0, where every request in flight to vLLM or to a verifier has a connection of its own."""
     rollout, requests = recipe.rollout, 0
     if rollout.engine == "vllm":

@@ -50,9 +50,9 @@ def tiny_recipe(visit: Visit, name: str, **sections: dict[str, Any]) -> Recipe:
     }
     settings["rollout"]["temperature"] = TEMPERATURE
     if visit.recipe:
-        settings["train"] |= visit.recipe.train.model_dump(include={"compile"})
+        settings["train"]["compile"] = visit.recipe.train.compile
     for section, keys in sections.items():
-        settings[section] = settings.get(section, {}) | keys if isinstance(keys, dict) else keys
+        settings[section] = settings.get(section, {}) | keys
     return load_recipe(settings | {"output_dir": str(visit.folder / name)})
 
 

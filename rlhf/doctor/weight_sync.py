@@ -64,7 +64,7 @@ def _live_recipe(visit: Visit, real: Recipe) -> Recipe:
         "run",
         data={"train": str(visit.folder / "prompts.jsonl")},
         rollout=real.rollout.model_dump(include={"engine", "replay_path", "vllm", "weight_sync"}) | sizes,
-        optimizer={"lr": 2e-2 if real.model.lora else 2e-3},
+        optimizer={"lr": 5e-2 if real.model.lora else 2e-3},
         **sections,
     )
 
@@ -96,7 +96,9 @@ def _compare(recipe: Recipe, folder: Path) -> Finding:
             for model in map(oracle.load, (folder / "model", folder / "updated"))
         )
     gap, moved = ((new - other).abs().mean().item() for other in (sampled, old))
-    if not moved > 2 * LIMITS[dtype]:
-        return Finding(Status.FAILED, f"the update moved the logprobs by only {moved:.1e}, too little to tell by")
-    subject = f"{recipe.rollout.engine}, after an update that moved logprobs by {moved:.1e}"
-    return judge(subject, [Distance(dtype, "the mean logprob of the sampler", gap, LIMITS[dtype])])
+    if moved < 3 * gap <= 3 * LIMITS[dtype]:  # old weights would have passed too
+        return Finding(
+            Status.WARNING, f"the update moved logprobs by {moved:.1e}, too little beside a gap of {gap:.1e}"
+        )
+    subject = f"{recipe.rollout.engine} engine, after an update that moved logprobs by {moved:.1e}"
+    return judge(subject, [Distance(dtype, "the sampler's mean logprob after an update", gap, LIMITS[dtype])])

@@ -59,7 +59,7 @@ class Worker:
 
     def _with_warnings(self, finding: Finding) -> Finding:
         """Compiled layers that give way to eager ones leave the result right, and the run slower."""
-        warned = [line.removeprefix("warning: ") for line in self._output() if "train.compile" in line]
+        warned = [line for line in self._output() if "train.compile" in line]
         return Finding(Status.WARNING, finding.text, warned[0]) if warned and finding.status == Status.OK else finding
 
     def _last_words(self) -> Finding:
@@ -69,7 +69,8 @@ class Worker:
         if code < 0:
             cause = f"the process was ended by {signal.Signals(-code).name}"
         elif errors:
-            return Finding(Status.FAILED, "\n".join(lines[errors[-1] :]).removeprefix("error: "))
+            message = "\n".join(lines[errors[-1] :]).removeprefix("error: ")
+            return Finding(Status.FAILED, message, way_out="" if code == 2 else None)
         elif any(line.startswith("Traceback") for line in lines):
             cause = lines[-1]
         else:
@@ -98,7 +99,9 @@ def _run(check: str, visit: Visit) -> tuple[Finding, bool]:
         function = pkgutil.resolve_name(f"{__package__}.{check}")
         gc.enable()
         return function(visit), False
-    except (InputError, RunError) as error:
+    except InputError as error:
+        return Finding(Status.FAILED, str(error), way_out=""), True  # its text has one
+    except RunError as error:
         return Finding(Status.FAILED, str(error)), True
     except Exception as error:
         cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]

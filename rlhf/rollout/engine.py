@@ -25,7 +25,7 @@ class Request:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    tokens: list[int]  # with the stop token, if one was sampled
+    tokens: list[int]  # with the stop token, if one was sampled; empty if the engine's context was already full
     logprobs: list[float]  # after the temperature
     finish_reason: FinishReason
 

@@ -6,7 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.config.recipe import Recipe
@@ -16,7 +16,7 @@ from rlhf.rollout.dialogue import Dialogue, has_malformed_thinking
 from rlhf.rollout.engine import Completion, Engine, Request
 from rlhf.rollout.environment import Environment, Reply, call_with_timeout
 from rlhf.rollout.tool_calls import Toolbox
-from rlhf.samples import Prompt, Sample, Turn
+from rlhf.samples import Message, Prompt, Sample, Turn
 from rlhf.training.pretrained import Pretrained
 from rlhf.user_code import load_object
 
@@ -40,10 +40,13 @@ class _Episode:
     sample: Sample
     environment: Environment | None = None
     done: bool = False
+    # The environment's last reply joins the sample with the turn that answers it, for which an engine may lack room.
+    reply_tokens: list[int] = field(default_factory=list)
+    reply_messages: list[Message] = field(default_factory=list)
 
     @property
     def context(self) -> list[int]:
-        return self.sample.prompt.tokens + self.sample.response_tokens
+        return self.sample.prompt.tokens + self.sample.response_tokens + self.reply_tokens
 
 
 class Player:
@@ -121,6 +124,13 @@ class Player:
 
     def _take_turn(self, episode: _Episode, completion: Completion, on_finished: Callable[[Sample], None]) -> None:
         sample = episode.sample
+        if not completion.tokens:
+            sample.finish_reason, episode.done = "length", True
+            on_finished(sample)
+            return
+        self._extend(sample, episode.reply_tokens, None)
+        sample.messages += episode.reply_messages
+        episode.reply_tokens, episode.reply_messages = [], []
         said = completion.tokens[:-1] if completion.finish_reason == "stop" else completion.tokens
         message = self._tokenizer.decode(said)
         thinking_is_open = self._tokenizer.decode(episode.context[-8:]).rstrip().endswith("<think>")
@@ -164,12 +174,11 @@ class Player:
         if reply.done:
             return
         messages = [{"role": "user", "content": reply.content}] if isinstance(reply.content, str) else reply.content
-        tokens = self._dialogue.reply_tokens(sample.response_tokens[-1], messages)
-        if len(sample.turns) == self._limits.max_turns or self._room(episode, len(tokens)) < 1:
+        episode.reply_tokens = self._dialogue.reply_tokens(sample.response_tokens[-1], messages)
+        episode.reply_messages = list(messages)
+        if len(sample.turns) == self._limits.max_turns or self._room(episode) < 1:
             sample.finish_reason = "length"
             return
-        self._extend(sample, tokens, None)
-        sample.messages += messages
         episode.done = False
 
     def _extend(self, sample: Sample, tokens: list[int], logprobs: list[float] | None) -> None:
@@ -179,9 +188,9 @@ class Player:
         if self._limits:
             sample.action_mask = (sample.action_mask or []) + [int(logprobs is not None)] * len(tokens)
 
-    def _room(self, episode: _Episode, reply_tokens: int = 0) -> int:
+    def _room(self, episode: _Episode) -> int:
         """How many tokens the next turn may have."""
-        unused_context = self._context_length - len(episode.context) - reply_tokens
+        unused_context = self._context_length - len(episode.context)
         return min(episode.task.max_tokens - episode.sample.length, unused_context)
 
     def _limited(self, call: Callable[[], Any]) -> Any:

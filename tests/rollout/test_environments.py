@@ -28,7 +28,7 @@ class Script:
         (request,) = requests
         tokens = self.turns[len(self.contexts)][: request.max_tokens]
         self.contexts.append(request.tokens)
-        reason = "stop" if tokens[-1] == END else "length"
+        reason = "stop" if tokens[-1:] == [END] else "length"
         yield 0, 0, Completion(tokens=tokens, logprobs=[-1.0] * len(tokens), finish_reason=reason)
 
 
@@ -81,6 +81,13 @@ def test_a_limit_truncates_the_sample(play, limits, turns, length):
         "length",
         1,
     )
+
+
+@pytest.mark.parametrize("turns", [[], [f"{CALL} <end>"]])
+def test_an_engine_with_no_room_truncates_the_sample_at_its_last_turn(play, turns):
+    sample = play(Script(*turns, ""))
+    assert (words(sample.response_tokens), sample.finish_reason) == ("".join(turns), "length")
+    assert len(sample.turns) == len(sample.messages) == len(turns)
 
 
 @pytest.mark.parametrize(("mood", "cause"), [("crash", "KeyError"), ("hang", "TimeoutError"), ("no reset", "OSError")])

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from rlhf.config import load_recipe
 from rlhf.rollout.engine import Request
-from rlhf.rollout.vllm.fleet import ServerProcess, find_program, free_ports, serve_environment, wait_until_up
+from rlhf.rollout.vllm.fleet import ServerProcess, find_program, free_ports, serve_environment, still_starting
 from rlhf.training.topology import Topology
 
 PROGRAM = os.environ.get("RLHF_VLLM", "vllm")
@@ -57,6 +57,14 @@ def recipe_for(model, output_dir, urls=(), lora=None, dtype="float32", **rollout
             "rollout": {"engine": "vllm", "urls": list(urls), "max_new_tokens": 16, **rollout},
         }
     )
+
+
+def stand_in(folder, script):
+    """A shell script in the place of the `vllm` program."""
+    path = folder / "vllm-stand-in"
+    path.write_text(f"#!/bin/sh\n{script}\n")
+    path.chmod(0o755)
+    return str(path)
 
 
 def wait_for(condition):
@@ -153,7 +161,9 @@ def real_server(model, log, *flags, port=None):
     environment = serve_environment(program, [], shared=False) | {"OMP_NUM_THREADS": "1"}
     server = ServerProcess([*command, *SMALL, *flags], environment, log, port or free_ports(1)[0])
     try:
-        wait_until_up([server], 600)
+        began = time.monotonic()
+        while still_starting([server], began, 600):
+            time.sleep(0.25)
         # The first sample compiles kernels, which would outlast the short timeouts of the fault tests.
         warm_up = {"prompt": [2, 3], "n": 2, "logprobs": 0, "return_tokens_as_token_ids": True}
         httpx.post(f"{server.url}/v1/completions", json=warm_up, trust_env=False, timeout=600).raise_for_status()
@@ -162,8 +172,17 @@ def real_server(model, log, *flags, port=None):
         server.stop()
 
 
-def requests_running(url):
-    lines = httpx.get(f"{url}/metrics", trust_env=False, verify=False).text.splitlines()
+def ask(url, key=None, method="GET"):
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    return httpx.request(method, url, headers=headers, trust_env=False, verify=False, timeout=60)
+
+
+def is_asleep(url, key):
+    return ask(f"{url}/is_sleeping", key).json()["is_sleeping"]
+
+
+def requests_running(url, key=None):
+    lines = ask(f"{url}/metrics", key).raise_for_status().text.splitlines()
     return sum(float(line.split()[-1]) for line in lines if line.startswith("vllm:num_requests_running{"))
 
 

@@ -3,19 +3,18 @@
 import json
 import subprocess
 
-import httpx
 import psutil
 import pytest
 import torch
 
-from rlhf.rollout.vllm import VllmEngine, ipc
+from rlhf.rollout.vllm import VllmEngine, ipc, placement
 from rlhf.rollout.vllm import engine as engine_module
 from rlhf.rollout.vllm.channels import NcclChannel
 from rlhf.rollout.vllm.fleet import find_program, serve_command, serve_environment
 from rlhf.rollout.vllm.placement import Placement
 from rlhf.rollout.vllm.server import Server
 from rlhf.rollout.vllm.update import describe
-from tests.vllm.rig import PROGRAM, SMALL, PlainWeights, one_rank, recipe_for, write_model
+from tests.vllm.rig import PROGRAM, SMALL, PlainWeights, is_asleep, one_rank, recipe_for, write_model
 
 pytestmark = pytest.mark.vllm
 
@@ -38,9 +37,14 @@ for buffer, fields, tensors in case["buckets"]:
     torch.testing.assert_close(dict(received), tensors, rtol=0, atol=0)
 consumer.close()
 assert all(ncclDataTypeEnum.from_torch(dtype) == code for dtype, code in case["nccl_dtypes"].items())
-parser = make_arg_parser(FlexibleArgumentParser())
+parser = FlexibleArgumentParser()
+make_arg_parser(parser.add_subparsers().add_parser("serve"))
 parsed = [parser.parse_args(command) for command in case["commands"]]
-print(json.dumps([[each.weight_transfer_config.backend, each.enable_sleep_mode] for each in parsed]))
+print(json.dumps([
+    [each.weight_transfer_config.backend, each.enable_sleep_mode, each.gpu_memory_utilization, each.max_model_len]
+    + each.middleware
+    for each in parsed
+]))
 """
 
 
@@ -55,7 +59,12 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
         fields |= ipc.update_fields(list(tensors.values()), [ipc.Handle("uuid", (0,) * 15)])
         buckets.append((ipc.pack(list(tensors.values()), torch.device("cpu")), fields, tensors))
     recipe = recipe_for("model", tmp_path, lora={"rank": 20}, vllm={"program": PROGRAM, "tensor_parallel": 2})
-    commands = [serve_command(recipe, "bfloat16", on_gpu=True, shared=shared)[2:] for shared in (False, True)]
+    commands = [serve_command(recipe, "bfloat16", on_gpu=True, shared=shared)[1:] for shared in (False, True)]
+    (tmp_path / "own.yaml").write_text("max_model_len: 300\ngpu-memory-utilization: 0.3\n")
+    flags = ["--max_model_len", "500", "--gpu-memory-utilization=0.5", "--middleware=own.Own"]
+    for args in (flags, ["--config", str(tmp_path / "own.yaml")]):
+        recipe = recipe_for("model", tmp_path, vllm={"program": PROGRAM, "args": args})
+        commands.append(serve_command(recipe, "bfloat16", on_gpu=True, shared=False)[1:])
     torch.save({"buckets": buckets, "nccl_dtypes": NcclChannel._DTYPES, "commands": commands}, tmp_path / "case.pt")
 
     program = find_program(PROGRAM)
@@ -67,17 +76,22 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
         cwd=tmp_path,
     )
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1]) == [["nccl", False], ["ipc", True]]
+    assert json.loads(result.stdout.splitlines()[-1]) == [
+        ["nccl", False, 0.9, -1, "rlhf_guard.Guard"],
+        ["ipc", True, 0.7, -1, "rlhf_guard.Guard"],
+        ["nccl", False, 0.5, 500, "rlhf_guard.Guard", "own.Own"],
+        ["nccl", False, 0.3, 300, "rlhf_guard.Guard"],
+    ]
 
 
 def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypatch):
     """The order of the calls on shared GPUs. A CPU server keeps track of sleep, though it frees nothing."""
-    monkeypatch.setattr(engine_module, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    monkeypatch.setattr(placement, "place", lambda recipe, trainer: Placement([[]], shared=True))
     model = write_model(tmp_path / "model", "qwen2", tie_word_embeddings=False)
     recipe = recipe_for(model, tmp_path, lora={"rank": 4}, vllm={"program": PROGRAM, "args": SMALL})
 
     def asleep():
-        return httpx.get(f"{engine._processes[0].url}/is_sleeping", trust_env=False).json()["is_sleeping"]
+        return is_asleep(engine._cluster.servers[0].url, engine._cluster.key)
 
     class Watched(list):
         def append(self, call):

@@ -16,17 +16,10 @@ from rlhf.errors import InputError, RunError
 from rlhf.rollout.vllm import VllmEngine, preflight
 from rlhf.rollout.vllm.fleet import serve_command, serve_environment
 from rlhf.rollout.vllm.placement import Placement, place
-from tests.vllm.rig import is_gone, one_rank, recipe_for, wait_for
+from tests.vllm.rig import is_gone, one_rank, recipe_for, stand_in, wait_for
 
 # Stands in for a server that never comes up, and whose worker ignores a polite request to end.
 STUCK = "(trap '' TERM; exec sleep 600) & echo $$ $! > {0}.tmp; mv {0}.tmp {0}; echo still loading; wait"
-
-
-def program(tmp_path, script):
-    path = tmp_path / "vllm-stand-in"
-    path.write_text(f"#!/bin/sh\n{script}\n")
-    path.chmod(0o755)
-    return str(path)
 
 
 def test_a_dead_url_is_named(tmp_path):
@@ -68,6 +61,8 @@ def test_a_server_listed_twice_is_refused(tmp_path, proxy):
         ({"vllm": {"gpus": [1, 2, 3], "tensor_parallel": 2}}, "which is 1 × 2"),
         ({"vllm": {"gpus": [1, 2], "servers": 3}}, "which is 3 × 1"),
         ({"vllm": {"args": ["--tensor_parallel_size=2"]}}, "sets --tensor-parallel-size itself"),
+        ({"vllm": {"args": ["--grpc"]}}, "key does not guard"),
+        ({"vllm": {"program": sys.executable, "args": ["--config", "absent.yaml"]}}, "absent.yaml cannot be read"),
     ],
 )
 def test_mistaken_settings_are_refused(tmp_path, rollout, message):
@@ -122,11 +117,17 @@ def test_servers_do_not_inherit_the_launchers_ranks(monkeypatch):
     assert (environment["HF_HOME"], environment["CUDA_VISIBLE_DEVICES"]) == ("0", "2,3")
 
 
+def test_the_guard_does_not_load_without_a_key():
+    environment = serve_environment("vllm", ["0"], shared=False) | {"VLLM_API_KEY": ""}
+    result = subprocess.run([sys.executable, "-c", "import rlhf_guard"], env=environment, capture_output=True)
+    assert result.returncode and b"needs a key in VLLM_API_KEY" in result.stderr
+
+
 def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
     harmless = "for n in $(seq 9); do echo 'ImportError: no codec'; echo \"WARNING $n may cause OSError: files\"; done"
     cause = "echo '(Worker pid=7) ERROR [executor.py:9] ValueError: no memory for the cache' >&2"
     script = f"{harmless}; {cause}; {harmless}; seq 50; exit 3"
-    recipe = recipe_for("model", tmp_path, vllm={"program": program(tmp_path, script), "servers": 2})
+    recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, script), "servers": 2})
     children = psutil.Process().children()
     message = r"(?s)exited with status 3.*vllm/server-\d.log.*no memory for the cache.*50"
     with pytest.raises(RunError, match=message), VllmEngine(recipe, one_rank(), None):
@@ -136,7 +137,7 @@ def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
 
 def test_a_server_that_never_starts_is_stopped_with_its_workers(tmp_path):
     pids = tmp_path / "pids"
-    recipe = recipe_for("model", tmp_path, vllm={"program": program(tmp_path, STUCK.format(pids)), "start_timeout": 2})
+    recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, STUCK.format(pids)), "start_timeout": 2})
     with pytest.raises(RunError, match=r"(?s)start_timeout=2 .*still loading"), VllmEngine(recipe, one_rank(), None):
         pass
     wait_for(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()))
@@ -144,7 +145,7 @@ def test_a_server_that_never_starts_is_stopped_with_its_workers(tmp_path):
 
 def test_a_killed_trainer_leaves_no_process_and_never_imported_vllm(tmp_path):
     pids = tmp_path / "pids"
-    recipe = recipe_for("model", tmp_path, vllm={"program": program(tmp_path, STUCK.format(pids))})
+    recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, STUCK.format(pids))})
     trainer = """
 import json, sys, torch
 from rlhf.config import load_recipe

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -17,15 +18,19 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from rlhf.rollout.vllm.fleet import free_ports
+from rlhf.errors import InputError
+from rlhf.rollout.vllm import preflight
+from rlhf.rollout.vllm.fleet import ServerProcess, free_ports, still_starting
 from tests.vllm.rig import (
     GLOO,
     LONG_PROMPT,
     PROCESSED,
     PROGRAM,
     SMALL,
+    ask,
     is_gone,
     real_server,
+    recipe_for,
     requests_running,
     wait_for,
     write_model,
@@ -172,7 +177,7 @@ def test_a_fleet_outlives_a_server_killed_in_mid_step_and_leaves_no_process(star
     run.wait_for_step(1)
     family, (victim, _) = run.process.children(recursive=True), run.servers()
     url = f"http://127.0.0.1:{victim.cmdline()[-1].removeprefix('--port=')}"
-    wait_for(lambda: requests_running(url))
+    wait_for(lambda: requests_running(url, victim.environ()["VLLM_API_KEY"]))
     victim.kill()
     run.assert_matched_at_every_step(4)
     run.assert_each_prompt_was_trained_on_once()
@@ -211,6 +216,28 @@ def test_a_restarted_server_rejoins_with_the_current_weights(start, model, strea
         assert all(row["max_seq_mult_prob_error"] < 1.001 for row in run.rows("metrics"))
 
 
+@pytest.mark.slow
+def test_the_manuals_command_starts_a_guarded_server_that_a_run_can_use(start, model, tmp_path, monkeypatch):
+    blocks = re.findall(r"```bash\n(.*?)```", (Path(__file__).parents[2] / "docs/vllm.md").read_text(), re.DOTALL)
+    on_gpus, on_a_cpu = (block for block in blocks if "vllm serve" in block)
+    port, key = free_ports(1)[0], tmp_path / "key"
+    script = [*(line for line in on_gpus.splitlines() if line.startswith("export")), f"printenv VLLM_API_KEY > {key}"]
+    script += [on_a_cpu.replace("8000", str(port)).replace("vllm serve MODEL", f"{PROGRAM} serve {model}")]
+    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    server = ServerProcess(["bash", "-ec", "\n".join(script)], os.environ | {"PATH": path}, tmp_path / "log", port)
+    try:
+        began = time.monotonic()
+        while still_starting([server], began, 600):
+            time.sleep(0.25)
+        assert ask(f"{server.url}/pause", method="POST").status_code == 401
+        with pytest.raises(InputError, match=r"401.*needs the server's VLLM_API_KEY"):
+            preflight(recipe_for(model, tmp_path, [server.url]))
+        monkeypatch.setenv("VLLM_API_KEY", key.read_text().strip())
+        start("train.steps=2", urls=[server.url]).assert_matched_at_every_step(2)
+    finally:
+        server.stop()
+
+
 def test_a_wrong_logprob_mode_stops_the_run_before_any_update(start, plain):
     run = start(urls=[plain], temperature=0.7)
     assert run.finish(status=2) == []
@@ -240,6 +267,21 @@ def test_multi_turn(start, streaming):
     complete = [row for row in run.rows("rollouts") if len(row.get("turns", [])) == 3]
     assert complete
     assert all(0 in row["action_mask"] and row["messages"][1]["content"] == "7 8 9" for row in complete)
+
+
+def test_long_episodes_end_as_truncated_on_a_server_whose_cache_holds_less_than_the_models_context(start):
+    """The model has 1,024 positions, and a token takes 512 bytes of cache."""
+    fleet = {"program": PROGRAM, "args": ["--kv-cache-memory-bytes=330000"]}
+    run = start("train.steps=2", vllm=fleet, max_new_tokens=800, environment={"factory": f"{USER_CODE}:Talkative"})
+    run.assert_matched_at_every_step(2)
+    assert [row["truncated_fraction"] for row in run.rows("metrics")] == [1, 1]
+    [context] = map(int, re.findall(r"holds (\d+) tokens", run.log.read_text()))
+    assert all(bool(row["response_tokens"]) == (len(row["prompt_tokens"]) < context) for row in run.rows("rollouts"))
+    rollouts = [row for row in run.rows("rollouts") if row["response_tokens"]]
+    assert len(rollouts) == PROMPTS * SAMPLES  # half of two steps
+    lengths = [len(row["prompt_tokens"] + row["response_tokens"]) for row in rollouts]
+    assert min(lengths) < max(lengths) == context <= 512  # some had no room for a turn, and some were cut within one
+    assert all(row["action_mask"][-1] and row["messages"][-1]["role"] == "assistant" for row in rollouts)
 
 
 @pytest.mark.slow

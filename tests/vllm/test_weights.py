@@ -104,10 +104,8 @@ def test_sampling_follows_the_request_alone(model, streaming, tmp_path):
         shifted = draw(count=1, seed=5, max_tokens=40)
         stops = frozenset(range(0, VOCABULARY, 16))
         stopped = draw(count=16, max_tokens=10, stop_tokens=stops, seed=2**62 - 17)
-        with pytest.raises(RunError, match=r"cut a sample at 12 of 30 tokens.*--max-model-len"):
-            list(engine.generate([request(tokens=[3] * 500, max_tokens=30)]))
         with pytest.raises(RunError, match="refused a prompt"):
-            list(engine.generate([request(tokens=[3] * 600)]))
+            list(engine.generate([request(tokens=[VOCABULARY * 10])]))
 
     assert len({completion.tokens[0] for completion in many}) > 3  # the model's own top_k is 3
     assert any(END in completion.tokens[:-1] for completion in many)  # its end token was not asked for
@@ -118,6 +116,19 @@ def test_sampling_follows_the_request_alone(model, streaming, tmp_path):
     for completion in stopped:
         assert not stops & set(completion.tokens[:-1])
         assert (completion.finish_reason == "stop") == (completion.tokens[-1] in stops)
+
+
+def test_a_sample_is_truncated_where_the_servers_context_ends(model, streaming, tmp_path, caplog):
+    recipe = recipe_for(model, tmp_path, [streaming])
+    weights = PlainWeights(recipe)
+    with VllmEngine(recipe, one_rank(), weights) as engine:
+        engine.load(0)
+        for length, room in ((482, 30), (483, 29), (511, 1), (512, 0), (600, 0)):  # the server holds 512
+            drawn = [each for _, _, each in engine.generate([request(tokens=[3] * length, max_tokens=30)])]
+            assert [(len(each.tokens), each.finish_reason) for each in drawn] == [(room, "length")] * 2
+            assert not room or weights.gaps(drawn[0], [3] * length).max() < 1e-3
+            assert caplog.text.count("holds 512 tokens, and the turn began at 483") == (length > 482)
+    assert caplog.text.count("ends as truncated") == 1
 
 
 def test_raw_logprobs_are_caught_at_another_temperature(model, streaming, plain, tmp_path):

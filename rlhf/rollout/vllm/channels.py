@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rlhf.rollout.vllm.network import address_toward
+
 
 class Channel(Protocol):
     init_info: dict[str, Any]  # for /init_weight_transfer_engine
@@ -31,10 +33,7 @@ class GlooChannel:
     """The other end is plugin/rlhf_gloo.py."""
 
     def __init__(self, url: str, workers: int, timeout: float) -> None:
-        family, kind, _, _, peer = socket.getaddrinfo(httpx.URL(url).host, 1, socket.AF_INET, socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as route:  # sends nothing: it finds our address as the server reaches it
-            route.connect(peer)
-            self._address = route.getsockname()[0]
+        self._address = address_toward(httpx.URL(url).host, socket.AF_INET)
         listener = socket.create_server((self._address, 0))
         port = listener.getsockname()[1]
         self._size, self._timeout = 1 + workers, timedelta(seconds=timeout)

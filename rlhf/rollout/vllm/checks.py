@@ -6,7 +6,7 @@ import torch
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
-from rlhf.rollout.vllm.fleet import find_program
+from rlhf.rollout.vllm.fleet import find_program, keys_of_config_file
 from rlhf.rollout.vllm.placement import place
 from rlhf.rollout.vllm.pool import on_each
 from rlhf.rollout.vllm.probe import logprob_mode_fault
@@ -23,6 +23,7 @@ def preflight(recipe: Recipe) -> None:
         return
     config = recipe.rollout.vllm
     find_program(config.program)
+    keys_of_config_file(config.args)
     if config.gpus and not ON_GPU:
         raise InputError(f"rollout.vllm.gpus={config.gpus}, but the trainer has no GPU. Remove the key.")
     if ON_GPU and not config.gpus:  # the trainer has at most these; the engine checks again with the true ones

@@ -15,8 +15,7 @@ from rlhf.config.recipe import Recipe
 from rlhf.errors import RunError
 from rlhf.rollout.engine import Completion, Request, Weights
 from rlhf.rollout.vllm import ipc, probe
-from rlhf.rollout.vllm.fleet import ServerProcess, start_fleet
-from rlhf.rollout.vllm.placement import place, trainer_gpus
+from rlhf.rollout.vllm.cluster import Cluster
 from rlhf.rollout.vllm.pool import Pool
 from rlhf.rollout.vllm.server import Server, http_client
 from rlhf.rollout.vllm.update import Bucket, Delivery, Updater
@@ -37,18 +36,18 @@ class VllmEngine:
         self._folder = Path(recipe.output_dir).expanduser().absolute() / "vllm"
         self._on_gpu = topology.device.type == "cuda"
         self._dtype = str(compute_dtype(recipe, topology.device)).removeprefix("torch.")
-        gpus = trainer_gpus(topology)
-        self._gpu = gpus[topology.rank]
-        self._placement = place(recipe, [gpu for gpu in gpus if gpu is not None])
+        self._cluster = Cluster(recipe, topology)
         self._offloaded = False
         self._loaded_before = False
-        self._processes: list[ServerProcess] = []
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             self._give_up_gpus()
-            self._from_lead(functools.partial(self._start, stack))
+            if self._topology.is_lead:
+                stack.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
+            self._cluster.start(self._dtype, self._folder, stack)
+            self._from_lead(functools.partial(self._connect, stack))
             self.release()
             self._cleanup = stack.pop_all()
         return self
@@ -56,17 +55,16 @@ class VllmEngine:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def _start(self, stack: ExitStack) -> None:
+    def _connect(self, stack: ExitStack) -> None:
         recipe = self._recipe
-        stack.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
-        self._processes = stack.enter_context(start_fleet(recipe, self._placement, self._dtype, self._folder))
         self._portal = stack.enter_context(start_blocking_portal())
         stack.callback(self._portal.call, self._portal.stop, True)
-        client = stack.enter_context(self._portal.wrap_async_context_manager(http_client(recipe.rollout.vllm.timeout)))
+        http = http_client(recipe.rollout.vllm.timeout, self._cluster.key)
+        client = stack.enter_context(self._portal.wrap_async_context_manager(http))
         servers = [Server(url, client) for url in recipe.rollout.urls]
-        servers += [Server(own.url, client, f"{own.url} (see {own.log})") for own in self._processes]
+        servers += [Server(own.url, client, f"{own.url} (see {own.log})") for own in self._cluster.servers]
         self._pool = self._portal.call(Pool, servers)
-        self._updater = Updater(recipe, self._pool, self._topology.device, self._placement.shared)
+        self._updater = Updater(recipe, self._pool, self._topology.device, self._cluster.shared)
         stack.callback(self._updater.disconnect, servers)
         stack.callback(self._portal.call, self._pool.close)
         for server in servers:
@@ -118,7 +116,7 @@ class VllmEngine:
             predicted = self._weights.predict(samples)
             self._on_loop(lambda: probe.admit_matches(self._pool, samples, predicted, temperature, self._dtype))
             self._on_loop(self._require_servers)
-            if self._placement.shared:
+            if self._cluster.shared:
                 self._push(version)
         self._on_loop(self._require_servers)
         self._on_loop(lambda: self._pool.open())
@@ -126,18 +124,17 @@ class VllmEngine:
 
     def release(self) -> None:
         if self._offloaded:
-            self._from_lead(self._put_to_sleep)
+            self._on_loop(lambda: self._updater.sleep())
+            # One that failed may still hold the memory that the trainer needs.
+            self._cluster.stop(self._from_lead(self._failed_urls))
             self._weights.reload()
             self._offloaded = False
 
-    def _put_to_sleep(self) -> None:
-        self._portal.call(self._updater.sleep)
-        for server, process in zip(self._pool.servers, self._processes, strict=True):
-            if server.fault is not None:  # it may still hold the memory that the trainer needs
-                process.stop()
+    def _failed_urls(self) -> list[str]:
+        return [server.url for server in self._pool.servers if server.fault is not None]
 
     def _give_up_gpus(self) -> None:
-        if self._placement.shared:
+        if self._cluster.shared:
             self._weights.offload()
             self._offloaded = True
             self._free_cached_memory()
@@ -150,7 +147,7 @@ class VllmEngine:
 
     def _push(self, version: int) -> None:
         self.release()
-        if self._placement.shared:
+        if self._cluster.shared:
             self._free_cached_memory()
         for delivery in self._on_loop(lambda: self._updater.begin(version)):
             if delivery.streamed:
@@ -168,10 +165,10 @@ class VllmEngine:
 
     def _send(self, delivery: Delivery, bucket: Bucket) -> None:
         handles: list[ipc.Handle] = []
-        if self._on_gpu and self._placement.shared:
+        if self._on_gpu and self._cluster.shared:
             # A buffer that no worker opens is never freed, so only GPUs with a listening server make one.
             handle = None
-            if self._gpu in self._on_loop(lambda: self._listening_gpus(delivery)):
+            if self._topology.rank in self._on_loop(lambda: self._listening_ranks(delivery)):
                 buffer = ipc.pack([tensor for _, tensor in bucket], self._topology.device)
                 handle = ipc.share(buffer)
             handles = [handle for handle in self._topology.gather(handle) if handle]
@@ -179,9 +176,9 @@ class VllmEngine:
             torch.cuda.synchronize(self._topology.device)  # channels read the bucket on streams of their own
         self._on_loop(lambda: self._updater.send(delivery, bucket, handles))
 
-    def _listening_gpus(self, delivery: Delivery) -> list[str]:
-        placed = dict(zip(self._pool.servers, self._placement.servers, strict=True))
-        return [gpu for server in self._updater.takers(delivery) for gpu in placed[server]]
+    def _listening_ranks(self, delivery: Delivery) -> list[int]:
+        urls = {server.url for server in self._updater.takers(delivery)}
+        return [rank for server in self._cluster.servers if server.url in urls for rank in server.ranks]
 
     def _write(self, delivery: Delivery, folder: Path) -> None:
         def clear() -> None:

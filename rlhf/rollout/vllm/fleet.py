@@ -1,4 +1,4 @@
-"""The vLLM servers that a run starts for itself, on rank 0's machine."""
+"""The vLLM servers that a run starts on one machine: their commands and their processes."""
 
 import contextlib
 import json
@@ -10,14 +10,14 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
+import yaml
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError, RunError
-from rlhf.rollout.vllm.placement import Placement
+from rlhf.rollout.vllm.network import LOOPBACK
 
 PLUGIN = Path(__file__).parent / "plugin"
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
@@ -45,47 +45,71 @@ def serve_command(recipe: Recipe, dtype: str, on_gpu: bool, shared: bool) -> lis
     command = [str(find_program(config.program)), "serve", recipe.model.name, f"--dtype={dtype}"]
     command += [f"--tensor-parallel-size={config.tensor_parallel}", "--logprobs-mode=processed_logprobs"]
     command += ["--generation-config=vllm", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
+    command += ["--middleware=rlhf_guard.Guard"]
+    sizes: dict[str, float] = {"max-model-len": -1}  # the model's context, or as much of it as the cache holds
     if recipe.rollout.weight_sync != "folder":
         backend = "gloo" if not on_gpu else "ipc" if shared else "nccl"
         command += [f"--weight-transfer-config={json.dumps({'backend': backend})}"]
     if not on_gpu:
-        command += ["--worker-extension-cls=rlhf_gloo.Extension", "--enforce-eager", f"--kv-cache-memory-bytes={2**30}"]
-    elif shared:
-        command += ["--enable-sleep-mode", "--gpu-memory-utilization=0.7"]
+        command += ["--worker-extension-cls=rlhf_gloo.Extension", "--enforce-eager"]
+        sizes["kv-cache-memory-bytes"] = 2**30
+    else:  # left to itself, vLLM takes all the memory, and NCCL and the buckets of weights find none
+        command += ["--enable-sleep-mode"] * shared
+        sizes["gpu-memory-utilization"] = 0.7 if shared else 0.9
+    given = keys_of_config_file(config.args)
+    command += [f"--{name}={value}" for name, value in sizes.items() if name not in given]
     # The GPU kernels for adapters exist in 16 bits only. Without these flags a server gets merged weights.
     if lora and lora.rank <= ADAPTER_RANKS[-1] and not (on_gpu and dtype == "float32"):
         command += ["--enable-lora", f"--max-lora-rank={min(rank for rank in ADAPTER_RANKS if rank >= lora.rank)}"]
     return command + config.args
 
 
+def keys_of_config_file(args: list[str]) -> set[str]:
+    """Of two flags vLLM takes the later, but it ranks any flag above its --config file."""
+    if "--config" not in args[:-1]:
+        return set()
+    path = args[args.index("--config") + 1]
+    try:
+        return {
+            key.replace("_", "-").replace("device-memory", "gpu-memory")
+            for key in yaml.safe_load(Path(path).read_bytes()) or {}
+        }
+    except (OSError, yaml.YAMLError, TypeError, AttributeError) as error:
+        raise InputError(f"rollout.vllm.args: --config {path} cannot be read as vLLM's settings: {error}") from None
+
+
 def serve_environment(program: str, gpus: list[str], shared: bool) -> dict[str, str]:
-    environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     for name, value in os.environ.items():
         if name not in LAUNCHER_NAMES and not name.startswith(LAUNCHER_PREFIXES):
             environment[name] = value
     environment |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
     environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     environment["PATH"] = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])  # vLLM runs its `ninja`
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PLUGIN), os.environ.get("PYTHONPATH")]))
+    environment["VLLM_USE_RUST_FRONTEND"] = "0"  # it runs no Python middleware, and so no guard
     if not gpus:
         environment["VLLM_TARGET_DEVICE"] = "cpu"
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PLUGIN), os.environ.get("PYTHONPATH")]))
     elif shared:
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # IPC handles are pickled
     return environment
 
 
 class ServerProcess:
-    """A server on a loopback port, with all the processes that it starts."""
+    """A server, with all the processes that it starts."""
 
-    def __init__(self, command: list[str], environment: dict[str, str], log: Path, port: int) -> None:
-        self.url, self.log = f"http://127.0.0.1:{port}", log
+    def __init__(
+        self, command: list[str], environment: dict[str, str], log: Path, port: int, host: str = LOOPBACK
+    ) -> None:
+        self.url, self.log = str(httpx.URL(scheme="http", host=host, port=port)), log
+        self._was_up = False
         with log.open("wb") as output:
             self._keeper = subprocess.Popen(
                 ["sh", "-c", KEEPER], stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
             )
             try:
                 self.process = subprocess.Popen(
-                    [*command, "--host=127.0.0.1", f"--port={port}"],
+                    [*command, f"--host={host}", f"--port={port}"],
                     env=environment,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
@@ -99,10 +123,17 @@ class ServerProcess:
     def is_up(self) -> bool:
         if self.process.poll() is not None:
             raise self.failure(f"exited with status {self.process.returncode} as it started")
+        self._was_up = self._was_up or self._status("/health", 1) == httpx.codes.OK
+        return self._was_up
+
+    def asks_for_a_key(self) -> bool:
+        return self._status("/weight_info", 60) == httpx.codes.UNAUTHORIZED
+
+    def _status(self, route: str, timeout: float) -> int | None:
         try:
-            return httpx.get(f"{self.url}/health", timeout=1, trust_env=False, verify=False).is_success
+            return httpx.get(self.url + route, timeout=timeout, trust_env=False, verify=False).status_code
         except httpx.TransportError:
-            return False
+            return None
 
     def failure(self, what: str) -> RunError:
         # The cause is often raised in a worker, far above the tracebacks of the processes that waited for it.
@@ -127,28 +158,15 @@ class ServerProcess:
         self._keeper.communicate()
 
 
-def free_ports(count: int) -> list[int]:
+def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        listeners = [stack.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
 
 
-def wait_until_up(servers: list[ServerProcess], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while servers := [server for server in servers if not server.is_up()]:
-        if time.monotonic() > deadline:
-            raise servers[0].failure(f"did not start within rollout.vllm.start_timeout={timeout:g} seconds")
-        time.sleep(0.25)
-
-
-@contextlib.contextmanager
-def start_fleet(recipe: Recipe, placement: Placement, dtype: str, folder: Path) -> Iterator[list[ServerProcess]]:
-    with contextlib.ExitStack() as stack:
-        servers = []
-        for index, (gpus, port) in enumerate(zip(placement.servers, free_ports(len(placement.servers)), strict=True)):
-            command = serve_command(recipe, dtype, bool(gpus), placement.shared)
-            environment = serve_environment(command[0], gpus, placement.shared)
-            folder.mkdir(parents=True, exist_ok=True)
-            servers.append(ServerProcess(command, environment, folder / f"server-{index}.log", port))
-            stack.callback(servers[-1].stop)
-        wait_until_up(servers, recipe.rollout.vllm.start_timeout)
-        yield servers
+def still_starting(servers: list[ServerProcess], began: float, timeout: float) -> bool:
+    late = [server for server in servers if not server.is_up()]
+    if late and time.monotonic() > began + timeout:
+        raise late[0].failure(f"did not start within rollout.vllm.start_timeout={timeout:g} seconds")
+    return bool(late)

@@ -1,4 +1,4 @@
-"""Which GPUs the run's own servers get, and whether the trainer uses them too."""
+"""Which nodes and GPUs the run's own servers get, and whether the trainer uses them too."""
 
 import os
 import socket
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
+from rlhf.rollout.vllm.network import LOOPBACK, address_toward
 from rlhf.training.topology import Topology
 
 
@@ -15,14 +16,38 @@ class Placement:
     shared: bool = False
 
 
-def trainer_gpus(topology: Topology) -> list[str | None]:
-    """Each rank's GPU; None for a rank on a CPU, or on another machine than rank 0."""
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str  # at which rank 0 reaches it
+    gpus: dict[int, str | None]  # each of its ranks' GPU; None on a CPU
+
+
+def find_nodes(topology: Topology) -> list[Node]:
+    """Rank 0's comes first. Containers may share a host name, so the address tells nodes apart too."""
     gpu = None
     if topology.device.type == "cuda":
         visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), topology.device.index
         gpu = visible.split(",")[index].strip() if visible else str(index)
-    ranks = topology.gather((socket.gethostname(), gpu))
-    return [gpu if host == ranks[0][0] else None for host, gpu in ranks]
+    address = address_toward(os.environ.get("MASTER_ADDR", LOOPBACK)) if topology.world_size > 1 else LOOPBACK
+    nodes: dict[tuple[str, str], Node] = {}
+    for rank, (machine, its_gpu) in enumerate(topology.gather(((socket.gethostname(), address), gpu))):
+        node = nodes.setdefault(machine, Node(machine[0], machine[1] if nodes else LOOPBACK, {}))
+        node.gpus[rank] = its_gpu
+    return list(nodes.values())
+
+
+def place_on_nodes(recipe: Recipe, nodes: list[Node]) -> list[Placement]:
+    """The settings must fit the first node. Another gets no server unless they fit it in the same way."""
+    first, *others = ([gpu for gpu in node.gpus.values() if gpu is not None] for node in nodes)
+    placements = [place(recipe, first)]
+    for trainer in others:
+        try:
+            placement = place(recipe, trainer)
+        except InputError:
+            placement = Placement([])
+        placements.append(placement if placement.shared == placements[0].shared else Placement([]))
+    return placements
 
 
 def place(recipe: Recipe, trainer: list[str]) -> Placement:

@@ -1,5 +1,6 @@
 """Spreads requests over the servers that hold the current weights, and redoes the work of one that fails."""
 
+import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 
@@ -8,6 +9,8 @@ import anyio
 from rlhf.errors import RunError
 from rlhf.rollout.engine import Completion, Request
 from rlhf.rollout.vllm.server import Server, with_retries
+
+log = logging.getLogger(__name__)
 
 HEARTBEAT = 2.0  # seconds
 
@@ -33,6 +36,7 @@ class Pool:
         self._homes: dict[str | int, Server] = {}
         self._groups: Counter[Server] = Counter()
         self._open = anyio.Event()
+        self._warned_of_context = False
 
     @property
     def alive(self) -> list[Server]:
@@ -67,7 +71,22 @@ class Pool:
                 await self._open.wait()
             server = self._home(request.group)
             with server.guard():
-                return await server.complete(request)
+                completions = await server.complete(request)
+                if any(
+                    each.finish_reason == "length" and len(each.tokens) < request.max_tokens for each in completions
+                ):
+                    self._warn_of_context(server, request)
+                return completions
+
+    def _warn_of_context(self, server: Server, request: Request) -> None:
+        if not self._warned_of_context:
+            self._warned_of_context = True
+            log.warning(
+                "A sample ends as truncated: the vLLM server %s holds %d tokens, and the turn began at %d. Others "
+                "like it are only counted, in truncated_fraction. Give the server a larger --max-model-len or more "
+                "memory, or lower data.max_prompt_tokens.",
+                *(server.name, server.offer.max_tokens, len(request.tokens)),
+            )
 
     def _home(self, group: str | int) -> Server:
         ready = [server for server in self.servers if server.ready]

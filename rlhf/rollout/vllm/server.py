@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import anyio
@@ -44,8 +44,8 @@ class Offer:
     max_tokens: int
 
 
-def http_client(timeout: float) -> httpx.AsyncClient:
-    key = os.environ.get("VLLM_API_KEY")
+def http_client(timeout: float, key: str | None = None) -> httpx.AsyncClient:
+    key = key or os.environ.get("VLLM_API_KEY")
     # vLLM closes a connection after an error or 5 idle seconds, and a request that reused it would look like a death.
     headers = {"Connection": "close"} | ({"Authorization": f"Bearer {key}"} if key else {})
     unlimited = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -170,6 +170,10 @@ class Server:
             raise ServerFault(f"it holds weights labelled {label!r}, so it was restarted or another run uses it")
 
     async def complete(self, request: Request) -> list[Completion]:
+        """A sample ends as truncated where the server's context does."""
+        request = replace(request, max_tokens=min(request.max_tokens, self.offer.max_tokens - len(request.tokens)))
+        if request.max_tokens < 1:
+            return [Completion(tokens=[], logprobs=[], finish_reason="length")] * request.count
         self.samples_in_flight += request.count
         try:
             return await with_retries(lambda: self._complete(request))
@@ -223,9 +227,8 @@ class Server:
         stopped = tokens[-1] in request.stop_tokens
         if not stopped and len(tokens) < request.max_tokens:
             raise RunError(
-                f"The vLLM server {self.name} cut a sample at {len(tokens)} of {request.max_tokens} tokens, after a "
-                f"prompt of {len(request.tokens)}. Raise its --max-model-len, {self.offer.max_tokens}, or lower "
-                "rollout.max_new_tokens."
+                f"The vLLM server {self.name} cut a sample at {len(tokens)} of {request.max_tokens} tokens, within its "
+                "context. Start it with --generation-config vllm, and with no max_new_tokens of its own."
             )
         logprobs = choice["logprobs"]["token_logprobs"]
         return Completion(tokens=tokens, logprobs=logprobs, finish_reason="stop" if stopped else "length")

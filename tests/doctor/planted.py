@@ -1,0 +1,162 @@
+"""`python -m tests.doctor.planted FAULTS PARTS [RECIPE ...]`: some of the doctor's parts, on a product with faults.
+
+The doctor's workers import this module again, as `__mp_main__`, and that is where the faults are planted.
+"""
+
+import dataclasses
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+FAULTS, PARTS, *ARGUMENTS = (word for word in sys.argv[1:] if not word.startswith("--local_rank="))
+IS_SECOND_RANK = os.environ.get("RANK") == "1"
+
+
+def wrap(owner, name, replacement):
+    """`replacement` takes the original first."""
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **keywords: replacement(original, *arguments, **keywords))
+
+
+def alter_attention(change):
+    """`change(scale, window, sequence group)` gives the scale and the window that are used."""
+    from rlhf.training import attention
+
+    def packed_attention(original, spans, device, group=None, *more, **keywords):
+        attend = original(spans, device, group, *more, **keywords)
+        return lambda query, key, value, layer, scale, window: attend(
+            query, key, value, layer, *change(scale, window, group)
+        )
+
+    wrap(attention, "packed_attention", packed_attention)
+
+
+def install(name, version):
+    folder = Path(tempfile.mkdtemp(), f"{name}-{version}.dist-info")
+    folder.mkdir()
+    (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    sys.path.insert(0, str(folder.parent))
+
+
+def old_transformers():
+    install("transformers", "5.9.0")
+
+
+def other_library_on_one_rank():
+    if IS_SECOND_RANK:
+        install("peft", "99.0")
+
+
+def no_process_group():
+    sys.modules["deepspeed"] = None
+
+
+def corrupt_all_to_all():
+    import torch.distributed as dist
+
+    def all_to_all(original, result, message):
+        original(result, message)
+        result[-1] += IS_SECOND_RANK
+
+    wrap(dist, "all_to_all_single", all_to_all)
+
+
+def wide_window():
+    alter_attention(lambda scale, window, group: (scale, window and window + 1))
+
+
+def wrong_scale_across_ranks():
+    alter_attention(lambda scale, window, group: (scale if group is None else scale * 1.01, window))
+
+
+def no_entropy_gradient():
+    from rlhf.training.heads import LogprobHead
+
+    wrap(LogprobHead, "__init__", lambda original, head, weight, heat, _: original(head, weight, heat, False))
+
+
+def one_wrong_gradient():
+    from rlhf.training.networks import Network
+
+    def build(original, network, *arguments, **keywords):
+        original(network, *arguments, **keywords)
+        network.model.layers[1].self_attn.k_norm.weight.register_hook(lambda gradient: gradient * 1.01)
+
+    wrap(Network, "__init__", build)
+
+
+def forgotten_moment():
+    from rlhf.training import snapshot
+
+    snapshot.MOMENTS = snapshot.MOMENTS[:1]
+
+
+def no_confinement():
+    from reward_server.sandbox import launcher
+    from tests.doctor import unconfined
+
+    launcher.setup = unconfined.setup
+
+
+def no_landlock():
+    sys.modules["landlock"] = None
+
+
+def no_compiler():
+    import torch
+
+    def compile(*_, **__):
+        raise RuntimeError("no compiler")
+
+    torch.compile = compile
+
+
+def stale_weights():
+    from rlhf.training.weights import PolicyWeights
+
+    first = {}
+
+    def named_weights(original, *arguments, **keywords):
+        return ((name, first.setdefault(name, weight.clone())) for name, weight in original(*arguments, **keywords))
+
+    wrap(PolicyWeights, "named_weights", named_weights)
+
+
+def accidents():
+    """The second rank raises, is killed, and raises inside the trainer, each while the first is at work."""
+    import torch.distributed as dist
+
+    from rlhf.training.engine import ShardedModel
+
+    def fail(*_, **__):
+        raise ZeroDivisionError("planted \x1b[2J")
+
+    if IS_SECOND_RANK:
+        dist.all_to_all_single = ShardedModel.update = fail
+        alter_attention(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def hang():
+    from reward_server.sandbox.runner import Sandbox
+
+    Sandbox.start = lambda *_: time.sleep(3600)
+
+
+if __name__ == "__mp_main__":
+    for fault in filter(None, FAULTS.split(",")):
+        globals()[fault]()
+elif __name__ == "__main__":
+    from rlhf import cli
+    from rlhf.doctor import parts
+
+    # `NAME:SECONDS` shortens a part's time limit.
+    limits = dict(word.partition(":")[::2] for word in PARTS.split(","))
+    parts.PARTS[:] = [
+        dataclasses.replace(part, seconds=float(limits[part.name] or part.seconds))
+        for part in parts.PARTS
+        if part.name in limits
+    ]
+    sys.exit(cli.main(["doctor", *ARGUMENTS]))
