@@ -13,7 +13,8 @@ from rlhf.training.attention import packed_attention
 from rlhf.training.packing import Span
 from rlhf.training.topology import connect
 
-HEAD_SIZE, KEY_HEADS, SCALE, WINDOW = 64, 2, 0.14, 24
+HEAD_SIZE, KEY_HEADS, WINDOW, LONG = 64, 2, 24, 20_480
+_EAGER_QUERIES = 512  # at a time, to bound the memory
 LIMITS = {"float32": 1e-4, "bfloat16": 3e-2}
 RATIOS = (1, 2, 3, 4, 7, 8)
 # By their number of tokens. Each span is a prefix, then the branches that share it.
@@ -24,7 +25,7 @@ LAYOUTS: dict[int, list[tuple[int, ...]]] = {
     128: [(0, 33), (31, 64)],
     129: [(96, 1, 31), (1,)],
     512: [(1, 33, 127), (128, 129, 1), (0, 1, 2), (90,)],
-    12800: [(4133, 4099, 4225), (343,)],
+    LONG: [(4133, 8150, 8101), (96,)],
 }
 
 
@@ -35,27 +36,31 @@ class Case:
     window: int | None
     dtype: str
 
+    @property
+    def scale(self) -> float:
+        """The usual one only at the tiny model's ratio, whose updates then reuse the compiled kernel."""
+        return HEAD_SIZE**-0.5 if self.ratio == 2 else 0.14
+
     def __str__(self) -> str:
         window = f", a window of {self.window}" if self.window else ""
         return f"{self.tokens} tokens, {self.ratio} query heads a key head{window}"
 
 
-# Each of these compiles a kernel, so they only cover every length and every ratio.
+def _short_cases(*kernels: tuple[int, str]) -> list[Case]:
+    return [
+        Case(tokens, ratio, window, dtype)
+        for (ratio, dtype), tokens, window in itertools.product(kernels, LAYOUTS, (None, WINDOW))
+        if tokens != LONG
+    ]
+
+
+# Each pair of a ratio and a dtype compiles a kernel, so a GPU gets few. The long cases take both of its paths.
 GPU_CASES = [
-    Case(512, 2, None, "bfloat16"),
-    Case(12800, 2, None, "bfloat16"),
-    Case(1, 2, None, "bfloat16"),
-    Case(33, 4, None, "bfloat16"),
-    Case(127, 8, WINDOW, "bfloat16"),
-    Case(128, 7, None, "bfloat16"),
-    Case(129, 3, WINDOW, "float32"),
-    Case(512, 1, None, "float32"),
+    *_short_cases(*((ratio, "bfloat16") for ratio in (2, 1, 4, 7, 8)), (2, "float32"), (3, "float32")),
+    Case(LONG, 4, None, "bfloat16"),
+    Case(LONG, 2, 4096, "bfloat16"),
 ]
-CPU_CASES = [
-    Case(tokens, ratio, window, dtype)
-    for dtype, ratios in (("float32", RATIOS), ("bfloat16", (1, 3)))
-    for tokens, ratio, window in itertools.product(list(LAYOUTS)[:-1], ratios, (None, WINDOW))
-]
+CPU_CASES = _short_cases(*((ratio, "float32") for ratio in RATIOS), (1, "bfloat16"), (3, "bfloat16"))
 
 
 def check_attention(visit: Visit) -> Finding:
@@ -71,12 +76,12 @@ def compare(case: Case, device: torch.device) -> Iterator[Distance]:
         random_tensor(generator, device, case.tokens, count, HEAD_SIZE)
         for count in (heads, KEY_HEADS, KEY_HEADS, heads)
     )
-    spans = _spans(case.tokens)
+    spans = spans_of(case.tokens)
     exact = [states.double().requires_grad_() for states in inputs]
-    expected = _eager(spans, exact, upstream.double(), case.window)
+    expected = _eager(spans, exact, upstream.double(), case)
 
     query, key, value = (states.to(DTYPES[case.dtype]).requires_grad_() for states in inputs)
-    output = packed_attention(spans, device)(query[None], key[None], value[None], 0, SCALE, case.window)[0]
+    output = packed_attention(spans, device)(query[None], key[None], value[None], 0, case.scale, case.window)[0]
     output.backward(upstream.to(output.dtype))
     # Side by side, since a lone token's query and key have no gradient to measure by.
     gradients = (torch.cat([states.grad for states in three], 1) for three in ([query, key, value], exact))  # type: ignore[misc]
@@ -84,37 +89,35 @@ def compare(case: Case, device: torch.device) -> Iterator[Distance]:
     yield Distance(case.dtype, f"the gradient at {case}", worst_row(*gradients), LIMITS[case.dtype])
 
 
-def _spans(tokens: int) -> list[Span]:
+def spans_of(tokens: int) -> list[Span]:
     starts = itertools.accumulate(map(sum, LAYOUTS[tokens]), initial=0)
     return [Span(start, lengths[0], lengths[1:]) for start, lengths in zip(starts, LAYOUTS[tokens], strict=False)]
 
 
-def _eager(spans: list[Span], inputs: list[Tensor], upstream: Tensor, window: int | None) -> Tensor:
-    """Returns the output, and leaves the gradients on `inputs`. One head at a time, to bound the memory."""
+def _eager(spans: list[Span], inputs: list[Tensor], upstream: Tensor, case: Case) -> Tensor:
+    """Returns the output, and leaves the gradients on `inputs`."""
     query, key, value = inputs
-    output, ratio = torch.zeros_like(upstream), query.shape[1] // KEY_HEADS
-    for own, sequence in _sequences(spans):
-        places = torch.arange(len(sequence), device=query.device)
-        behind = places[len(sequence) - len(own) :, None] - places
-        hidden = (behind < 0) | (behind >= (window or len(sequence)))
-        for head in range(KEY_HEADS):
-            sharing = slice(head * ratio, (head + 1) * ratio)
-            scores = torch.einsum("qhd,kd->hqk", query[own, sharing], key[sequence, head]) * SCALE
-            mixed = torch.einsum(
-                "hqk,kd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(2), value[sequence, head]
-            )
-            mixed.backward(upstream[own, sharing])
-            output[own, sharing] = mixed.detach()
+    output = torch.zeros_like(upstream)
+    for sequence, first in _sequences(spans):
+        tokens, places = torch.tensor(sequence, device=query.device), torch.arange(len(sequence), device=query.device)
+        for asking in places[first:].split(_EAGER_QUERIES):
+            rows, behind = tokens[asking], asking[:, None] - places
+            hidden = (behind < 0) | (behind >= (case.window or len(sequence)))
+            keys, values = (states[tokens].repeat_interleave(case.ratio, dim=1) for states in (key, value))
+            scores = torch.einsum("qhd,khd->hqk", query[rows] * case.scale, keys).masked_fill(hidden, -torch.inf)
+            mixed = torch.einsum("hqk,khd->qhd", scores.softmax(2), values)
+            mixed.backward(upstream[rows])
+            output[rows] = mixed.detach()
     return output
 
 
-def _sequences(spans: list[Span]) -> Iterator[tuple[list[int], list[int]]]:
-    """The tokens of each prefix and branch, and those of the plain sequence that they end."""
+def _sequences(spans: list[Span]) -> Iterator[tuple[list[int], int]]:
+    """For each prefix and branch, the tokens of the plain sequence that it ends, and where in those it begins."""
     for span in spans:
         end = span.start + span.prefix
         prefix = list(range(span.start, end))
         if prefix:
-            yield prefix, prefix
+            yield prefix, 0
         for length in span.branches:
-            branch, end = list(range(end, end + length)), end + length
-            yield branch, prefix + branch
+            yield [*prefix, *range(end, end + length)], len(prefix)
+            end += length

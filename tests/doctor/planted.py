@@ -106,12 +106,7 @@ def no_landlock():
 
 
 def no_compiler():
-    import torch
-
-    def compile(*_, **__):
-        raise RuntimeError("no compiler")
-
-    torch.compile = compile
+    os.environ.update(DS_ACCELERATOR="cpu", CXX="no-such-compiler", TORCHINDUCTOR_CACHE_DIR=tempfile.mkdtemp())
 
 
 def stale_weights():

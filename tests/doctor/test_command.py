@@ -148,7 +148,7 @@ def test_no_sandbox_fails_only_a_recipe_that_needs_it(doctor, recipe, key, label
 def test_compiled_layers_that_give_way_are_a_warning(doctor, recipe):
     report = doctor("no_compiler", "family", *recipe, "train.compile=true")
     assert (report.status, report.labels) == (0, {"family": "warning"}), report.output
-    assert "does not build: no compiler" in report.texts["family"]
+    assert "does not build" in report.texts["family"]
 
 
 def test_without_devices_the_other_parts_still_report(doctor):

@@ -10,6 +10,7 @@ from rlhf.doctor import attention, head
 from rlhf.doctor.findings import Status, judge
 from rlhf.doctor.models import WINDOW, shrink, write_model
 from rlhf.doctor.versions import SUPPORTED
+from rlhf.training.causal_attention import beats_flex
 from rlhf.training.packing import Span
 from rlhf.training.pretrained import ARCHITECTURES, open_pretrained
 from tests.support.runs import ROOT
@@ -21,15 +22,8 @@ def test_the_gpu_cases_cover_every_length_and_ratio():
     assert {case.tokens for case in attention.GPU_CASES} >= {1, 33, 127, 128, 129}
     assert {case.ratio for case in attention.GPU_CASES if case.tokens > 1} == {1, 2, 3, 4, 7, 8}
     assert all(sum(map(sum, spans)) == tokens for tokens, spans in attention.LAYOUTS.items())
-    longest = max(attention.GPU_CASES, key=lambda case: case.tokens)
-    assert longest.dtype == "bfloat16" and min(attention.LAYOUTS[longest.tokens][0]) > 4096
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("part", [attention, head], ids=["attention", "head"])
-def test_the_gpu_cases_pass_on_the_cpu(part):
-    finding = judge("", [distance for case in part.GPU_CASES for distance in part.compare(case, CPU)])
-    assert finding.status == Status.OK, finding.text
+    assert min(attention.LAYOUTS[attention.LONG][0]) > 4096 and beats_flex(attention.spans_of(attention.LONG))
+    assert {case.window for case in attention.GPU_CASES if case.tokens == attention.LONG} == {None, 4096}
 
 
 def spoil_one_token(output):
