@@ -122,6 +122,14 @@ def test_a_recipe_that_asks_too_much_fails(doctor, recipe, tmp_path):
     report.assert_fails({"disk": "free, and this run needs", "descriptors": "limit is 1,024\n.*ulimit -n 2048"})
 
 
+@slow
+def test_a_recipes_mistakes_are_named(doctor, recipe, tmp_path):
+    (tmp_path / "run").touch()
+    report = doctor("", "family,disk", *recipe, f"model.name={tmp_path / 'absent'}")
+    assert (report.status, report.labels) == (1, {"family": "FAILED", "disk": "FAILED"}), report.output
+    assert "is not a model folder" in report.texts["family"] and "Not a directory" in report.texts["disk"]
+
+
 def test_what_is_only_absent_is_a_warning(doctor, recipe):
     absent = ["model.name=nobody/nothing", "rollout.engine=vllm", "rollout.vllm.program=no-such-vllm"]
     parts = ["update-sp", "sandbox", "family", "weight-sync", "disk"]
