@@ -114,10 +114,10 @@ services:
     profiles: [gpu]
     build: *trainer-image
     entrypoint:
-      - deepspeed
-      - --module
-      - rlhf.train
+      - rlhf
+      - train
       - ${RECIPE:-compose}
+      - --gpus=1  # as many as its device_ids
       - model.name=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
     environment:
       <<: *token

@@ -97,22 +97,25 @@ def _stop_when_orphaned(launcher: psutil.Process, has_starter: bool) -> None:
 def _attend(launcher: psutil.Popen) -> int:
     ranks: set[psutil.Process] = set()
     told: set[psutil.Process] = set()
+    frozen: set[psutil.Process] = set()
     asked = None
     while launcher.poll() is None or any(map(_runs, ranks)):
-        arrival = signal.sigtimedwait(stop_signals(), _POLL_SECONDS)
+        time.sleep(_POLL_SECONDS)  # not sigtimedwait, which can return garbage after Ctrl-Z
         with suppress(psutil.NoSuchProcess):
             ranks.update(launcher.children())
-        if arrival:
+        if pending := signal.sigpending() & stop_signals():
+            arrival = signal.sigwait(pending)
             # Before the first rank there is nothing to save, and a second Ctrl-C does not wait for the checkpoint.
-            if not any(map(_runs, ranks)) or arrival.si_signo == asked == signal.SIGINT:
+            if not any(map(_runs, ranks)) or arrival == asked == signal.SIGINT:
                 _send(signal.SIGKILL, {launcher, *ranks})
-            asked = asked or arrival.si_signo
+            asked = asked or arrival
         if not all(map(_runs, ranks)):  # the launcher would give a frozen rank 30 s to follow
-            _send(signal.SIGKILL, {rank for rank in ranks if _status(rank) == psutil.STATUS_STOPPED})
+            frozen |= {rank for rank in ranks if _status(rank) == psutil.STATUS_STOPPED}
+            _send(signal.SIGKILL, frozen)
         if asked:
             _send(asked, ranks - told)
             told |= ranks
-    status: int = launcher.returncode
+    status: int = 1 if frozen else launcher.returncode
     if status < 0:
         return 128 + (asked or -status)
     return 128 + 256 - status if status > 256 - signal.NSIG else status  # it exits with -N for a rank's signal N

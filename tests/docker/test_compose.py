@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from rlhf import cli
 from rlhf.config import load_recipe
 from rlhf.config.data import DataConfig
 from rlhf.data.sources import TRAIN_SPLITS
@@ -104,8 +105,11 @@ def test_services_are_limited_and_reachable_only_from_this_machine(services):
 
 
 def test_the_trainers_recipe_points_at_its_services(services):
-    name, *overrides = services["trainer"]["entrypoint"][3:]
-    recipe = load_recipe(name, overrides)
+    program, *arguments = services["trainer"]["entrypoint"]
+    options = cli._parse(arguments)
+    [gpus] = services["trainer"]["deploy"]["resources"]["reservations"]["devices"]
+    assert program == "rlhf" and options.gpus == len(gpus["device_ids"])  # the front passes `docker stop` on
+    recipe = load_recipe(options.recipe, options.overrides)
     urls = [httpx.URL(url) for url in (*recipe.rollout.urls, *(url for entry in recipe.rewards for url in entry.url))]
     assert {url.host for url in urls} == services["trainer"]["depends_on"].keys()
     for url in urls:

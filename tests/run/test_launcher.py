@@ -90,11 +90,11 @@ def test_a_thread_that_hangs_in_a_users_function_does_not_keep_the_process(tiny,
 
 @pytest.mark.vllm
 def test_on_vllm_a_hung_reward_function_does_not_keep_a_python_program(stalling, tmp_path):
-    from tests.vllm.rig import PROGRAM, SMALL
+    from tests.vllm.rig import PROGRAM, SMALL, write_model
 
     program = "import rlhf, json, sys; rlhf.train(rlhf.load_recipe(sys.argv[1], sys.argv[2:]))"
     servers = json.dumps({"program": str(PROGRAM), "args": list(SMALL)})
-    overrides = ["rollout.engine=vllm", f"rollout.vllm={servers}"]
+    overrides = ["rollout.engine=vllm", f"rollout.vllm={servers}", f"model.name={write_model(tmp_path / 'model')}"]
     process, _, family = start_stalled([sys.executable, "-c", program, stalling[1], *overrides], tmp_path)
     process.terminate()
     assert STOPPED in finish(process, 120)[1] and saved_steps(tmp_path / "run") == [2]
