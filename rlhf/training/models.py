@@ -74,6 +74,7 @@ def load_models(recipe: Recipe, sources: ModelSources, topology: Topology) -> Mo
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(recipe.seed)
                 network.add_adapters(recipe.model.lora)
+        topology.barrier()  # one machine's download may take longer than NCCL would wait
         return ShardedModel(network, topology, recipe.train, recipe.optimizer, dtype)
 
     return Models(
@@ -87,6 +88,7 @@ def load_models(recipe: Recipe, sources: ModelSources, topology: Topology) -> Mo
 def load_frozen(recipe: Recipe, source: Pretrained, topology: Topology) -> ShardedModel:
     dtype = compute_dtype(recipe, topology.device)
     network = language_model(source, _loading_dtype(dtype), recipe.rollout.temperature)
+    topology.barrier()
     return ShardedModel(network, topology, recipe.train, dtype=dtype)
 
 

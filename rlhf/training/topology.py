@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from rlhf.errors import InputError, RunError
-from rlhf.training.network_interface import choose_gloo_interface
+from rlhf.training.gloo_interface import choose_gloo_interface
 from rlhf.training.runtime import ON_GPU, deepspeed
 
 T = TypeVar("T")

@@ -63,7 +63,7 @@ def launch(nodes, recipe):
     return [
         start(
             ["ip", "netns", "exec", name, *launcher, f"--node_rank={rank}", "--module", "rlhf.train", recipe],
-            env={"GLOO_SOCKET_IFNAME": "wire", "HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"},
+            env={"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"},
         )
         for rank, name in enumerate(nodes)
     ]

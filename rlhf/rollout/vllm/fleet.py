@@ -17,7 +17,7 @@ import yaml
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError, RunError
-from rlhf.rollout.vllm.network import LOOPBACK
+from rlhf.network import LOOPBACK
 
 PLUGIN = Path(__file__).parent / "plugin"
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError
-from rlhf.rollout.vllm.network import LOOPBACK, address_toward
+from rlhf.network import LOOPBACK, address_toward
 from rlhf.training.topology import Topology
 
 

@@ -8,6 +8,8 @@ from datetime import timedelta
 import psutil
 import torch.distributed as dist
 
+from rlhf.network import address_toward
+
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
@@ -23,22 +25,14 @@ def choose_gloo_interface(timeout: timedelta) -> dist.Store | None:
     store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
     # On the first machine MASTER_ADDR may itself mean loopback, so that one looks toward the last.
     if rank == world_size - 1:
-        store.set("rlhf/last_address", _address_toward(os.environ["MASTER_ADDR"]))
+        store.set("rlhf/last_address", address_toward(os.environ["MASTER_ADDR"]))
     if _VARIABLE not in os.environ and not _host_name_is_reachable():
         peer = store.get("rlhf/last_address").decode() if rank < on_this_machine else os.environ["MASTER_ADDR"]
-        own = _address_toward(peer)
+        own = address_toward(peer)
         for name, entries in psutil.net_if_addrs().items():
             if any(entry.address == own for entry in entries):
                 os.environ[_VARIABLE] = name
     return store
-
-
-def _address_toward(host: str) -> str:
-    """This machine's address on the route to `host`. Connecting a datagram socket sends nothing."""
-    family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 first
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return str(probe.getsockname()[0])
 
 
 def _host_name_is_reachable() -> bool:
