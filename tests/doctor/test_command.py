@@ -174,8 +174,10 @@ def test_a_part_that_hangs_is_ended(doctor, recipe):
 @slow
 def test_one_ranks_accidents_hang_no_other_and_hide_no_line(doctor):
     report = doctor("accidents", "collectives,attention,update-dp,sandbox", ranks=2)
-    raised = "on rank 1, ZeroDivisionError: planted"
-    report.assert_fails({"collectives": raised, "attention": "on rank 1, .*SIGKILL", "update-dp": raised})
+    raised = "ZeroDivisionError: planted"
+    report.assert_fails(
+        {"collectives": f"on rank 1, {raised}", "attention": "on rank 1, .*SIGKILL", "update-dp": raised}
+    )
     assert report.labels["sandbox"] == "ok" and "\x1b" not in report.output
 
 
