@@ -25,6 +25,7 @@ from rlhf.errors import InputError
 _LAUNCHER = "deepspeed.launcher.launch"
 _FRONT = "RLHF_FRONT"  # set for the ranks, which get the front's own arguments
 _POLL_SECONDS = 0.2
+_FROM_THE_KERNEL = 0x80  # SI_KERNEL
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ def _attend(launcher: psutil.Popen) -> int:
         with suppress(psutil.NoSuchProcess):
             ranks.update(launcher.children())
         if pending := signal.sigpending() & stop_signals():
-            arrival = signal.sigwait(pending)
+            sender = signal.sigwaitinfo(pending)
+            arrival = sender.si_signo
+            if arrival == signal.SIGINT and sender.si_code == _FROM_THE_KERNEL:  # the terminal told the ranks too
+                told |= ranks
             # Before the first rank there is nothing to save, and a second Ctrl-C does not wait for the checkpoint.
             if not any(map(_runs, ranks)) or arrival == asked == signal.SIGINT:
                 _send(signal.SIGKILL, {launcher, *ranks})

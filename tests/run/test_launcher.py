@@ -53,14 +53,35 @@ def test_ranks_save_and_stop_when_the_users_process_has_gone(stalling, tmp_path,
     assert_all_gone(family)
 
 
+def start_in_a_terminal(arguments, **variables):
+    window, terminal = pty.openpty()
+    environment = os.environ | {"DS_ACCELERATOR": "cpu", "TERM": "xterm"} | variables
+    process = psutil.Popen(
+        ["setsid", "--ctty", *arguments], env=environment, stdin=terminal, stdout=terminal, stderr=terminal
+    )
+    os.close(terminal)
+    return process, window
+
+
+@slow
+def test_ctrl_c_ends_an_evaluation_on_two_ranks_quietly(tiny, tmp_path):
+    flag = tmp_path / "stall"
+    settings = live_settings(tiny(), tmp_path, rewards=[{"function": f"{USER_CODE}:stalls"}])
+    arguments = ["eval", write_recipe(tmp_path / "recipe.yaml", settings), f"data.eval={tmp_path}/prompts.jsonl"]
+    process, window = start_in_a_terminal(command(*arguments, "--gpus", 2), STALL=str(flag), PYTHONPATH=str(ROOT))
+    wait_until(flag.exists, process)
+    family = process.children(recursive=True)
+    os.write(window, b"\x03")
+    assert process.wait(120) == 128 + signal.SIGINT
+    assert os.read(window, 2**16).replace(b"\x1b[?25h", b"") == b"^C"
+    os.close(window)
+    assert_all_gone(family)
+
+
 def test_a_closed_terminal_costs_no_step(tiny, tmp_path):
     """It sends SIGHUP, and from then on every write to it fails."""
     path = write_recipe(tmp_path / "recipe.yaml", live_settings(tiny(), tmp_path, train={"steps": 10**6}))
-    window, terminal = pty.openpty()
-    arguments = ["setsid", "--ctty", *command("train", path)]
-    options = {"stdin": terminal, "stdout": terminal, "stderr": terminal, "start_new_session": False}
-    process = psutil.Popen(arguments, env=os.environ | {"DS_ACCELERATOR": "cpu", "TERM": "xterm"}, **options)
-    os.close(terminal)
+    process, window = start_in_a_terminal(command("train", path))
     shown = b""
     while b"entropy" not in shown:
         shown += os.read(window, 4096)

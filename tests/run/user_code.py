@@ -2,9 +2,16 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from tests.support.rewards import low_words, stalls_at_step_3
+
+
+def stalls(completions, **_):
+    Path(os.environ["STALL"]).touch()
+    time.sleep(600)
 
 
 def stalls_in_a_thread_of_its_own(completions, trainer_state, **_):
