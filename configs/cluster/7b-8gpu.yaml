@@ -1,5 +1,5 @@
 # Eight 80 GB GPUs: four train while four generate a step ahead. Not run on a GPU.
-#   deepspeed --num_gpus 4 --module rlhf.train cluster/7b-8gpu
+#   rlhf train cluster/7b-8gpu --gpus 4
 extends: tasks/math
 output_dir: runs/7b
 model:

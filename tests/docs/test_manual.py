@@ -58,7 +58,7 @@ def test_commands(desk):
     for page in PAGES:
         for launched, arguments in commands(page):
             options = cli._parse(arguments)
-            needs_more = launched or re.search(r"cluster/|tasks/|compose|vllm|url=", " ".join(arguments))
+            needs_more = launched or re.search(r"cluster/|tasks/|--gpus|compose|vllm|url=", " ".join(arguments))
             if "recipe" in options and needs_more:
                 rlhf.load_recipe(options.recipe, options.overrides)
             elif all(run.exists() for run in vars(options).get("runs", [])):

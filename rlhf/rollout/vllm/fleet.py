@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 
 import httpx
-import yaml
 
+from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError, RunError
 from rlhf.network import LOOPBACK
@@ -70,11 +70,8 @@ def keys_of_config_file(args: list[str]) -> set[str]:
         return set()
     path = args[args.index("--config") + 1]
     try:
-        return {
-            key.replace("_", "-").replace("device-memory", "gpu-memory")
-            for key in yaml.safe_load(Path(path).read_bytes()) or {}
-        }
-    except (OSError, yaml.YAMLError, TypeError, AttributeError) as error:
+        return {key.replace("_", "-").replace("device-memory", "gpu-memory") for key in read_yaml(Path(path)) or {}}
+    except (InputError, TypeError, AttributeError) as error:
         raise InputError(f"rollout.vllm.args: --config {path} cannot be read as vLLM's settings: {error}") from None
 
 
