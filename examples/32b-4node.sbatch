@@ -1,8 +1,9 @@
 #!/bin/bash
 # cluster/32b-4node under Slurm: three nodes train, and the last serves vLLM. Not run on a cluster.
 # From the repository's root: sbatch examples/32b-4node.sbatch [key=value ...]
+# The hour before the time limit must hold a step's time/train and one checkpoint.
 #SBATCH --nodes=4 --ntasks-per-node=1 --gpus-per-node=8 --exclusive
-#SBATCH --signal=TERM@600 --requeue --open-mode=append
+#SBATCH --signal=TERM@3600 --requeue --open-mode=append
 set -euo pipefail
 generator=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | tail -n 1)
 plugin=$(python -c 'import rlhf; print(rlhf.__path__[0])')/rollout/vllm/plugin

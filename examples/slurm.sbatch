@@ -1,7 +1,7 @@
 #!/bin/bash
 # Trains on every node of a Slurm job, through as many time limits and preemptions as it takes:
 #   sbatch --nodes=2 --time=4:00:00 examples/slurm.sbatch RECIPE [key=value ...] [--gpus N]
-# Not run on a cluster. The 600 seconds before the limit must hold one update and one checkpoint.
+# Not run on a cluster. The 600 seconds before the limit must hold a step's time/train and one checkpoint.
 #SBATCH --ntasks-per-node=1 --gpus-per-node=8 --exclusive
 #SBATCH --signal=TERM@600 --requeue --open-mode=append
 set -uo pipefail

@@ -14,7 +14,7 @@ from types import ModuleType
 
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.errors import InputError, describe_failure
-from rlhf.launcher import Nodes, follow_launcher, is_fronted, launch
+from rlhf.launcher import Nodes, follow_launcher, holding_signals, is_fronted, launch
 
 _EXIT_SECONDS = 10
 
@@ -47,7 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
     """A mistake in the recipe is reported here, once and at once."""
     ranks = options.gpus * options.nodes
-    if options.recipe and ranks % (width := load_recipe(options.recipe, options.overrides).train.sequence_parallel):
+    with holding_signals():  # a recipe's plugin may start threads, as importing torch does
+        width = load_recipe(options.recipe, options.overrides).train.sequence_parallel if options.recipe else 1
+    if ranks % width:
         raise InputError(
             f"train.sequence_parallel={width} does not divide the number of ranks, {ranks}. Change --gpus."
         )

@@ -14,8 +14,8 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -57,10 +57,17 @@ def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
         "--log_level=critical", "--no_python", "--no_local_rank",
         sys.executable, "-u", "-P", "-m", "rlhf", *arguments,
     ]  # fmt: skip
-    # The launcher inherits this mask. If a signal reached it, it would kill the ranks 30 s into their checkpoint.
+    # The launcher inherits the mask. If a signal reached it, it would kill the ranks 30 s into their checkpoint.
+    with holding_signals():
+        return _attend(psutil.Popen(command, env=os.environ | {"DS_ACCELERATOR": accelerator, _FRONT: "1"}))
+
+
+@contextmanager
+def holding_signals() -> Iterator[None]:
+    """Threads that start in here never take a stop signal. One that did would end the front at once."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
-        return _attend(psutil.Popen(command, env=os.environ | {"DS_ACCELERATOR": accelerator, _FRONT: "1"}))
+        yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

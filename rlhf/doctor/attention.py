@@ -35,6 +35,7 @@ class Case:
     ratio: int  # query heads for each key head
     window: int | None
     dtype: str
+    head_size: int = HEAD_SIZE
 
     @property
     def scale(self) -> float:
@@ -57,7 +58,7 @@ def _short_cases(*kernels: tuple[int, str]) -> list[Case]:
 # Each pair of a ratio and a dtype compiles a kernel, so a GPU gets few. The long cases take both of its paths.
 GPU_CASES = [
     *_short_cases(*((ratio, "bfloat16") for ratio in (2, 1, 4, 7, 8)), (2, "float32"), (3, "float32")),
-    Case(LONG, 4, None, "bfloat16"),
+    Case(LONG, 7, None, "bfloat16", 128),
     Case(LONG, 2, 4096, "bfloat16"),
 ]
 CPU_CASES = _short_cases(*((ratio, "float32") for ratio in RATIOS), (1, "bfloat16"), (3, "bfloat16"))
@@ -67,13 +68,14 @@ def check_attention(visit: Visit) -> Finding:
     device = connect(1).device
     cases = GPU_CASES if device.type == "cuda" else CPU_CASES
     subject = f"{len(cases)} cases of up to {max(case.tokens for case in cases):,} tokens"
-    return judge(subject, (distance for case in cases for distance in compare(case, device)))
+    cudnn = not visit.recipe or visit.recipe.train.compile is not False
+    return judge(subject, (distance for case in cases for distance in compare(case, device, cudnn)))
 
 
-def compare(case: Case, device: torch.device) -> Iterator[Distance]:
+def compare(case: Case, device: torch.device, cudnn: bool = True) -> Iterator[Distance]:
     generator, heads = torch.Generator().manual_seed(0), KEY_HEADS * case.ratio
     *inputs, upstream = (
-        random_tensor(generator, device, case.tokens, count, HEAD_SIZE)
+        random_tensor(generator, device, case.tokens, count, case.head_size)
         for count in (heads, KEY_HEADS, KEY_HEADS, heads)
     )
     spans = spans_of(case.tokens)
@@ -81,7 +83,8 @@ def compare(case: Case, device: torch.device) -> Iterator[Distance]:
     expected = _eager(spans, exact, upstream.double(), case)
 
     query, key, value = (states.to(DTYPES[case.dtype]).requires_grad_() for states in inputs)
-    output = packed_attention(spans, device)(query[None], key[None], value[None], 0, case.scale, case.window)[0]
+    attention = packed_attention(spans, device, None, cudnn)
+    output = attention(query[None], key[None], value[None], 0, case.scale, case.window)[0]
     output.backward(upstream.to(output.dtype))
     # Side by side, since a lone token's query and key have no gradient to measure by.
     gradients = (torch.cat([states.grad for states in three], 1) for three in ([query, key, value], exact))  # type: ignore[misc]

@@ -44,7 +44,6 @@ def tiny_recipe(visit: Visit, name: str, **sections: dict[str, Any]) -> Recipe:
     """A replay of the visit's `rollouts.jsonl` on its `model`, unless `sections` say otherwise."""
     settings: dict[str, Any] = {
         "model": {"name": str(visit.folder / "model")},
-        "algorithm": {"name": "grpo"},
         "rollout": {"engine": "replay", "replay_path": str(visit.folder / "rollouts.jsonl")},
         "train": {"steps": 1, "checkpoint_every": 1, "micro_batch_tokens": MICRO_BATCH_TOKENS},
     }

@@ -70,8 +70,9 @@ def read_settings(path: Path) -> dict[str, Any]:
     path.stat()
     try:
         settings = read_yaml(path)
-    except InputError:
-        raise ValueError("it is not YAML") from None
+    except InputError as error:
+        reason = str(error).removeprefix(f"{path} ").splitlines()[0]
+        raise ValueError(f"it {reason.rstrip('.')}") from None
     sections = ("model", "data", "algorithm", "rollout", "optimizer", "train")
     if not isinstance(settings, dict) or not all(isinstance(settings.get(name), dict) for name in sections):
         raise ValueError("it holds no whole recipe")

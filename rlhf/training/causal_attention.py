@@ -18,6 +18,15 @@ CALL_PAIRS = 1500**2  # what a call and its copies cost, in pairs
 _BACKENDS = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
 
 
+def has_fast_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def copied_tokens(spans: Sequence[Span]) -> int:
+    """The tokens of all calls together."""
+    return sum(_padded(span.prefix + branch) for span in spans for branch in span.branches or [0])
+
+
 def beats_flex(spans: Sequence[Span]) -> bool:
     alone = sum(
         _padded(span.prefix + branch) ** 2 / 2 + CALL_PAIRS for span in spans for branch in span.branches or [0]

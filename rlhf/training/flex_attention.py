@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
+from rlhf.errors import RunError
 from rlhf.training.compiling import compiled, varying
 from rlhf.training.packing import GPU_TOKENS, Span, to_device
 
@@ -38,7 +39,13 @@ class FlexAttention:
             query, key, value = (nn.functional.pad(x, (0, 0, 0, 0, 0, self._filler)) for x in (query, key, value))
         attend = compiled(_attend) if query.is_cuda else _attend
         query, key, value = (varying(states.contiguous(), 1) for states in (query, key, value))
-        output = attend(query, key, value, scale, *self._masks[window])
+        try:
+            output = attend(query, key, value, scale, *self._masks[window])
+        except torch._dynamo.exc.ShortenTraceback as error:  # what the compiler's failures derive from
+            reason = str(error).strip().partition("\n")[0]
+            raise RunError(
+                f"attention does not compile. On a GPU it needs Triton, gcc and Python.h: {reason}"
+            ) from None
         return output[:, :tokens] if self._filler else output
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import sys
 import time
@@ -31,7 +32,7 @@ def test_the_front_waits_for_the_checkpoint_and_leaves_no_rank(stalling, tmp_pat
     assert process.wait(120) == 128 + number
     assert saved_steps(tmp_path / "run") == [2] and not any(rank.is_running() for rank in ranks)
     output = finish(process)[1]
-    assert "2 cpu ranks" in output and output.splitlines()[-1] == STOPPED
+    assert re.search(r"2 \w+ ranks", output) and output.splitlines()[-1] == STOPPED
     assert_all_gone(family)
     assert [row["step"] for row in train(stalling[0])] == [1, 2, 3, 4]
 
@@ -50,6 +51,17 @@ def test_ranks_save_and_stop_when_the_users_process_has_gone(stalling, tmp_path,
     process.send_signal(number)
     status, output = finish(process, 120)
     assert status == -number and STOPPED in output and saved_steps(tmp_path / "run") == [2]
+    assert_all_gone(family)
+
+
+def test_the_front_waits_although_a_plugin_has_started_a_thread_in_it(stalling, tmp_path):
+    plugin = tmp_path / "plugin.py"
+    plugin.write_text("import threading, time\nthreading.Thread(target=time.sleep, args=[900], daemon=True).start()\n")
+    arguments = command("train", stalling[1], f"algorithm.plugin={plugin}", "--gpus", 1)
+    process, _, family = start_stalled(arguments, tmp_path)
+    process.terminate()
+    assert process.wait(120) == 143 and saved_steps(tmp_path / "run") == [2]
+    finish(process)
     assert_all_gone(family)
 
 

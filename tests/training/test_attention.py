@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rlhf
 from rlhf.training import block_attention, causal_attention, flex_attention
 from rlhf.training.attention import key_head_copies, packed_attention
 from rlhf.training.flex_attention import FlexAttention
@@ -89,7 +90,7 @@ def test_long_samples_on_the_gpu(heads, key_heads, size, window):
         torch.randn(1, tokens, count, size).cuda().bfloat16().requires_grad_()
         for count in (heads, key_heads, key_heads)
     ]
-    actual = packed_attention(spans, segment.device)(*states, 0, 0.1, window)
+    actual = packed_attention(spans, segment.device, cudnn=True)(*states, 0, 0.1, window)
     direction = torch.randn_like(actual)
     gradients = torch.autograd.grad(actual, states, direction)
     query, key, value = wide = [tensor.detach().float().requires_grad_() for tensor in states]
@@ -102,6 +103,16 @@ def test_long_samples_on_the_gpu(heads, key_heads, size, window):
     assert (
         max((ours - exact.grad).norm() / exact.grad.norm() for ours, exact in zip(gradients, wide, strict=True)) < 0.01
     )
+
+
+def test_attention_that_does_not_compile_is_one_line(monkeypatch):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(flex_attention, "_attend", torch.compile(lambda query, *_: query + 1, backend=no_compiler))
+    spans, states = layout([(2, [3])])
+    with pytest.raises(rlhf.RunError, match=r"attention does not compile.*gcc"):
+        FlexAttention(spans, CPU)(*states, 0, 0.3, None)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
