@@ -47,7 +47,7 @@ def spoil_one_token(output):
 def test_faults_in_attention_show(monkeypatch, fault, dtype):
     real = attention.packed_attention
 
-    def packed_attention(spans, device):
+    def packed_attention(spans, device, *_):
         if fault is None:
             return real([Span(span.start, span.prefix + sum(span.branches)) for span in spans], device)
         return lambda q, k, v, layer, scale, window: fault(real(spans, device), q, k, v, scale, window)
