@@ -112,8 +112,6 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
     if not folder.is_marked():
         raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")
     sources = open_sources(recipe)
-    if is_lead:
-        require_room(recipe, sources, dtype.itemsize)
 
     generation = stream = rollouts = None
     if recipe.rollout.engine != "replay":
@@ -123,6 +121,8 @@ def assemble(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: 
             state.data = seek(stream, state.data, recipe.output_dir)
     elif is_lead:
         rollouts = open_rollouts(recipe, sources.policy.config.vocab_size, state.step, state.data)
+    if is_lead:
+        require_room(recipe, sources, dtype.itemsize)
     if (data := stream or rollouts) and recipe.algorithm.teachers and recipe.algorithm.default_teacher is None:
         for prompt in data.rows():
             teacher_of(prompt, recipe.algorithm)
