@@ -25,7 +25,7 @@ test-vllm: .venv/.dev-installed $(RLHF_VLLM)
 # In .venv if there is one, and otherwise in the environment at hand, such as a GPU image's. It downloads nothing.
 test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'make test-gpu needs a CUDA device'"
-	$(PYTHON) -m pytest --numprocesses 6 $(PYTEST_ARGS) $(GPU_TESTS)
+	$(PYTHON) -m pytest --numprocesses 6 --dist loadgroup $(PYTEST_ARGS) $(GPU_TESTS)
 
 test-slow: .venv/.dev-installed $(RLHF_VLLM) test-versions
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)

@@ -153,7 +153,12 @@ def test_one_rank(bench, case):
 @pytest.mark.parametrize(
     ("ranks", "index"),
     [
-        pytest.param(ranks, index, id=f"{ranks}ranks-{case}-{'-'.join(map(str, keys.values()))}")
+        pytest.param(
+            ranks,
+            index,
+            id=f"{ranks}ranks-{case}-{'-'.join(map(str, keys.values()))}",
+            marks=pytest.mark.xdist_group(f"{ranks}ranks"),
+        )
         for ranks, entries in LAUNCHES.items()
         for index, (case, keys) in enumerate(entries)
     ],

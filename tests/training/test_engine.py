@@ -1,5 +1,6 @@
 """What the engine does with memory, and what it asks of the host."""
 
+import re
 import traceback
 import warnings
 
@@ -8,12 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlhf.algorithms.losses import Loss
 from rlhf.config.recipe import TrainConfig
 from rlhf.memory import USABLE, ModelShape, activation_bytes, layers_to_recompute
 from rlhf.rollout.rows import RolloutRow
 from rlhf.training import engine, recomputation
 from rlhf.training.learner import Learner, LearnerState
 from rlhf.training.models import load_models, open_sources
+from rlhf.training.packing import pack, plan
 from rlhf.training.topology import connect
 from rlhf.training.weights import PolicyWeights
 from tests.support.models import load
@@ -49,16 +52,16 @@ def test_less_memory_recomputes_more_layers_and_makes_the_same_update(tiny, monk
         learner, calls = learner_of(tiny(num_hidden_layers=4), compile=False, **train), []
         for layer in learner.models.policy.network.model.layers:
             layer.mlp.register_forward_pre_hook(lambda *_: calls.append(1))
-        learner.learn(1, SAMPLES)
+        learner.models.policy.update(SAMPLES, lambda members, rows: Loss({"loss": rows.mean()}, {}), 1e-3)
         return len(calls) - 4, weights_of(learner)
 
     monkeypatch.setattr(recomputation, "pass_bytes", lambda *_: {})
-    monkeypatch.setattr(engine, "pack", lambda *arguments, pack=engine.pack: _noted(pack(*arguments)))
+    tokens = len(pack(SAMPLES, *plan(SAMPLES, 4096, 1), 0, 1, connect(1).device).tokens)
     recomputed, expected = step(1e9)
     assert recomputed == 0
     shape = ModelShape.from_config(load(tiny(num_hidden_layers=4)).config.to_dict())
     for layers in (1, 3):
-        recomputed, weights = step(activation_bytes(shape, TrainConfig(), _noted.tokens, layers, 4) / USABLE + 1)
+        recomputed, weights = step(activation_bytes(shape, TrainConfig(), tokens, layers, 4) / USABLE + 1)
         assert recomputed == layers
         torch.testing.assert_close(weights, expected)
     assert (step(0)[0], step(0, activation_checkpointing=False)[0], step(1e9, activation_checkpointing=True)[0]) == (
@@ -66,11 +69,6 @@ def test_less_memory_recomputes_more_layers_and_makes_the_same_update(tiny, monk
         0,
         4,
     )
-
-
-def _noted(batch):
-    _noted.tokens = len(batch.tokens)
-    return batch
 
 
 def test_weights_can_be_gathered_after_forward_passes_with_no_update(tiny, monkeypatch):
@@ -117,6 +115,13 @@ def test_our_code_does_not_wait_for_the_gpu_between_micro_batches(tiny, monkeypa
     learner.learn(1, SAMPLES)
     waits = []
 
+    def note(message, *_):
+        if "called a synchronizing" in str(message):
+            callers = traceback.extract_stack()[:-1]
+            waits.append(
+                [frame for frame in callers if not re.search(r"/torch/|/_?(py_)?warnings\.py", frame.filename)]
+            )
+
     def watched(*arguments):
         torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -127,25 +132,14 @@ def test_our_code_does_not_wait_for_the_gpu_between_micro_batches(tiny, monkeypa
     monkeypatch.setattr(engine.ShardedModel, "_own", watched)
     with warnings.catch_warnings():
         warnings.simplefilter("always")
-        warnings.showwarning = lambda message, *_: (
-            "synchronizing" in str(message) and waits.append(traceback.extract_stack())
-        )
+        warnings.showwarning = note
         learner.learn(2, SAMPLES)
         torch.cuda.set_sync_debug_mode("warn")
         torch.ones(1, device="cuda").item()  # shows that waits are seen
         torch.cuda.set_sync_debug_mode("default")
-    callers = [
-        next(
-            f
-            for f in reversed(s)
-            if any(n in f.filename for n in ("/rlhf/", "/deepspeed/", "/transformers/", __file__))
-            and f.name != "<lambda>"
-        )
-        for s in waits
-    ]
-    assert [f"{f.filename}:{f.name}" for f in callers if "/deepspeed/" not in f.filename] == [
-        f"{__file__}:test_our_code_does_not_wait_for_the_gpu_between_micro_batches"
-    ]
+    *during_the_step, control = waits
+    assert control[-1].filename == __file__
+    assert [stack[-1] for stack in during_the_step if "/deepspeed/" not in stack[-1].filename] == []
 
 
 @pytest.mark.gpu
