@@ -24,7 +24,7 @@ from tests.support.runs import make_rollouts
 from tests.support.samples import recipe, sample
 from tests.support.small_zero import shrink_thresholds
 
-SAMPLES = [RolloutRow(**row).to_sample("") for row in make_rollouts(steps=1)]
+SAMPLES = [RolloutRow(**row).to_sample("") for row in make_rollouts(steps=1) if row["response_tokens"]]
 QWEN3_8B = ModelShape(36, 4096, 12288, 4096, 1024, 151936, tied=False, normed_heads=True)
 
 
