@@ -1,7 +1,6 @@
 """Compiled code may meet its first GPU at a user's, so it is used only after it has matched eager PyTorch there."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +9,11 @@ from torch import Tensor, nn
 
 from rlhf.training.block_attention import BlockAttention
 from rlhf.training.causal_attention import causal_attention, has_fast_kernel
+from rlhf.training.compiling import first_line, warn_of_giving_way
 from rlhf.training.heads import LogprobHead
 from rlhf.training.lean_layers import make_lean
 from rlhf.training.networks import Network
 from rlhf.training.packing import Span
-
-log = logging.getLogger(__name__)
 
 MOST_TOKENS = 8192  # kernels are chosen for the first size that they see, so that should be a pass's
 HEAD_TOKENS, HEAD_WIDTH = 512, 32
@@ -28,8 +26,8 @@ def compiles_right(network: Network, dtype: torch.dtype, device: torch.device, t
     expected = list(_probe(network, dtype, device, tokens, compile=False))
     try:
         actual = list(_probe(network, dtype, device, tokens, compile=True))
-    except Exception as error:  # compilers raise anything
-        fault = "does not build: " + (str(error).strip().partition("\n")[0] or type(error).__name__)
+    except Exception as error:  # a kernel that builds may still fail to load or launch
+        fault = f"does not run: {first_line(error)}"
     else:
         pairs = zip(actual, expected, strict=True)
         distance = torch.stack(
@@ -38,8 +36,7 @@ def compiles_right(network: Network, dtype: torch.dtype, device: torch.device, t
         if distance <= TOLERANCE[dtype]:
             return True
         fault = f"differs from eager PyTorch by {distance:.1%}"
-    log.warning("Training without compiled layers, which is slower. Here the compiled code %s. "
-                "train.compile=false skips this attempt.", fault)  # fmt: skip
+    warn_of_giving_way(fault)
     return False
 
 

@@ -1,11 +1,16 @@
 """`torch.compile` for functions whose only changing size is the number of tokens."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_build_failures: list[str] = []  # after the first, nothing more is tried
 
 
 def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
@@ -27,6 +32,18 @@ def varying(tensor: Tensor, *dimensions: int) -> Tensor:
     return tensor
 
 
+def warn_of_giving_way(fault: str) -> None:
+    log.warning(
+        "Training without compiled layers, which is slower. Here the compiled code %s. "
+        "train.compile=false skips this attempt.",
+        fault,
+    )
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 @functools.cache
 def _for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
     def plain(value: Any) -> Any:
@@ -34,4 +51,13 @@ def _for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
             return value
         return varying(value.data.contiguous(), 0) if value.dim() > 1 else value.data
 
-    return lambda *arguments: compiled(function)(*map(plain, arguments))
+    def call(*arguments: Any) -> Any:
+        if not _build_failures:
+            try:
+                return compiled(function)(*map(plain, arguments))
+            except torch._dynamo.exc.ShortenTraceback as error:  # at any step, since a rare size is a new variant
+                _build_failures.append(first_line(error))
+                warn_of_giving_way(f"does not build: {_build_failures[0]}")
+        return function(*arguments)
+
+    return call

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from rlhf.errors import RunError
-from rlhf.training.compiling import compiled, varying
+from rlhf.training.compiling import compiled, first_line, varying
 from rlhf.training.packing import GPU_TOKENS, Span, to_device
 
 BLOCK = 128  # the kernel's tile
@@ -42,7 +42,7 @@ class FlexAttention:
         try:
             output = attend(query, key, value, scale, *self._masks[window])
         except torch._dynamo.exc.ShortenTraceback as error:  # what the compiler's failures derive from
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise RunError(
                 f"attention does not compile. On a GPU it needs Triton, gcc and Python.h: {reason}"
             ) from None

@@ -59,10 +59,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
         for_weight: Tensor | None = None
         for index, chunk in enumerate(ctx.chunks):
             logits, ctx.logits = product(hidden[chunk], weight) if index else ctx.logits, None
-            for part in _parts(logits):
-                fused(_replace_by_gradient, head.compiled)(
-                    logits[part], targets[chunk][part], gradient[chunk][part], head.temperature, head.entropy_gradient
-                )
+            of_logits, settings = fused(_logit_gradient, head.compiled), (head.temperature, head.entropy_gradient)
+            if logits.is_cuda:  # in one part, which needs no copying back
+                logits = of_logits(logits, targets[chunk], gradient[chunk], *settings)
+            else:
+                for part in _parts(logits):
+                    logits[part] = of_logits(logits[part], targets[chunk][part], gradient[chunk][part], *settings)
             for_hidden[chunk] = product(logits, weight.t())
             if ctx.needs_input_grad[1]:
                 # On a CPU it is this way round so that the logits are not copied.
@@ -79,9 +81,9 @@ def _summarize(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     return torch.stack([logprobs.gather(1, targets)[:, 0], -(logprobs.exp() * logprobs).sum(1)], dim=1)
 
 
-def _replace_by_gradient(
+def _logit_gradient(
     logits: Tensor, targets: Tensor, gradient: Tensor, temperature: float, with_entropy: bool
-) -> None:
+) -> Tensor:
     logprobs = _log_softmax(logits, temperature)
     probabilities = logprobs.exp()
     of_logprob, of_entropy = (gradient / temperature).split(1, dim=1)
@@ -90,9 +92,8 @@ def _replace_by_gradient(
         factor = factor + of_entropy * (logprobs - (probabilities * logprobs).sum(1, keepdim=True))
     if torch.compiler.is_compiling():  # a comparison fuses, where a scatter needs the float32 rows in memory
         chosen = torch.arange(logits.shape[1], device=logits.device) == targets
-        logits.copy_(chosen * of_logprob - probabilities * factor)
-    else:
-        logits.copy_((probabilities * -factor).scatter_add_(1, targets, of_logprob))
+        return (chosen * of_logprob - probabilities * factor).to(logits.dtype)
+    return (probabilities * -factor).scatter_add_(1, targets, of_logprob).to(logits.dtype)
 
 
 def _log_softmax(logits: Tensor, temperature: float) -> Tensor:

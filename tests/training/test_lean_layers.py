@@ -7,7 +7,7 @@ import torch
 
 from rlhf.config.recipe import TrainConfig
 from rlhf.memory import ModelShape, kept_by_a_layer, kept_by_causal_calls
-from rlhf.training import engine, heads, lean_layers
+from rlhf.training import compiling, engine, heads, lean_layers
 from rlhf.training.attention import packed_attention
 from rlhf.training.causal_attention import causal_attention
 from rlhf.training.compile_check import compiles_right
@@ -75,6 +75,20 @@ def test_compiled_code_that_differs_gives_way_with_a_warning(tiny, monkeypatch, 
     with caplog.at_level(logging.WARNING):
         assert not compiles_right(network_of(tiny("qwen3")), torch.float32, DEVICE, 64)
     assert "differs from eager PyTorch" in caplog.text and "train.compile=false" in caplog.text
+
+
+def test_a_variant_that_does_not_build_in_mid_run_gives_way_too(monkeypatch, caplog):
+    def no_single_rows(graph, inputs):
+        if len(inputs[-1]) == 1:
+            raise RuntimeError("a compiler's bug")
+        return graph.forward
+
+    monkeypatch.setattr(compiling, "_build_failures", [])
+    monkeypatch.setattr(compiling, "compiled", lambda function: torch.compile(function, backend=no_single_rows))
+    doubled = compiling.fused(lambda rows: rows * 2, True)
+    assert doubled(torch.ones(3, 2)).sum() == 12 and "does not build" not in caplog.text
+    assert [doubled(torch.ones(1, 2)).sum() for _ in range(2)] == [4, 4]
+    assert caplog.text.count("the compiled code does not build") == 1
 
 
 def test_with_no_compiler_a_run_warns_and_trains_all_the_same(tiny, tmp_path):
