@@ -98,18 +98,13 @@ def kept_by_a_layer(shape: ModelShape, train: TrainConfig) -> int:
     return kept + (train.sequence_parallel > 1) * (3 * shape.query_width - 2 * shape.key_width)
 
 
-def kept_by_causal_calls(shape: ModelShape, tokens: float, copied: float) -> float:
-    """What a layer keeps beyond that with a call for each sample: the output again, and the copies of prompts."""
-    return tokens * shape.query_width + (copied - tokens) * 2 * (shape.query_width + shape.key_width)
-
-
 def activation_bytes(shape: ModelShape, train: TrainConfig, tokens: float, recomputed: int, width: int) -> float:
     """At the peak of a pass, when one layer's temporaries and gradients exist too."""
     kept = kept_by_a_layer(shape, train)
     return tokens * width * ((shape.layers - recomputed + 2) * kept + (recomputed + 4) * shape.hidden)
 
 
-def layers_to_recompute(shape: ModelShape, train: TrainConfig, tokens: float, room: float, width: int) -> int:
+def layers_to_recompute(shape: ModelShape, train: TrainConfig, tokens: int, room: float, width: int) -> int:
     excess = activation_bytes(shape, train, tokens, 0, width) - room * USABLE
     saving = tokens * width * (kept_by_a_layer(shape, train) - shape.hidden)
     return min(shape.layers, max(0, math.ceil(excess / saving)))

@@ -55,7 +55,7 @@ def _short_cases(*kernels: tuple[int, str]) -> list[Case]:
     ]
 
 
-# Each pair of a ratio and a dtype compiles a kernel, so a GPU gets few. The long cases take both of its paths.
+# Each pair of a ratio and a dtype compiles a kernel, so a GPU gets few.
 GPU_CASES = [
     *_short_cases(*((ratio, "bfloat16") for ratio in (2, 1, 4, 7, 8)), (2, "float32"), (3, "float32")),
     Case(LONG, 7, None, "bfloat16", 128),
@@ -68,11 +68,10 @@ def check_attention(visit: Visit) -> Finding:
     device = connect(1).device
     cases = GPU_CASES if device.type == "cuda" else CPU_CASES
     subject = f"{len(cases)} cases of up to {max(case.tokens for case in cases):,} tokens"
-    cudnn = not visit.recipe or visit.recipe.train.compile is not False
-    return judge(subject, (distance for case in cases for distance in compare(case, device, cudnn)))
+    return judge(subject, (distance for case in cases for distance in compare(case, device)))
 
 
-def compare(case: Case, device: torch.device, cudnn: bool = True) -> Iterator[Distance]:
+def compare(case: Case, device: torch.device) -> Iterator[Distance]:
     generator, heads = torch.Generator().manual_seed(0), KEY_HEADS * case.ratio
     *inputs, upstream = (
         random_tensor(generator, device, case.tokens, count, case.head_size)
@@ -83,8 +82,7 @@ def compare(case: Case, device: torch.device, cudnn: bool = True) -> Iterator[Di
     expected = _eager(spans, exact, upstream.double(), case)
 
     query, key, value = (states.to(DTYPES[case.dtype]).requires_grad_() for states in inputs)
-    attention = packed_attention(spans, device, None, cudnn)
-    output = attention(query[None], key[None], value[None], 0, case.scale, case.window)[0]
+    output = packed_attention(spans, device)(query[None], key[None], value[None], 0, case.scale, case.window)[0]
     output.backward(upstream.to(output.dtype))
     # Side by side, since a lone token's query and key have no gradient to measure by.
     gradients = (torch.cat([states.grad for states in three], 1) for three in ([query, key, value], exact))  # type: ignore[misc]

@@ -32,7 +32,7 @@ PARTS = [
         "A container needs --ipc=host or a larger --shm-size.",
         seconds=180,
     ),
-    Part("attention", "attention:check_attention", f"On a GPU, kernels need a C compiler to build. {_EAGER}"),
+    Part("attention", "attention:check_attention", f"On a GPU, kernels need a C compiler to build. {_OTHER_BUILD}"),
     Part("head", "head:check_head", _EAGER),
     Part("update-dp", "update:check_data_parallel", _EAGER),
     Part("update-sp", "update:check_sequence_parallel", f"Keep train.sequence_parallel=1. {_OTHER_BUILD}"),

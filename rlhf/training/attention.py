@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from rlhf.training.block_attention import BlockAttention
-from rlhf.training.causal_attention import beats_flex, causal_attention, has_fast_kernel
 from rlhf.training.flex_attention import FlexAttention
 from rlhf.training.packing import Span
 
@@ -30,25 +29,9 @@ def _delegate(
 AttentionInterface.register(IMPLEMENTATION, _delegate)
 
 
-def packed_attention(
-    spans: Sequence[Span], device: torch.device, sequence_group: Any = None, cudnn: bool = False
-) -> Attention:
-    local = _on_gpu(spans, device, cudnn) if device.type == "cuda" else BlockAttention(spans)
+def packed_attention(spans: Sequence[Span], device: torch.device, sequence_group: Any = None) -> Attention:
+    local = FlexAttention(spans, device) if device.type == "cuda" else BlockAttention(spans)
     return local if sequence_group is None else _ulysses(local, sequence_group)
-
-
-def _on_gpu(spans: Sequence[Span], device: torch.device, cudnn: bool) -> Attention:
-    flex = FlexAttention(spans, device)
-    if not (cudnn and beats_flex(spans)):
-        return flex
-    longest = max(span.prefix + max(span.branches, default=0) for span in spans)
-
-    def attend(query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None) -> Tensor:
-        if has_fast_kernel(device, query.dtype) and longest <= (window or longest):
-            return causal_attention(spans, query, key, value, scale)
-        return flex(query, key, value, layer, scale, window)
-
-    return attend
 
 
 def _ulysses(local: Attention, group: Any) -> Attention:

@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.training.block_attention import BlockAttention
-from rlhf.training.causal_attention import causal_attention, has_fast_kernel
 from rlhf.training.compiling import first_line, warn_of_giving_way
 from rlhf.training.heads import LogprobHead
 from rlhf.training.lean_layers import make_lean
 from rlhf.training.networks import Network
-from rlhf.training.packing import Span
 
 MOST_TOKENS = 8192  # kernels are chosen for the first size that they see, so that should be a pass's
 HEAD_TOKENS, HEAD_WIDTH = 512, 32
@@ -21,7 +18,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a tensor's norm; r
 
 
 def compiles_right(network: Network, dtype: torch.dtype, device: torch.device, tokens: int) -> bool:
-    """Runs copies of the first layer and the head, and cuDNN's attention, forward and backward. A no is a warning."""
+    """Runs copies of the first layer and of the head, forward and backward. Warns if the answer is no."""
     tokens = min(max(tokens, 2), MOST_TOKENS)
     expected = list(_probe(network, dtype, device, tokens, compile=False))
     try:
@@ -67,18 +64,6 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
         hidden = noise(HEAD_TOKENS, HEAD_WIDTH).requires_grad_()
         targets = torch.randint(config.vocab_size, (HEAD_TOKENS,), generator=generator, device=device)
         yield from with_gradients(head(hidden, targets), hidden, weight)
-
-    if has_fast_kernel(device, dtype):
-        spans, size = [Span(0, 100, (300, 112))], layer.self_attn.head_dim
-        heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
-        query, key, value = (noise(1, 512, count, size).requires_grad_() for count in heads)
-        if compile:
-            output = causal_attention(spans, query, key, value, size**-0.5)
-        else:
-            output = BlockAttention(spans)(
-                query.cpu().float(), key.cpu().float(), value.cpu().float(), 0, size**-0.5, None
-            )
-        yield from with_gradients(output.to(device), query, key, value)
 
 
 def _mix(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:

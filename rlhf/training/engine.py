@@ -60,7 +60,7 @@ class ShardedModel:
         network.lm_head.compiled = self.compiled  # type: ignore[assignment]
         store_less(network.model, self.compiled)
         speed_up_linear_layers(network)
-        self.recomputation = Recomputation(network, config, topology, self.dtype, self.compiled)
+        self.recomputation = Recomputation(network, config, topology, self.dtype)
 
         settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm)
         if config.zero_stage == 3:
@@ -97,7 +97,7 @@ class ShardedModel:
         batches = plan(samples, self.config.micro_batch_tokens, self.topology.replicas)
         self.recomputation.measure_room()
         for batch, is_last in self._own(samples, batches):
-            self.recomputation.fit(batch)
+            self.recomputation.fit(len(batch.tokens))
             self.engine.set_gradient_accumulation_boundary(is_last)
             rows = self._forward(batch)
             total = rows.sum()  # 0: an empty micro-batch only joins the collectives
@@ -160,7 +160,7 @@ class ShardedModel:
         Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
         """
         group = self.topology.sequence_group
-        own = self.engine(batch, packed_attention(batch.spans, self.topology.device, group, self.compiled))
+        own = self.engine(batch, packed_attention(batch.spans, self.topology.device, group))
         if group is None or not batch.outputs:
             return own
         start, end = batch.first_output, batch.first_output + len(own)

@@ -9,24 +9,19 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from rlhf.config.recipe import TrainConfig
-from rlhf.memory import ModelShape, kept_by_a_layer, kept_by_causal_calls, layers_to_recompute, pass_bytes
-from rlhf.training.causal_attention import beats_flex, copied_tokens, has_fast_kernel
+from rlhf.memory import ModelShape, layers_to_recompute, pass_bytes
 from rlhf.training.networks import Network
-from rlhf.training.packing import MicroBatch
 from rlhf.training.topology import Topology
 
 
 class Recomputation:
-    def __init__(
-        self, network: Network, config: TrainConfig, topology: Topology, dtype: torch.dtype, cudnn: bool
-    ) -> None:
+    def __init__(self, network: Network, config: TrainConfig, topology: Topology, dtype: torch.dtype) -> None:
         self._shape = ModelShape.from_config(network.model.config.to_dict())
         self._config, self._topology, self._width = config, topology, dtype.itemsize
         trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
         # Below stage 3, DeepSpeed makes its gradient accumulators anew in each update.
         accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage, 4 + self._width)
         self._reserved = trained * accumulator + sum(pass_bytes(self._shape, config, self._width).values())
-        self._cudnn = cudnn and has_fast_kernel(topology.device, dtype)
         self._room: float | None = None
         self.layers = self._shape.layers if config.activation_checkpointing else 0
         for index, layer in enumerate(network.model.layers):
@@ -38,12 +33,8 @@ class Recomputation:
         if self._config.activation_checkpointing is None and (free := free_bytes(self._topology.device)) is not None:
             self._room = min(self._topology.gather(free)) - self._reserved
 
-    def fit(self, batch: MicroBatch) -> None:
+    def fit(self, tokens: int) -> None:
         if self._room is not None:
-            tokens: float = len(batch.tokens)
-            if self._cudnn and beats_flex(batch.spans):
-                copied = copied_tokens(batch.spans) / self._topology.sequence_parallel
-                tokens += kept_by_causal_calls(self._shape, tokens, copied) / kept_by_a_layer(self._shape, self._config)
             self.layers = layers_to_recompute(self._shape, self._config, tokens, self._room, self._width)
 
     def _run(self, index: int, forward: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:

@@ -10,7 +10,6 @@ from rlhf.doctor import attention, head
 from rlhf.doctor.findings import Status, judge
 from rlhf.doctor.models import WINDOW, shrink, write_model
 from rlhf.doctor.versions import SUPPORTED
-from rlhf.training.causal_attention import beats_flex
 from rlhf.training.packing import Span
 from rlhf.training.pretrained import ARCHITECTURES, open_pretrained
 from tests.support.runs import ROOT
@@ -22,7 +21,7 @@ def test_the_gpu_cases_cover_every_length_and_ratio():
     assert {case.tokens for case in attention.GPU_CASES} >= {1, 33, 127, 128, 129}
     assert {case.ratio for case in attention.GPU_CASES if case.tokens > 1} == {1, 2, 3, 4, 7, 8}
     assert all(sum(map(sum, spans)) == tokens for tokens, spans in attention.LAYOUTS.items())
-    assert min(attention.LAYOUTS[attention.LONG][0]) > 4096 and beats_flex(attention.spans_of(attention.LONG))
+    assert min(attention.LAYOUTS[attention.LONG][0]) > 4096
     assert {case.window for case in attention.GPU_CASES if case.tokens == attention.LONG} == {None, 4096}
 
 
@@ -47,7 +46,7 @@ def spoil_one_token(output):
 def test_faults_in_attention_show(monkeypatch, fault, dtype):
     real = attention.packed_attention
 
-    def packed_attention(spans, device, *_):
+    def packed_attention(spans, device):
         if fault is None:
             return real([Span(span.start, span.prefix + sum(span.branches)) for span in spans], device)
         return lambda q, k, v, layer, scale, window: fault(real(spans, device), q, k, v, scale, window)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.training import block_attention, causal_attention, flex_attention
+from rlhf.training import block_attention, flex_attention
 from rlhf.training.attention import key_head_copies, packed_attention
 from rlhf.training.flex_attention import FlexAttention
 from rlhf.training.packing import Span
@@ -41,8 +41,8 @@ def each_sequence_alone(spans, query, key, value, window):
     return torch.stack([rows[token] for token in sorted(rows)])[None]
 
 
-def assert_same_with_gradients(spans, states, window, tolerance, attention=None):
-    actual = (attention or packed_attention(spans, states[0].device))(*states, 0, 0.3, window).double()
+def assert_same_with_gradients(spans, states, window, tolerance):
+    actual = packed_attention(spans, states[0].device)(*states, 0, 0.3, window).double()
     expected = each_sequence_alone(spans, *states, window)
     direction = torch.linspace(-1, 1, actual.numel(), device=actual.device).sin().view(actual.shape)
     results = [(output, *torch.autograd.grad((output * direction).sum(), states)) for output in (actual, expected)]
@@ -54,24 +54,6 @@ def test_the_cpu_kernel_equals_attention_on_each_sequence_alone(groups, window, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(block_attention, "WINDOW_QUERIES", queries)
         assert_same_with_gradients(*layout(groups), window, 1e-9)
-
-
-@given(shapes, st.sampled_from([1, 8]))
-def test_a_causal_call_for_each_sample_equals_attention_on_each_sequence_alone(groups, unit):
-    spans, states = layout(groups)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(causal_attention, "UNIT", unit)
-        assert_same_with_gradients(
-            spans, states, None, 1e-9, lambda *inputs: causal_attention.causal_attention(spans, *inputs[:3], 0.3)
-        )
-
-
-@pytest.mark.parametrize(
-    ("prefix", "branches", "chosen"),
-    [(127, (16_000,), True), (200, (9000, 7000), True), (8000, (1000,) * 8, False), (100, (250,) * 64, False)],
-)
-def test_only_long_responses_to_short_prompts_get_calls_of_their_own(prefix, branches, chosen):
-    assert causal_attention.beats_flex([Span(0, prefix, branches), Span(prefix + sum(branches), 100)]) == chosen
 
 
 @pytest.mark.gpu
@@ -90,7 +72,7 @@ def test_long_samples_on_the_gpu(heads, key_heads, size, window):
         torch.randn(1, tokens, count, size).cuda().bfloat16().requires_grad_()
         for count in (heads, key_heads, key_heads)
     ]
-    actual = packed_attention(spans, segment.device, cudnn=True)(*states, 0, 0.1, window)
+    actual = packed_attention(spans, segment.device)(*states, 0, 0.1, window)
     direction = torch.randn_like(actual)
     gradients = torch.autograd.grad(actual, states, direction)
     query, key, value = wide = [tensor.detach().float().requires_grad_() for tensor in states]

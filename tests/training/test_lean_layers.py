@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from rlhf.config.recipe import TrainConfig
-from rlhf.memory import ModelShape, kept_by_a_layer, kept_by_causal_calls
+from rlhf.memory import ModelShape, kept_by_a_layer
 from rlhf.training import compiling, engine, heads, lean_layers
 from rlhf.training.attention import packed_attention
-from rlhf.training.causal_attention import causal_attention
 from rlhf.training.compile_check import compiles_right
 from rlhf.training.linear import speed_up_linear_layers
 from rlhf.training.networks import language_model
@@ -124,14 +123,8 @@ def test_lean_layers_give_the_gradients_of_transformers(tiny, architecture, conf
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])
-@pytest.mark.parametrize("causal_calls", [False, True])
-def test_a_layer_keeps_what_the_memory_estimate_says(tiny, architecture, causal_calls):
+def test_a_layer_keeps_what_the_memory_estimate_says(tiny, architecture):
     batch = pack([sample(prompt=[5] * 201, length=250)] * 2, [[0, 1]], 0, 1, CPU)
-
-    def attention(*inputs):
-        if causal_calls:
-            return causal_attention(batch.spans, *inputs[:3], 0.3)
-        return packed_attention(batch.spans, CPU)(*inputs)
 
     def kept(layers):
         network, sizes = network_of(tiny(architecture, num_hidden_layers=layers)), {}
@@ -144,10 +137,11 @@ def test_a_layer_keeps_what_the_memory_estimate_says(tiny, architecture, causal_
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            graph = network(batch, attention)  # alive, so that no two of its tensors have had one address
+            graph = network(
+                batch, packed_attention(batch.spans, CPU)
+            )  # alive, so that no two of its tensors have had one address
         assert graph.requires_grad
         return sum(sizes.values()), ModelShape.from_config(network.model.config.to_dict())
 
     (two, shape), (three, _) = kept(2), kept(3)
-    numbers = 700 * kept_by_a_layer(shape, TrainConfig()) + causal_calls * kept_by_causal_calls(shape, 700, 1024)
-    assert three - two == pytest.approx(4 * numbers, rel=0.03)
+    assert three - two == pytest.approx(700 * 4 * kept_by_a_layer(shape, TrainConfig()), rel=0.03)
