@@ -68,8 +68,13 @@ def test_the_front_waits_although_a_plugin_has_started_a_thread_in_it(stalling, 
 def start_in_a_terminal(arguments, **variables):
     window, terminal = pty.openpty()
     environment = os.environ | {"DS_ACCELERATOR": "cpu", "TERM": "xterm"} | variables
+    # A suite that runs in a shell's background has SIGINT ignored, and a terminal's commands do not.
     process = psutil.Popen(
-        ["setsid", "--ctty", *arguments], env=environment, stdin=terminal, stdout=terminal, stderr=terminal
+        ["env", "--default-signal=INT", "setsid", "--ctty", *arguments],
+        env=environment,
+        stdin=terminal,
+        stdout=terminal,
+        stderr=terminal,
     )
     os.close(terminal)
     return process, window
