@@ -54,7 +54,8 @@ class _Mlp(nn.Module):
     compiled: bool
 
     def forward(self, hidden: Tensor) -> Tensor:
-        gate, up = self.gate_proj(hidden)[0], self.up_proj(hidden)[0]
+        # The gradient of an index would be a copy into zeros, and that of a squeeze is a view.
+        gate, up = self.gate_proj(hidden).squeeze(0), self.up_proj(hidden).squeeze(0)
         gated = remakeable(_Gate.apply(gate, up, self.compiled), fused(_gated, self.compiled), gate, up)
         return self.down_proj(gated)[None]
 
