@@ -33,6 +33,10 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def describe_failure(error: BaseException) -> tuple[int, str]:
     """A command's exit status and last words."""
     if isinstance(error, PeerError):

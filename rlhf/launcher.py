@@ -9,7 +9,6 @@ import functools
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -21,6 +20,7 @@ from dataclasses import dataclass
 import psutil
 
 from rlhf.errors import InputError
+from rlhf.network import free_ports
 
 _LAUNCHER = "deepspeed.launcher.launch"
 _FRONT = "RLHF_FRONT"  # set for the ranks, which get the front's own arguments
@@ -50,7 +50,7 @@ def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
         raise InputError("--gpus starts the launcher, and this process already runs under one. Leave it out.")
     accelerator, devices = _choose_devices(gpus)
     world = json.dumps({f"node-{rank}": devices for rank in range(nodes.count)})
-    port = nodes.master_port or (29500 if nodes.count > 1 else _free_port())
+    port = nodes.master_port or (29500 if nodes.count > 1 else free_ports(1)[0])
     command = [
         sys.executable, "-P", "-m", _LAUNCHER, f"--world_info={base64.urlsafe_b64encode(world.encode()).decode()}",
         f"--node_rank={nodes.rank}", f"--master_addr={nodes.master_addr}", f"--master_port={port}",
@@ -170,9 +170,3 @@ def _count_gpus() -> int:
     if probe.returncode:
         raise InputError("PyTorch could not count the GPUs, for the reason above.")
     return int(probe.stdout.split()[-1])
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rlhf.config.recipe import Recipe, TrainConfig
-from rlhf.errors import InputError
+from rlhf.config.recipe import LoraConfig, Recipe, TrainConfig
+from rlhf.errors import InputError, first_line
 from rlhf.rewards.gpus import reward_models_on_gpus
 
 GIB = 2**30
@@ -66,6 +66,9 @@ class ModelShape:
         """Less norms and biases."""
         return self.layers * self.layer_parameters + self.head_parameters * (1 if self.tied else 2)
 
+    def adapter_parameters(self, lora: LoraConfig) -> int:
+        return self.layers * lora.rank * sum(sum(self.linear_layers[name]) for name in lora.target_modules)
+
 
 def resident_bytes(recipe: Recipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
     """What stays on a device between steps, at `width` bytes a weight. All models count as the policy's size."""
@@ -76,7 +79,7 @@ def resident_bytes(recipe: Recipe, shape: ModelShape, ranks: int, width: int) ->
     )
     trained = shape.parameters
     if lora:
-        trained = shape.layers * lora.rank * sum(sum(shape.linear_layers[name]) for name in lora.target_modules)
+        trained = shape.adapter_parameters(lora)
     trained *= trained_models
     optimizer_width = (4 if width < 4 else 0) + (8 if recipe.optimizer.name == "adamw" else 0)
 
@@ -149,5 +152,5 @@ def _read_shape(name: str) -> ModelShape:
         path = Path(name, "config.json") if Path(name).is_dir() else Path(hf_hub_download(name, "config.json"))
         return ModelShape.from_config(json.loads(path.read_bytes()))
     except Exception as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else str(error).strip().partition("\n")[0]
+        reason = f"it has no {error}" if isinstance(error, KeyError) else first_line(error)
         raise InputError(f"model.name={name}: its config.json cannot be read: {reason}") from None

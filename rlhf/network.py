@@ -1,8 +1,16 @@
-"""This machine's addresses."""
+"""This machine's addresses and ports."""
 
+import contextlib
 import socket
 
 LOOPBACK = "127.0.0.1"
+
+
+def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
 
 
 def address_toward(host: str, family: int = socket.AF_UNSPEC) -> str:

@@ -2,7 +2,6 @@
 
 import shutil
 import signal
-import socket
 import sys
 import tempfile
 import textwrap
@@ -22,6 +21,7 @@ from rlhf.doctor.peers import Peers
 from rlhf.doctor.worker import Worker
 from rlhf.errors import InputError, Stopped
 from rlhf.launcher import stop_signals
+from rlhf.network import free_ports
 from rlhf.text import printable
 
 _POLL_SECONDS = 0.2
@@ -77,7 +77,7 @@ class _Monitor:
 
     def examine(self, part: parts.Part, visit: Visit) -> Finding:
         peers = self._peers
-        worker = self._worker = self._worker or Worker(peers.gather(_free_port())[0])
+        worker = self._worker = self._worker or Worker(peers.gather(free_ports(1)[0])[0])
         worker.begin(part.check, visit)
         own = self._await(worker, part)
         reports = peers.gather((own, worker.broken, worker.died), part.seconds)
@@ -149,12 +149,6 @@ def _tidy(scratch: Path, statuses: dict[str, Status]) -> None:
             shutil.rmtree(folder, ignore_errors=True)
     with suppress(OSError):
         scratch.rmdir()
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port: int = probe.getsockname()[1]
-        return port
 
 
 def _stop(number: int, frame: object) -> NoReturn:

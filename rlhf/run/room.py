@@ -19,7 +19,7 @@ def checkpoint_bytes(recipe: Recipe, sources: ModelSources) -> int:
             continue
         shape = ModelShape.from_config(source.config.to_dict())
         if lora:
-            numbers += shape.layers * lora.rank * sum(sum(shape.linear_layers[name]) for name in lora.target_modules)
+            numbers += shape.adapter_parameters(lora)
         else:  # a critic has no head over the vocabulary
             numbers += shape.layers * shape.layer_parameters + shape.head_parameters if is_critic else shape.parameters
     return numbers * 4 * (3 if recipe.optimizer.name == "adamw" else 1)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.training.compiling import first_line, warn_of_giving_way
+from rlhf.errors import first_line
+from rlhf.training.compiling import warn_of_giving_way
 from rlhf.training.heads import LogprobHead
 from rlhf.training.lean_layers import make_lean
 from rlhf.training.networks import Network

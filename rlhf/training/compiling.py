@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlhf.errors import first_line
+
 log = logging.getLogger(__name__)
 
 _build_failures: list[str] = []  # after the first, nothing more is tried
@@ -38,10 +40,6 @@ def warn_of_giving_way(fault: str) -> None:
         "train.compile=false skips this attempt.",
         fault,
     )
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @functools.cache

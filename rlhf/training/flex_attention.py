@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from rlhf.errors import RunError
-from rlhf.training.compiling import compiled, first_line, varying
+from rlhf.errors import RunError, first_line
+from rlhf.training.compiling import compiled, varying
 from rlhf.training.packing import GPU_TOKENS, Span, to_device
 
 BLOCK = 128  # the kernel's tile

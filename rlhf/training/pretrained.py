@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, first_line
 
 # Their layers mix tokens only through plain or sliding-window attention, and their logits are one matrix product.
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
@@ -47,7 +47,7 @@ def open_pretrained(name: str, key: str) -> Pretrained:
     except InputError:
         raise
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        reason = first_line(error)
         raise InputError(f"{key}={name} is not a model folder or a hub model that can be opened: {reason}") from None
     return Pretrained(name, config, tokenizer, generation)
 

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError, RunError
-from rlhf.rollout.vllm.fleet import ServerProcess, free_ports, serve_command, serve_environment, still_starting
+from rlhf.network import free_ports
+from rlhf.rollout.vllm.fleet import ServerProcess, serve_command, serve_environment, still_starting
 from rlhf.rollout.vllm.placement import find_nodes, place_on_nodes
 from rlhf.training.topology import Topology
 

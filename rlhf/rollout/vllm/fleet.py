@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,6 +17,7 @@ from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.recipe import Recipe
 from rlhf.errors import InputError, RunError
 from rlhf.network import LOOPBACK
+from rlhf.network import free_ports as free_ports  # released under this module's name
 
 PLUGIN = Path(__file__).parent / "plugin"
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
@@ -153,13 +153,6 @@ class ServerProcess:
     def _kill_group(self) -> None:
         os.killpg(self._keeper.pid, signal.SIGKILL)
         self._keeper.communicate()
-
-
-def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def still_starting(servers: list[ServerProcess], began: float, timeout: float) -> bool:
