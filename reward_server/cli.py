@@ -48,8 +48,14 @@ def _parser() -> _Parser:
     add("--verifiers", default="math", metavar="A,B", help=f"any of {choices}; default: %(default)s")
     add("--option", action="append", default=[], metavar="VERIFIER.KEY=VALUE", help="a verifier's setting; repeatable")
     cores = len(os.sched_getaffinity(0))
-    add("--workers", type=_positive, default=cores, metavar="N", help="processes a verifier; default: one a core")
-    add("--max-queue", type=_positive, default=4096, metavar="N", help="pending items a verifier; default: %(default)s")
+    add("--workers", type=_positive, default=cores, metavar="N", help="processes per verifier; default: one per core")
+    add(
+        "--max-queue",
+        type=_positive,
+        default=4096,
+        metavar="N",
+        help="pending items per verifier; default: %(default)s",
+    )
     add("--fd", type=int, metavar="N", help="serve on this inherited, listening socket")
     add("--exit-with-stdin", action="store_true", help="shut down when standard input is closed")
     add("--access-log", action="store_true", help="log every request")

@@ -8,7 +8,7 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 REQUEST_SECONDS = 10  # for the headers, and for any pause in a body
-MIN_BODY_RATE = 2**14  # bytes a second
+MIN_BODY_RATE = 2**14  # bytes per second
 # Longer than clients keep an idle connection, so that it is they who close it, never we in mid-request.
 KEEP_ALIVE_SECONDS = 120
 _MOST_DESCRIPTORS = 2**16

@@ -1,5 +1,6 @@
 """What clients and the service exchange. Imports only pydantic."""
 
+import hashlib
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, field_validator, model_validator
@@ -36,6 +37,19 @@ class Result(BaseModel):
     reward: float | None = Field(allow_inf_nan=False, description="Null when the item could not be judged")
     status: Status
     detail: str = ""
+    extracted: str | None = Field(
+        default=None,
+        description="The response's answer, spelled alike for equal answers. Empty if it has none; null if not known",
+    )
+
+    @field_validator("extracted", mode="before")
+    @classmethod
+    def _short_and_distinct(cls, extracted: object) -> str | None:
+        """Another service may use the name for something else, which must not cost the item its reward."""
+        if not isinstance(extracted, str):
+            return None
+        text = extracted.encode(errors="backslashreplace")
+        return text.decode() if len(text) <= MAX_DETAIL_CHARS else hashlib.sha256(text).hexdigest()
 
     @field_validator("detail", mode="before")
     @classmethod
@@ -44,8 +58,8 @@ class Result(BaseModel):
         return detail[:MAX_DETAIL_CHARS].encode(errors="replace").decode() if isinstance(detail, str) else detail
 
     @classmethod
-    def ok(cls, reward: float, detail: str = "") -> Self:
-        return cls(reward=float(reward), status="ok", detail=detail)
+    def ok(cls, reward: float, detail: str = "", extracted: str | None = None) -> Self:
+        return cls(reward=float(reward), status="ok", detail=detail, extracted=extracted)
 
     @classmethod
     def timeout(cls, detail: str) -> Self:

@@ -6,10 +6,12 @@ from rlhf.config.offline import OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.registry import AlgorithmSpec, register_algorithm
 from rlhf.rollout.environment import Reply
+from rlhf.run.callbacks import Event
 from rlhf.runtime.errors import InputError, RunError
 
 __all__ = [
     "AlgorithmSpec",
+    "Event",
     "InputError",
     "OfflineRecipe",
     "Recipe",

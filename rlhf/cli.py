@@ -4,6 +4,7 @@ import argparse
 import gc
 import importlib
 import io
+import json
 import os
 import sys
 import threading
@@ -14,6 +15,8 @@ from types import ModuleType
 
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
+from rlhf.config.recipe import Recipe
+from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, describe_failure
 from rlhf.runtime.launcher import Nodes, follow_launcher, holding_signals, is_fronted, launch
 
@@ -45,11 +48,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
+def _recipe(options: argparse.Namespace) -> AnyRecipe:
+    """A command has no other source of rows, as a Python program has."""
+    recipe = load_recipe(options.recipe, options.overrides)
+    is_replay = not isinstance(recipe, OfflineRecipe) and recipe.rollout.engine == "replay"
+    if not (recipe.data.train or recipe.data.eval or is_replay):
+        raise InputError("data.train is missing. Name a file of rows.")
+    return recipe
+
+
 def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
     """A mistake in the recipe is reported here, once and at once."""
     ranks = options.gpus * options.nodes
     with holding_signals():  # a recipe's plugin may start threads, as importing torch does
-        width = load_recipe(options.recipe, options.overrides).train.sequence_parallel if options.recipe else 1
+        width = _recipe(options).train.sequence_parallel if options.recipe else 1
     if ranks % width:
         raise InputError(
             f"train.sequence_parallel={width} does not divide the number of ranks, {ranks}. Change --gpus."
@@ -59,17 +71,17 @@ def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
 
 
 def _train(options: argparse.Namespace) -> None:
-    recipe = load_recipe(options.recipe, options.overrides)
+    recipe = _recipe(options)
     _import_heavy("rlhf.jobs").run_training(recipe)
 
 
 def _eval(options: argparse.Namespace) -> None:
-    recipe = load_recipe(options.recipe, options.overrides)
+    recipe = _recipe(options)
     _import_heavy("rlhf.jobs").run_evaluation(recipe)
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    recipe = load_recipe(options.recipe, options.overrides) if options.recipe else None
+    recipe = _recipe(options) if options.recipe else None
     return _import_heavy("rlhf.doctor").run_doctor(recipe)
 
 
@@ -87,7 +99,9 @@ def _import_heavy(name: str) -> ModuleType:
 
 
 def _check(options: argparse.Namespace) -> None:
-    recipe = load_recipe(options.recipe, options.overrides)
+    recipe = _recipe(options)
+    if isinstance(recipe, Recipe):
+        recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
     output = _preview(recipe, options.show) if options.show else dump_recipe(recipe)
     if options.memory:
         from rlhf.training.memory import describe_memory
@@ -100,6 +114,8 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _preview(recipe: AnyRecipe, count: int) -> str:
+    if isinstance(recipe, Recipe) and recipe.eval.endpoint:
+        raise InputError("--show needs the model's tokenizer and template, which eval.endpoint keeps to itself.")
     from rlhf.reporting.console import silence_libraries
 
     silence_libraries()
@@ -107,7 +123,7 @@ def _preview(recipe: AnyRecipe, count: int) -> str:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    recipe = load_recipe(options.recipe, options.overrides)
+    recipe = _recipe(options)
     if isinstance(recipe, OfflineRecipe):
         raise InputError(
             f"algorithm.name={recipe.algorithm.name} has no verifiers. `rlhf check --show 3` checks its rows."
@@ -140,13 +156,20 @@ def _report(options: argparse.Namespace) -> None:
     print(f"Wrote {options.out}")
 
 
+def _compare(options: argparse.Namespace) -> None:
+    from rlhf.reporting.compare import compare, describe
+
+    comparison = compare(options.runs, options.steps, options.metric, options.worst)
+    print(json.dumps(comparison, indent=1) if options.json else describe(comparison))
+
+
 def _export(options: argparse.Namespace) -> None:
     from rlhf.reporting.console import silence_libraries
     from rlhf.run.export import export
 
     silence_libraries()
     step = export(options.checkpoint, options.folder, options.base, options.dtype)
-    print(f"Wrote the {'widened weights' if step is None else f'weights of step {step}'} to {options.folder}")
+    print(f"Wrote the {'dequantized weights' if step is None else f'weights of step {step}'} to {options.folder}")
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -160,6 +183,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         (_check, "validate a recipe and print it resolved"),
         (_verify, "list the rows that the verifiers could never score"),
         (_report, "write one page that shows or compares runs"),
+        (_compare, "compare two runs' held-out results on the same prompts"),
         (_export, "write a checkpoint's weights as a Hugging Face model"),
         (_algorithms, "list the algorithms"),
     ):
@@ -191,11 +215,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers[_verify].add_argument("--out", type=Path, metavar="FILE.jsonl", help="a new file for all that it finds")
     parsers[_report].add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
     parsers[_report].add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE.html")
+    _add_compare_flags(parsers[_compare])
     parsers[_export].add_argument(
         "checkpoint",
         metavar="CHECKPOINT",
         type=Path,
-        help="or a run folder, for its newest; or a quantized model, to widen",
+        help="or a run folder, for its newest; or a quantized model, to dequantize",
     )
     parsers[_export].add_argument("folder", metavar="FOLDER", type=Path)
     parsers[_export].add_argument("--base", metavar="MODEL", help="the run's base model, if it has moved")
@@ -230,6 +255,15 @@ def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--master-port", type=_positive, metavar="PORT", help="a free port there (default: 29500)")
 
 
+def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", metavar="RUN", nargs=2, type=Path, help="the output_dir of a training run or of `rlhf eval`")
+    add("--steps", nargs=2, type=_step, default=[None, None], metavar="STEP", help="one for each; `last` by default")
+    add("--metric", metavar="NAME", help="accuracy, reward or reward/NAME; the runs' own headline by default")
+    add("--worst", type=_count, default=3, metavar="N", help="show the N prompts that fell most (default: 3)")
+    add("--json", action="store_true", help="print JSON")
+
+
 def _launch_mistake(options: argparse.Namespace) -> str | None:
     if not options.gpus and (options.nodes > 1 or options.master_addr or options.master_port):
         return "--nodes, --master-addr and --master-port go with --gpus"
@@ -240,6 +274,18 @@ def _launch_mistake(options: argparse.Namespace) -> str | None:
     if (options.master_port or 0) > 65535:
         return "--master-port is at most 65535"
     return None
+
+
+def _step(word: str) -> int | None:
+    if word != "last" and not word.isdecimal():
+        raise argparse.ArgumentTypeError("takes a step's number, or `last`")
+    return None if word == "last" else int(word)
+
+
+def _count(word: str) -> int:
+    if not word.isdecimal():
+        raise argparse.ArgumentTypeError("takes a number of at least 0")
+    return int(word)
 
 
 def _positive(word: str) -> int:

@@ -2,35 +2,54 @@
 
 import gc
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TypeVar
 
+from rlhf.rollout.evaluation import as_metrics
 from rlhf.run.assembly import Run
+from rlhf.run.best import Best, describe_best, discard_old_checkpoints, is_new_best
+from rlhf.run.callbacks import Callbacks, Event, Wishes
 from rlhf.run.checkpoints import checkpoint_path, save_checkpoint
 from rlhf.run.folder import drafting, publish
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
 
+T = TypeVar("T")
 
-def train_to_the_end(run: Run) -> None:
-    state, config, console = run.state, run.recipe.train, run.logger.console
+
+def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
+    state, console = run.state, run.logger.console
     run.supervisor.catch_signals()
     try:
-        _evaluate_if_due(run)
+        best = max(run.logger.headlines().values(), default=None)
+        _on_lead(run, lambda: callbacks.begin(state.step, run.last_step, best))
+        _keep_if_best(run)  # the run may have been killed between an evaluation and this
+        stop = _evaluate_if_due(run, callbacks)
         with console.progress(state.step, run.last_step), _sparing_the_collector():
-            while state.step < run.last_step:
+            while state.step < run.last_step and not stop:
                 run.supervisor.stop_if_asked()
                 _take_step(run, state.step + 1)
-                if state.step % config.checkpoint_every == 0 or state.step == run.last_step:
+                wishes = _tell(run, callbacks, Event("step", state.step, run.logger.last_metrics, run.folder.path))
+                is_due = state.step % run.recipe.train.checkpoint_every == 0 or state.step == run.last_step
+                if is_due or wishes.stop or wishes.save:
                     _checkpoint(run)
-                _evaluate_if_due(run)
+                stop = _evaluate_if_due(run, callbacks, wishes.stop or wishes.evaluate) or wishes.stop
     except Stopped:
         _save_finished_steps(run)
         console.say(f"Stopped after step {state.step}. The same command resumes.")
         raise
-    _export(run)
-    run.method.source.finish(state.step)
-    run.logger.finish(state.step)
+    if state.step < run.last_step:
+        _checkpoint(run)
+        console.say(f"A callback stopped the run after step {state.step}.")
+    if state.step:
+        _export(run, run.folder.model)
+        run.method.source.finish(state.step)
+        run.logger.finish(state.step)
+    if run.recipe.train.keep_best and run.topology.is_lead:
+        console.say(describe_best(run.folder, run.logger.headlines()))
+    _on_lead(run, callbacks.end)
 
 
 def _take_step(run: Run, step: int) -> None:
@@ -54,14 +73,45 @@ def _take_step(run: Run, step: int) -> None:
         run.supervisor.together(lambda: logger.end_step(step, run.last_step, samples, metrics, clock))
 
 
-def _evaluate_if_due(run: Run) -> None:
-    """It comes after the step's checkpoint, so a failure here loses nothing, and a resumed run makes up for it."""
-    step, every, evaluator = run.state.step, run.recipe.eval.every, run.method.evaluator
-    due = step in (0, run.last_step) or (every is not None and step % every == 0)
-    if due and evaluator and step not in run.topology.from_lead(run.logger.evaluations):
-        with _saving_on_failure(run):
-            results = evaluator.evaluate(step)
-            run.supervisor.together(lambda: run.logger.evaluation(step, results))
+def _evaluate_if_due(run: Run, callbacks: Callbacks, is_wished: bool = False) -> bool:
+    """It comes after the step's checkpoint, so a failure here loses nothing, and a resumed run makes up for it.
+
+    Returns whether a callback then asked to stop.
+    """
+    step, train, evaluator = run.state.step, run.recipe.train, run.method.evaluator
+    every = run.recipe.eval.every or (train.checkpoint_every if train.keep_best else None)
+    due = is_wished or step in (0, run.last_step) or (every is not None and step % every == 0)
+    if not due or not evaluator or step in run.topology.from_lead(run.logger.evaluations):
+        return False
+    with _saving_on_failure(run):
+        results = evaluator.evaluate(step)
+        run.supervisor.together(lambda: run.logger.evaluation(step, results))
+    _keep_if_best(run)
+    event = Event("evaluation", step, as_metrics(results), run.folder.path, run.logger.headlines().get(step))
+    wishes = _tell(run, callbacks, event)
+    if wishes.save:
+        _checkpoint(run)
+    return wishes.stop
+
+
+def _keep_if_best(run: Run) -> None:
+    folder, step, headlines = run.folder, run.state.step, run.logger.headlines()
+    if run.recipe.train.keep_best and run.topology.from_lead(lambda: is_new_best(folder, step, headlines)):
+        _checkpoint(run)
+        _export(run, folder.best, lambda draft: Best.of(step, run.logger.metric(), headlines[step]).write(draft))
+        run.topology.from_lead(lambda: discard_old_checkpoints(folder, run.recipe.train.keep_checkpoints))
+
+
+def _tell(run: Run, callbacks: Callbacks, event: Event) -> Wishes:
+    return _on_lead(run, lambda: callbacks.tell(event))
+
+
+def _on_lead(run: Run, call: Callable[[], T]) -> T:
+    """For a user's code. Every rank gets its result or, once the finished steps are saved, its error."""
+    results: list[T] = []
+    with _saving_on_failure(run):
+        run.supervisor.together(lambda: results.append(call()) if run.topology.is_lead else None)
+    return run.topology.from_lead(results.pop)
 
 
 @contextmanager
@@ -104,9 +154,13 @@ def _checkpoint(run: Run) -> None:
     exists = run.topology.from_lead(checkpoint_path(run.folder, run.state.step).exists)
     if run.state.step and not exists:
         save_checkpoint(run.folder, run.recipe, run.state, run.models, run.policy)
+        if run.topology.is_lead:
+            discard_old_checkpoints(run.folder, run.recipe.train.keep_checkpoints)
 
 
-def _export(run: Run) -> None:
-    with drafting(run.folder.model, "The last checkpoint is whole, and the same command tries again.") as draft:
+def _export(run: Run, folder: Path, label: Callable[[Path], None] = lambda _: None) -> None:
+    with drafting(folder, "The last checkpoint is whole, and the same command tries again.") as draft:
         run.weights.export(draft)
-        run.topology.from_lead(lambda: publish(run.folder.model))
+        if run.topology.is_lead:
+            label(draft)
+        run.topology.from_lead(lambda: publish(folder))

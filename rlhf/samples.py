@@ -47,6 +47,7 @@ class Prompt:
     metadata: dict[str, Any] = field(default_factory=dict)  # the row's other columns
     origin: str = ""  # the file and row, for messages
     tools: list[dict[str, Any]] | None = None  # the schemas in the row's `tools` column
+    row: int | None = None  # a held-out prompt's place in its source, from 0
 
     @cached_property
     def token_ids(self) -> TokenIds:
@@ -92,6 +93,13 @@ class Stretch(NamedTuple):
     turns: list[Turn]
 
 
+class Vote(NamedTuple):
+    """What a response adds to a majority vote."""
+
+    answer: str  # as a reward extracted it; empty if the response has none
+    is_right: bool  # by that reward alone, whatever bonus the others add
+
+
 @dataclass
 class Activity:
     """What a multi-turn episode did besides sampling."""
@@ -125,6 +133,7 @@ class Sample:
     reward: float | None = None  # None: unscored
     rewards: dict[str, float | None] = field(default_factory=dict)  # unweighted, by the reward's name
     details: dict[str, str] = field(default_factory=dict)  # the reason that each gave
+    vote: Vote | None = None  # None unless one of its rewards extracts answers
     log_text: list[bytes] | None = field(
         default=None, repr=False
     )  # its arrays as JSON, if made early, until it is logged

@@ -60,7 +60,7 @@ class JudgeClient:
         try:
             await self._send([{"role": "user", "content": "Reply with the word OK."}], self._limit, retries=0)
         except NoAnswer as error:
-            model, served = self._body["model"], _model_names(listing)
+            model, served = self._body["model"], model_names(listing)
             said = " ".join(str(error).split())[:300]
             if error.status == 401 or (error.status == 403 and not listing.is_success):
                 raise SetupError(f"the judge at {self._place} refuses the key in {KEY_VARIABLE}") from error
@@ -120,9 +120,9 @@ class JudgeClient:
 
     async def _post(self, body: str, retries: int) -> httpx.Response:
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(httpx.TransportError) | retry_if_result(_is_worth_repeating),
+            retry=retry_if_exception_type(httpx.TransportError) | retry_if_result(is_worth_repeating),
             stop=stop_after_attempt(1 + retries),
-            wait=_pause,
+            wait=pause_before_retry,
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),  # the last reply, or its error
         )
         try:
@@ -149,7 +149,7 @@ def retry_after(reply: httpx.Response) -> float:
     return 0.0
 
 
-def _pause(state: RetryCallState) -> float:
+def pause_before_retry(state: RetryCallState) -> float:
     asked = retry_after(state.outcome.result()) if state.outcome and not state.outcome.failed else 0.0
     return max(asked, 2.0 ** (state.attempt_number - 2))
 
@@ -158,7 +158,7 @@ def _may_pass(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
 
-def _is_worth_repeating(reply: httpx.Response) -> bool:
+def is_worth_repeating(reply: httpx.Response) -> bool:
     return _may_pass(reply.status_code) and retry_after(reply) <= _LONGEST_WAIT
 
 
@@ -169,7 +169,7 @@ def _refused_settings(reply: httpx.Response) -> set[str]:
     return {named[0]} if named and reply.status_code in (400, 422) and _REFUSAL.search(text) else set()
 
 
-def _model_names(listing: httpx.Response) -> list[str]:
+def model_names(listing: httpx.Response) -> list[str]:
     try:
         return [str(model["id"]) for model in listing.json()["data"]]
     except (ValueError, LookupError, TypeError):

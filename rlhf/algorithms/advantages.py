@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rlhf.algorithms.estimators import ESTIMATORS, gae
-from rlhf.algorithms.normalize import Moments, normalize
+from rlhf.algorithms.normalize import Moments, is_flat, normalize
 from rlhf.algorithms.trajectory import Trajectory, in_chunks, in_loss, joined
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.runtime.errors import InputError
@@ -62,9 +62,10 @@ def whiten(trajectories: Sequence[Trajectory]) -> None:
         return
     mean, least, greatest = _summarize(trajectories)
     std = math.sqrt(max(_squared_deviations(trajectories, mean) / sum(t.length for t in trajectories), 1e-8))
+    flat = is_flat([least, greatest])
     for trajectory in trajectories:
         advantages = trajectory.advantages
-        trajectory.advantages = torch.zeros_like(advantages) if least == greatest else (advantages - mean) / std
+        trajectory.advantages = torch.zeros_like(advantages) if flat else (advantages - mean) / std
 
 
 def penalize_messages(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:

@@ -11,8 +11,11 @@ EPSILON = 1e-6
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
-    # Rewards are compared, not their std, which rounding can leave above 0.
-    return len(set(rewards)) < 2
+    """Whether they are all one value, up to the rounding of a sum such as 0.1 + 0.2.
+
+    Terms that cancel leave an error of their own scale, not of the result's, hence the absolute tolerance.
+    """
+    return len(rewards) < 2 or math.isclose(min(rewards), max(rewards), rel_tol=1e-13, abs_tol=1e-12)
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ class Moments:
 
     @property
     def flat(self) -> bool:
-        return self.least == self.greatest
+        return self.least is None or self.greatest is None or is_flat([self.least, self.greatest])
 
     @property
     def std(self) -> float:

@@ -131,8 +131,10 @@ class Audit:
         """For a function's `completion_ids`. A recipe can be audited where its model is not at hand."""
         from transformers import AutoTokenizer
 
+        from rlhf.models.hub import described_in
+
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self._recipe.model.name)
+            tokenizer = AutoTokenizer.from_pretrained(described_in(self._recipe.model.name))
         except (OSError, ValueError):
             print(printable(f"  ({self._recipe.model.name} has no tokenizer here, so completion_ids are bytes)"))
             return lambda text: list(text.encode(errors="replace"))

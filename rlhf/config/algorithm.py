@@ -41,7 +41,11 @@ class AlgorithmConfig(Section):
     """M2PO's bound on the mean squared log-ratio."""
 
     kl_coef: float = Field(default=0.0, ge=0)
-    """Weight of the KL to the reference model."""
+    """Weight of the KL to the reference model; with `kl_target`, its first value."""
+    kl_target: float | None = Field(default=None, gt=0)
+    """Adapt `kl_coef` after each step to bring the KL of a whole response to this many nats; if null, it is fixed."""
+    kl_horizon: int = Field(default=10_000, ge=1)
+    """Samples over which the adaptive `kl_coef` moves by about a fifth at most."""
     kl_estimator: KlEstimator = "k3"
     """The per-token estimate of that KL in the loss."""
     kl_in_reward: bool | None = None
@@ -87,7 +91,7 @@ class AlgorithmConfig(Section):
     """The greatest advantage."""
 
     gamma: float = Field(default=1.0, ge=0, le=1)
-    """Discount a token."""
+    """Discount per token."""
     gae_lambda: float = Field(default=1.0, ge=0, le=1)
     """GAE's λ."""
     value_clip: float | None = Field(default=0.2, gt=0)
@@ -124,8 +128,11 @@ class AlgorithmConfig(Section):
     def loss_kl_coef(self) -> float:
         return 0.0 if self.kl_in_reward else self.kl_coef
 
-    def with_defaults(self, max_new_tokens: int, updates_per_step: int) -> "AlgorithmConfig":
-        """Fills each null that applies to this algorithm. A value that the user gave is never replaced."""
+    def with_defaults(self, max_new_tokens: int, updates: int) -> "AlgorithmConfig":
+        """Fills each null that applies to this algorithm. A value that the user gave is never replaced.
+
+        `updates` are those of a step, over all its passes.
+        """
         spec = self.spec
         defaults = {
             "norm_mean": spec.norm_mean,
@@ -136,7 +143,7 @@ class AlgorithmConfig(Section):
             "clip_low": spec.clip_low if spec.reads_clip_range else None,
             "clip_high": spec.clip_high if spec.reads_clip_range else None,
             "kl_in_reward": spec.allows_reward_kl,
-            "force_on_policy_ratio": updates_per_step == 1 and self.sampler_correction != "in_ratio",
+            "force_on_policy_ratio": updates == 1 and self.sampler_correction != "in_ratio",
             "overlong_buffer": max_new_tokens // 5 if spec.overlong_shaping else 0,
             "dynamic_sampling": spec.dynamic_sampling,
             "default_teacher": next(iter(self.teachers)) if len(self.teachers) == 1 else None,

@@ -1,6 +1,6 @@
 """The `data` section."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, field_serializer, field_validator, model_validator
 
@@ -113,6 +113,8 @@ class SourcesConfig(Section):
 class DataConfig(SourcesConfig):
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     """Longer prompts are dropped and counted. So are those that leave the model no room for a response."""
+    sampling: Literal["uniform", "informative"] = "uniform"
+    """`informative` seldom draws a prompt whose samples have lately all had the same reward."""
 
 
 class OfflineDataConfig(SourcesConfig):

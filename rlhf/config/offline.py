@@ -110,5 +110,3 @@ def offline_refusals(recipe: OfflineRecipe) -> Iterator[str]:
     named = [source.answer_key for source in (*recipe.data.train, *recipe.data.eval.values())]
     if algorithm.spec.reads_pairs and (any(named) or recipe.data.answer_key != OfflineDataConfig().answer_key):
         yield "data.answer_key has no effect on pairs, whose columns are chosen and rejected. Remove the key."
-    if not recipe.data.train and not recipe.data.eval:
-        yield "data.train is missing. Name a file of rows."

@@ -41,7 +41,8 @@ def without_defaults(settings: Settings, filled_for: str | None, name: Any) -> S
 
     def is_filled_in(key: str) -> bool:
         blank = old.algorithm.model_copy(update={key: None})
-        default = getattr(blank.with_defaults(old.rollout.max_new_tokens, old.train.updates_per_step), key)
+        updates = old.train.updates_per_step * old.train.passes_per_step
+        default = getattr(blank.with_defaults(old.rollout.max_new_tokens, updates), key)
         return default is not None and default == getattr(old.algorithm, key)
 
     nullable = [key for key, field in AlgorithmConfig.model_fields.items() if field.default is None and key in section]

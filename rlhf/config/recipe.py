@@ -1,16 +1,19 @@
 """The typed recipe."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.data import DataConfig
+from rlhf.config.evaluation import EvalConfig
 from rlhf.config.rewards import RewardConfig
 from rlhf.config.section import Section
 from rlhf.config.vllm import VllmConfig
 
 LinearLayer = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+DEFAULT_STEPS = 100
 
 
 class LoraConfig(Section):
@@ -20,6 +23,8 @@ class LoraConfig(Section):
     """Adapters are scaled by alpha / rank; twice the rank if null."""
     target_modules: list[Literal[LinearLayer, "experts"]] = Field(default=list(get_args(LinearLayer)), min_length=1)
     """The layers that get an adapter. A name also stands for what does its job in another family."""
+    reuse: bool | None = None
+    """Continue the adapter in `model.name`, or merge it and train a new one. If null, it continues where it can."""
 
     @property
     def effective_alpha(self) -> float:
@@ -28,7 +33,7 @@ class LoraConfig(Section):
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
-    """A hub name or a folder."""
+    """A hub name, or the folder of a model, a checkpoint or a PEFT adapter."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights and gradient sums are always float32."""
     lora: LoraConfig | None = None
@@ -68,9 +73,9 @@ class RolloutConfig(Section):
     replay_path: str | None = None
     """The `rollouts.jsonl` that the `replay` engine reads."""
     prompts_per_step: int = Field(default=8, ge=1)
-    """Groups a step."""
+    """Prompts per step."""
     samples_per_prompt: int = Field(default=8, ge=1)
-    """Samples a group."""
+    """Samples per prompt, which make a group."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The most tokens that the policy samples for one response, over all its turns."""
     temperature: float = Field(default=1.0, gt=0)
@@ -121,7 +126,7 @@ class EngineConfig(Section):
     """The keys of `train` that every method has."""
 
     micro_batch_tokens: int = Field(default=4096, ge=1)
-    """Tokens a pass, for each sequence-parallel group. Changes memory and speed, and the update only by rounding."""
+    """Tokens per micro-batch, in each sequence-parallel group. It changes the update only by rounding."""
     zero_stage: int = Field(default=3, ge=0, le=3)
     """DeepSpeed's ZeRO stage."""
     sequence_parallel: int = Field(default=1, ge=1)
@@ -136,22 +141,32 @@ class EngineConfig(Section):
     """Steps between checkpoints."""
     keep_checkpoints: int = Field(default=2, ge=1)
     """The newest checkpoints that are kept."""
+    keep_best: bool = False
+    """Also keep the checkpoint that does best on `data.eval`. Its weights are in `best/`."""
 
 
 class TrainConfig(EngineConfig):
-    steps: int = Field(default=100, ge=1)
-    """Batches of rollouts to train on."""
+    steps: int | None = Field(default=DEFAULT_STEPS, ge=1)
+    """Batches of rollouts to train on. The default holds only without `train.epochs`."""
+    epochs: float | None = Field(default=None, gt=0, le=1e6)
+    """Passes over the data. With `train.steps` too, the run ends at whichever comes first."""
     updates_per_step: int = Field(default=1, ge=1)
     """Optimizer steps that each batch is cut into."""
+    passes_per_step: int = Field(default=1, ge=1)
+    """How often those updates are made on each batch: PPO's epochs."""
 
+    @model_validator(mode="after")
+    def _default_steps_only_without_epochs(self) -> Self:
+        if self.steps is None or "steps" not in self.model_fields_set:
+            self.steps = None if self.epochs else DEFAULT_STEPS
+            self.model_fields_set.discard("steps")
+        return self
 
-class EvalConfig(Section):
-    every: int | None = Field(default=None, ge=1)
-    """Steps between evaluations. `data.eval` is always scored before the first step and after the last."""
-    samples_per_prompt: int = Field(default=4, ge=0)
-    """Sampled responses a prompt, beside the greedy one."""
-    max_new_tokens: int | None = Field(default=None, ge=1)
-    """`rollout.max_new_tokens` if null."""
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Epochs that a program sets after loading also take the place of the default steps."""
+        super().__setattr__(name, value)
+        if name == "epochs" and value and "steps" not in self.model_fields_set:
+            self.steps = None
 
 
 class LogConfig(Section):

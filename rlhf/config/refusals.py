@@ -18,7 +18,7 @@ BFLOAT16_NEEDS_ZERO = (
 
 def refusals(recipe: Recipe) -> list[str]:
     """`recipe` has its derived defaults filled in."""
-    rules = (locked_keys, half_of_dr_grpo, sizes, on_policy, bounds, teachers, ignored_keys, sources)
+    rules = (locked_keys, half_of_dr_grpo, sizes, on_policy, bounds, adaptive_kl, teachers, ignored_keys, sources)
     return [message for rule in (*rules, engine_refusals, vllm_refusals) for message in rule(recipe)]
 
 
@@ -73,6 +73,7 @@ def on_policy(recipe: Recipe) -> Iterator[str]:
     algorithm = recipe.algorithm
     for key, off_policy, way_out, moves_ratio in (
         ("train.updates_per_step", recipe.train.updates_per_step > 1, "1", True),
+        ("train.passes_per_step", recipe.train.passes_per_step > 1, "1", True),
         ("algorithm.sampler_correction", algorithm.sampler_correction == "in_ratio", "tis", True),
         ("rollout.max_staleness", recipe.rollout.max_staleness > 0, "0", False),
     ):
@@ -100,6 +101,14 @@ def bounds(recipe: Recipe) -> Iterator[str]:
         yield (
             f"{_is(recipe, 'algorithm.overlong_buffer')} is above {_is(recipe, 'rollout.max_new_tokens')}. "
             "The buffer is the last part of that budget, so lower it."
+        )
+
+
+def adaptive_kl(recipe: Recipe) -> Iterator[str]:
+    if recipe.algorithm.kl_target and not recipe.algorithm.kl_coef:
+        yield (
+            f"{_is(recipe, 'algorithm.kl_target')} has no effect with algorithm.kl_coef=0, as it only scales that "
+            "coefficient. Give algorithm.kl_coef a first value, such as 0.05."
         )
 
 
@@ -132,6 +141,7 @@ def ignored_keys(recipe: Recipe) -> Iterator[str]:
         ("dynamic_sampling_max_rounds", algorithm.dynamic_sampling, f"{name} and algorithm.dynamic_sampling=false"),
         ("token_budget", algorithm.reduction == "token_budget", _is(recipe, "algorithm.reduction")),
         ("kl_estimator", not algorithm.kl_in_reward, "algorithm.kl_in_reward=true"),
+        ("kl_horizon", algorithm.kl_target, "algorithm.kl_target=null"),
         ("reference_model", algorithm.needs_reference, reference),
     )
     for keys, used, because in uses:
@@ -152,8 +162,6 @@ def sources(recipe: Recipe) -> Iterator[str]:
         yield f"{_is(recipe, 'rollout.replay_path')} needs rollout.engine=replay. Set that, or remove the key."
     if rollout.urls and rollout.engine == "local":
         yield f"{_is(recipe, 'rollout.urls')} is read only by rollout.engine=vllm. Set that, or rollout.urls=[]."
-    if not recipe.data.train and not recipe.data.eval:
-        yield "data.train is missing. Name a file of prompts."
     if not recipe.rewards and not recipe.algorithm.spec.needs_teacher and not rollout.environment_gives_rewards:
         yield f"rewards=[] leaves {_is(recipe, 'algorithm.name')} nothing to learn from. Add a verifier or a function."
     names = list(by_name(recipe.rewards))

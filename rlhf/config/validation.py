@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from rlhf.config.hints import hint, known_hint
 from rlhf.config.offline import METHODS, AnyRecipe, OfflineRecipe, offline_refusals
 from rlhf.config.recipe import Recipe
 from rlhf.config.refusals import engine_refusals, refusals
@@ -21,7 +22,8 @@ def validate(settings: dict[str, Any]) -> AnyRecipe:
     if is_offline(settings):
         return _validate_offline(settings)
     recipe = parse(settings)
-    recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, recipe.train.updates_per_step)
+    updates = recipe.train.updates_per_step * recipe.train.passes_per_step
+    recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, updates)
     _refuse(refusals(recipe))
     return recipe
 
@@ -45,8 +47,8 @@ def parse(settings: dict[str, Any]) -> Recipe:
     if algorithm.name not in ALGORITHMS:
         names = [*ALGORITHMS, *METHODS]
         nearest = get_close_matches(algorithm.name.lower(), names, 1)
-        hint = f"Did you mean {nearest[0]}? " if nearest else ""
-        raise InputError(f"algorithm.name={algorithm.name} is unknown. {hint}Choose from {', '.join(names)}.")
+        guess = f"Did you mean {nearest[0]}? " if nearest else ""
+        raise InputError(f"algorithm.name={algorithm.name} is unknown. {guess}Choose from {', '.join(names)}.")
     return recipe
 
 
@@ -100,9 +102,11 @@ def _explain(error: ErrorDetails, kind: type[BaseModel], settings: dict[str, Any
     if error["type"] == "extra_forbidden":
         if kind is OfflineRecipe and key in dict(recipe_keys()):
             return f"{key} has no effect with algorithm.name={settings['algorithm']['name']}. Remove the key."
+        keys = [name for name, _ in recipe_keys(kind)]
         if kind is Recipe and key in dict(recipe_keys(OfflineRecipe)):
-            return f"{key} is not a recipe key of RL. It goes with algorithm.name={', '.join(METHODS)}."
-        return f"{key} is not a recipe key.{_suggestion(error['loc'], kind)}"
+            known = known_hint(error["loc"], value, keys)
+            return f"{key} is not a recipe key of RL. It goes with algorithm.name={', '.join(METHODS)}.{known}"
+        return f"{key} is not a recipe key.{hint(error['loc'], value, keys)}"
     if error["type"] == "missing":
         return f"{'model.name' if key == 'model' else key} is missing."
     if error["type"] == "model_type":
@@ -110,15 +114,3 @@ def _explain(error: ErrorDetails, kind: type[BaseModel], settings: dict[str, Any
     if error["type"] == "string_type" and isinstance(value, dict | list):
         return f"{key}={value!r}: should be text. Put text that holds a colon or a bracket in quotes."
     return f"{key}={'null' if value is None else value}: {reason.rstrip('.')}."
-
-
-def _suggestion(location: tuple[int | str, ...], kind: type[BaseModel]) -> str:
-    *parents, name = (str(part) for part in location if isinstance(part, str))
-    keys = [key for key, _ in recipe_keys(kind)]
-    siblings = {key.rpartition(".")[2]: key for key in keys if key.split(".")[:-1] == parents}
-    anywhere = {key.rpartition(".")[2]: key for key in reversed(keys)}
-    name = name.lower().rpartition(".")[2]
-    for candidates, cutoff in ((siblings, 0.8), (anywhere, 0.8), (siblings, 0.5), (anywhere, 0.6)):
-        if nearest := get_close_matches(name, candidates, 1, cutoff):
-            return f" Did you mean {candidates[nearest[0]]}?"
-    return f" The keys here are {', '.join(siblings)}." if siblings else ""

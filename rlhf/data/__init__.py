@@ -1,6 +1,7 @@
 """From files to prompts."""
 
 from rlhf.data.chat import ChatFormat
-from rlhf.data.stream import PromptStream, eval_sets
+from rlhf.data.held_out import eval_sets
+from rlhf.data.stream import PromptStream
 
 __all__ = ["ChatFormat", "PromptStream", "eval_sets"]

@@ -14,7 +14,7 @@ class Order:
     """It goes on for ever, and the number of rows drawn alone decides which comes next."""
 
     def __init__(self, tables: Sequence[RowStore], seed: int, shuffle: bool, salt: str = "") -> None:
-        self._tables, self._seed, self._shuffle = tables, seed, shuffle
+        self.sizes, self._seed, self._shuffle = [len(table) for table in tables], seed, shuffle
         by_size = all(table.source.weight is None for table in tables)
         weights = [Fraction(len(table) if by_size else str(table.source.weight or 1)) for table in tables]
         self._shares = [weight / sum(weights) for weight in weights]
@@ -24,14 +24,22 @@ class Order:
 
     def after(self, position: int) -> Iterator[tuple[int, int]]:
         """Each draw's table and row."""
-        drawn = _draws_before(position, self._shares)
+        drawn = self.drawn_before(position)
         while True:
             source = _next_source(drawn, self._shares)
-            yield source, self._row(source, drawn[source])
+            yield source, self.row(source, drawn[source])
             drawn[source] += 1
 
-    def _row(self, source: int, draw: int) -> int:
-        size = len(self._tables[source])
+    def drawn_before(self, position: int) -> list[int]:
+        """How many of those draws each table had."""
+        return _draws_before(position, self._shares)
+
+    def epoch_of(self, source: int, position: int) -> float:
+        """A table's own, which is not the mix's if it has a weight."""
+        return position * float(self._shares[source]) / self.sizes[source]
+
+    def row(self, source: int, draw: int) -> int:
+        size = self.sizes[source]
         epoch, index = divmod(draw, size)
         if not self._shuffle:
             return index

@@ -7,7 +7,9 @@ from pathlib import Path
 from rlhf.config.data import SourceConfig
 from rlhf.data.formats import ARROW_BATCH_ROWS, READERS, Rows, arrow_rows, counts_rows, kind, read_file
 from rlhf.data.gym import generated_rows
+from rlhf.data.passed import passed_rows
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.user_code import PASSED, passed_object
 
 TRAIN_SPLITS = ("train",)
 EVAL_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
@@ -20,6 +22,10 @@ def read_source(source: SourceConfig, splits: Sequence[str], columns: Collection
     if source.is_generated:
         split = _choose_split(source, splits, list(_USUAL_SPLITS))
         yield f"{source.path}, row", generated_rows(source, held_out=split in EVAL_SPLITS)
+        return
+    if source.path.startswith(PASSED):
+        argument = source.path.partition(":")[2]
+        yield f"{argument}, row", passed_rows(passed_object(source.path, argument), argument)
         return
     path = Path(source.path).expanduser()
     is_saved_data_set = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()

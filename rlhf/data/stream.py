@@ -1,14 +1,17 @@
-"""The prompts that are trained on, and the held-out sets."""
+"""The prompts that are trained on."""
 
 import contextlib
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from rlhf.config.data import DataConfig
 from rlhf.data.chat import ChatFormat, TemplateFailure
+from rlhf.data.informative import Picker
 from rlhf.data.order import Order
-from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
+from rlhf.data.record import PromptRecord
+from rlhf.data.sources import TRAIN_SPLITS
 from rlhf.data.table import Table
 from rlhf.data.trial import require_a_usable_row, require_embedded_tokens, require_working_templates
 from rlhf.runtime.errors import InputError
@@ -17,12 +20,24 @@ from rlhf.samples import Prompt
 
 log = logging.getLogger(__name__)
 
-_OVERLONG, _FAILED = 1, 2
+_UNTRIED, _USABLE, _OVERLONG, _FAILED = range(4)
 _FAILURES_SHOWN = 10
 
 
+class Draw(NamedTuple):
+    prompt: Prompt
+    source: int
+    row: int
+    epoch: float  # of its source
+    cursor: int | None  # of its source afterwards, if it was picked
+
+
 class PromptStream:
-    """`data.train` for ever. `position` counts the rows drawn, and alone decides which comes next."""
+    """`data.train` for ever. `position` counts the rows drawn, and alone decides which comes next.
+
+    A `picker` puts a row of its choice, from the same source, in the place of each usable one. So the mix, the epochs
+    and the counts of dropped rows are the same with it as without.
+    """
 
     def __init__(
         self,
@@ -37,7 +52,10 @@ class PromptStream:
         self.position = 0
         self.dropped = 0  # as overlong
         self.failed = 0  # in a template
-        self._chat_format = chat_format
+        self.picker: Picker | None = None
+        self._chat_format, self._config, self._seed = chat_format, config, seed
+        self._failures_shown = 0
+        self._latest: dict[tuple[int, int], Prompt] = {}  # the row last tried, so that it is tokenized only once
         self._limit = _limit(config, max_prompt_tokens)
         self._tables = [Table(source, config, TRAIN_SPLITS, require_reference) for source in config.train]
         for table in self._tables:
@@ -46,17 +64,41 @@ class PromptStream:
             require_embedded_tokens(table, chat_format, self._limit)
         self._faults = [bytearray(len(table)) for table in self._tables]  # so that no epoch pays for a bad row again
         self._order = Order(self._tables, seed, config.shuffle, chat_format.given_template)
-        self.fingerprint = self._order.fingerprint
+        self.fingerprint, self.sizes = self._order.fingerprint, self._order.sizes
+
+    def pick_by(self, record: PromptRecord, cursors: Sequence[int], decided: Sequence[int]) -> None:
+        """From `position` on. With no `cursors`, each source goes on from where the plain order stands."""
+        order = Order(self._tables, self._seed, self._config.shuffle)  # of its own, as it is in other epochs
+        self.picker = Picker(order, record, self._seed, cursors or order.drawn_before(self.position), decided)
 
     def take(self, count: int) -> list[Prompt]:
-        prompts: list[Prompt] = []
-        draws = self._order.after(self.position)
-        while len(prompts) < count:
-            prompt = self._usable(*next(draws))
+        return [draw.prompt for draw in self.draw(count)]
+
+    def draw(self, count: int) -> list[Draw]:
+        """One round's prompts."""
+        draws: list[Draw] = []
+        places, picker = self._order.after(self.position), self.picker
+        if picker:
+            picker.begin_round()
+        while len(draws) < count:
+            source, row = next(places)
             self.position += 1
-            if prompt:
-                prompts.append(prompt)
-        return prompts
+            if not self._is_usable(source, row):
+                self.dropped += self._faults[source][row] == _OVERLONG
+                self.failed += self._faults[source][row] == _FAILED
+                continue
+            epoch, cursor = self._order.epoch_of(source, self.position), None
+            if picker:
+                row = picker.pick(source, epoch, self._is_usable)
+                cursor = picker.cursors[source]
+            prompt = self._latest.pop((source, row), None) or self._prompt(source, row)
+            draws.append(Draw(prompt, source, row, epoch, cursor))
+        return draws
+
+    def epoch(self) -> float:
+        """Rows that are about to be dropped count as drawn, so that no step is spent on an epoch with none left."""
+        places = enumerate(self._order.after(self.position), self.position)
+        return next(position for position, place in places if self._is_usable(*place)) / sum(self.sizes)
 
     def rows(self) -> Iterator[Prompt]:
         """Each row that makes a prompt once, without tokens."""
@@ -65,37 +107,23 @@ class PromptStream:
                 with contextlib.suppress(TemplateFailure):
                     yield table.prompt(index, None)
 
-    def _usable(self, source: int, index: int) -> Prompt | None:
+    def _prompt(self, source: int, index: int) -> Prompt:
+        return self._tables[source].prompt(index, self._chat_format, self._limit)
+
+    def _is_usable(self, source: int, index: int) -> bool:
         """A bad row is counted and not refused, since mending it would change the rows and bar a resume."""
         faults = self._faults[source]
-        if not faults[index]:
+        if faults[index] == _UNTRIED:
             try:
-                prompt = self._tables[source].prompt(index, self._chat_format, self._limit)
-                if len(prompt.tokens) <= self._limit:
-                    return prompt
-                faults[index] = _OVERLONG
+                prompt = self._prompt(source, index)
+                faults[index] = _USABLE if len(prompt.tokens) <= self._limit else _OVERLONG
+                self._latest = {(source, index): prompt}
             except TemplateFailure as failure:
                 faults[index] = _FAILED
-                if self.failed < _FAILURES_SHOWN:
+                if self._failures_shown < _FAILURES_SHOWN:
+                    self._failures_shown += 1
                     log.warning("Skipped, and counted in num_template_errors: %s", printable(str(failure)))
-        self.dropped += faults[index] == _OVERLONG
-        self.failed += faults[index] == _FAILED
-        return None
-
-
-def eval_sets(
-    config: DataConfig, chat_format: ChatFormat, max_prompt_tokens: int | None, require_reference: bool
-) -> dict[str, tuple[list[Prompt], int]]:
-    """Each set's prompts, and how many more were dropped as overlong."""
-    limit, sets = _limit(config, max_prompt_tokens), {}
-    for name, source in config.eval.items():
-        table = Table(source, config, EVAL_SPLITS, require_reference)
-        require_working_templates(table, chat_format)
-        require_a_usable_row(table, chat_format, limit)
-        prompts = (table.prompt(index, chat_format, limit) for index in range(len(table)))
-        kept = [prompt for prompt in prompts if len(prompt.tokens) <= limit]
-        sets[name] = kept, len(table) - len(kept)
-    return sets
+        return faults[index] == _USABLE
 
 
 def _limit(config: DataConfig, room: int | None) -> float:

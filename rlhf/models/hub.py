@@ -18,6 +18,15 @@ def local_folder(name: str) -> Path:
     return Path(cached).parent
 
 
+def is_checkpoint(name: str) -> bool:
+    return Path(name, "state.json").is_file() and Path(name, "policy").is_dir()
+
+
+def described_in(name: str) -> str:
+    """Where a model's config and tokenizer are. A checkpoint's weights must be exported before they can load."""
+    return str(Path(name, "policy")) if is_checkpoint(name) else name
+
+
 def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():

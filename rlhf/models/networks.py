@@ -21,6 +21,7 @@ from rlhf.models.pretrained import Pretrained
 from rlhf.models.published import PublishedLayout
 from rlhf.models.recurrence import accept_recurrence
 from rlhf.models.shape import ModelShape
+from rlhf.models.stored_adapter import load_stored_adapter
 from rlhf.models.tree_recurrence import packed_recurrence
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.runtime.errors import InputError, first_line
@@ -69,6 +70,8 @@ class Network(nn.Module):
         self.model.enable_input_require_grads()  # or ZeRO-3 releases the first layer before its backward pass
         if isinstance(self.lm_head, ValueHead):
             self.lm_head.requires_grad_(True)
+        if not self.source.merges_adapter:
+            load_stored_adapter(self.source.name, self.model, self.lm_head)
 
     @property
     def adapted_layers(self) -> dict[str, Any]:
@@ -142,4 +145,4 @@ def load_model(
         raise InputError(f"{source.name} has no weights for {', '.join(missing[:3])}.")
     if report["missing_keys"]:
         nn.init.zeros_(model.score.weight)
-    return merge_stored_adapter(model, source.name) if source.has_adapter else (model, None)
+    return merge_stored_adapter(model, source.name) if source.has_adapter and source.merges_adapter else (model, None)

@@ -16,6 +16,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from rlhf.models.backbones import is_wrapper
 from rlhf.models.families import Family, family_of
+from rlhf.models.hub import described_in
 from rlhf.models.support import context_length, refuse_unsupported
 from rlhf.runtime.errors import InputError, first_line
 
@@ -31,6 +32,7 @@ class Pretrained:
     tokenizer: Any
     generation_config: GenerationConfig
     files: dict[str, bytes]  # config.json as it is written, and a vision tower's settings
+    merges_adapter: bool = True  # at loading; otherwise that adapter is trained further
 
     @property
     def has_adapter(self) -> bool:
@@ -92,6 +94,9 @@ class Pretrained:
 
 def open_pretrained(name: str, key: str, unlisted: bool = False) -> Pretrained:
     """`key` is the recipe key that holds `name`, for messages."""
+    if Path(name, "checkpoints").is_dir() and not Path(name, CONFIG_NAME).exists():
+        raise InputError(f"{key}={name} is a run folder. Name its model/, its best/, or a folder in its checkpoints/.")
+    name = described_in(name)
     with _blaming(name, key):
         weights = locate_weights(name)
         refuse_unsupported(AutoConfig.from_pretrained(weights, trust_remote_code=False), name, key, unlisted)

@@ -32,7 +32,8 @@ class OfflineLearner:
         objective = self._objectives.of(examples)
         if not done:  # the weights are still those on disk
             check_on_samples(self._model, ranks, objective.sequences)
-        lr = optimizer.lr * share_of_peak(optimizer.schedule, done, optimizer.warmup_steps, self._last_step(step))
+        updates = done + 1 + max(self._last_step(step) - step, 0)  # a skipped one is not made up for
+        lr = optimizer.lr * share_of_peak(optimizer.schedule, done, optimizer.warmup_steps, updates)
         update = ranks.update(self._model, objective, lr, self._recipe.algorithm.router_balance_coef)
         metrics = work_metrics(self._model, objective.sequences, update)
         metrics |= {"num_rows": len(examples), "tokens/response": metrics["tokens/predicted"]}

@@ -11,8 +11,9 @@ from typing import Any, TextIO
 from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
+from rlhf.reporting.headline import MODES, interval_of, written
 from rlhf.runtime.text import printable
-from rlhf.samples import Sample, by_group
+from rlhf.samples import Message, Sample, by_group
 
 _COLUMNS = (
     ("reward/mean", "reward {:.3f}"), ("loss", "loss {:+.4f}"), ("value_loss", "value {:.4f}"),
@@ -92,35 +93,37 @@ class Console:
         if (step - 1) % max(5, steps // SAMPLE_PRINTS) == 0 and samples[0].prompt.content:
             self._show_group(by_group(samples)[0])
 
-    def evaluation(self, title: str, results: dict[str, dict[str, Any]]) -> None:
+    def evaluation(self, title: str, results: dict[str, dict[str, Any]], metric: str = "accuracy") -> None:
         for name, result in results.items():
             if "rows" in result:
                 figures = ", ".join(form.format(result[key]) for key, form in _FIGURES if key in result)
                 dropped = f", {result['dropped_rows']} dropped" * bool(result["dropped_rows"])
                 self.say(f"{title}, {name} ({result['rows']} rows{dropped}): {figures}", "cyan")
                 continue
-            modes = [f"{mode} {_accuracy(result[mode])}" for mode in ("greedy", "sampled") if mode in result]
+            modes = [f"{mode} {_headline(result[mode], metric)}" for mode in MODES if mode in result]
             self.say(f"{title}, {name} ({result['prompts']} prompts): {', '.join(modes)}", "cyan")
 
-    def before_and_after(self, before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]]) -> None:
+    def before_and_after(
+        self, before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]], metric: str = "accuracy"
+    ) -> None:
         for name in (name for name in after if name in before):
             if "loss" in before[name] and "loss" in after[name]:
                 self.say(
                     f"Held-out loss ({name}): {before[name]['loss']:.4f} before, {after[name]['loss']:.4f} after",
                     "bold",
                 )
-            for mode in ("greedy", "sampled"):
-                first, last = (results[name].get(mode, {}).get("accuracy") for results in (before, after))
+            for mode in MODES:
+                first, last = (results[name].get(mode, {}).get(metric) for results in (before, after))
                 if first is not None and last is not None:
-                    self.say(f"Held-out {mode} accuracy ({name}): {first:.1%} before, {last:.1%} after", "bold")
+                    change = f"{written(first, metric)} before, {written(last, metric)} after"
+                    self.say(f"Held-out {mode} {metric} ({name}): {change}", "bold")
 
     def _show_group(self, group: list[Sample]) -> None:
-        content = group[0].prompt.content
-        self.say(f"    prompt: {_shorten(content if isinstance(content, str) else str(content[-1]['content']))}", "dim")
+        self.say(f"    prompt: {gist(group[0].prompt.content)}", "dim")
         ranked = sorted(group, key=lambda sample: sample.reward or 0.0)
         for sample in dict.fromkeys((ranked[-1], ranked[0])):
             reward = "unscored" if sample.reward is None else f"reward {sample.reward:g}"
-            self.say(f"    {reward}: {_shorten(sample.response)}", "dim")
+            self.say(f"    {reward}{', cut off' * sample.truncated}: {gist(sample.response)}", "dim")
 
 
 def silence_libraries() -> None:
@@ -133,14 +136,21 @@ def silence_libraries() -> None:
     logging.getLogger("torch").setLevel(logging.ERROR)
 
 
-def _accuracy(result: dict[str, Any]) -> str:
-    if "accuracy" not in result:
+def _headline(figures: dict[str, Any], metric: str) -> str:
+    if metric not in figures:
         return "unscored"
-    low, high = result["interval"]
-    return f"{result['accuracy']:.1%} [{low:.0%}, {high:.0%}]"
+    text, interval = written(figures[metric], metric), interval_of(figures, metric)
+    if interval:
+        low, high = (f"{end:.0%}" if metric == "accuracy" else written(end, metric) for end in interval)
+        text += f" [{low}, {high}]"
+    votes = "".join(f", {key} {value:.1%}" for key, value in figures.items() if key.startswith("maj@"))
+    unscored = figures.get("unscored")
+    left_out = f" ({unscored} of {figures['samples']} responses unscored)" if unscored else ""
+    return f"{metric} " * (metric != "accuracy") + text + votes + left_out
 
 
-def _shorten(text: str) -> str:
-    """The end matters most: that is where the answer is."""
+def gist(content: str | list[Message]) -> str:
+    """One short line of a text, or of a chat's last message. The end matters most: that is where the answer is."""
+    text = content if isinstance(content, str) else "".join(str(last.get("content")) for last in content[-1:])
     text = " ".join(text.split())
     return text if len(text) <= 160 else f"{textwrap.shorten(text, 60, placeholder='')} … {text[-95:]}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from rlhf.reporting.headline import interval_of, written
 from rlhf.samples import Sample, by_group
 
 STEPS = 10  # over which winners are counted
@@ -36,26 +37,29 @@ class HackWatch:
                 shown = textwrap.shorten(texts[key][:1000], 80, placeholder=" …")
                 yield f"One response wins on {count} different prompts, so the reward may be gamed: {shown!r}. {ADVICE}"
 
-    def after_evaluation(self, results: Mapping[int, dict[str, Any]], rewards: Mapping[int, float]) -> Iterator[str]:
+    def after_evaluation(
+        self, results: Mapping[int, dict[str, Any]], rewards: Mapping[int, float], metric: str = "accuracy"
+    ) -> Iterator[str]:
         """Both are by step. A fall counts once it leaves the interval of the best evaluation before it."""
         *earlier, now = sorted(results)
         for name, result in results[now].items():
             mode = "sampled" if "sampled" in result else "greedy"
             figures = {step: results[step].get(name, {}).get(mode, {}) for step in (*earlier, now)}
-            scored = [step for step in earlier if "accuracy" in figures[step]]
-            if not scored or "accuracy" not in figures[now]:
+            scored = [step for step in earlier if interval_of(figures[step], metric)]
+            if not scored or metric not in figures[now]:
                 continue
-            best = max(scored, key=lambda step: figures[step]["accuracy"])
+            best = max(scored, key=lambda step: figures[step][metric])
             span = max(1, min(REWARD_STEPS, (now - best) // 2))
             then, lately = (
                 [rewards[s] for s in range(at, at + span) if s in rewards] for at in (best + 1, now - span + 1)
             )
-            has_fallen = figures[now]["accuracy"] < figures[best]["interval"][0]
+            low, _ = interval_of(figures[best], metric) or ()
+            has_fallen = figures[now][metric] < low
             if has_fallen and then and lately and fmean(lately) > fmean(then) and self._is_new("held-out"):
                 yield (
                     f"The reward may be gamed: since step {best} it has risen from {fmean(then):.3g} to "
-                    f"{fmean(lately):.3g}, while held-out accuracy ({name}) fell from {figures[best]['accuracy']:.1%} "
-                    f"to {figures[now]['accuracy']:.1%}. {ADVICE}"
+                    f"{fmean(lately):.3g}, while held-out {metric} ({name}) fell from "
+                    f"{written(figures[best][metric], metric)} to {written(figures[now][metric], metric)}. {ADVICE}"
                 )
 
     def _is_new(self, topic: str) -> bool:

@@ -17,11 +17,12 @@ class Health:
         self._first_entropy: float | None = None
         self._said: set[str] = set()
 
-    def warnings(self, row: dict[str, float]) -> list[str]:
+    def warnings(self, row: dict[str, float], last_step: int | None = None) -> list[str]:
         self._rows.append(row)
         if self._first_entropy is None:
             self._first_entropy = row.get("entropy")
-        new = {topic: message for topic, message in self._problems(row) if topic not in self._said}
+        problems = [*self._problems(row), *(self._endless_warmups(last_step) if last_step else ())]
+        new = {topic: message for topic, message in problems if topic not in self._said}
         self._said |= new.keys()
         return list(new.values())
 
@@ -37,6 +38,20 @@ class Health:
             yield "overlong", "Rows that are too long are dropped; num_overlong_rows counts them at each step."
         if isinstance(self._recipe, Recipe):
             yield from self._problems_of_rl(self._recipe, row)
+
+    def _endless_warmups(self, last_step: int) -> Iterator[tuple[str, str]]:
+        recipe = self._recipe
+        waited = recipe.algorithm.critic_warmup_steps if isinstance(recipe, Recipe) else 0
+        if waited >= last_step:
+            yield "warmup", (
+                f"The run ends at step {last_step}, within algorithm.critic_warmup_steps={waited}, so the policy "
+                "never trains."
+            )  # fmt: skip
+        elif waited + recipe.optimizer.warmup_steps > last_step:
+            yield "warmup", (
+                f"The run ends at step {last_step}, within optimizer.warmup_steps={recipe.optimizer.warmup_steps}, so "
+                "the learning rate never reaches optimizer.lr."
+            )  # fmt: skip
 
     def _problems_of_rl(self, recipe: Recipe, row: dict[str, float]) -> Iterator[tuple[str, str]]:
         algorithm, rollout = recipe.algorithm, recipe.rollout

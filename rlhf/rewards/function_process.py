@@ -12,7 +12,7 @@ from typing import Any
 
 from reward_server.protocol import Result
 from rlhf.config.recipe import Recipe
-from rlhf.rewards.functions import FunctionLoop, RewardFunction, Scores
+from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Scores
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.user_code import load_object
 from rlhf.samples import Sample, by_group
@@ -40,23 +40,23 @@ class FunctionProcess:
             self._connection.close()
             self._process = None
 
-    def score(self, samples: list[Sample], step: int) -> Scores:
+    def score(self, samples: list[Sample], progress: Progress) -> Scores:
         """If the whole batch is lost, its parts are tried alone, so that one bad response costs little."""
         with self._lock:
             with suppress(_Lost):
-                return self._score(samples, step)
+                return self._score(samples, progress)
             results: dict[Sample, Result | None] = {}
             for part in [[sample] for sample in samples] if self._takes_one else by_group(samples):
                 try:
-                    results.update(zip(part, self._score(part, step)[0], strict=True))
+                    results.update(zip(part, self._score(part, progress)[0], strict=True))
                 except _Lost as lost:
                     results |= dict.fromkeys(part, Result.error(str(lost)))
             return [results[sample] for sample in samples], {}
 
-    def _score(self, samples: list[Sample], step: int) -> Scores:
+    def _score(self, samples: list[Sample], progress: Progress) -> Scores:
         if not self._process:
             self._start()
-        scores, details = self._ask((samples, step), self._timeout)
+        scores, details = self._ask((samples, progress), self._timeout)
         for sample, own in zip(samples, details, strict=True):
             sample.details |= own
         return scores
@@ -98,7 +98,7 @@ def serve(descriptor: int) -> None:
             function = RewardFunction(name, loaded, entry.options, recipe, loop)
             connection.send(function.takes_one)
             while True:
-                samples, step = connection.recv()
-                connection.send((function.score(samples, step), [sample.details for sample in samples]))
+                samples, progress = connection.recv()
+                connection.send((function.score(samples, progress), [sample.details for sample in samples]))
         except (InputError, RunError) as error:
             connection.send(error)

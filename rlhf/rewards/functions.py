@@ -9,7 +9,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,11 @@ _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 
 Logged = dict[str, list[float]]
 Scores = tuple[list[Result | None], dict[str, float]]  # None where a reward does not apply; the means of what it logged
+
+
+class Progress(NamedTuple):
+    step: int
+    last_step: int
 
 
 class FunctionLoop:
@@ -78,7 +83,7 @@ class RewardFunction:
         """A sample at a time, as verl's functions do."""
         return "solution_str" in self._parameters
 
-    def score(self, samples: list[Sample], step: int) -> Scores:
+    def score(self, samples: list[Sample], progress: Progress) -> Scores:
         logged: Logged = defaultdict(list)
         if self.takes_one:
             values = self._call([_verl_arguments(sample) for sample in samples])
@@ -86,7 +91,7 @@ class RewardFunction:
             rows = [_verl_arguments(sample) for sample in samples]
             [values] = self._call([{f"{key}s": [row[key] for row in rows] for key in _VERL}])
         else:
-            [values] = self._call([self._trl_arguments(samples, step, logged)])
+            [values] = self._call([self._trl_arguments(samples, progress, logged)])
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise RunError(f"the reward {self._name} should return a list of {len(samples)}, not {values!r:.100}")
@@ -114,7 +119,7 @@ class RewardFunction:
             raise InputError(f"the reward {self._name} takes {missing[0]!r}, but there is only {list(arguments)}")
         return {key: value for key, value in arguments.items() if self._takes_anything or key in self._parameters}
 
-    def _trl_arguments(self, samples: list[Sample], step: int, logged: Logged) -> dict[str, Any]:
+    def _trl_arguments(self, samples: list[Sample], progress: Progress, logged: Logged) -> dict[str, Any]:
         from transformers import TrainerState
 
         def log_extra(column: str, values: list[Any]) -> None:
@@ -135,7 +140,7 @@ class RewardFunction:
                 "completions": [_completion(sample) for sample in samples],
                 "completion_ids": _token_lists(samples) if wants_ids else None,
                 # TRL counts the steps that are done, so the first batch is scored at 0.
-                "trainer_state": TrainerState(global_step=max(step - 1, 0), max_steps=self._recipe.train.steps),
+                "trainer_state": TrainerState(global_step=max(progress.step - 1, 0), max_steps=progress.last_step),
                 "log_metric": lambda name, value: _log(logged, name, value),
                 "log_extra": log_extra,
             }
@@ -143,7 +148,10 @@ class RewardFunction:
         )
 
     def _result(self, value: Any, logged: Logged) -> Result | None:
+        extracted = None
         if isinstance(value, dict) and "score" in value:
+            if "pred" in value:  # verl's name for the answer that a function extracted
+                extracted = "" if value["pred"] is None else str(value["pred"]).strip()
             for key in value.keys() - {"score"}:
                 _log(logged, key, value[key])
             value = value["score"]
@@ -151,7 +159,9 @@ class RewardFunction:
             return None
         if (number := _number(value)) is None:
             raise RunError(f"the reward {self._name} should give a number, None or a 'score', not {_shown(value)}")
-        return Result.ok(number) if math.isfinite(number) else Result.error(f"the function returned {number}")
+        if not math.isfinite(number):
+            return Result.error(f"the function returned {number}")
+        return Result.ok(number, extracted=extracted)
 
 
 async def _gather(values: list[Awaitable[Any]]) -> list[Any]:

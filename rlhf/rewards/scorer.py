@@ -18,12 +18,12 @@ from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.rewards.embedded import EmbeddedServer
 from rlhf.rewards.function_process import FunctionProcess
-from rlhf.rewards.functions import FunctionLoop, RewardFunction, Scores
+from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Scores
 from rlhf.rewards.remote import RemoteVerifier
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.user_code import load_object
-from rlhf.samples import MAX_REWARD, Prompt, Sample, prefill_of
+from rlhf.samples import MAX_REWARD, Prompt, Sample, Vote, prefill_of
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,13 @@ class Scorer:
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
+        self.last_step = recipe.train.steps or 1  # for functions; a run of epochs knows it once its data is open
         self.entries = by_name(recipe.rewards)
         self._verifiers: dict[str, RemoteVerifier] = {}
         self._functions: dict[str, RewardFunction | FunctionProcess] = {}
         self._lock = threading.Lock()
         self._started: WeakKeyDictionary[Sample, dict[str, Future[Result]]] = WeakKeyDictionary()
+        self._extracting: set[str] = set()  # the rewards that have reported an answer
         self._warned: set[tuple[str, str]] = set()
 
     def __enter__(self) -> Self:
@@ -128,6 +130,9 @@ class Scorer:
             values, logged = self._results(name, chosen, step, started)
             results[name] = dict(zip(chosen, values, strict=True))
             metrics |= {f"reward/{name}/{key}": value for key, value in logged.items()}
+            # A fallback sees only rejected responses, and a vote among those would be lost every time.
+            if not entry.fallback_for and any(result and result.extracted is not None for result in values):
+                self._extracting.add(name)
         for sample in samples:
             sample.environment = None  # frees it for another episode
             self._record(sample, {name: result for name in self.entries if (result := results[name].get(sample))})
@@ -139,7 +144,7 @@ class Scorer:
         self, name: str, samples: list[Sample], step: int, started: dict[Sample, dict[str, Future[Result]]]
     ) -> Scores:
         if name in self._functions:
-            return self._functions[name].score(samples, step) if samples else ([], {})
+            return self._functions[name].score(samples, Progress(step, self.last_step)) if samples else ([], {})
         coming = [started.get(sample, {}).get(name) or self._ask_about(name, sample) for sample in samples]
         return list(map(wait_for, coming)), {}
 
@@ -149,6 +154,7 @@ class Scorer:
 
     def _record(self, sample: Sample, results: dict[str, Result]) -> None:
         sample.rewards = {name: result.reward for name, result in results.items()}
+        sample.vote = self._vote(results)
         for name, result in results.items():
             if result.status != "ok":
                 sample.details[name] = f"{result.status}: {result.detail}"
@@ -170,6 +176,16 @@ class Scorer:
                 f"±{MAX_REWARD:g}, or the gradient overflows."
             )
         sample.reward = total if math.isfinite(total) else None
+
+    def _vote(self, results: dict[str, Result]) -> Vote | None:
+        """The first reward that extracts answers has the say, together with its fallbacks."""
+        if (first := next((name for name in results if name in self._extracting), None)) is None:
+            return None
+        judges = [first]
+        for name in results:  # a fallback comes after the reward that it is for
+            if self.entries[name].fallback_for in judges:
+                judges.append(name)
+        return Vote(results[first].extracted or "", any((results[name].reward or 0) > 0 for name in judges))
 
     def _warn_once(self, name: str, status: str, sample: Sample, reason: str) -> None:
         if (name, status) not in self._warned:

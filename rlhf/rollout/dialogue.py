@@ -32,6 +32,8 @@ class Task:
     prompt: Prompt
     temperature: float
     max_tokens: int
+    top_p: float = 1.0  # these two in evaluation only
+    top_k: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,11 @@ class Rules:
     max_turns: int | None  # None: a single answer
 
     def seed_of(self, *key: object) -> int:
-        return int.from_bytes(hashlib.blake2b(repr((self.seed, *key)).encode(), digest_size=7).digest())
+        return derived_seed(self.seed, *key)
+
+
+def derived_seed(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +147,8 @@ class Dialogue:
             seed=rules.seed_of(task.group, self._requests) + task.member,
             stop_tokens=stop_tokens,
             stop_strings=StopStrings(strings, self._codec.detokenizer) if strings else None,
+            top_p=task.top_p,
+            top_k=task.top_k,
         )
         self._requests += 1
         self._count_waiting(1)

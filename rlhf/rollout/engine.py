@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
-    """A continuation of `tokens`, from the whole distribution: no top-k, top-p or penalty."""
+    """A continuation of `tokens`, with no penalty. The temperature applies first, then `top_k`, then `top_p`."""
 
     group: str | int  # later turns of a group share a prefix with its first
     tokens: TokenIds
@@ -24,6 +24,8 @@ class Request:
     seed: int  # below 2**62
     stop_tokens: frozenset[int]
     stop_strings: StopStrings | None = None  # the token that completes one is the last
+    top_p: float = 1.0  # training leaves these two as they are
+    top_k: int | None = None
 
     def is_stopped_by(self, tokens: list[int]) -> bool:
         """Whether the last of `tokens` ends the continuation."""
@@ -36,7 +38,7 @@ class Request:
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Completion:
     tokens: TokenIds  # with the stop token, if one was sampled; empty if the engine's context was already full
-    logprobs: Logprobs  # after the temperature
+    logprobs: Logprobs  # after the temperature, top-k and top-p
     finish_reason: FinishReason
 
 

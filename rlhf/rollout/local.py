@@ -1,6 +1,7 @@
 """The embedded engine: each rank decodes its share of the samples from a gathered copy of the weights."""
 
 import functools
+import math
 import random
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -25,6 +26,8 @@ from rlhf.runtime.event_loop import EventLoop
 from rlhf.samples import FinishReason
 
 T = TypeVar("T")
+
+_WHOLE = (None, 1.0)  # the top-k and top-p that cut nothing off
 
 
 @dataclass
@@ -121,6 +124,10 @@ def _sample(logits: Tensor, rows: list[_Row], divisor: float) -> tuple[list[int]
     temperatures = [row.request.temperature for row in rows]
     scale = torch.tensor([divisor * (temperature or 1.0) for temperature in temperatures], device=logits.device)
     logprobs = (logits / scale[:, None]).log_softmax(1)
+    cuts = [(row.request.top_k, row.request.top_p) if row.request.temperature else _WHOLE for row in rows]
+    for cut in set(cuts) - {_WHOLE}:
+        slots = [slot for slot, own in enumerate(cuts) if own == cut]
+        logprobs[slots] = likeliest(logprobs[slots], *cut)
     cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
     draws = torch.tensor([[row.draws.random()] for row in rows], dtype=torch.float64, device=logits.device)
     tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
@@ -128,3 +135,15 @@ def _sample(logits: Tensor, rows: list[_Row], divisor: float) -> tuple[list[int]
         greedy = torch.tensor([[temperature == 0] for temperature in temperatures], device=logits.device)
         tokens = torch.where(greedy, logprobs.argmax(1, keepdim=True), tokens)
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
+
+
+def likeliest(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """Each row's distribution over the tokens that top-k and then top-p leave. Ties with the k-th token stay."""
+    if top_k and top_k < logprobs.shape[1]:
+        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(top_k).values[:, -1:], -math.inf)
+    if top_p < 1:
+        ranked, order = logprobs.sort(descending=True, stable=True)
+        shares = ranked.softmax(1, dtype=torch.float64)
+        is_beyond = shares.cumsum(1) - shares >= top_p  # the likelier tokens hold enough without it
+        logprobs = logprobs.scatter(1, order, ranked.masked_fill(is_beyond, -math.inf))
+    return logprobs.log_softmax(1)

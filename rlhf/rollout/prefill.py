@@ -52,7 +52,7 @@ def hidden_states(
 
 
 def prefill(backbone: Any, fresh: Sequence[CachedPrompt], known: Sequence[CachedPrompt], budget: int) -> None:
-    """Fills in the `fresh` prompts, packed up to `budget` tokens a pass."""
+    """Fills in the `fresh` prompts, packed up to `budget` tokens per pass."""
     packed: list[_Suffix] = []
     size = 0
     for suffix in (_after_whole_prompts if family_of(backbone.config).recurrent else _suffixes)([*known, *fresh]):

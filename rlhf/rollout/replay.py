@@ -39,10 +39,14 @@ class RolloutFile:
                     offset += len(line)
         except OSError as error:
             raise InputError(f"rollout.replay_path={self._path} cannot be read: {error.strerror}") from None
-        if missing := [step for step in range(first_step, recipe.train.steps + 1) if step not in self._lines]:
+        train = recipe.train
+        self.last_step = train.steps or max(self._lines, default=1)
+        if train.epochs:  # the file has no epochs of its own: it ends where the run that wrote it did
+            self.last_step = min(self.last_step, max(self._lines, default=1))
+        if missing := next((step for step in range(first_step, self.last_step + 1) if step not in self._lines), None):
             raise InputError(
-                f"{self._path} has no rows of step {missing[0]}, and train.steps={recipe.train.steps}. "
-                + (f"Set train.steps={missing[0] - 1}." if missing[0] > 1 else "Steps count from 1.")
+                f"{self._path} has no rows of step {missing}, and train.steps={train.steps or 'null'}. "
+                + (f"Set train.steps={missing - 1}." if missing > 1 else "Steps count from 1.")
             )
 
     def samples(self, step: int) -> list[Sample]:
@@ -134,4 +138,6 @@ class ReplaySource:
         assert self._rollouts
         self._samples, state = self._rollouts.samples(step), self.state
         groups, replayed = len(by_group(self._samples)), self._rollouts.fingerprint(step)
-        self.state = replace(state, position=state.position + groups, groups=state.groups + groups, replayed=replayed)
+        self.state = replace(
+            state, position=state.position + groups, groups=state.groups + groups, replayed=replayed, decided=()
+        )

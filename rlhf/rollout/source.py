@@ -1,15 +1,19 @@
 """Where a step's samples come from when they are generated: prompts in order, ahead of training if allowed."""
 
+import math
 from collections import deque
 from dataclasses import dataclass, replace
 
 from rlhf.algorithms.filters import needs_another_round
+from rlhf.algorithms.normalize import is_flat
 from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
+from rlhf.data.record import PromptRecord
+from rlhf.data.stream import Draw
 from rlhf.rollout.dialogue import Task
 from rlhf.rollout.worker import RolloutWorker, Round, Scored
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.samples import Prompt, Sample
+from rlhf.samples import Prompt, Sample, by_group
 
 MAX_STEPS_WITHOUT_A_WORKING_ENVIRONMENT = 3
 MAX_STEPS_WITHOUT_A_REWARD = 10
@@ -23,13 +27,32 @@ class DataState:
     groups: int = 0  # drawn so far: the next group's id, which also seeds its samples. Offline, the rows trained.
     fingerprint: str | None = None  # of data.train
     replayed: str | None = None  # of the replayed rows so far
-    epoch: float = 0.0  # of the offline methods
+    epoch: float = 0.0
     unscored_steps: int = 0  # the latest, in a row, in which the rewards scored no sample
+    cursors: tuple[int, ...] = ()  # of informative sampling, one for each source
+    decided: tuple[int, ...] = ()  # the cursor after each pick that it has made for later steps
 
 
 def seek(stream: PromptStream, state: DataState, output_dir: str) -> DataState:
+    state = with_fingerprint(state, stream.fingerprint, output_dir)
     stream.position = state.position
-    return with_fingerprint(state, stream.fingerprint, output_dir)
+    return replace(state, epoch=stream.epoch() if state.position else 0.0)
+
+
+def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> int:
+    """It assumes that rows go on being dropped, and rounds drawn, at the rates so far."""
+    train, algorithm, prompts = recipe.train, recipe.algorithm, recipe.rollout.prompts_per_step
+    if train.epochs is None:
+        return train.steps or 0
+    if state.epoch >= train.epochs:
+        return steps_done
+    groups_left, rounds = (train.epochs - state.epoch) * rows, 1.0
+    if steps_done and state.groups:
+        groups_left *= state.groups / (state.epoch * rows)
+        if algorithm.dynamic_sampling:
+            rounds = min(max(state.groups / (steps_done * prompts), 1), algorithm.dynamic_sampling_max_rounds)
+    steps = steps_done + max(math.ceil(round(groups_left / (prompts * rounds), 6)), 1)
+    return min(steps, train.steps or steps)
 
 
 def with_fingerprint(state: DataState, fingerprint: str, output_dir: str) -> DataState:
@@ -43,28 +66,42 @@ def with_fingerprint(state: DataState, fingerprint: str, output_dir: str) -> Dat
 
 @dataclass(frozen=True)
 class _Drawn:
-    """A round that has begun."""
+    """A round's prompts. Other ranks than the first have none."""
 
-    round: Round
-    weights_version: int
+    draws: dict[str | int, Draw]  # by group
     state: DataState  # once it is used up
     skipped: dict[str, int]  # prompts, by cause
 
 
-class LiveSource:
-    """Rank 0 alone has the `stream`. Rounds begun ahead are not in `state`, so a resumed run draws them again."""
+@dataclass(frozen=True)
+class _Begun:
+    drawn: _Drawn
+    round: Round
+    weights_version: int
 
-    def __init__(self, recipe: Recipe, worker: RolloutWorker, stream: PromptStream | None, state: DataState) -> None:
-        self._recipe, self._worker, self._stream = recipe, worker, stream
-        self.state = self._drawn = state
-        self._ahead: deque[_Drawn] = deque()
+
+class LiveSource:
+    """Rank 0 alone has the `stream`, and keeps the `record`. Both `state` and `record` change only as a batch is taken.
+
+    A resumed run draws again the rounds that were drawn ahead, and `state.decided` makes them the same.
+    """
+
+    def __init__(
+        self, recipe: Recipe, worker: RolloutWorker, stream: PromptStream | None, state: DataState, record: PromptRecord
+    ) -> None:
+        self._recipe, self._worker, self._stream, self._record = recipe, worker, stream, record
+        self._from_lead = worker.topology.from_lead
+        self.state, self._rows = self._from_lead(lambda: self._open(state))
+        self._newest = self.state  # after the last round that was drawn
+        self._waiting: deque[_Drawn] = deque()
+        self._ahead: deque[_Begun] = deque()
+        self._used: list[_Drawn] = []  # by this step
         self._samples: list[Sample] = []
         self._rounds: list[dict[str, float]] = []  # the metrics of each that the step has used
-        self._crashed_steps, self._step, self._unscored_steps = 0, 0, state.unscored_steps
-        self._from_lead = worker.topology.from_lead
+        self._crashed_steps, self._step = 0, 0
 
     def last_step(self, steps_done: int) -> int:
-        return self._recipe.train.steps
+        return last_step(self._recipe, self._rows, self.state, steps_done)
 
     def sync(self, steps_done: int) -> None:
         self._worker.load(steps_done)
@@ -72,19 +109,22 @@ class LiveSource:
     def generate(self, step: int) -> None:
         rollout, self._step = self._recipe.rollout, step
         # Each step uses at least one round, so one begun k rounds ahead is at most k steps stale.
-        ahead = min(rollout.max_staleness, self._recipe.train.steps - step) if rollout.engine == "vllm" else 0
-        while len(self._ahead) <= ahead:
-            self._ahead.append(self._begin_round(step))
+        ahead = rollout.max_staleness if rollout.engine == "vllm" else 0
+        # Even rounds past the run's end are drawn, so that a run that is made longer gets the prompts of a long one.
+        while len(self._ahead) + len(self._waiting) <= ahead:
+            self._waiting.append(self._draw_round())
+        while self._waiting and (not self._ahead or self._is_round_sure_to_be_used(step)):
+            self._ahead.append(self._begin_round(self._waiting.popleft(), step))
         self._ahead[0].round.generate()
 
     def score(self) -> None:
-        drawn = self._ahead.popleft()
-        samples, metrics = drawn.round.score()
+        begun = self._ahead.popleft()
+        samples, metrics = begun.round.score()
         for sample in samples:
-            sample.weights_version = drawn.weights_version
+            sample.weights_version = begun.weights_version
         self._samples += samples
-        self._rounds.append(metrics | drawn.skipped)
-        self.state = drawn.state
+        self._rounds.append(metrics | begun.drawn.skipped)
+        self._used.append(begun.drawn)
 
     def has_batch(self) -> bool:
         rounds, groups, algorithm = len(self._rounds), self._recipe.rollout.prompts_per_step, self._recipe.algorithm
@@ -94,31 +134,72 @@ class LiveSource:
         self._worker.engine.release()
 
     def take_batch(self) -> Scored:
-        samples, rounds, self._samples, self._rounds = self._samples, self._rounds, [], []
-        self._from_lead(lambda: self._stop_if_environment_is_broken(samples))
-        self._from_lead(lambda: self._stop_if_nothing_is_scored(samples))
-        self.state = replace(self.state, unscored_steps=self._unscored_steps)
-        dynamic = self._recipe.algorithm.dynamic_sampling
-        return samples, combine_rounds(rounds) | ({"dynamic_sampling/rounds": len(rounds)} if dynamic else {})
+        samples, rounds, used = self._samples, self._rounds, self._used
+        self._samples, self._rounds, self._used = [], [], []
+        self.state, metrics = self._from_lead(lambda: self._close_step(samples, used))
+        if self._recipe.algorithm.dynamic_sampling:
+            metrics["dynamic_sampling/rounds"] = len(rounds)
+        return samples, combine_rounds(rounds) | metrics
 
     def finish(self, steps_done: int) -> None:
         if self._recipe.rollout.urls:
             self._worker.engine.load(steps_done)  # servers that outlive the run keep its last weights
 
-    def _begin_round(self, step: int) -> _Drawn:
-        tasks: list[Task] = []
-        skipped = self._from_lead(lambda: self._draw_into(tasks))
-        return _Drawn(self._worker.begin(tasks, step + len(self._ahead)), step - 1, self._drawn, skipped)
+    def _open(self, state: DataState) -> tuple[DataState, int]:
+        stream = self._stream
+        assert stream is not None
+        self._record.make_room(stream.sizes)
+        if self._recipe.data.sampling == "informative":
+            stream.pick_by(self._record, state.cursors, state.decided)
+        return replace(state, cursors=tuple(stream.picker.cursors) if stream.picker else ()), sum(stream.sizes)
 
-    def _draw_into(self, tasks: list[Task]) -> dict[str, int]:
-        stream, rollout = self._stream, self._recipe.rollout
+    def _draw_round(self) -> _Drawn:
+        draws: dict[str | int, Draw] = {}
+        self._newest, skipped = self._from_lead(lambda: self._draw_into(draws))
+        return _Drawn(draws, self._newest, skipped)
+
+    def _draw_into(self, draws: dict[str | int, Draw]) -> tuple[DataState, dict[str, int]]:
+        stream, before = self._stream, self._newest
         assert stream is not None
         dropped, failed = stream.dropped, stream.failed
-        prompts = stream.take(rollout.prompts_per_step)
-        for group, prompt in enumerate(prompts, self._drawn.groups):
-            tasks += tasks_of(group, prompt, rollout.samples_per_prompt, rollout.temperature, rollout.max_new_tokens)
-        self._drawn = replace(self._drawn, position=stream.position, groups=self._drawn.groups + len(prompts))
-        return {"num_overlong_prompts": stream.dropped - dropped, "num_template_errors": stream.failed - failed}
+        draws.update(enumerate(stream.draw(self._recipe.rollout.prompts_per_step), before.groups))
+        cursors = tuple(stream.picker.cursors) if stream.picker else ()
+        state = replace(
+            before, position=stream.position, groups=before.groups + len(draws), epoch=stream.epoch(), cursors=cursors
+        )
+        return state, {"num_overlong_prompts": stream.dropped - dropped, "num_template_errors": stream.failed - failed}
+
+    def _is_round_sure_to_be_used(self, step: int) -> bool:
+        """The one after those that have begun."""
+        train = self._recipe.train
+        has_steps_left = step + len(self._ahead) <= (train.steps or math.inf)
+        return has_steps_left and self._ahead[-1].drawn.state.epoch < (train.epochs or math.inf)
+
+    def _begin_round(self, drawn: _Drawn, step: int) -> _Begun:
+        rollout = self._recipe.rollout
+        sizes = rollout.samples_per_prompt, rollout.temperature, rollout.max_new_tokens
+        tasks = [task for group, draw in drawn.draws.items() for task in tasks_of(group, draw.prompt, *sizes)]
+        return _Begun(drawn, self._worker.begin(tasks, step + len(self._ahead)), step - 1)
+
+    def _close_step(self, samples: list[Sample], used: list[_Drawn]) -> tuple[DataState, dict[str, float]]:
+        assert self._stream is not None
+        state, picker = used[-1].state, self._stream.picker
+        self._stop_if_environment_is_broken(samples)
+        state = replace(state, unscored_steps=self._stop_if_nothing_is_scored(samples, state), decided=())
+        draws = {group: draw for drawn in used for group, draw in drawn.draws.items()}
+        new = {(draw.source, draw.row) for draw in draws.values() if self._record.is_new(draw.source, draw.row)}
+        for group in by_group(samples):
+            draw, rewards = draws[group[0].group], [sample.reward for sample in group if sample.reward is not None]
+            self._record.add(draw.source, draw.row, self._step, draw.epoch, rewards, is_flat(rewards))
+        metrics = {"data/epoch": state.epoch}
+        if picker:
+            later = [*(begun.drawn for begun in self._ahead), *self._waiting]
+            cursors = [draw.cursor for drawn in later for draw in drawn.draws.values() if draw.cursor]
+            state = replace(state, decided=(*cursors, *picker.decided))
+            metrics["data/new_prompts"] = len(new)
+            metrics["data/passed_over"] = sum(state.cursors) - sum(self.state.cursors) - len(draws)
+            metrics["data/flat_share"] = self._record.flat_share()
+        return state, metrics
 
     def _stop_if_environment_is_broken(self, samples: list[Sample]) -> None:
         crashed = all("environment" in sample.details and sample.environment_reward is None for sample in samples)
@@ -129,16 +210,19 @@ class LiveSource:
                 f"{samples[-1].details['environment']}"
             )
 
-    def _stop_if_nothing_is_scored(self, samples: list[Sample]) -> None:
+    def _stop_if_nothing_is_scored(self, samples: list[Sample], state: DataState) -> int:
+        """Returns how many steps in a row have had no reward."""
         played = [sample for sample in samples if sample.environment_reward is not None]
         is_unscored = self._recipe.has_rewards and played and all(sample.reward is None for sample in played)
-        self._unscored_steps = steps = self._unscored_steps + 1 if is_unscored else 0
-        if steps >= MAX_STEPS_WITHOUT_A_REWARD or steps == self._step == self._recipe.train.steps:
+        steps = self.state.unscored_steps + 1 if is_unscored else 0
+        is_whole_run = steps == self._step == last_step(self._recipe, self._rows, state, self._step)
+        if steps >= MAX_STEPS_WITHOUT_A_REWARD or is_whole_run:
             causes = "; ".join(f"{name}: {detail}" for name, detail in played[-1].details.items())
             raise RunError(
                 f"No sample of {steps} step{'s' * (steps > 1)} in a row has a reward, so nothing was learnt. "
                 f"The last one's cause is: {causes or 'no reward applies to it'}"
             )
+        return steps
 
 
 def tasks_of(group: str | int, prompt: Prompt, count: int, temperature: float, max_tokens: int) -> list[Task]:

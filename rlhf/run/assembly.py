@@ -11,6 +11,7 @@ from rlhf.reporting.console import Console
 from rlhf.reporting.throughput import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
 from rlhf.run.bases import confirm_bases
+from rlhf.run.best import require_held_out_rows
 from rlhf.run.checkpoints import RunState, checkpoint_path, load_checkpoint
 from rlhf.run.folder import RunFolder, write_whole
 from rlhf.run.integrity import verify_tensors
@@ -20,6 +21,7 @@ from rlhf.run.offline import Offline
 from rlhf.run.online import Online
 from rlhf.run.resume import state_to_resume
 from rlhf.run.room import require_room
+from rlhf.run.starts import export_starts, saved_lora, starting_lora, with_models
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology
@@ -49,21 +51,30 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     console, folder, is_lead = Console(topology.is_lead), RunFolder(recipe.output_dir), topology.is_lead
     dtype = compute_dtype(recipe, topology.device)
     require_trackers(recipe)
+    require_held_out_rows(recipe)
     if is_lead:
         stack.enter_context(folder.claimed())
+    recipe = recipe.model_copy(deep=True)
+    recipe.model.lora = topology.from_lead(lambda: saved_lora(recipe, folder))
     state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
     if not folder.is_marked():
         raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")
-    sources = open_sources(recipe)
+    # `recipe` stays as the user wrote it, and `loaded` names model folders in place of checkpoints.
+    loaded = with_models(recipe, topology.from_lead(lambda: export_starts(recipe, folder.base, again=not state.step)))
+    adapter_note = None
+    if not state.step:
+        recipe.model.lora, adapter_note = topology.from_lead(lambda: starting_lora(loaded))
+        loaded.model.lora = recipe.model.lora
+    sources = open_sources(loaded)
 
     setup: Online | Offline
-    if isinstance(recipe, OfflineRecipe):
+    if isinstance(loaded, OfflineRecipe):
         setup, samples = (
-            Offline(recipe, sources.policy, state, topology, stack),
-            f"{recipe.train.batch_size} rows a step",
+            Offline(loaded, sources.policy, state, topology, stack),
+            f"{loaded.train.batch_size} rows per step",
         )
     else:
-        setup, samples = Online(recipe, sources.policy, state, topology, stack), f"{recipe.rollout.engine} rollouts"
+        setup, samples = Online(loaded, sources.policy, state, topology, stack), f"{loaded.rollout.engine} rollouts"
     if is_lead:
         require_room(recipe, sources, dtype.itemsize, setup.steps)
     if state.step:
@@ -75,9 +86,11 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, "
         f"{samples}, in {folder.path}"
     )
-    models = load_models(recipe, sources, topology)
+    if adapter_note:
+        console.say(adapter_note)
+    models = load_models(loaded, sources, topology)
     state.bases = topology.from_lead(
-        lambda: confirm_bases(recipe, state.bases, models.policy.network.layout.is_all_trained)
+        lambda: confirm_bases(loaded, state.bases, models.policy.network.layout.is_all_trained)
     )
     if state.step:
         console.say("\n  ".join([f"Resuming after step {state.step}", *changes]))

@@ -9,10 +9,11 @@ from safetensors.numpy import load_file, save_file
 
 from rlhf.config import dump_recipe
 from rlhf.config.offline import AnyRecipe
+from rlhf.data.record import PromptRecord
 from rlhf.models.pretrained import Pretrained
 from rlhf.offline.objective import Sums
 from rlhf.rollout.source import DataState
-from rlhf.run.folder import RunFolder, discard, drafting, publish, saved_steps
+from rlhf.run.folder import RunFolder, drafting, publish, saved_steps
 from rlhf.run.integrity import FORMAT_VERSION, blaming, read_manifest, seal
 from rlhf.runtime.checksums import file_checksum
 from rlhf.training.learner import LearnerState
@@ -20,6 +21,7 @@ from rlhf.training.model_set import Models
 from rlhf.training.snapshot import load_snapshot, save_snapshot
 
 REFERENCE = "reference.safetensors"
+PROMPTS = "prompts.parquet"
 
 
 @dataclass
@@ -32,7 +34,9 @@ class RunState:
     bases: dict[str, str] = field(default_factory=dict)  # each pretrained model's fingerprint, by its recipe key
 
     def __post_init__(self) -> None:
-        self.reference: Sums = {}  # on rank 0. It is no field, as it has a file of its own.
+        # On rank 0. They are no fields, as each has a file of its own.
+        self.reference: Sums = {}
+        self.prompts = PromptRecord()
 
 
 def checkpoint_path(folder: RunFolder, step: int) -> Path:
@@ -62,11 +66,11 @@ def save_checkpoint(folder: RunFolder, recipe: AnyRecipe, state: RunState, model
             policy.save_description(draft / "policy", models.policy.dtype)
             if state.reference:
                 save_file(state.reference, draft / REFERENCE)
+            if state.prompts:
+                state.prompts.save(draft / PROMPTS)
             _write_state(draft, recipe, state, list(models.trained), checksums)
             folder.flush_logs()
             publish(checkpoint)
-            for old in list_checkpoints(folder)[: -recipe.train.keep_checkpoints]:
-                discard(old)
 
 
 def load_checkpoint(folder: RunFolder, state: RunState, models: Models) -> None:
@@ -74,6 +78,8 @@ def load_checkpoint(folder: RunFolder, state: RunState, models: Models) -> None:
         load_snapshot(model, checkpoint_path(folder, state.step) / name, state.learner.updates.get(name, 0))
     if models.policy.topology.is_lead and (path := checkpoint_path(folder, state.step) / REFERENCE).exists():
         state.reference = load_file(path)
+    if models.policy.topology.is_lead and (path := checkpoint_path(folder, state.step) / PROMPTS).exists():
+        state.prompts.load(path)
 
 
 def _write_state(draft: Path, recipe: AnyRecipe, state: RunState, models: list[str], tensors: dict[str, str]) -> None:

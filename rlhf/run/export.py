@@ -54,13 +54,21 @@ def export(source: Path, folder: Path, base_name: str | None = None, dtype_name:
         network = network_of(shell, description)
         network.layout = PublishedLayout(shell)
         if model.lora or not network.layout.is_all_trained:  # a checkpoint holds only what is trained
-            network = _load_base(base_name or model.name, dtype, state.bases.get("model.name"), scores)
+            own = RunFolder(str(checkpoint.parent.parent)).base / "model.name"
+            name = base_name or (str(exported_start(own, bool(model.lora))) if own.exists() else model.name)
+            reuses = bool(model.lora and model.lora.reuse)
+            network = _load_base(name, dtype, state.bases.get("model.name"), scores, merges_adapter=not reuses)
             network.source = replace(description, name=network.source.base_name, weights=network.source.base_name)
         if model.lora:
             network.add_adapters(model.lora)
         _restore(network, checkpoint / "policy")
         NetworkWeights(network, model.lora, dtype).export(draft)
     return state.step
+
+
+def exported_start(folder: Path, wants_adapter: bool) -> Path:
+    """What a run loads of a checkpoint that it starts from, once that is exported to `folder`."""
+    return folder / "adapter" if wants_adapter and (folder / "adapter").exists() else folder
 
 
 @contextmanager
@@ -77,10 +85,10 @@ def _writing(folder: Path) -> Iterator[Path]:
         publish(folder)
 
 
-def _load_base(name: str, dtype: torch.dtype, recorded: str | None, scores: bool) -> Network:
+def _load_base(name: str, dtype: torch.dtype, recorded: str | None, scores: bool, merges_adapter: bool) -> Network:
     advice = "Say where the run's base model is with --base."
     try:
-        source = open_unchecked(name, "model.name")
+        source = replace(open_unchecked(name, "model.name"), merges_adapter=merges_adapter)
         base = reward_model(as_classifier(source), dtype) if scores else language_model(source, dtype)
     except InputError as error:
         raise InputError(f"{error}\n{advice}") from None

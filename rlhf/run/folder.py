@@ -13,10 +13,14 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError
 
+from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in
 from rlhf.runtime.errors import InputError, RunError
 
 LOCK = ".lock"  # also marks the folder as a run's
-LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl")
+PASS_RATES = "pass_rates.jsonl"
+BESIDE_EVAL = (EVAL_SAMPLES, EVAL_SETTINGS)  # their rows of a step count once eval.jsonl has its own
+LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl", *BESIDE_EVAL)
+OF_RLHF_EVAL = (PASS_RATES, EVAL_SETTINGS, EVAL_SAMPLES)  # beside its eval.json
 PARTIAL = ".partial"
 
 
@@ -26,6 +30,9 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.best = self.path / "best"
+        self.base = self.path / "base"  # the checkpoints that the run starts from, as model folders
+        self._aside = self.path / "rlhf-eval"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -41,7 +48,11 @@ class RunFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise InputError(f"output_dir={self.path} is in use by another run. Choose another folder.") from None
-            yield
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    draft_in(self.path).unlink()
 
     def append(self, log: str, rows: Iterable[bytes]) -> None:
         """Adds all the rows or none."""
@@ -63,21 +74,45 @@ class RunFolder:
     def has_logged_steps(self) -> bool:
         return (self.path / LOGS[0]).exists() and (self.path / LOGS[0]).stat().st_size > 0
 
+    def place_for_eval(self) -> Path:
+        """Where `rlhf eval` puts its files, so that they never meet a training run's."""
+        is_trained = any(path.exists() for path in (self.config, self.checkpoints, self.path / "eval.jsonl"))
+        return self._aside if is_trained else self.path
+
     def leftovers(self) -> list[Path]:
         """The folders that a killed run left half written or half deleted."""
-        return [*self.checkpoints.glob(f"*{PARTIAL}"), *self.path.glob(f"model*{PARTIAL}")]
+        exports = [path for folder in (self.model, self.best) for path in self.path.glob(f"{folder.name}*{PARTIAL}")]
+        return [*self.checkpoints.glob(f"*{PARTIAL}"), *exports]
 
     def rewind(self, step: int) -> None:
         """Drops what was written after the checkpoint of `step`, which the run is about to do again."""
         for leftover in self.leftovers():
             shutil.rmtree(leftover)
-        for path in (self.path / log for log in LOGS if (self.path / log).exists()):
-            with path.open("r+b") as file:
-                file.truncate(_end_of_step(file, step))
+        self._set_eval_aside()
+        for log in (log for log in LOGS if (self.path / log).exists()):
+            last = self._last_evaluation() if log in BESIDE_EVAL else step or None
+            with (self.path / log).open("r+b") as file:
+                file.truncate(0 if last is None else _end_of_step(file, last))
 
     def flush_logs(self) -> None:
         for path in (self.path / log for log in LOGS if (self.path / log).exists()):
             sync(path)
+
+    def _last_evaluation(self) -> int | None:
+        path = self.path / "eval.jsonl"
+        steps = re.findall(rb'(?m)^.*?"step": ?(\d+)', path.read_bytes()) if path.exists() else []
+        return int(steps[-1]) if steps else None
+
+    def _set_eval_aside(self) -> None:
+        """For a run that starts where `rlhf eval` has written. The responses go last, in case it is killed."""
+        signs = (self.path / "eval.json", self.path / EVAL_SAMPLES)
+        if all(map(Path.exists, signs)) and not any(
+            map(Path.exists, (self.path / "eval.jsonl", self._aside / EVAL_SAMPLES))
+        ):
+            self._aside.mkdir(exist_ok=True)
+            shutil.copy(self.path / "eval.json", self._aside)
+            for name in (name for name in OF_RLHF_EVAL if (self.path / name).exists()):
+                (self.path / name).replace(self._aside / name)
 
     def _refuse_foreign_files(self) -> None:
         names = sorted(path.name for path in self.path.iterdir() if not path.name.startswith("."))
@@ -103,7 +138,7 @@ def _end_of_step(log: BinaryIO, step: int) -> int:
                 return int(logged[1]) > step
         return True
 
-    return line_from(bisect_left(range(log.seek(0, os.SEEK_END)), True, key=is_past)) if step else 0
+    return line_from(bisect_left(range(log.seek(0, os.SEEK_END)), True, key=is_past))
 
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
@@ -121,10 +156,12 @@ def partial(path: Path) -> Path:
     return path.with_name(path.name + PARTIAL)
 
 
-def write_whole(path: Path, text: str) -> None:
+def write_whole(path: Path, text: str | Iterable[bytes]) -> None:
+    """Takes the text, or its lines."""
     draft = path.with_name(f".{path.name}{PARTIAL}")
     try:
-        draft.write_text(text, encoding="utf-8")
+        with draft.open("wb") as file:
+            file.writelines([text.encode()] if isinstance(text, str) else (line + b"\n" for line in text))
         sync(draft)
         draft.replace(path)
     except OSError as error:

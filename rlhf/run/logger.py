@@ -8,17 +8,23 @@ from typing import Any
 
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import Recipe
+from rlhf.reporting import excerpts
 from rlhf.reporting.console import Console
+from rlhf.reporting.eval_settings import eval_settings
 from rlhf.reporting.hacks import HackWatch
+from rlhf.reporting.headline import choose_metric, headlines, metric_of
 from rlhf.reporting.health import Health
 from rlhf.reporting.metrics import sample_metrics
 from rlhf.reporting.throughput import Throughput
 from rlhf.reporting.trackers import Tracker
+from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in, lines_of
 from rlhf.rollout.evaluation import Results, as_metrics
 from rlhf.rollout.rollout_file import encode_rows
-from rlhf.run.folder import RunFolder, finite
+from rlhf.run.folder import BESIDE_EVAL, RunFolder, finite, sync
 from rlhf.runtime.clock import Clock
 from rlhf.samples import Sample
+
+EXCERPTS_EVERY, MOST_EXCERPTS = 10, 100  # steps between those whose responses trackers get, and such steps in a run
 
 
 @dataclass
@@ -34,6 +40,7 @@ class RunLogger:
 
     def __post_init__(self) -> None:
         self._health, self._hacks = Health(self.recipe), HackWatch()
+        self.last_metrics: dict[str, float] = {}
         self._writer = ThreadPoolExecutor(1, "rollout-log")
 
     def begin_step(self, step: int, samples: Sequence[Any]) -> None:
@@ -51,37 +58,55 @@ class RunLogger:
         metrics |= clock.metrics()
         metrics = finite(metrics | self.throughput.metrics(metrics))
         self.folder.append("metrics.jsonl", [json.dumps({"step": step, **metrics}).encode()])
+        self.last_metrics = metrics
         self._written.result()  # after the metrics, which may fit where the rollouts did not
         self.console.step(step, steps, metrics)
         if isinstance(self.recipe, Recipe):
             self.console.sometimes_show(step, steps, samples)
             for warning in self._hacks.after_step(samples):
                 self.console.warn(warning)
-        for warning in self._health.warnings(metrics):
+        for warning in self._health.warnings(metrics, steps):
             self.console.warn(warning)
+        is_due = (step - 1) % max(EXCERPTS_EVERY, steps // MOST_EXCERPTS) == 0 or step == steps
+        shown = excerpts.of_step(samples) if self.trackers and is_due and isinstance(self.recipe, Recipe) else {}
         for tracker in self.trackers:
-            tracker(step, metrics)
+            tracker(step, metrics, shown)
 
     def evaluation(self, step: int, results: Results) -> None:
         if not self.is_lead:
             return
-        self.folder.append("eval.jsonl", [json.dumps({"step": step, "sets": results}).encode()])
-        self.console.evaluation(f"After step {step}" if step else "Before training", results)
+        evaluations = self.evaluations() | {step: results}
+        row: dict[str, Any] = {"step": step}
+        shown: excerpts.Excerpts = {}
+        if isinstance(self.recipe, Recipe):
+            row["metric"] = choose_metric(self.recipe.eval.metric, evaluations.values())
+            shown = self._file_responses(step, self.recipe)
+        metric = metric_of([row])
+        self.folder.append("eval.jsonl", [json.dumps(row | {"sets": results}).encode()])
+        self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
         if step and isinstance(self.recipe, Recipe):
             rewards = {row["step"]: row["reward/mean"] for row in self._rows("metrics.jsonl") if "reward/mean" in row}
-            for warning in self._hacks.after_evaluation(self.evaluations(), rewards):
+            for warning in self._hacks.after_evaluation(evaluations, rewards, metric):
                 self.console.warn(warning)
         for tracker in self.trackers:
-            tracker(step, as_metrics(results))
+            tracker(step, as_metrics(results), shown)
 
     def evaluations(self) -> dict[int, Results]:
         """Those in the run folder, by step."""
         return {row["step"]: row["sets"] for row in self._rows("eval.jsonl")}
 
+    def headlines(self) -> dict[int, float]:
+        """Each evaluation's one figure, by step. Higher is better."""
+        return headlines(list(self._rows("eval.jsonl")))
+
+    def metric(self) -> str:
+        """The headline's name."""
+        return metric_of(list(self._rows("eval.jsonl"))) if isinstance(self.recipe, Recipe) else "loss"
+
     def finish(self, step: int) -> None:
         self.console.say(f"The trained model is in {self.folder.model}")
-        results = self.evaluations()
-        self.console.before_and_after(results.get(0, {}), results.get(step, {}))
+        results, metric = self.evaluations(), self.metric()
+        self.console.before_and_after(results.get(0, {}), results.get(step, {}), metric)
 
     def close(self) -> None:
         """Before the folder is unlocked, so that no row lands in the next run's log."""
@@ -90,6 +115,17 @@ class RunLogger:
     def _rows(self, name: str) -> Iterator[dict[str, Any]]:
         path = self.folder.path / name
         return map(json.loads, path.read_bytes().splitlines() if self.is_lead and path.exists() else [])
+
+    def _file_responses(self, step: int, recipe: Recipe) -> excerpts.Excerpts:
+        """They reach the disk before the row of `eval.jsonl`, which marks the evaluation as done."""
+        draft = draft_in(self.folder.path)
+        self.folder.append(EVAL_SAMPLES, lines_of(draft))
+        self.folder.append(EVAL_SETTINGS, [json.dumps({"step": step, "settings": eval_settings(recipe)}).encode()])
+        for log in BESIDE_EVAL:
+            sync(self.folder.path / log)
+        shown = excerpts.of_evaluation(lines_of(draft)) if self.trackers else {}
+        draft.unlink()
+        return shown
 
     def _write_rollouts(self, step: int, samples: Sequence[Sample]) -> None:
         if isinstance(self.recipe, Recipe) and (kept := self.recipe.log.rollouts) != "none":

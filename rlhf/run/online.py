@@ -1,96 +1,26 @@
 """Builds the method of online RL."""
 
-import os
-from contextlib import ExitStack, closing
-
-import psutil
-import torch
+import logging
+from contextlib import ExitStack
 
 from rlhf.config.recipe import Recipe
-from rlhf.data import PromptStream, eval_sets
-from rlhf.models.backbones import is_wrapper
+from rlhf.data import PromptStream
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
-from rlhf.rewards import Scorer, needs_reference
-from rlhf.rewards.constraints import require_known_constraints
-from rlhf.rollout import vllm
-from rlhf.rollout.episodes import EpisodeRunner
-from rlhf.rollout.evaluation import EvalSets, Evaluator
-from rlhf.rollout.local import LocalEngine
+from rlhf.rollout.evaluation import Evaluator
 from rlhf.rollout.replay import ReplaySource, open_rollouts
-from rlhf.rollout.source import LiveSource, seek
-from rlhf.rollout.worker import BackgroundWorker, RolloutWorker
+from rlhf.rollout.source import LiveSource, last_step, seek
 from rlhf.run.checkpoints import RunState
-from rlhf.run.method import Method
+from rlhf.run.generation import Generation
+from rlhf.run.method import BatchSource, Method
+from rlhf.run.resume import too_few_epochs
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology
 from rlhf.training.learner import Learner
-from rlhf.training.memory import GIB, resident_bytes
 from rlhf.training.model_set import Models, teacher_of
 from rlhf.training.weights import PolicyWeights
 
-
-class Generation:
-    """What sampling needs, opened and checked before there are weights to sample from."""
-
-    def __init__(self, recipe: Recipe, policy: Pretrained, topology: Topology, stack: ExitStack) -> None:
-        self._recipe, self._policy, self._topology, self._stack = recipe, policy, topology, stack
-        self._runner = stack.enter_context(closing(EpisodeRunner(recipe, policy, topology.world_size)))
-        self._needs_reference = needs_reference(recipe.rewards)
-        if recipe.rollout.engine == "vllm":
-            topology.from_lead(lambda: vllm.preflight(recipe))
-        else:
-            _require_room_for_a_copy(recipe, policy, topology)
-        self.eval_sets: EvalSets = {}  # on rank 0
-        topology.from_lead(lambda: self.eval_sets.update(self._open_eval_sets()))
-        self._scorer = stack.enter_context(Scorer(recipe)) if topology.is_lead else None
-
-    def open_stream(self) -> PromptStream:
-        recipe = self._recipe
-        room = self._prompt_room("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
-        return PromptStream(recipe.data, self._runner.chat, recipe.seed, room, self._needs_reference)
-
-    def check_constraints(self, stream: PromptStream) -> None:
-        assert self._scorer
-        require_known_constraints(self._scorer, stream.rows(), *(prompts for prompts, _ in self.eval_sets.values()))
-
-    def start(self, weights: PolicyWeights, supervisor: Supervisor) -> RolloutWorker:
-        recipe, topology = self._recipe, self._topology
-        if recipe.rollout.engine == "vllm":
-            servers = self._stack.enter_context(vllm.VllmEngine(self._as_served(), topology, weights))
-            logs_tokens = recipe.log.rollouts == "all"
-            return BackgroundWorker(servers, self._runner, self._scorer, topology, supervisor, logs_tokens)
-        engine = LocalEngine(recipe, self._policy.config, weights, topology.device, self._runner.max_episodes)
-        self._stack.callback(engine.close)
-        return RolloutWorker(engine, self._runner, self._scorer, topology, supervisor)
-
-    def _as_served(self) -> Recipe:
-        """The recipe with the model that vLLM starts from. Without `model.lora`, servers get merged weights."""
-        recipe, policy = self._recipe.model_copy(deep=True), self._policy
-        recipe.model.name = policy.weights
-        if policy.has_adapter or not policy.family.vllm_adapters:
-            recipe.model.lora = None
-        if is_wrapper(policy.config):  # the tower is never sent, and a sleeping server forgets it
-            recipe.rollout.vllm.args.insert(0, "--language-model-only")
-        return recipe
-
-    def _open_eval_sets(self) -> EvalSets:
-        recipe = self._recipe
-        if not recipe.data.eval:
-            return {}
-        key = "eval.max_new_tokens" if recipe.eval.max_new_tokens else "rollout.max_new_tokens"
-        room = self._prompt_room(key, recipe.eval.max_new_tokens or recipe.rollout.max_new_tokens)
-        return eval_sets(recipe.data, self._runner.chat, room, self._needs_reference)
-
-    def _prompt_room(self, key: str, new_tokens: int) -> int:
-        context = self._policy.context
-        if new_tokens >= context:
-            raise InputError(
-                f"{key}={new_tokens} leaves no room for a prompt in the model's {context} tokens. Lower it."
-            )
-        return context - new_tokens
+log = logging.getLogger(__name__)
 
 
 class Online:
@@ -99,17 +29,21 @@ class Online:
     def __init__(
         self, recipe: Recipe, policy: Pretrained, state: RunState, topology: Topology, stack: ExitStack
     ) -> None:
-        self._recipe, self._state, self._topology, self.steps = recipe, state, topology, recipe.train.steps
+        self._recipe, self._state, self._topology = recipe, state, topology
+        self.steps = 0  # on rank 0: the last one, as far as is known
         self._generation = self._stream = self._rollouts = None
         if recipe.rollout.engine != "replay":
+            _require_flatness_to_matter(recipe)
             self._generation = Generation(recipe, policy, topology, stack)
             if topology.is_lead:
                 self._stream = self._generation.open_stream()
-                state.data = seek(self._stream, state.data, recipe.output_dir)
+                self._seek(self._stream)
+                self._generation.expect_steps(self.steps)
                 if not state.step:  # a run that resumes cannot change its rows
                     self._generation.check_constraints(self._stream)
         elif topology.is_lead:
             self._rollouts = open_rollouts(recipe, policy.vocabulary, state.step, state.data)
+            self.steps = self._rollouts.last_step
         data, algorithm = self._stream or self._rollouts, recipe.algorithm
         if data and algorithm.teachers and algorithm.default_teacher is None:
             for prompt in data.rows():
@@ -117,27 +51,43 @@ class Online:
 
     def start(self, models: Models, weights: PolicyWeights, supervisor: Supervisor) -> Method:
         recipe, state, generation = self._recipe, self._state, self._generation
-        learner = Learner(recipe, models, state.learner)
-        if not generation:
-            return Method(ReplaySource(self._rollouts, self._topology, state.data, self.steps), learner, None)
-        worker = generation.start(weights, supervisor)
-        evaluator = Evaluator(recipe, generation.eval_sets, worker) if recipe.data.eval else None
-        return Method(LiveSource(recipe, worker, self._stream, state.data), learner, evaluator)
+        source: BatchSource
+        evaluator = None
+        if generation:
+            worker = generation.start(weights, supervisor)
+            source = LiveSource(recipe, worker, self._stream, state.data, state.prompts)
+            evaluator = Evaluator(recipe, generation.eval_sets, worker) if recipe.data.eval else None
+        else:
+            source = ReplaySource(
+                self._rollouts, self._topology, state.data, self._topology.from_lead(lambda: self.steps)
+            )
+        return Method(source, Learner(recipe, models, state.learner, source.last_step), evaluator)
+
+    def _seek(self, stream: PromptStream) -> None:
+        recipe, state, train = self._recipe, self._state, self._recipe.train
+        saved_epoch, state.data = state.data.epoch, seek(stream, state.data, recipe.output_dir)
+        # An older release, or a replay, saved no epoch for `state_to_resume` to check.
+        if train.epochs and saved_epoch < train.epochs < state.data.epoch:
+            raise too_few_epochs(train.epochs, recipe.output_dir, state.data.epoch)
+        self.steps = last_step(recipe, sum(stream.sizes), state.data, state.step)
+        uncapped = recipe.model_copy(update={"train": train.model_copy(update={"steps": None})})
+        if train.epochs and (needed := last_step(uncapped, sum(stream.sizes), state.data, state.step)) > self.steps:
+            log.warning(
+                "train.steps=%d may end the run before train.epochs=%g, which takes about %d steps. "
+                "Set train.steps=null to train them all.", train.steps, train.epochs, needed,
+            )  # fmt: skip
 
 
-def _require_room_for_a_copy(recipe: Recipe, policy: Pretrained, topology: Topology) -> None:
-    shape, width = ModelShape.of(policy.config), compute_dtype(recipe, topology.device).itemsize
-    if topology.device.type == "cuda":
-        memory: float = torch.cuda.get_device_properties(topology.device).total_memory
-    else:
-        memory = psutil.virtual_memory().total / int(os.environ.get("LOCAL_SIZE", "1"))
-    copy = shape.parameters * width
-    # A lone rank generates from the weights that it already holds.
-    needed = copy + (
-        resident_bytes(recipe, shape, topology.world_size, width)["weights"] if topology.world_size > 1 else 0
-    )
-    if needed > memory:
+def _require_flatness_to_matter(recipe: Recipe) -> None:
+    if recipe.data.sampling != "informative":
+        return
+    if not recipe.algorithm.spec.reads_rewards:
         raise InputError(
-            f"model.name={policy.name} is too large for rollout.engine=local, which gathers all {copy / GIB:.0f} GiB "
-            f"of its weights on each rank; a rank has {memory / GIB:.0f} GiB in all. Use rollout.engine=vllm."
+            f"data.sampling=informative goes by rewards, and algorithm.name={recipe.algorithm.name} does not learn "
+            "from them. Remove the key."
+        )
+    if recipe.rollout.samples_per_prompt < 2:
+        raise InputError(
+            "data.sampling=informative compares the rewards of a group, so rollout.samples_per_prompt=1 is too few. "
+            "Raise it, or remove the key."
         )

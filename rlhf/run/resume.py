@@ -1,8 +1,11 @@
 """Decides whether a recipe may continue the run that its folder already holds."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from rlhf.config.data import column_changes
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
@@ -14,7 +17,11 @@ from rlhf.run.integrity import read_settings
 from rlhf.runtime.errors import InputError
 
 # What the saved weights and the place in the data mean depends on these.
-_FIXED = ("seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.", "train.updates_per_step")
+_FIXED = (
+    "seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.", "train.updates_per_step",
+    "train.passes_per_step",
+)  # fmt: skip
+_NOT_FIXED = ("data.sampling",)  # the prompts' record is kept either way
 # These never change what is learnt. The data is compared by its content, wherever it now lies.
 _FREE = (
     "output_dir", "algorithm.plugin", "data.train", "data.eval", "eval.", "log.", "trackers",
@@ -22,7 +29,7 @@ _FREE = (
     "rollout.local_batch_size", "train.steps", "train.micro_batch_tokens", "train.zero_stage",
     "train.sequence_parallel", "train.activation_checkpointing", "train.offload", "train.checkpoint_every",
     "train.keep_checkpoints", "train.compile", "rollout.environment.concurrency", "model.unlisted",
-    "train.epochs", "rollout.environment.openenv",
+    "train.epochs", "train.keep_best", "rollout.environment.openenv",
 )  # fmt: skip
 
 
@@ -39,7 +46,7 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, lis
 
     checkpoint = checkpoints[-1] if checkpoints else None
     state = read_state(checkpoint) if checkpoint else RunState()
-    before, now = _saved_settings(folder, checkpoint), recipe.model_dump(mode="json")
+    before, now = _with_defaults(saved_settings(folder, checkpoint), recipe), recipe.model_dump(mode="json")
     changes, moves = _changes(before, now), []
     old, new = base_names(before), base_names(now)
     for key in (key for key in new if key in old and key in changes):
@@ -49,24 +56,44 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, lis
     if replayed:
         changes = {key: change for key, change in changes.items() if not key.startswith(("data.", "rewards"))}
     steps = recipe.train.steps or math.inf
-    epochs = (isinstance(recipe, OfflineRecipe) and recipe.train.epoch_limit) or math.inf
+    epochs = recipe.train.epoch_limit if isinstance(recipe, OfflineRecipe) else recipe.train.epochs
+    epochs = math.inf if replayed or not epochs else epochs
     finished = state.step >= steps or state.data.epoch >= epochs
-    if refused := [change for key, change in changes.items() if finished or key.startswith(_FIXED)]:
+    if refused := [change for key, change in changes.items() if finished or _is_fixed(key)]:
         raise InputError(
             f"output_dir={folder.path} holds a {'finished ' * finished}run with other settings:\n  "
             + "\n  ".join(refused)
             + "\nChoose another output_dir for a new run."
         )
-    if state.data.epoch >= epochs and epochs < (
+    if state.data.epoch > epochs and epochs < (
         before["train"]["epochs"] or (math.inf if before["train"]["steps"] else 1)
     ):
-        raise InputError(f"train.epochs={epochs:g}, but {folder.path} has already trained {state.data.epoch:.3g}.")
+        raise too_few_epochs(epochs, folder.path, state.data.epoch)
     if state.step > steps:
         raise InputError(f"train.steps={recipe.train.steps}, but {folder.path} has already trained {state.step} steps.")
+    if any(key.startswith("rollout.") for key in changes):
+        # They decide which rows fit and where a round ends, so a pick made ahead could land in another source.
+        state.data = replace(state.data, decided=())
     return state, [*moves, *changes.values()]
 
 
-def _saved_settings(folder: RunFolder, checkpoint: Path | None) -> dict[str, Any]:
+def too_few_epochs(epochs: float, output_dir: Path | str, trained: float) -> InputError:
+    return InputError(f"train.epochs={epochs:g}, but {output_dir} has already trained {trained:g}.")
+
+
+def _is_fixed(key: str) -> bool:
+    return key.startswith(_FIXED) and key not in _NOT_FIXED
+
+
+def _with_defaults(saved: Any, section: Any) -> Any:
+    """A key that the saved recipe lacks came with a later release, and its default is what the run did."""
+    if not isinstance(saved, dict) or not isinstance(section, BaseModel):
+        return saved
+    defaults = type(section).model_construct().model_dump(mode="json")
+    return defaults | {name: _with_defaults(value, getattr(section, name, None)) for name, value in saved.items()}
+
+
+def saved_settings(folder: RunFolder, checkpoint: Path | None) -> dict[str, Any]:
     try:
         return read_settings(checkpoint / "config.yaml" if checkpoint else folder.config)
     except (OSError, ValueError):
@@ -81,7 +108,6 @@ def _changes(before: Any, now: Any, key: str = "") -> dict[str, str]:
         return {}
     other_teachers = key == "algorithm.teachers" and set(before) != set(now)
     if isinstance(before, dict) and isinstance(now, dict) and not other_teachers:
-        # A key that the saved recipe lacks came with a later release, and its default keeps the old behaviour.
         inner = [_changes(before[name], now[name], f"{key}.{name}".lstrip(".")) for name in now if name in before]
         inner += [column_changes(before, now)] if key == "data" else []
         return {name: change for changes in inner for name, change in changes.items()}

@@ -37,9 +37,12 @@ def needed_bytes(recipe: AnyRecipe, sources: ModelSources, width: int, last_step
     if done >= last_step:
         return model
     coming = math.ceil(last_step / train.checkpoint_every) - done // train.checkpoint_every
-    kept = min(coming, train.keep_checkpoints - len(steps))
+    best = 0
+    if train.keep_best:  # any evaluation may add a checkpoint, and the best weights are replaced only once whole
+        coming, best = last_step - done, model * (2 - RunFolder(recipe.output_dir).best.exists())
+    kept = min(coming, train.keep_checkpoints + train.keep_best - len(steps))
     # The oldest is deleted only once the newest is whole.
-    return max(min(coming, max(kept, 0) + 1) * each, kept * each + model)
+    return best + max(min(coming, max(kept, 0) + 1) * each, kept * each + model)
 
 
 def free_bytes(folder: RunFolder) -> int | None:
@@ -54,9 +57,10 @@ def require_room(recipe: AnyRecipe, sources: ModelSources, width: int, last_step
     needed, free = needed_bytes(recipe, sources, width, last_step), free_bytes(folder)
     if free is not None and needed > free:
         keep = recipe.train.keep_checkpoints
+        most = keep + 1 + recipe.train.keep_best
         raise InputError(
             f"output_dir={folder.path} has {amount(free)} free, and this run needs {amount(needed)}: "
-            f"a checkpoint takes {amount(checkpoint_bytes(recipe, sources))}, and up to {keep + 1} exist at once. "
+            f"a checkpoint takes {amount(checkpoint_bytes(recipe, sources))}, and up to {most} exist at once. "
             f"Make room, {'lower train.keep_checkpoints, ' * (keep > 1)}or choose another output_dir."
         )
 

@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -121,6 +122,17 @@ def rank_timeout() -> int:
 
 def collective_timeout(backend: str) -> timedelta:
     return max(NCCL_TIMEOUT, timedelta(seconds=rank_timeout())) if backend == "nccl" else HOST_TIMEOUT
+
+
+@contextmanager
+def restoring_local_rank() -> Iterator[None]:
+    """DeepSpeed needs LOCAL_RANK. Left behind, it would tell transformers that a launcher had started the program."""
+    was_set = "LOCAL_RANK" in os.environ
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop("LOCAL_RANK", None)
 
 
 @functools.cache

@@ -20,11 +20,19 @@ _passed: dict[str, Any] = {}
 @contextmanager
 def passing(objects: dict[str, Any]) -> Iterator[None]:
     """Inside the block, each key is an address that `load_object` knows."""
+    outer = _passed.copy()  # a callback may evaluate something itself
     _passed.update(objects)
     try:
         yield
     finally:
         _passed.clear()
+        _passed.update(outer)
+
+
+def passed_object(address: str, argument: str) -> Any:
+    if address not in _passed:
+        raise InputError(f"{argument} was passed by a Python program. Run that program, or name a file of those rows.")
+    return _passed[address]
 
 
 def load_object(address: str, key: str) -> Any:

@@ -1,6 +1,7 @@
 """A network on DeepSpeed. All ranks call its methods together, each with its replica's share of the micro-batches."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +62,7 @@ class ShardedModel:
         optimizer: OptimizerConfig | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
+        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even in a world of one
         self.network, self.topology, self.config = network, topology, config
         self.dtype: torch.dtype = dtype or network.model.dtype
         self._max_grad_norm = optimizer.max_grad_norm if optimizer else None

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from rlhf.algorithms.adaptive_kl import adapt_kl_coef
 from rlhf.algorithms.advantages import assign_advantages
 from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
 from rlhf.algorithms.loss_inputs import PolicyInputs, ValueInputs
@@ -26,7 +27,7 @@ from rlhf.samples import Sample, TokenSequence
 from rlhf.training.dispatch import Dispatcher, Objective, Update
 from rlhf.training.engine import LossFunction, ShardedModel
 from rlhf.training.model_set import Models, teacher_of
-from rlhf.training.settings import schedule_factor
+from rlhf.training.settings import schedule_factor, updates_of_a_step
 from rlhf.training.unlisted import check_on_samples
 
 MAX_NONFINITE_STREAK = 5
@@ -46,6 +47,7 @@ class LearnerState:
     running: Moments = field(default_factory=Moments)
     updates: dict[str, int] = field(default_factory=dict)  # applied so far, by model; places it in the schedule
     nonfinite_streaks: dict[str, int] = field(default_factory=dict)
+    kl_coef: float | None = None  # the next step's, once `kl_target` has adapted it
 
     def count(self, model: str, update: Update) -> bool:
         """Whether the update was applied."""
@@ -63,7 +65,8 @@ class LearnerState:
 class Learner:
     """Online RL's. Only rank 0 keeps `state` up to date."""
 
-    def __init__(self, recipe: Recipe, models: Models, state: LearnerState) -> None:
+    def __init__(self, recipe: Recipe, models: Models, state: LearnerState, last_step: Callable[[int], int]) -> None:
+        self._last_step = last_step
         self.recipe, self.config, self.models, self.state = recipe, recipe.algorithm, models, state
         self._ranks = Dispatcher([models.policy, *models.others])
 
@@ -72,6 +75,8 @@ class Learner:
         return self._ranks.lead(lambda: self._learn(step, samples)) or {}
 
     def _learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
+        if self.config.kl_target and self.state.kl_coef is not None:
+            self.config = self.config.model_copy(update={"kl_coef": self.state.kl_coef})
         config, rollout = self.config, self.recipe.rollout
         metrics: dict[str, float] = {}
         if not self.state.updates.get("policy"):  # the weights are still those on disk
@@ -89,7 +94,10 @@ class Learner:
         self._run_frozen_passes(unmasked)
         advantage_metrics, self.state.running = assign_advantages(trajectories, config, self.state.running)
         updates = cut_into_updates(trajectories, config, self.recipe.train.updates_per_step)
-        metrics |= advantage_metrics | self._run_updates(updates, train_policy=step > config.critic_warmup_steps)
+        metrics |= advantage_metrics | self._run_updates(step, updates)
+        if config.kl_target:
+            self.state.kl_coef, kl_metrics = adapt_kl_coef(in_loss(trajectories), config)
+            metrics |= kl_metrics
         return metrics | mismatch_metrics(unmasked, config)
 
     def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
@@ -108,32 +116,50 @@ class Learner:
         for name, teacher in models.teachers.items():
             self._predict("teacher", teacher, [t for t in trajectories if teacher_of(t.sample.prompt, config) == name])
 
-    def _run_updates(self, updates: list[list[Trajectory]], train_policy: bool) -> dict[str, float]:
-        skip_zeros = can_skip_zero_advantages(self.config)
-        batches = [[t for t in update if not skip_zeros or t.advantages[0] or t.advantages.any()] for update in updates]
-        if train_policy and not self.config.force_on_policy_ratio:
-            # The first of several updates still runs at the old weights, so its own pass gives `old`.
-            self._predict("old", self.models.policy, [t for batch in batches[1:] or batches for t in batch])
+    def _run_updates(self, step: int, updates: list[list[Trajectory]]) -> dict[str, float]:
+        config, passes = self.config, self.recipe.train.passes_per_step
+        train_policy, skip_zeros = step > config.critic_warmup_steps, can_skip_zero_advantages(config)
+        batches = [
+            [t for t in update if not skip_zeros or t.advantages[0] or t.advantages.any()]
+            for update in updates
+            if update
+        ]
+        self._predict("old", self.models.policy, self._needing_old(batches, train_policy))
 
         logged: dict[str, list[float]] = defaultdict(list)
-        for index, (update, batch) in enumerate(zip(updates, batches, strict=True)):
-            tokens = sum(t.length for t in update)
-            results: list[dict[str, float]] = [
-                {"num_loss_samples": len(update), "num_loss_tokens": tokens, "skipped_updates": int(not update)}
-            ]
-            if update and self.models.critic:
-                results.append(self._update_critic(batch))
-            if update and train_policy:
-                results.append(self._update_policy(batch, weights_moved=index > 0))
+        logged["num_loss_samples"] = [len(update) for update in updates]
+        logged["num_loss_tokens"] = [t.length for update in updates for t in update]
+        logged["skipped_updates"] = [passes * (len(updates) - len(batches))]
+        total = passes * len(batches) + max(self._last_step(step) - step, 0) * updates_of_a_step(self.recipe)
+        failed: set[int] = set()  # not tried again, or one bad batch would make the streak that ends a run
+        for made, (index, batch) in enumerate(passes * list(enumerate(batches))):
+            if index in failed:
+                logged["skipped_updates"].append(int(train_policy))
+                continue
+            results = [self._update_critic(batch, total - made)] if self.models.critic else []
+            if train_policy:
+                results.append(self._update_policy(batch, total - made, weights_moved=made > 0))
             for name, value in (item for row in results for item in row.items()):
                 logged[name].append(value)
+                if name == "nonfinite_updates":
+                    failed.add(index)
         return {name: sum(logged.pop(name, [])) for name in _COUNTS} | {
             name: fmean(row) for name, row in logged.items()
         }
 
-    def _update_policy(self, batch: list[Trajectory], weights_moved: bool) -> dict[str, float]:
+    def _needing_old(self, batches: list[list[Trajectory]], train_policy: bool) -> list[Trajectory]:
+        """The samples whose `old` is needed, and is not given by an update's own pass."""
+        if not train_policy:
+            batches = batches if self.config.kl_target else []
+        elif self.config.force_on_policy_ratio:
+            batches = []
+        elif updates_of_a_step(self.recipe) > 1:
+            batches = batches[1:]  # the first of several updates still runs at the old weights
+        return [t for batch in batches for t in batch]
+
+    def _update_policy(self, batch: list[Trajectory], updates_left: int, weights_moved: bool) -> dict[str, float]:
         band, band_metrics = self._band(batch, weights_moved)
-        lr = self._learning_rate("policy", self.recipe.optimizer.lr)
+        lr = self._learning_rate("policy", self.recipe.optimizer.lr, updates_left)
         objective = _objective(batch, PolicyInputs.of, functools.partial(policy_loss, config=self.config, band=band))
         update = self._ranks.update(self.models.policy, objective, lr, self.config.router_balance_coef)
         _fill("old", batch, _by_episode(batch, update.outputs))
@@ -146,11 +172,11 @@ class Learner:
         summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": update.grad_norm, "lr": lr}
         return summary | update.token_means | band_metrics | work
 
-    def _update_critic(self, batch: list[Trajectory]) -> dict[str, float]:
+    def _update_critic(self, batch: list[Trajectory], updates_left: int) -> dict[str, float]:
         assert self.models.critic
         peak = self.recipe.optimizer.lr if self.config.critic_lr is None else self.config.critic_lr
         objective = _objective(batch, ValueInputs.of, functools.partial(value_loss, config=self.config))
-        update = self._ranks.update(self.models.critic, objective, self._learning_rate("critic", peak))
+        update = self._ranks.update(self.models.critic, objective, self._learning_rate("critic", peak, updates_left))
         if not self.state.count("critic", update):
             return {"nonfinite_updates": 1}
         return update.terms | update.token_means | {"value_grad_norm": update.grad_norm}
@@ -177,8 +203,8 @@ class Learner:
         sequences = [stretch.sequence for t in batch for stretch in t.stretches]
         return _by_episode(batch, self._ranks.predict(model, sequences, adapters))
 
-    def _learning_rate(self, model: str, peak: float) -> float:
-        return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0))
+    def _learning_rate(self, model: str, peak: float, updates_left: int) -> float:
+        return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0), updates_left)
 
 
 def work_metrics(model: ShardedModel, sequences: Sequence[TokenSequence], update: Update) -> dict[str, float]:

@@ -6,6 +6,7 @@ from transformers import AutoConfig
 
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import EngineConfig, Recipe
+from rlhf.models.hub import described_in
 from rlhf.models.pretrained import locate_weights
 from rlhf.models.shape import ModelShape
 from rlhf.rewards.gpus import reward_models_on_gpus
@@ -101,6 +102,6 @@ def describe_memory(recipe: AnyRecipe, gpus: int) -> str:
 
 def _read_shape(name: str) -> ModelShape:
     try:
-        return ModelShape.of(AutoConfig.from_pretrained(locate_weights(name), trust_remote_code=False))
+        return ModelShape.of(AutoConfig.from_pretrained(locate_weights(described_in(name)), trust_remote_code=False))
     except Exception as error:
         raise InputError(f"model.name={name}: its config.json cannot be read: {first_line(error)}") from None

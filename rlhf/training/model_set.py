@@ -1,7 +1,7 @@
 """The models that a recipe needs: which they are, and loading them."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -83,7 +83,7 @@ def open_sources(recipe: AnyRecipe) -> ModelSources:
             "has no experts of a listed family. Remove the key."
         )
     reference = critic = None
-    if algorithm.needs_reference and (algorithm.reference_model or not recipe.model.lora):
+    if algorithm.needs_reference and (algorithm.reference_model or not recipe.model.lora or recipe.model.lora.reuse):
         reference = companion(algorithm.reference_model, "reference_model")
     if not isinstance(algorithm, AlgorithmConfig):
         if reference and reference.is_classifier:
@@ -116,8 +116,9 @@ def load_models(recipe: AnyRecipe, sources: ModelSources, topology: Topology) ->
         topology.barrier()  # one machine's download may take longer than NCCL would wait
         return ShardedModel(network, topology, recipe.train, recipe.optimizer, dtype)
 
+    policy = replace(sources.policy, merges_adapter=not (recipe.model.lora and recipe.model.lora.reuse))
     return Models(
-        policy=check_on_loading(trained(_network(recipe, sources.policy, dtype, is_trained=True))),
+        policy=check_on_loading(trained(_network(recipe, policy, dtype, is_trained=True))),
         reference=load_frozen(recipe, sources.reference, topology) if sources.reference else None,
         critic=trained(value_model(sources.critic, _loading_dtype(dtype))) if sources.critic else None,
         teachers={name: load_frozen(recipe, source, topology) for name, source in sources.teachers.items()},

@@ -71,6 +71,8 @@ class NetworkWeights:
         self.save(folder, rounding=rounding)
         if self._lora:
             self.save_adapter(folder / "adapter")
+        if self._writes and (folder / "adapter").exists():  # it goes with the chat template that it was trained on
+            self._network.source.tokenizer.save_pretrained(folder / "adapter")
         if self._writes and rounding.error > MOST_ROUNDING**2 * rounding.effect:
             log.warning(
                 "Rounding to %s left the merged model %.0f%% of the adapter's effect, and noise of %.0f%% of its size. "

@@ -40,6 +40,14 @@ algorithm.name=rloo rollout.max_staleness=1
 algorithm.name=rloo algorithm.sampler_correction=in_ratio
 algorithm.force_on_policy_ratio=true train.updates_per_step=2
 algorithm.force_on_policy_ratio=true algorithm.sampler_correction=in_ratio
+train.passes_per_step=0
+algorithm.name=rloo train.passes_per_step=2
+algorithm.force_on_policy_ratio=true train.passes_per_step=2
+algorithm.kl_target=6.0
+algorithm.log_kl=true algorithm.kl_target=6.0
+algorithm.kl_coef=0.1 algorithm.kl_target=0
+algorithm.kl_coef=0.1 algorithm.kl_horizon=100
+algorithm.kl_coef=0.1 algorithm.kl_target=6 algorithm.kl_horizon=0
 algorithm.kl_in_reward=true
 algorithm.kl_coef=-0.1
 algorithm.entropy_coef=-0.1
@@ -92,6 +100,8 @@ algorithm.norm_mean=batch algorithm.norm_std=running rollout.samples_per_prompt=
 algorithm.name=ppo algorithm.kl_in_reward=false algorithm.kl_estimator=k2
 algorithm.name=dapo algorithm.dynamic_sampling=false algorithm.overlong_buffer=0
 train.updates_per_step=3
+train.passes_per_step=20
+algorithm.kl_coef=0.1 algorithm.kl_target=6 algorithm.kl_horizon=100
 rollout.max_staleness=2 algorithm.force_on_policy_ratio=true
 rewards=[] OPD
 rewards=[] data=null rollout.engine=replay rollout.replay_path=saved.jsonl
@@ -135,3 +145,4 @@ def test_defaults_are_derived_after_the_merge():
     assert (resolved["token_budget"], resolved["norm_std"], resolved["force_on_policy_ratio"]) == (77, "none", True)
     assert load("algorithm.name=dapo rollout.max_new_tokens=100").algorithm.overlong_buffer == 20
     assert load("OPD").algorithm.default_teacher == "a"
+    assert load("train.passes_per_step=2").algorithm.force_on_policy_ratio is False

@@ -9,7 +9,7 @@ import pytest
 from rlhf.config.data import DataConfig
 from rlhf.data import ChatFormat
 from rlhf.data.gym_rows import Refusal, rows
-from rlhf.data.stream import eval_sets
+from rlhf.data.held_out import eval_sets
 from rlhf.runtime.errors import InputError
 from tests.support.runs import live_settings, read_rows, train
 from tests.support.samples import recipe

@@ -1,4 +1,4 @@
-"""The package works outside the checkout, installed from a wheel and from a git URL."""
+"""The package runs RL and SFT outside the checkout, installed from a wheel and from a git URL."""
 
 import json
 import os
@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.support.runs import ROOT
+from tests.support.models import weights_of
+from tests.support.runs import ROOT, read_rows
 
 
 @pytest.mark.slow
@@ -30,7 +31,12 @@ def test_commands_work_from_an_installed_package(tiny, tmp_path, source):
     run("site/bin/rlhf", "train", "quickstart", f"model.name={tiny()}", "train.steps=2")  # it starts a reward server
     run("site/bin/rlhf", "eval", "quickstart", f"model.name={tiny()}")
     run("site/bin/rlhf", "train", "inquiry", f"model.name={tiny()}", "train.steps=1")
+    run("site/bin/rlhf", "train", "offline/sft", "model.name=runs/quickstart/model", "train.steps=2")
     run("site/bin/rlhf", "report", "runs/quickstart")
+    for method in ("quickstart", "sft"):
+        assert [row["step"] for row in read_rows(tmp_path / "runs" / method / "metrics.jsonl")] == [1, 2]
+    before, after = (weights_of(tmp_path / "runs" / method / "model") for method in ("quickstart", "sft"))
+    assert not before.equal(after)
     assert json.loads((tmp_path / "runs/quickstart/eval.json").read_text())["sets"]["eval"]["prompts"] == 106
     assert "quickstart" in (tmp_path / "report.html").read_text()
     assert "--verifiers" in run("site/bin/reward-server", "--help")

@@ -87,6 +87,6 @@ def test_users_code_gets_the_same_types_and_the_logs_keep_their_fields(tiny, tmp
 
 @pytest.mark.parametrize("imports", ["import rlhf", "import rlhf.train", "from rlhf import train; import rlhf.train"])
 def test_rlhf_train_is_the_function_however_it_was_imported(imports):
-    code = f"{imports}\ntry: rlhf.train('not a recipe')\nexcept rlhf.InputError as error: print(error)"
+    code = f"{imports}\ntry: rlhf.train(7)\nexcept rlhf.InputError as error: print(error)"
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
     assert "expected a recipe" in result.stdout, result.stderr

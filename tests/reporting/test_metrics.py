@@ -55,6 +55,13 @@ def test_a_models_text_does_not_act_on_the_terminal(capsys):
     assert r"[bold]\x1b[2J\x07:smile:" in output and "[/red]" in output and "\x1b" not in output
 
 
+def test_the_console_says_that_a_response_was_cut_off(capsys):
+    group = [sample(1.0, response="22"), sample(0.0, response="22", finish_reason="length")]
+    group[0].prompt = Prompt(content="15 + 7?", tokens=[1])
+    Console(is_lead=True).sometimes_show(1, 1, group)
+    assert capsys.readouterr().out.splitlines()[-2:] == ["    reward 1: 22", "    reward 0, cut off: 22"]
+
+
 @given(st.lists(st.booleans(), min_size=1, max_size=7), st.data())
 def test_pass_at_k_is_the_mean_over_all_subsets(verdicts, data):
     k = data.draw(st.integers(1, len(verdicts)))
@@ -84,4 +91,4 @@ def test_an_unscored_sample_is_not_a_wrong_one():
 )
 def test_schedules(schedule, later):
     settings = recipe(optimizer={"schedule": schedule, "warmup_steps": 1}, train={"steps": 3, "updates_per_step": 2})
-    assert [schedule_factor(settings, done) for done in range(6)] == pytest.approx([0.5, 1, 1, *later])
+    assert [schedule_factor(settings, done, 6 - done) for done in range(6)] == pytest.approx([0.5, 1, 1, *later])

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from rlhf.api import _with_rewards
+from rlhf.api import _completed
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.rewards import Scorer, needs_reference
 from rlhf.runtime.errors import InputError, RunError
@@ -40,7 +40,7 @@ def batch_score(data_sources, solution_strs, ground_truths, extra_infos):
 
 @contextlib.contextmanager
 def scoring(*functions, **settings):
-    entries, objects = _with_rewards(recipe({"function": OWN + "one"}, **settings), functions or [one])
+    entries, objects = _completed(recipe({"function": OWN + "one"}, **settings), functions or [one], None, None)
     with passing(objects), Scorer(entries if functions else entries.model_copy(update={"rewards": []})) as scorer:
         yield scorer
 

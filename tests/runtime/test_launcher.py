@@ -19,6 +19,7 @@ from tests.support.runs import ROOT, command, finish, launcher, live_settings, r
 pytestmark = pytest.mark.integration
 
 STOPPED = "Stopped after step 2. The same command resumes."
+HANGS_UP = ["env", "--default-signal=HUP"]  # even if the suite runs under nohup
 slow = pytest.mark.slow
 
 
@@ -28,7 +29,7 @@ slow = pytest.mark.slow
     ids=["SIGTERM to the front", "SIGHUP to its group"],
 )
 def test_the_front_waits_for_the_checkpoint_and_leaves_no_rank(stalling, tmp_path, number, send):
-    process, _, family = start_stalled(command("train", stalling[1], "--gpus", 2), tmp_path)
+    process, _, family = start_stalled([*HANGS_UP, *command("train", stalling[1], "--gpus", 2)], tmp_path)
     ranks = [rank_of(family, rank) for rank in range(2)]
     send(process.pid, number)
     assert process.wait(120) == 128 + number
@@ -70,9 +71,8 @@ def test_the_front_waits_although_a_plugin_has_started_a_thread_in_it(stalling, 
 def start_in_a_terminal(arguments, **variables):
     window, terminal = pty.openpty()
     environment = os.environ | {"DS_ACCELERATOR": "cpu", "TERM": "xterm"} | variables
-    # A suite that runs in a shell's background has SIGINT ignored, and a terminal's commands do not.
     process = psutil.Popen(
-        ["env", "--default-signal=INT", "setsid", "--ctty", *arguments],
+        [*HANGS_UP, "setsid", "--ctty", *arguments],
         env=environment,
         stdin=terminal,
         stdout=terminal,

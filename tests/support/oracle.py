@@ -34,6 +34,11 @@ def sampled(row):
     return [index for index, _ in enumerate(row["response_tokens"]) if row.get("action_mask", [1] * (index + 1))[index]]
 
 
+def differ(rewards):
+    """By more than the rounding of a sum."""
+    return len({round(reward, 12) for reward in rewards}) > 1
+
+
 def token_outputs(model, row, temperature):
     """The logprob and the entropy at each sampled token."""
     logits = model(torch.tensor([row["prompt_tokens"] + row["response_tokens"]])).logits[0]
@@ -70,8 +75,9 @@ class Oracle:
 
     def step(self, step, rows):
         keys, count = self.keys, self.settings["train"].get("updates_per_step", 1)
+        passes = self.settings["train"].get("passes_per_step", 1)
         if keys.get("dynamic_sampling"):
-            rows = [row for row in rows if len({other["reward"] for other in self.peers(row, rows)}) > 1]
+            rows = [row for row in rows if differ([other["reward"] for other in self.peers(row, rows)])]
         groups = list(dict.fromkeys(row["group"] for row in rows))
         scored = [row for row in rows if row["reward"] is not None]
         if buffer := keys.get("overlong_buffer"):
@@ -87,12 +93,35 @@ class Oracle:
             self.finish_advantages(trained)
 
         sizes = [len(groups) // count + (index < len(groups) % count) for index in range(count)]
+        chosen = [groups[sum(sizes[:index]) :][:size] for index, size in enumerate(sizes)]
+        batches = [[row for row in trained if row["group"] in names] for names in chosen]
+        batches = [batch for _ in range(passes) for batch in batches if batch]
+        to_come = len(batches) + (self.settings["train"]["steps"] - step) * count * passes
         logged = []
-        for index, size in enumerate(sizes):
-            chosen = groups[sum(sizes[:index]) :][:size]
-            if batch := [row for row in trained if row["group"] in chosen]:
-                logged.append(self.update(step, batch))
+        for batch in batches:
+            for optimizer in (self.optimizer, self.critic_optimizer):
+                self.set_rate(optimizer.param_groups[0], to_come - len(logged), count * passes)
+            logged.append(self.update(step, batch))
         self.log.append({name: fmean(row[name] for row in logged) for name in (logged[0] if logged else ())})
+        if "kl_target" in keys:
+            self.adapt(trained)
+
+    def set_rate(self, group, to_come, each_step):
+        """One model's rates, from its first update to its last, are a rise and then a fall towards 0."""
+        keys, done = self.settings["optimizer"], group.setdefault("done", 0)
+        rise = keys.get("warmup_steps", 0) * each_step
+        fall = torch.linspace(0, 1, max(done + to_come - rise, 0) + 1, dtype=torch.float64)[:-1]
+        shapes = {"constant": fall * 0 + 1, "linear": 1 - fall, "cosine": (fall * math.pi / 2).cos() ** 2}
+        shares = [(index + 1) / rise for index in range(rise)] + shapes[keys.get("schedule", "constant")].tolist()
+        group["lr"] = keys["lr"] * shares[done]
+
+    def adapt(self, rows):
+        keys = self.keys
+        self.log[-1]["kl_coef"] = keys["kl_coef"]
+        if rows:
+            kl = self.log[-1]["kl_per_sample"] = fmean((row["old"] - row["ref"]).sum().item() for row in rows)
+            error = sorted([-0.2, kl / keys["kl_target"] - 1, 0.2])[1]
+            keys["kl_coef"] *= 1 + error * min(len(rows) / keys.get("kl_horizon", 10_000), 1)
 
     def peers(self, row, rows):
         return [other for other in rows if other["group"] == row["group"] and other["reward"] is not None]
@@ -127,7 +156,7 @@ class Oracle:
         pools = {"group": group, "batch": [other["reward"] for other in scored], "running": self.seen_rewards}
         centre, spread = pools.get(keys["norm_mean"]), pools.get(keys["norm_std"])
         score = (row["reward"] - (fmean(centre) if centre else 0)) / (stdev(spread) + 1e-6 if spread else 1)
-        if any(pool and max(pool) == min(pool) for pool in (centre, spread)):
+        if any(pool and not differ(pool) for pool in (centre, spread)):
             score = 0.0
         if keys["estimator"] == "broadcast":
             return torch.full((length,), score, dtype=torch.float64)
@@ -171,6 +200,7 @@ class Oracle:
             band = self.solve_band(rows) if keys["loss"] == "m2po" else (1 - keys["clip_low"], 1 + keys["clip_high"])
             loss = sum(row["w"] * self.token_losses(row, *band).sum() for row in rows)
             logged |= {"loss": loss.item(), "grad_norm": self.descend(self.optimizer, loss)}
+            logged["lr"] = self.optimizer.param_groups[0]["lr"]
         return logged
 
     def descend(self, optimizer, loss):
@@ -179,6 +209,7 @@ class Oracle:
         limit = self.settings["optimizer"].get("max_grad_norm", 1.0) or math.inf
         norm = torch.nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], limit)
         optimizer.step()
+        optimizer.param_groups[0]["done"] += 1
         return norm.item()
 
     def value_losses(self, row):

@@ -34,7 +34,12 @@ QWEN3_8B = ModelShape.of(Qwen3Config(num_hidden_layers=36, intermediate_size=122
 
 def learner_of(folder, dtype="float32", algorithm=None, **train):
     settings = recipe(model={"name": str(folder), "dtype": dtype}, train=train, algorithm=algorithm or {})
-    return Learner(settings, load_models(settings, open_sources(settings), connect(1)), LearnerState())
+    return Learner(
+        settings,
+        load_models(settings, open_sources(settings), connect(1)),
+        LearnerState(),
+        lambda _: settings.train.steps,
+    )
 
 
 def weights_of(learner):

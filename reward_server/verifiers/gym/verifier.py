@@ -61,7 +61,7 @@ class ReasoningGymVerifier(Verifier):
         if not isinstance(name := metadata.get("source_dataset"), str):
             raise InvalidReference("the row is not reasoning-gym's: it has no column `metadata` with `source_dataset`")
         if (answer := final_answer(item.response)) is None:
-            return Result.ok(0, "no answer")
+            return Result.ok(0, "no answer", "")
         # A row's empty answer, which is right for a few of `ab`'s, arrives as no reference.
         entry = {"answer": "" if item.reference is None else str(item.reference), "metadata": metadata}
         process = self._run(partial(report_score, name, options, entry, answer))
@@ -73,10 +73,10 @@ class ReasoningGymVerifier(Verifier):
         if "invalid" in verdict:
             raise InvalidReference(verdict["invalid"])
         if "unreadable" in verdict:
-            return Result.ok(0, f"cannot read {answer!r:.100}: {verdict['unreadable']}")
+            return Result.ok(0, f"cannot read {answer!r:.100}: {verdict['unreadable']}", answer)
         score = verdict["score"]
         reward = 1 if score >= _FULL_SCORE else score if self.partial_credit else 0
-        return Result.ok(reward, f"{name} gives {score:.3g} for {answer!r:.200}")
+        return Result.ok(reward, f"{name} gives {score:.3g} for {answer!r:.200}", answer)
 
     def _run(self, job: partial[None]) -> Process:
         self._sandbox = sandbox = self._sandbox or Sandbox((report_score.__module__, *_PRELOADED))

@@ -19,6 +19,7 @@ from reward_server.verifiers.math.extract import (
     stated_answer,
 )
 from reward_server.verifiers.math.notation import normalize
+from reward_server.verifiers.math.spelling import spelling
 from reward_server.verifiers.math.structure import Answer, Bracketed, Parts, Scalar, read
 from reward_server.verifiers.math.units import SCALES
 from reward_server.verifiers.math.values import is_number
@@ -50,37 +51,47 @@ class MathVerifier(Verifier):
         reference = _reference_text(item.reference)
         text, prompt, metadata = answering_part(item.response), prompt_text(item.prompt), item.metadata or {}
         result = _judge_text(text, reference, prompt, metadata)
-        if item.truncated and result.reward:
-            stated = stated_answer(item.response)
-            result = _judge_text(stated, reference, prompt, metadata) if stated else Result.ok(0, "it was cut off")
-        if not (self.require_box and result.reward):
+        if item.truncated:
+            if not (stated := stated_answer(item.response)):
+                return _unanswered(result, "it was cut off")
+            if result.reward:
+                result = _judge_text(stated, reference, prompt, metadata)
+        if not self.require_box:
             return result
         if not (boxes := boxes_in(text)):
-            return Result.ok(0, "no boxed answer")
-        return _judge_text(text[: boxes[-1].end], reference, prompt, metadata)  # later prose cannot mend a wrong box
+            return _unanswered(result, "no boxed answer")
+        # Later prose cannot mend a wrong box.
+        return _judge_text(text[: boxes[-1].end], reference, prompt, metadata) if result.reward else result
+
+
+def _unanswered(result: Result, reason: str) -> Result:
+    """What would not be paid as a right answer does not vote as a wrong one either."""
+    return Result.ok(0, reason if result.reward else result.detail, "")
 
 
 def _judge_text(text: str, reference: str, prompt: str, metadata: dict[str, Any]) -> Result:
     if labels := labels_of(reference):
         if (chosen := picked(text, several=len(labels) > 1)) is not None:
-            return Result.ok(chosen == labels, f"chose {', '.join(sorted(chosen)) or 'nothing for certain'}")
+            letters = ", ".join(sorted(chosen))
+            return Result.ok(chosen == labels, f"chose {letters or 'nothing for certain'}", letters)
         # With no letter given, the option's own value picks it.
         options = dict([label]) if (label := labelled(reference)) else options_of(prompt, metadata)
         if all(options.get(label) for label in labels):
             reference = ", ".join(normalize(options[label][:MAX_ANSWER_CHARS]) for label in sorted(labels))
     final = final_answer(text, prompt, in_words=bool(_ONLY_LETTERS.fullmatch(reference)))
     if not final.offered:
-        return Result.ok(0, "no final answer")
+        return Result.ok(0, "no final answer", "")
     shown = ", ".join(final.offered)
     if len(shown) > MAX_ANSWER_CHARS:
-        return Result.ok(0, f"the answer is over {MAX_ANSWER_CHARS} characters")
+        return Result.ok(0, f"the answer is over {MAX_ANSWER_CHARS} characters", "")
+    extracted = spelling(final.offered)
     try:
         matches = _matches(reference, final, prompt)
         if any(expected != given and is_copied(expected, given, prompt) for expected, given in matches):
-            return Result.ok(0, f"repeats the problem's formula: {shown}")
+            return Result.ok(0, f"repeats the problem's formula: {shown}", extracted)
     except _SYMPY_REFUSALS:  # left unscored, such answers would escape their penalty
-        return Result.ok(0, f"cannot evaluate {shown}")
-    return Result.ok(bool(matches), f"extracted {shown}")
+        return Result.ok(0, f"cannot evaluate {shown}", extracted)
+    return Result.ok(bool(matches), f"extracted {shown}", extracted)
 
 
 def _reference_text(reference: Any) -> str:

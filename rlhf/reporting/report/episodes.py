@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rlhf.reporting.report.logs import Row, number
-from rlhf.reporting.report.messages import shown_messages, shown_text
+from rlhf.reporting.report.messages import shown_messages, shown_verdicts
 
 _FLAGS = {"invalid_tool_call": "invalid tool call", "malformed_thinking": "malformed thinking"}
 
@@ -30,16 +30,12 @@ class EpisodeRow:
 
 
 def parse_row(row: Row) -> EpisodeRow:
-    rewards, details = row.get("rewards") or {}, row.get("details") or {}
     tokens = _sampled_tokens(row)
     return EpisodeRow(
         outcome={
             "reward": number(row["reward"]),
             "truncated": row["finish_reason"] == "length",
-            "verdicts": [
-                [shown_text(name), number(rewards.get(name)), shown_text(details.get(name, ""))]
-                for name in rewards | details
-            ],
+            "verdicts": shown_verdicts(row),
         },
         messages=shown_messages(row.get("messages") or row.get("response")),
         is_conversation=bool(row.get("messages")),

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rlhf.reporting.report.logs import Row
+from rlhf.reporting.report.logs import Row, number
 from rlhf.runtime.text import printable
 
 MAX_TEXT_CHARACTERS = 20_000
@@ -15,6 +15,22 @@ def shown_text(value: Any) -> str:
         half = MAX_TEXT_CHARACTERS // 2
         text = f"{text[:half]}\n[… {excess:,} characters left out of the report …]\n{text[-half:]}"
     return printable(text)
+
+
+def shown_prompt(row: Row) -> Row:
+    reference = row.get("reference")
+    return {
+        "prompt": shown_messages(row.get("prompt")),
+        "reference": None if reference is None else shown_text(reference),
+    }
+
+
+def shown_verdicts(row: Row) -> list[list[Any]]:
+    """Each reward's name, score and reason."""
+    rewards, details = row.get("rewards") or {}, row.get("details") or {}
+    return [
+        [shown_text(name), number(rewards.get(name)), shown_text(details.get(name, ""))] for name in rewards | details
+    ]
 
 
 def shown_messages(content: str | list[Row] | None) -> list[Row]:
@@ -36,11 +52,11 @@ def shown_messages(content: str | list[Row] | None) -> list[Row]:
             calls = dict(enumerate(fields.pop("tool_calls"), count + 1))
             count += len(calls)
             unanswered = calls | unanswered  # the latest turn first, as ids may begin again in every turn
-            shown["calls"] = [_call(number, call["function"]) for number, call in calls.items()]
+            shown["calls"] = [_call(place, call["function"]) for place, call in calls.items()]
         if shown["role"] == "tool":
             name, call_id = fields.pop("name", None), fields.pop("tool_call_id", None)
-            if number := _answered(unanswered, call_id, name):
-                shown["answers"], name = number, unanswered.pop(number)["function"]["name"]
+            if place := _answered(unanswered, call_id, name):
+                shown["answers"], name = place, unanswered.pop(place)["function"]["name"]
             if label := name or call_id:
                 shown["name"] = shown_text(label)
         # A message with fields that the page has no place for is shown as JSON, so that none is lost.
@@ -58,19 +74,19 @@ def _are_calls(calls: Any) -> bool:
 
 def _answered(calls: dict[int, Row], call_id: Any, name: Any) -> int | None:
     """By id. Where the call or the reply has none, by name, or else in order."""
-    for number, call in calls.items():
+    for place, call in calls.items():
         has_ids = call_id is not None and call.get("id") is not None
         if call["id"] == call_id if has_ids else name in (None, call["function"]["name"]):
-            return number
+            return place
     return None
 
 
-def _call(number: int, function: Row) -> Row:
+def _call(place: int, function: Row) -> Row:
     arguments = function.get("arguments")
     if isinstance(arguments, dict):
         arguments = ", ".join(f"{name}={_argument(value)}" for name, value in arguments.items())
     return {
-        "number": number,
+        "number": place,
         "name": shown_text(function["name"]),
         "arguments": "" if arguments is None else shown_text(arguments),
     }

@@ -8,14 +8,21 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from rlhf.reporting.report.evaluations import read_best, read_evaluations
 from rlhf.reporting.report.groups import sample_groups
-from rlhf.reporting.report.logs import read_evaluations, read_held_out_figures, read_metrics
+from rlhf.reporting.report.held_out import sample_held_out
+from rlhf.reporting.report.logs import Row, read_metrics, read_nonfinite
 from rlhf.reporting.report.recipes import differing_keys, families, read_recipe
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
 
-GROUP_CHARACTERS = 2_000_000  # for all runs together; it bounds the page's size, and so how long it takes to open
-_SCRIPTS = ("elements.js", "series.js", "charts.js", "tables.js", "conversation.js", "groups.js", "main.js")
+# For all runs together. They bound the page's size, and so how long it takes to open.
+GROUP_CHARACTERS = 2_000_000
+HELD_OUT_CHARACTERS = 3_000_000
+_SCRIPTS = (
+    *("elements", "address", "colours", "series", "panels", "readout", "charts", "phases", "curves", "summary"),
+    *("recipes", "conversation", "responses", "browser", "held_out", "groups", "main"),
+)
 
 
 def write_report(runs: list[Path], out: Path) -> None:
@@ -37,30 +44,41 @@ def write_report(runs: list[Path], out: Path) -> None:
 def _collect(folders: Sequence[Path]) -> dict[str, Any]:
     for folder in folders:
         _require_run(folder)
-    recipes = [read_recipe(folder / "config.yaml") for folder in folders]
     names = _distinct_names(folders)
-    runs = []
-    for folder, name, recipe in zip(folders, names, recipes, strict=True):
-        steps, metrics = read_metrics(folder / "metrics.jsonl")
-        runs.append(
-            {
-                "name": name,
-                "recipe": recipe,
-                "steps": steps,
-                "metrics": metrics,
-                "evaluations": read_evaluations(folder / "eval.jsonl"),
-                "figures": read_held_out_figures(folder / "eval.jsonl"),
-                "sampled": sample_groups(folder / "rollouts.jsonl", steps, GROUP_CHARACTERS // len(folders)),
-            }
-        )
+    runs = [{"name": name, **_read_run(folder, len(folders))} for folder, name in zip(folders, names, strict=True)]
+    recipes = [run["recipe"] for run in runs]
     return {"runs": runs, "families": families(recipes, names), "differing": differing_keys(recipes)}
+
+
+def _read_run(folder: Path, runs: int) -> Row:
+    steps, metrics = read_metrics(folder / "metrics.jsonl")
+    evaluated, best = read_evaluations(folder), read_best(folder)
+    held_out = sample_held_out(
+        folder / "eval_samples.jsonl",
+        steps=evaluated.steps,
+        best=best["step"] if best else None,
+        metric=evaluated.metric,
+        characters=HELD_OUT_CHARACTERS // runs,
+    )
+    return {
+        "recipe": read_recipe(folder / "config.yaml"),
+        "steps": steps,
+        "metrics": metrics,
+        "nonfinite": read_nonfinite(folder / "metrics.jsonl"),
+        "metric": printable(evaluated.metric),
+        "evaluations": evaluated.entries,
+        "evaluatedModel": evaluated.model,
+        "best": best,
+        "heldOut": held_out,
+        "sampled": sample_groups(folder / "rollouts.jsonl", steps, GROUP_CHARACTERS // runs),
+    }
 
 
 def _require_run(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a run's output_dir.")
     just_started = (folder / "config.yaml").is_file() and not (folder / "state.json").exists()  # as a checkpoint has
-    if not just_started and not (folder / "metrics.jsonl").is_file():
+    if not just_started and not any((folder / name).is_file() for name in ("metrics.jsonl", "eval.json")):
         inside = any(folder.glob("*/metrics.jsonl"))
         advice = f"For the runs inside it, give {folder / '*'}" if inside else "Give a training run's output_dir."
         raise InputError(f"{folder} is not a run folder: it has no metrics.jsonl. {advice}")
@@ -86,5 +104,5 @@ def _render(report: dict[str, Any]) -> str:
         # With no "<" in it, no text can end the script element that holds it.
         data=json.dumps(report, separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c"),
         chart_js=(files("chartkick") / "django/static/chartkick/Chart.bundle.js").read_text("utf-8"),
-        script="\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS),
+        script="\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
     )

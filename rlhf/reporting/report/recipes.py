@@ -1,26 +1,18 @@
 """The runs' recipes: without their secrets, where they differ, and which runs repeat one experiment."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlhf.config.bounded_yaml import read_yaml
+from rlhf.reporting.report.masking import without_secrets
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
 
 Settings = dict[str, str]  # by dotted key, as the page shows them
 
 _PER_RUN = ("seed", "output_dir")
-_HIDDEN = "***"
-_SECRET_NAME = r"((api|access|secret).?key|(auth|access|api|hf).?token|\btoken|password|secret|authorization)"
-_SECRET_KEY = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
-_SECRETS_IN_TEXT = (
-    re.compile(r"(://)([^/\s]*:\S*)?[^/\n]*(?=@)"),  # a URL's user and password, which may hold an @ or a /
-    re.compile(r"(://[^\s?]*\?)\S+"),  # its query
-    re.compile(rf"(--{_SECRET_NAME}[= ])\S+", re.IGNORECASE),
-)
 
 
 def read_recipe(path: Path) -> Settings:
@@ -33,7 +25,7 @@ def read_recipe(path: Path) -> Settings:
             value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
         )
         for name, section in recipe.items()
-        for key, value in _leaves(str(name), _without_secrets(section))
+        for key, value in _leaves(str(name), without_secrets(section, name))
     }
 
 
@@ -78,17 +70,3 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _leaves(f"{key}.{name}", item)
     else:
         yield key, value
-
-
-def _without_secrets(value: Any, name: Any = None) -> Any:
-    """`name` is the value's key or, in a list of arguments, the flag before it."""
-    if isinstance(name, str) and _SECRET_KEY.search(name) and value is not None:
-        return _HIDDEN
-    if isinstance(value, dict):
-        return {key: _without_secrets(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        flags = [item if str(item).startswith("--") else None for item in value]
-        return list(map(_without_secrets, value, [None, *flags]))
-    for pattern in _SECRETS_IN_TEXT if isinstance(value, str) else ():
-        value = pattern.sub(rf"\1{_HIDDEN}", value)
-    return value

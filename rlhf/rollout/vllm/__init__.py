@@ -2,5 +2,6 @@
 
 from rlhf.rollout.vllm.checks import preflight
 from rlhf.rollout.vllm.engine import VllmEngine
+from rlhf.rollout.vllm.served import ServedEngine
 
-__all__ = ["VllmEngine", "preflight"]
+__all__ = ["ServedEngine", "VllmEngine", "preflight"]

@@ -1,12 +1,13 @@
 """The mistakes in a vLLM set-up that can be found before a model is loaded."""
 
 import os
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 
-import httpx
 import torch
 
 from rlhf.config.recipe import Recipe
+from rlhf.rollout.urls import is_http
 from rlhf.rollout.vllm.fleet import find_program, keys_of_config_file
 from rlhf.rollout.vllm.placement import place
 from rlhf.rollout.vllm.pool import on_each
@@ -22,8 +23,7 @@ def preflight(recipe: Recipe) -> None:
     """Raises InputError. Changes nothing on any server."""
     if recipe.rollout.urls:
         with closing(EventLoop("vllm-preflight")) as loop:
-            if problems := loop.call(_server_problems, recipe):
-                raise InputError("\n".join(problems))
+            loop.call(_require_trainable, recipe)
         return
     config = recipe.rollout.vllm
     find_program(config.program)
@@ -34,36 +34,40 @@ def preflight(recipe: Recipe) -> None:
         place(recipe, [str(index) for index in range(torch.cuda.device_count())])
 
 
-def _is_http(url: str) -> bool:
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
-        return False
-    return parsed.scheme in ("http", "https") and bool(parsed.host) and (parsed.port or 0) < 2**16
+async def require_usable(servers: Sequence[Server], check: Callable[[Server], Awaitable[None]]) -> None:
+    """Greets each of `rollout.urls` and gives it to `check`. Raises InputError with all their faults."""
 
-
-async def _server_problems(recipe: Recipe) -> list[str]:
-    rollout = recipe.rollout
-
-    async def check(server: Server) -> None:
-        if not _is_http(server.url):
+    async def greet(server: Server) -> None:
+        if not is_http(server.url):
             raise ServerFault("write it as http://host:port")
         if [other.url for other in servers].count(server.url) > 1:
             raise ServerFault("it is listed twice")
         await server.handshake()
+        await check(server)
+
+    await on_each(servers, greet)
+    if problems := dict.fromkeys(f"rollout.urls: {server.url}: {server.fault}." for server in servers if server.fault):
+        raise InputError("\n".join(problems))
+
+
+def require_room(server: Server, key: str, new_tokens: int) -> None:
+    if server.max_tokens <= new_tokens:
+        raise ServerFault(
+            f"its --max-model-len, {server.max_tokens}, leaves no room for a prompt and {key}={new_tokens}"
+        )
+
+
+async def _require_trainable(recipe: Recipe) -> None:
+    rollout = recipe.rollout
+
+    async def check(server: Server) -> None:
         await server.get("/v1/models")  # the first route that needs VLLM_API_KEY
         info = server.info
         if fault := logprob_mode_fault(info, rollout.temperature):
             raise ServerFault(fault)
         if rollout.weight_sync == "stream" and not can_stream(info.backend, ON_GPU):
             raise ServerFault(why_no_stream(info.backend))
-        if info.max_tokens <= rollout.max_new_tokens:
-            raise ServerFault(
-                f"its --max-model-len, {info.max_tokens}, leaves no room for a prompt and "
-                f"rollout.max_new_tokens={rollout.max_new_tokens}"
-            )
+        require_room(server, "rollout.max_new_tokens", rollout.max_new_tokens)
 
     async with http_client(rollout.vllm.timeout) as client:
-        servers = [Server(url, client, os.environ.get("VLLM_API_KEY")) for url in rollout.urls]
-        await on_each(servers, check)
-    return list(dict.fromkeys(f"rollout.urls: {server.url}: {server.fault}." for server in servers if server.fault))
+        await require_usable([Server(url, client, os.environ.get("VLLM_API_KEY")) for url in rollout.urls], check)

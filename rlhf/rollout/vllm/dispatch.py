@@ -38,6 +38,7 @@ class _Bundle:
             request.seed == first.seed + len(self.answers)
             and (request.group, request.max_tokens) == (first.group, first.max_tokens)
             and (request.temperature, request.stop_tokens) == (first.temperature, first.stop_tokens)
+            and (request.top_p, request.top_k) == (first.top_p, first.top_k)
             and (request.tokens is first.tokens or np.array_equal(request.tokens, first.tokens))
         )
 

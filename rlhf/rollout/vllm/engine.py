@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import aiohttp
 import torch
 
 from rlhf.config.recipe import Recipe
@@ -25,6 +26,18 @@ from rlhf.runtime.topology import Topology
 T = TypeVar("T")
 
 BUCKET_BYTES = 256 * 2**20
+
+
+def open_clients(
+    loop: EventLoop, timeout: float, servers: int, stack: ExitStack
+) -> tuple[aiohttp.ClientSession, aiohttp.ClientSession | None]:
+    """One that connects afresh for each request and, if there is room, one that keeps its connections."""
+    client, reusing = loop.call(http_client, timeout), None
+    stack.callback(loop.call, client.close)
+    if max_requests() >= EPISODES_A_SERVER * servers:  # idle connections hold descriptors too
+        reusing = loop.call(http_client, timeout, True)
+        stack.callback(loop.call, reusing.close)
+    return client, reusing
 
 
 class VllmEngine:
@@ -57,15 +70,10 @@ class VllmEngine:
     def _connect(self, stack: ExitStack) -> None:
         recipe, key = self._recipe, self._cluster.key
         self._loop = stack.enter_context(closing(EventLoop("episodes")))
-        client = self._loop.call(http_client, recipe.rollout.vllm.timeout)
-        stack.callback(self._loop.call, client.close)
         names = [(url, None) for url in recipe.rollout.urls] + [
             (own.url, f"{own.url} (see {own.log})") for own in self._cluster.servers
         ]
-        reusing = None
-        if max_requests() >= EPISODES_A_SERVER * len(names):  # idle connections hold descriptors too
-            reusing = self._loop.call(http_client, recipe.rollout.vllm.timeout, True)
-            stack.callback(self._loop.call, reusing.close)
+        client, reusing = open_clients(self._loop, recipe.rollout.vllm.timeout, len(names), stack)
         servers = [Server(url, client, key, name, reusing) for url, name in names]
         self._pool = self._loop.call(Pool, servers)
         self._dispatcher = Dispatcher(self._pool)

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK
 
 PLUGIN = Path(__file__).parent / "plugin"
+LONGEST_SOCKET_FOLDER = 70  # a Unix socket's path has at most 107 bytes, and vLLM adds a slash and a UUID
 ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 # vLLM would take these for its own ranks. The allocator's settings are the trainer's too.
 LAUNCHER_PREFIXES = ("MASTER_", "LOCAL_", "CROSS_", "GROUP_", "ROLE_", "TORCHELASTIC_")
@@ -84,6 +86,8 @@ def serve_environment(program: str, gpus: list[str], shared: bool) -> dict[str, 
     environment["PATH"] = os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])  # vLLM runs its `ninja`
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(PLUGIN), os.environ.get("PYTHONPATH")]))
     environment["VLLM_USE_RUST_FRONTEND"] = "0"  # it runs no Python middleware, and so no guard
+    if len(os.fsencode(tempfile.gettempdir())) > LONGEST_SOCKET_FOLDER:
+        environment.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
     if not gpus:
         environment["VLLM_TARGET_DEVICE"] = "cpu"
     elif shared:

@@ -89,7 +89,7 @@ class Pool:
                 "A sample ends as truncated: the vLLM server %s holds %d tokens, and the turn began at %d. Others "
                 "like it are only counted, in truncated_fraction. Give the server a larger --max-model-len or more "
                 "memory, or lower data.max_prompt_tokens.",
-                *(server.name, server.info.max_tokens, len(request.tokens)),
+                *(server.name, server.max_tokens, len(request.tokens)),
             )
 
     def _home(self, group: str | int) -> Server:

@@ -102,6 +102,10 @@ class Server:
         self._stamp = ""  # starts the label of all the weights that it got since `handshake`
         self._scopes: set[anyio.CancelScope] = set()
 
+    @property
+    def max_tokens(self) -> int:
+        return self.info.max_tokens
+
     @contextmanager
     def guard(self) -> Iterator[None]:
         """A fault in the block drops the server. A drop leaves every such block at once, with no exception."""
@@ -163,9 +167,8 @@ class Server:
     async def handshake(self) -> None:
         """Learns what the server offers, and forgets any weights that it got before."""
         self._stamp, self.model = uuid.uuid4().hex[:8], None
-        patience = min(KNOCK_TIMEOUT, self._client.timeout.total or KNOCK_TIMEOUT)
         try:
-            await self.get("/weight_info", timeout=aiohttp.ClientTimeout(patience))
+            await self._knock("/weight_info")
             settings = await self.get("/server_info?config_format=json")
             config = settings["vllm_config"]
             model, lora = config["model_config"], config["lora_config"]
@@ -184,6 +187,10 @@ class Server:
             if fault.status == HTTPStatus.NOT_FOUND:
                 raise ServerFault("it has no routes for weights. Start vLLM with VLLM_SERVER_DEV_MODE=1") from None
             raise
+
+    async def _knock(self, route: str) -> Any:
+        patience = min(KNOCK_TIMEOUT, self._client.timeout.total or KNOCK_TIMEOUT)
+        return await self.get(route, timeout=aiohttp.ClientTimeout(patience))
 
     async def label(self, version: int) -> None:
         await self.post("/update_weight_version", new_version=f"{self._stamp}-{version}")
@@ -205,7 +212,7 @@ class Server:
 
     async def complete(self, request: Request, count: int) -> list[Completion]:
         """Sample i has the seed `request.seed + i`. It ends as truncated where the server's context does."""
-        request = replace(request, max_tokens=min(request.max_tokens, self.info.max_tokens - len(request.tokens)))
+        request = replace(request, max_tokens=min(request.max_tokens, self.max_tokens - len(request.tokens)))
         if request.max_tokens < 1:
             return [
                 Completion(tokens=np.zeros(0, np.int32), logprobs=np.zeros(0, np.float32), finish_reason="length")

@@ -12,14 +12,16 @@ from rlhf.reporting.report import write_report
 def make_run(tmp_path):
     """A run folder with the given logs. A rollout row needs only the columns that matter to the test."""
 
-    def make(name="run", overrides=(), metrics=({"step": 1, "reward/mean": 0.5},), rollouts=None, evaluations=None):
+    def make(
+        name="run", overrides=(), metrics=({"step": 1, "reward/mean": 0.5},), rollouts=None, evaluations=None, held=None
+    ):
         folder = tmp_path / name
         folder.mkdir(parents=True)
         recipe = load_recipe("quickstart", [f"output_dir={json.dumps(str(folder))}", *overrides])
         (folder / "config.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
         bare = {"step": 1, "group": 0, "reward": 1.0, "finish_reason": "stop", "response_tokens": [1, 2, 3]}
         rollouts = rollouts and (bare | row for row in rollouts)
-        for log, rows in (("metrics", metrics), ("rollouts", rollouts), ("eval", evaluations)):
+        for log, rows in {"metrics": metrics, "rollouts": rollouts, "eval": evaluations, "eval_samples": held}.items():
             if rows is not None:
                 (folder / f"{log}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         return folder

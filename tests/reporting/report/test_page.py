@@ -8,11 +8,11 @@ import pytest
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.rollout.rollout_file import encode_rows
 from rlhf.samples import Prompt, Sample
+from tests.support.report import MARKUP, cells, drawn, evaluation, figure, readout, rewards
 from tests.support.runs import write_rows
 
 pytestmark = pytest.mark.xdist_group("browser")
 
-MARKUP = '</script><!--<script><img src=x onerror="document.title=1"> &amp; $data ${title} `é😀`'
 TITLES = {
     "reward/mean": "Reward",
     "accuracy": "Training accuracy",
@@ -26,29 +26,6 @@ TITLES = {
 }
 
 
-def figure(page, title):
-    return page.locator("figure").filter(has=page.get_by_role("heading", name=title, exact=True))
-
-
-def drawn(page, title):
-    """What each data set of a chart holds: a line, and then the lower and upper edge of its band."""
-    sets = figure(page, title).locator("canvas").evaluate("c => Chart.getChart(c).data.datasets.map(set => set.data)")
-    return [[[point["x"], point["y"]] if isinstance(point, dict) else point for point in data] for data in sets]
-
-
-def cells(page, table):
-    return [row.locator("td").all_text_contents() for row in page.locator(f"#{table} tr:has(td)").all()]
-
-
-def rewards(*values):
-    return [{"step": step, "reward/mean": value} for step, value in enumerate(values, 1)]
-
-
-def evaluation(step, accuracy, name="test"):
-    greedy = {"accuracy": accuracy, "interval": [accuracy - 0.125, accuracy + 0.25]}
-    return {"step": step, "sets": {name: {"prompts": 9, "greedy": greedy, "sampled": {"samples": 4, "unscored": 4}}}}
-
-
 def test_each_chart_draws_its_metric(make_run, open_report):
     rows = [{"step": step} | {name: 10 * index + step for index, name in enumerate(TITLES)} for step in (1, 3)]
     rows.insert(1, {"step": 2, "kl": float("nan"), "entropy": None, "loss": "text"})
@@ -58,14 +35,14 @@ def test_each_chart_draws_its_metric(make_run, open_report):
     held_out = [[[0, 0.25], [3, 0.5]], [[0, 0.125], [3, 0.375]], [[0, 0.5], [3, 0.75]]]
     assert drawn(page, "Held-out accuracy, greedy") == held_out
     assert cells(page, "summary") == [
-        ["run", "3 of 16, unfinished", "1 → 3", "25% → 50% (95%: 37.5% to 75%)", "2.73 min"]
+        ["run", "25% → 50% | 95% CI 37.5% to 75%", "1 → 3", "3 of 16, unfinished", "2.73 min"]
     ]
 
 
 def test_the_phases_add_up_to_the_step(make_run, open_report):
     times = {"time/step": 10, "time/generate": 4, "time/reward": 1, "time/train": 2}
     page = open_report(make_run(metrics=[{"step": 1, **times, "time/sync": 1}, {"step": 2, **times}]))
-    assert drawn(page, "Where the time went") == [[4], [1], [2], [0.5], [2.5]]
+    assert page.locator(".phase").all_text_contents() == ["generate4", "reward1", "train2", "sync0.5", "other2.5"]
 
 
 def test_any_metric_can_be_added_smoothed_and_removed(make_run, open_report):
@@ -93,15 +70,14 @@ def test_seeds_are_averaged_when_families_are_compared(make_run, open_report):
     page = open_report(*runs)
     assert page.locator("#legend button").all_text_contents() == ["grpo", "dr_grpo"]
     assert drawn(page, "Reward")[:4] == [[[1, 3], [2, 4]], [[1, 1], [2, 2]], [[1, 6], [2, 6]], [[1, 0.5]]]
-    assert cells(page, "summary")[0][3] == "30% (seeds 10% to 60%)"
+    assert cells(page, "summary")[0][1] == "30% at step 0 | seeds 10% to 60% | no later step in common"
     differences = cells(page, "differences")
     assert differences[:2] == [["seed", "0, 1, 2", "0, 1"], ["algorithm.name", "grpo", "dr_grpo"]]
     assert all(key.startswith("algorithm.") for key, *_ in differences[1:])
 
     canvas = figure(page, "Reward").locator("canvas")
     canvas.hover(position={"x": canvas.bounding_box()["width"] - 20, "y": 60})
-    tooltip = "c => new Promise(done => requestAnimationFrame(() => done(Chart.getChart(c).tooltip.body)))"
-    assert [item["lines"] for item in canvas.evaluate(tooltip)] == [["grpo: 4 (2 to 6), 2 of 3 runs"]]
+    assert readout(page) == ["Step 2", ["grpo", "4", "seeds 2 to 6 · 2 of 3 runs"]]
 
     page.get_by_label("Average over seeds").uncheck()
     page.get_by_role("button", name="grpo-0", exact=True).click()
@@ -205,8 +181,8 @@ def test_text_stays_text(make_run, open_report):
 
 def test_a_run_that_has_only_begun(make_run, open_report):
     page = open_report(make_run(metrics=None))
-    assert cells(page, "summary") == [["run", "0 of 16, unfinished", "–", "0 s"]]
-    assert "algorithm.log_kl" in figure(page, "KL to the reference").text_content()
+    assert cells(page, "summary") == [["run", "–", "0 of 16, unfinished", "0 s"]]
+    assert "algorithm.log_kl" in page.text_content("#unlogged")
     assert page.text_content("#sample-note") == "This run has no rollouts of a finished step."
 
 
@@ -243,4 +219,4 @@ def test_an_offline_run_has_its_own_charts_and_no_groups(make_run, open_report):
     assert drawn(page, "Held-out loss") == [[[0, 0.7], [2, 0.4]]]
     assert drawn(page, "Held-out accuracy on pairs")[0] == [[0, 0], [2, 0.8]]
     assert figure(page, "Entropy").count() == 0 and not page.locator("#groups").is_visible()
-    assert "0.7" in cells(page, "summary")[0][3] and "80" in cells(page, "summary")[0][4]
+    assert cells(page, "summary")[0][1:3] == ["0.7 → 0.4", "0% → 80% | 95% CI 0% to 90%"]

@@ -33,8 +33,8 @@ def adapting(model, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plain(model, tmp_path_factory):
-    """One with no transfer backend, and raw logprobs."""
-    with real_server(model, tmp_path_factory.mktemp("plain") / "log") as server:
+    """One with no transfer backend, and raw logprobs. It has a tokenizer, and so the chat route too."""
+    with real_server(model, tmp_path_factory.mktemp("plain") / "log", "--no-skip-tokenizer-init") as server:
         yield server.url
 
 

@@ -5,7 +5,10 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
+import uuid
+from pathlib import Path
 
 import psutil
 import pytest
@@ -115,6 +118,18 @@ def test_servers_do_not_inherit_the_launchers_ranks(monkeypatch):
     environment = serve_environment("vllm", ["2", "3"], shared=False)
     assert not set(launcher) & set(environment)
     assert (environment["HF_HOME"], environment["CUDA_VISIBLE_DEVICES"]) == ("0", "2,3")
+
+
+@pytest.mark.parametrize("length", [70, 71, 150])
+def test_a_long_tmpdir_leaves_room_for_vllms_sockets(monkeypatch, length):
+    with tempfile.TemporaryDirectory(dir="/tmp") as short, socket.socket(socket.AF_UNIX) as listener:
+        folder = f"{short}/".ljust(length, "x")
+        Path(folder).mkdir()
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        chosen = serve_environment("vllm", [], shared=False).get("VLLM_RPC_BASE_PATH", folder)
+        listener.bind(path := f"{chosen}/{uuid.uuid4()}")
+        Path(path).unlink()
+    assert (chosen == folder) == (length == 70)
 
 
 def test_the_guard_does_not_load_without_a_key():

@@ -1,175 +1,147 @@
-// The charts, drawn by Chart.js. A panel says what to draw; the view holds the series and the smoothing.
+// The line charts, drawn by Chart.js. A panel says what to draw; the view holds the series and the smoothing.
 
-const PHASES = ["generate", "reward", "train", "sync"];
-
-const metricPanel = (metric, title, more) => ({ metric, title, about: metric, format: plain, ...more });
-
-function standardPanels(runs) {
-  const share = { format: percent, min: 0 };
-  const heldOut = heldOutSets(runs).map((which) => ({
-    title: which.title,
-    about: which.set,
-    heldOut: which,
-    ...(which.isShare ? share : { format: plain }),
-  }));
-  const offline = [
-    metricPanel("loss", "Loss"),
-    metricPanel("token_accuracy", "Token accuracy", { about: "the trained token was the likeliest", ...share }),
-    metricPanel("accuracy", "Accuracy on pairs", { about: "the chosen one was ahead", ...share }),
-    metricPanel("margin", "Margin", { about: "chosen less rejected reward" }),
-    metricPanel("reward/chosen", "Reward of the chosen"),
-    metricPanel("reward/rejected", "Reward of the rejected"),
-  ].filter(({ metric }) => runs.some((run) => isOffline(run) && metric in run.metrics));
-  const episodes = [
-    metricPanel("turns/mean", "Turns", { about: "mean per episode", min: 0 }),
-    metricPanel("tools/error_rate", "Tool errors", { about: "calls that failed", ...share }),
-    metricPanel("time/environment_wait/mean", "Wait for the environment", { about: "mean seconds per episode", min: 0 }),
-  ].filter(({ metric }) => runs.some((run) => isMultiTurn(run) && metric in run.metrics));
-  const gradient = metricPanel("grad_norm", "Gradient norm", { about: "before clipping", min: 0 });
-  const time = metricPanel("time/step", "Time per step", { about: "seconds", min: 0 });
-  if (runs.every(isOffline)) return [...offline, ...heldOut, gradient, metricPanel("lr", "Learning rate"), time];
-  return [
-    metricPanel("reward/mean", "Reward"),
-    metricPanel("accuracy", "Training accuracy", { about: "reward above 0", ...share }),
-    ...heldOut,
-    metricPanel("response_len/Correct/mean", "Length of Correct responses", { about: "mean tokens" }),
-    metricPanel("response_len/Incorrect/mean", "Length of Incorrect responses", { about: "mean tokens" }),
-    ...episodes,
-    metricPanel("kl", "KL to the reference", { about: "per token", advice: "Set algorithm.log_kl=true to see it." }),
-    metricPanel("entropy", "Entropy", { about: "nats per token" }),
-    gradient,
-    metricPanel("clip_fraction", "Clipping", { about: "tokens whose ratio was clipped", ...share }),
-    ...offline.filter(({ metric }) => metric !== "accuracy"),
-    time,
-    { title: "Where the time went", about: "mean seconds per step", phases: true },
-  ];
-}
-
+// Returns the panels that no run has logged.
 function drawCharts(panels, view, onRemove) {
+  hideReadout();
   Object.values(Chart.instances).forEach((chart) => chart.destroy());
   Chart.defaults.color = themed("muted");
   Chart.defaults.borderColor = themed("line");
   Object.assign(Chart.defaults, { animation: false, maintainAspectRatio: false, locale: "en" });
   Object.assign(Chart.defaults.font, { family: getComputedStyle(document.body).fontFamily, size: 11 });
 
-  const configs = panels.map((panel) => (panel.phases ? phaseChart(view) : lineChart(panel, view)));
-  const figures = panels.map((panel, index) => figure(panel, view, configs[index], onRemove));
-  byId("charts").replaceChildren(...figures);
-  configs.forEach((config, index) => config && new Chart(figures[index].querySelector("canvas"), config));
+  const plots = panels.map((panel) => plotOf(panel, view)).filter(({ panel, steps }) => steps.length || panel.added);
+  const figures = plots.map((plot) => figure(plot, onRemove));
+  fill(byId("charts"), ...figures, phaseFigure(view.series));
+  plots.forEach((plot, at) => {
+    if (!plot.steps.length) return;
+    const chart = new Chart(figures[at].querySelector("canvas"), lineChart(plot, view.lastStep));
+    attachReadout(chart, plot.steps, (step) => readPlot(plot, step));
+  });
+  return panels.filter((panel) => !plots.some((plot) => plot.panel === panel));
 }
 
-function figure(panel, view, config, onRemove) {
-  const single = view.series.filter((series) => series.runs.length === 1).length;
-  const band = panel.heldOut?.isShare && panel.heldOut.figure !== "token_accuracy" && single && `95% interval${single < view.series.length ? " of single runs" : ""}`;
-  const plot = config
-    ? element("canvas", { role: "img", ariaLabel: panel.title })
-    : note(view.series.length ? `Not logged. ${panel.advice ?? ""}` : "No run is selected.", "p");
+// For each series its points, the steps at which the value was not finite, and the step that keep_best kept.
+function plotOf(panel, view) {
+  const smoothing = panel.heldOut ? 1 : view.smoothing;
+  const lines = view.series.map((series) => {
+    const curves = series.runs.map(panel.curve);
+    const points = averaged(smoothing > 1 ? curves.map((curve) => smoothed(curve, smoothing)) : curves);
+    const broken = series.runs.flatMap(({ nonfinite }) =>
+      Object.hasOwn(nonfinite, panel.metric) ? nonfinite[panel.metric] : [],
+    );
+    const kept = panel.heldOut && series.runs.length === 1 && series.runs[0].best;
+    return { ...series, points, broken, best: kept && points.find(({ x }) => x === kept.step) };
+  });
+  const steps = unique(lines.flatMap(({ points, broken }) => [...points.map(({ x }) => x), ...broken]));
+  return { panel, smoothing, lines, steps: steps.sort((a, b) => a - b) };
+}
+
+function figure({ panel, smoothing, lines, steps }, onRemove) {
+  const banded = lines.filter(({ points }) => points.some((point) => "low" in point));
+  const kinds = banded.map(({ runs }) => (runs.length > 1 ? "range of seeds" : "95% CI"));
+  const band = hasBands(lines) && unique(kinds).join(" or ");
+  const broken = unique(lines.flatMap((line) => line.broken)).sort((a, b) => a - b);
+  const where = broken.length > 3 ? counted(broken.length, "step") : `step ${broken.join(", ")}`;
+  const about = joined(panel.about, band, smoothing > 1 && "smoothed");
+  const ring = lines.some(({ best }) => best) && element("span", { className: "best" }, "best");
+  const canvas = { role: "application", tabIndex: 0, ariaLabel: `${panel.title}. The arrow keys read its values.` };
   const remove = { className: "remove", ariaLabel: `Remove ${panel.title}`, onclick: () => onRemove(panel) };
   return element(
     "figure",
     { className: "card" },
     element("h3", {}, panel.title),
-    note([panel.about, config && band].filter(Boolean).join(" · "), "p"),
+    element("p", { className: "note" }, about, ring, broken.length && warning(`✕ not finite at ${where}`)),
     panel.added && element("button", remove, "×"),
-    element("div", { className: "plot" }, plot),
+    element("div", { className: "plot" }, steps.length ? element("canvas", canvas) : note("Not logged.", "p")),
   );
 }
 
-function lineChart(panel, view) {
-  const datasets = view.series.flatMap((series) => lines(panel, series, view.smoothing));
-  if (!datasets.length) return null;
+// More bands than this hide the lines. The readout still gives them.
+const hasBands = (lines) => lines.filter(({ points }) => points.length).length <= 6;
+
+function lineChart({ panel, lines, smoothing }, lastStep) {
+  const datasets = lines.flatMap((line) => datasetsOf(line, smoothing > 1 && lines.length <= 3, hasBands(lines)));
   const flatAtZero = datasets.every(({ data }) => data.every(({ y }) => y === 0));
   const tick = (value) => panel.format(Number(value.toPrecision(12)));
-  const x = { type: "linear", min: 0, max: view.lastStep, grid: { display: false } };
-  const y = { min: panel.min, suggestedMax: flatAtZero ? 0.01 : undefined, border: { display: false } };
   return {
     type: "line",
     data: { datasets },
+    plugins: [{ id: "marks", afterDatasetsDraw: (chart) => drawMarks(chart, lines) }],
     options: {
       parsing: false,
       normalized: true,
-      interaction: { mode: "step", intersect: false },
+      events: [],
+      layout: { padding: { top: 4, right: 6 } },
       scales: {
         x: {
-          ...x,
-          ticks: { precision: 0, maxTicksLimit: 6, maxRotation: 0 },
+          type: "linear",
+          min: 0,
+          max: lastStep,
+          grid: { display: false },
+          ticks: { precision: 0, maxTicksLimit: 6, maxRotation: 0, padding: 0 },
           title: { display: true, text: "step", padding: 0 },
         },
-        y: { ...y, ticks: { maxTicksLimit: 6, callback: tick } },
-      },
-      plugins: {
-        legend: { display: false },
-        tooltip: {
-          boxPadding: 4,
-          callbacks: { title: ([item]) => item && `Step ${item.raw.x}`, label: (item) => describePoint(item, panel) },
+        y: {
+          min: panel.min,
+          suggestedMax: flatAtZero ? 0.01 : undefined,
+          border: { display: false },
+          ticks: { maxTicksLimit: 6, callback: tick },
         },
       },
+      plugins: { legend: { display: false }, tooltip: { enabled: false } },
     },
   };
 }
 
 // A series' line and, behind it, its band or else the values before smoothing.
-function lines(panel, { name, runs, colour }, smoothing) {
-  const raw = runs.map((run) => (panel.heldOut ? heldOutCurve(run, panel.heldOut) : metricCurve(run, panel.metric)));
-  const smooths = smoothing > 1 && !panel.heldOut;
-  const data = averaged(smooths ? raw.map((curve) => smoothed(curve, smoothing)) : raw);
-  if (!data.length) return [];
-  const pointRadius = data.length <= 24 ? 2 : 0;
+function datasetsOf({ name, colour, points }, withRaw, withBand) {
+  if (!points.length) return [];
   const style = { borderColor: colour, backgroundColor: colour, borderWidth: 1.75, borderJoinStyle: "round", clip: 5 };
-  const line = { label: name, data, runs: runs.length, pointRadius, ...style };
+  const line = { label: name, data: points, pointRadius: points.length <= 24 ? 2 : 0, ...style };
   const behind = { pointRadius: 0, borderWidth: 0, order: 1 };
-  if (!("low" in data[0])) {
-    return smooths ? [line, { ...behind, data: raw[0], borderWidth: 1, borderColor: `${colour}30` }] : [line];
+  const banded = points.filter((point) => "low" in point);
+  if (!banded.length) {
+    const data = points.map(({ x, raw }) => ({ x, y: raw }));
+    return withRaw ? [line, { ...behind, data, borderWidth: 1, borderColor: faded(colour, 20) }] : [line];
   }
   // A band around a single point has no width of its own.
-  const sides = data.length > 1 ? data : [-0.2, 0.2].map((shift) => ({ ...data[0], x: data[0].x + shift }));
+  const sides = banded.length > 1 ? banded : [-0.2, 0.2].map((shift) => ({ ...banded[0], x: banded[0].x + shift }));
   const edge = (side) => ({ ...behind, data: sides.map((point) => ({ x: point.x, y: point[side] })) });
-  return [line, edge("low"), { ...edge("high"), fill: "-1", backgroundColor: `${colour}29` }];
+  return withBand ? [line, edge("low"), { ...edge("high"), fill: "-1", backgroundColor: faded(colour, 15) }] : [line];
 }
 
-function describePoint({ dataset, raw }, { format }) {
-  const band = "low" in raw ? ` (${format(raw.low)} to ${format(raw.high)})` : "";
-  const partial = raw.runs < dataset.runs ? `, ${raw.runs} of ${dataset.runs} runs` : "";
-  return `${dataset.label}: ${format(raw.y)}${band}${partial}`;
-}
-
-// The built-in modes match points by index, which pairs different steps when a curve has gaps.
-Chart.Interaction.modes.step = (chart, event) => {
-  const points = chart.data.datasets.flatMap(({ label }, datasetIndex) =>
-    label ? chart.getDatasetMeta(datasetIndex).data.map((element, index) => ({ element, datasetIndex, index })) : [],
-  );
-  const distance = (point) => Math.abs(point.element.x - event.x);
-  const nearest = points.reduce((best, point) => (distance(point) < distance(best) ? point : best));
-  return points.filter((point) => point.element.x === nearest.element.x);
-};
-
-function phaseChart(view) {
-  const seconds = (series, phase) => series.runs.flatMap((run) => metricCurve(run, `time/${phase}`)).map(({ y }) => y);
-  const timed = view.series.filter((series) => seconds(series, "step").length);
-  if (!timed.length) return null;
-  const perStep = (series, phase) => sum(seconds(series, phase)) / seconds(series, "step").length;
-  const rest = (series) => Math.max(0, perStep(series, "step") - sum(PHASES.map((phase) => perStep(series, phase))));
-  const datasets = [...PHASES, "other"].map((phase, index) => ({
-    label: phase,
-    data: timed.map((series) => (phase === "other" ? rest(series) : perStep(series, phase))),
-    backgroundColor: themed("phases").split(/\s+/)[index],
-    maxBarThickness: 34,
-  }));
-  const shortName = (index) => timed[index].name.replace(/^.{2,}(.{15})$/u, "…$1");
-  return {
-    type: "bar",
-    data: { labels: timed.map((series) => series.name), datasets },
-    options: {
-      indexAxis: "y",
-      interaction: { mode: "index", axis: "y", intersect: false },
-      scales: {
-        x: { stacked: true, border: { display: false }, ticks: { maxTicksLimit: 6, maxRotation: 0 } },
-        y: { stacked: true, grid: { display: false }, ticks: { display: timed.length > 1, callback: shortName } },
-      },
-      plugins: {
-        legend: { position: "bottom", labels: { boxWidth: 8, boxHeight: 8, padding: 6 } },
-        tooltip: { callbacks: { label: ({ dataset, raw }) => `${dataset.label}: ${duration(raw)}` } },
-      },
-    },
+// A ring around the best step, and a cross on a dashed rule where a value was not finite.
+function drawMarks({ ctx, scales, chartArea: { top, bottom } }, lines) {
+  const stroke = (path, strokeStyle, lineWidth, dash = []) => {
+    Object.assign(ctx, { strokeStyle, lineWidth }).setLineDash(dash);
+    ctx.stroke(new Path2D(path));
   };
+  ctx.save();
+  for (const { best, broken, colour } of lines) {
+    if (best) {
+      const [x, y] = [scales.x.getPixelForValue(best.x), scales.y.getPixelForValue(best.y)];
+      stroke(`M${x - 6} ${y}a6 6 0 1 0 12 0a6 6 0 1 0 -12 0`, colour, 1.5);
+    }
+    for (const x of broken.map((step) => scales.x.getPixelForValue(step))) {
+      stroke(`M${x} ${top + 6}V${bottom}`, themed("warning"), 1, [2, 3]);
+      stroke(`M${x - 4} ${top - 4}l8 8m0 -8l-8 8`, themed("warning"), 2);
+    }
+  }
+  ctx.restore();
+}
+
+function readPlot({ panel: { format }, smoothing, lines }, step) {
+  const rows = lines.flatMap(({ label, colour, runs, points, broken, best }) => {
+    const [point, isBroken] = [points.find(({ x }) => x === step), broken.includes(step)];
+    if (!point) return isBroken ? [{ label, colour, value: "not finite" }] : [];
+    const remark = joined(
+      rangeText(point, runs.length, format),
+      point.runs < runs.length && `${point.runs} of ${runs.length} runs`,
+      "raw" in point && `raw ${format(point.raw)}`,
+      point === best && "best",
+      isBroken && "one was not finite",
+    );
+    return [{ label, colour, value: format(point.y), remark, y: point.y }];
+  });
+  return { title: joined(`Step ${step}`, smoothing > 1 && `smoothed over ${smoothing} steps`), rows };
 }

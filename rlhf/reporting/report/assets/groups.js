@@ -1,44 +1,51 @@
-// The browser of groups: a list, and the chosen group's responses with their rewards and reasons.
+// The training groups: a list, and the chosen group's responses with their rewards and reasons.
 
-const MAX_LISTED = 200;
-const outcome = ({ reward }) => (reward === null ? "unscored" : reward > 0 ? "correct" : "incorrect");
+const scored = (responses) => responses.filter(({ reward }) => reward !== null);
 const KINDS = {
   "All groups": () => true,
-  "Rewards differ": (all) => unique(all.map(({ reward }) => reward).filter((reward) => reward !== null)).length > 1,
+  "Rewards differ": (all) => unique(scored(all).map(({ reward }) => reward)).length > 1,
   "All Correct": (all) => all.every((response) => outcome(response) === "correct"),
-  "None Correct": (all) => all.every((response) => outcome(response) !== "correct"),
+  "None Correct": (all) => scored(all).length > 0 && all.every((response) => outcome(response) !== "correct"),
   "Some truncated": (all) => all.some((response) => response.truncated),
-  "Some unscored": (all) => all.some((response) => outcome(response) === "unscored"),
+  "Some unscored": (all) => scored(all).length < all.length,
 };
 
-function startGroupBrowser(runs) {
-  const [picker, steps, kinds, search] = ["run", "step", "kind", "search"].map((name) => byId(`group-${name}`));
-  const chosenRun = () => runs[picker.selectedIndex];
-
-  function list() {
-    const words = search.value.toLowerCase();
-    const groups = chosenRun()
-      .sampled.filter(({ step }) => !steps.value || step === Number(steps.value))
-      .flatMap(({ step, groups }) => groups.map((group) => ({ step, ...group })))
-      .filter((group) => KINDS[kinds.value](group.responses) && (!words || textOf(group).includes(words)));
-    listGroups(groups);
+function startGroups(runs) {
+  const change = (changes, gesture) => address.set({ at: "groups", group: null, ...changes }, gesture);
+  const browser = startBrowser(byId("group-list"), byId("group"), {
+    entry: groupEntry,
+    detail: groupView,
+    onChoose: (group, gesture) => change({ group }, gesture),
+  });
+  for (const key of ["run", "step", "kind"]) {
+    byId(`group-${key}`).onchange = ({ target }) => change({ [key]: target.value });
   }
+  // A new search is of all steps, until one is chosen.
+  byId("group-search").oninput = ({ target }) =>
+    change({ search: target.value || null, ...(!searchable(address.get("search")) && { step: null }) }, "search");
+  byId("group-run").hidden = runs.length === 1;
 
-  function openRun() {
-    const { sampled } = chosenRun();
-    const [before, options] = [steps.value, sampled.map(({ step }) => new Option(`Step ${step}`, step))];
-    steps.replaceChildren(new Option("All steps", ""), ...options);
-    steps.value = (options.find((option) => option.value === before) ?? options.at(-1))?.value ?? "";
-    byId("sample-note").textContent = describeSample(chosenRun());
-    list();
-  }
-
-  picker.append(...runs.map((run) => new Option(run.name)));
-  picker.hidden = runs.length === 1;
-  kinds.append(...Object.keys(KINDS).map((kind) => new Option(kind)));
-  picker.onchange = openRun;
-  steps.onchange = kinds.onchange = search.oninput = list;
-  openRun();
+  address.watch(["run", "step", "kind", "search"], () => {
+    const run = offerRuns(byId("group-run"), runs, address.get("run"));
+    const search = showSearch(byId("group-search"), address.get("search"));
+    const steps = [["all", "All steps"], ...run.sampled.map(({ step }) => [step, `Step ${step}`])];
+    const chosen = offer(byId("group-step"), steps, address.get("step"), search ? "all" : steps.at(-1)[0]);
+    const kinds = Object.keys(KINDS).map((kind) => [kind, kind]);
+    const isOfKind = KINDS[offer(byId("group-kind"), kinds, address.get("kind"))];
+    const isShaped = run.metric !== "accuracy";
+    const groups = run.sampled
+      .filter(({ step }) => chosen === "all" || step === chosen)
+      .flatMap(({ step, groups }) => groups.map((group, at) => ({ key: `${step}.${at}`, step, isShaped, ...group })))
+      .filter((group) => isOfKind(group.responses))
+      .filter((group) => !search || searchable(textOf(group, group.responses)).includes(search));
+    const isPart = search && chosen === "all" && run.sampled.length < run.steps.length;
+    const where = isPart ? ` in the page's ${counted(run.sampled.length, "step")}` : "";
+    byId("sample-note").textContent = describeSample(run);
+    byId("group-count").textContent = counted(groups.length, "group") + where;
+    byId("browser").hidden = !groups.length;
+    browser.list(groups, address.get("group"));
+  });
+  address.watch(["group"], () => browser.choose(address.get("group")));
 }
 
 function describeSample({ sampled, steps, recipe }) {
@@ -54,68 +61,38 @@ function describeSample({ sampled, steps, recipe }) {
   const ofSteps = `${sampled.length} of the run's ${counted(steps.length, "step")}`;
   const groups = why ? "logged groups" : "groups";
   const ofGroups =
-    shown === total ? `all their ${groups}` : `${plain(shown)} of their ${plain(total)} ${groups}, the first of each step`;
+    shown === total
+      ? `all their ${groups}`
+      : `${plain(shown)} of their ${plain(total)} ${groups}, the first of each step`;
   return `A sample: ${ofSteps}, and ${ofGroups}.${why || " The rest are in rollouts.jsonl."}`;
 }
 
-function textOf({ prompt, reference, responses }) {
-  const messages = [...prompt, ...responses.flatMap((response) => response.messages)];
-  const reasons = responses.flatMap(({ verdicts }) => verdicts.map(([, , reason]) => reason));
-  return [reference, ...messages.map(messageText), ...reasons].join("\n").toLowerCase();
+const meanReward = (responses) => mean(scored(responses).map(({ reward }) => reward));
+
+// A shaped reward is nearly always above 0, so its marks show which responses are ahead of their group.
+function groupEntry(group) {
+  const kind = (response) => {
+    if (!group.isShaped || response.reward === null) return outcome(response);
+    return response.reward > meanReward(group.responses) + 1e-9 ? "neutral ahead" : "neutral";
+  };
+  const marks = group.responses.map((response) => element("i", { className: kind(response) }));
+  return [
+    excerptOf(group, `Group ${group.id}`),
+    element("span", { className: "marks" }, note(`Step ${group.step}`), ...marks),
+  ];
 }
 
-function listGroups(groups) {
-  const buttons = groups.slice(0, MAX_LISTED).map((group) => {
-    const marks = group.responses.map((response) => element("i", { className: outcome(response) }));
-    const excerpt = group.prompt.length ? messageText(group.prompt.at(-1)).slice(0, 200) : `Group ${group.id}`;
-    return element(
-      "button",
-      { onclick: (event) => choose(event.currentTarget, group) },
-      element("span", { className: "excerpt" }, excerpt),
-      element("span", { className: "marks" }, note(`Step ${group.step}`), ...marks),
-    );
-  });
-
-  function choose(chosen, group) {
-    buttons.forEach((button) => (button.ariaCurrent = String(button === chosen)));
-    byId("group").replaceChildren(...groupView(group));
-    byId("group").scrollTop = 0;
-  }
-
-  const cut = groups.length > MAX_LISTED ? `, of which the first ${MAX_LISTED} are listed` : "";
-  byId("group-count").textContent = counted(groups.length, "group") + cut;
-  byId("group-list").replaceChildren(...buttons);
-  byId("browser").hidden = !groups.length;
-  if (groups.length) choose(buttons[0], groups[0]);
-}
-
-function groupView({ step, id, prompt, reference, responses }) {
-  const correct = responses.filter((response) => outcome(response) === "correct").length;
+function groupView(group) {
+  const { step, id, responses, isShaped } = group;
+  const count = (kind) => responses.filter((response) => outcome(response) === kind).length;
+  const tally = isShaped
+    ? `mean reward ${plain(meanReward(responses))}`
+    : `${count("correct")} of ${responses.length} Correct`;
+  const unscored = count("unscored") ? `, ${count("unscored")} unscored` : "";
   return [
     element("h3", {}, "Prompt", note(` · step ${step}, group ${id}`)),
-    ...conversationView({ messages: prompt }),
-    ...(reference === null ? [] : conversationView({ messages: [{ role: "reference", text: reference }] })),
-    element("h3", {}, "Responses", note(` · ${correct} of ${responses.length} Correct`)),
-    ...responses.map(responseView),
+    ...promptViews(group),
+    element("h3", {}, "Responses", note(` · ${scored(responses).length ? tally + unscored : "none was scored"}`)),
+    ...responses.map((response) => responseView(response, isShaped)),
   ];
-}
-
-function responseView(response) {
-  const { reward, tokens, truncated, masked, sequences, verdicts } = response;
-  const facts = [
-    counted(tokens, "token"),
-    sequences && counted(sequences, "sequence"),
-    truncated && "truncated",
-    masked && "kept out of the loss",
-  ];
-  const verdictView = ([name, score, reason]) =>
-    element("p", { className: "note verdict" }, element("b", {}, `${name}: ${score ?? "no score"}`), reason);
-  return element(
-    "article",
-    { className: `response ${outcome(response)}` },
-    element("span", { className: "outcome" }, reward === null ? "Unscored" : `Reward ${reward}`),
-    note(facts.filter(Boolean).join(" · ")),
-    ...conversationView(response),
-    ...verdicts.map(verdictView),
-  );
 }

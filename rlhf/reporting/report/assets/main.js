@@ -1,73 +1,57 @@
-// Connects the controls to what they redraw.
+// Starts the sections that the runs have something for, and leads to them.
 
-const SMOOTHINGS = [1, 3, 5, 11, 25, 51, 101];
 const report = JSON.parse(byId("report").textContent);
-const lastStep = Math.max(1, ...report.runs.map((run) => run.steps.at(-1) ?? 0));
-const hidden = new Set(); // indices of series
-let panels = standardPanels(report.runs);
 
-function drawAll() {
-  const allSeries = seriesOf(report, byId("average").checked);
-  drawSummary(report, allSeries);
-  drawRecipes(report, allSeries);
-  const key = byId("average").checked ? "Line: mean of the seeds. Band: their min to max." : "";
-  byId("legend").replaceChildren(...allSeries.map(legendButton), note(key));
-  drawCurves();
+function goTo(section) {
+  section.scrollIntoView();
+  section.focus({ preventScroll: true });
 }
 
-function legendButton({ name, colour }, index) {
-  const button = element(
-    "button",
-    { ariaPressed: String(!hidden.has(index)), title: "Show or hide" },
-    swatch(colour),
-    name,
-  );
-  button.onclick = () => {
-    if (!hidden.delete(index)) hidden.add(index);
-    button.ariaPressed = String(!hidden.has(index));
-    drawCurves();
-  };
-  return button;
-}
-
-function drawCurves() {
-  const series = seriesOf(report, byId("average").checked).filter((_, index) => !hidden.has(index));
-  drawCharts(panels, { series, lastStep, smoothing: Number(byId("smoothing").value) }, (removed) => {
-    panels = panels.filter((panel) => panel !== removed);
-    drawCurves();
+// A link keeps the rest of the view, which a plain fragment would replace.
+function startLinks() {
+  const sections = [...document.querySelectorAll("nav a")].map((link) => {
+    const section = byId(link.dataset.section);
+    link.hidden = section.hidden;
+    address.watch(null, () => (link.href = `#${address.with({ at: section.id })}`));
+    link.onclick = (event) => {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      address.set({ at: section.id });
+      goTo(section);
+    };
+    return section;
   });
-  const logged = unique(report.runs.flatMap((run) => Object.keys(run.metrics))).sort();
-  const others = logged.filter((name) => !panels.some((panel) => panel.metric === name));
-  byId("more").replaceChildren(new Option("Add a metric…", ""), ...others.map((name) => new Option(name, name)));
-}
-
-function addMetric() {
-  const name = byId("more").value;
-  panels.push(metricPanel(name, name, { about: "as logged", added: true }));
-  drawCurves();
-  byId("charts").lastChild.scrollIntoView({ block: "nearest" });
+  // After a reload or Back, the browser restores the exact place.
+  const wanted = sections.find(({ id }) => id === address.get("at"));
+  if (wanted && performance.getEntriesByType("navigation")[0]?.type === "navigate") goTo(wanted);
 }
 
 function start() {
-  const values = (key) => unique(report.runs.map((run) => run.recipe[key]).filter(Boolean)).join(", ");
-  byId("subtitle").textContent = [values("algorithm.name"), values("model.name")].filter(Boolean).join(" · ");
+  const { runs } = report;
+  const values = (key) => unique(runs.map((run) => run.recipe[key]).filter(Boolean)).join(", ");
+  byId("subtitle").textContent = joined(values("algorithm.name"), values("model.name") || runs[0].evaluatedModel);
 
-  const hasSeeds = report.families.length < report.runs.length;
-  byId("averaging").hidden = !hasSeeds;
-  byId("average").checked = hasSeeds && report.families.length > 1;
-  byId("average").onchange = () => {
-    hidden.clear();
-    drawAll();
+  const evaluated = runs.filter((run) => run.heldOut);
+  const sampling = runs.filter((run) => isTrained(run) && !isOffline(run));
+  byId("curves").hidden = !runs.some(isTrained);
+  byId("held-out").hidden = !evaluated.length;
+  byId("groups").hidden = !sampling.length;
+  byId("recipes").hidden = runs.every((run) => !Object.keys(run.recipe).length);
+
+  const drawTables = () => [drawSummary, drawRecipes].forEach((draw) => draw(report, chosenSeries(report)));
+  const drawCurves = byId("curves").hidden ? () => {} : startCurves(report);
+  address.watch(SERIES_KEYS, drawTables);
+  address.watch([...SERIES_KEYS, "smooth", "add"], drawCurves);
+  matchMedia("(prefers-color-scheme: dark)").onchange = () => [drawTables, drawCurves].forEach((draw) => draw());
+  if (evaluated.length) startHeldOut(evaluated);
+  if (sampling.length) startGroups(sampling);
+
+  address.watch(["keys"], () => (byId("same").open = address.get("keys") === "all"));
+  byId("shared-title").onclick = (event) => {
+    event.preventDefault();
+    address.set({ at: "recipes", keys: byId("same").open ? null : "all" });
   };
-  byId("smoothing").append(...SMOOTHINGS.map((steps) => new Option(steps > 1 ? `${steps} steps` : "none", steps)));
-  byId("smoothing").value = SMOOTHINGS.findLast((steps) => steps <= lastStep / 80) ?? 1;
-  byId("smoothing").onchange = drawCurves;
-  byId("more").onchange = addMetric;
-  matchMedia("(prefers-color-scheme: dark)").onchange = drawAll;
-
-  drawAll();
-  byId("groups").hidden = report.runs.every(isOffline);
-  startGroupBrowser(report.runs);
+  startLinks();
 }
 
 start();

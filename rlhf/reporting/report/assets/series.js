@@ -14,33 +14,32 @@ function metricCurve(run, name) {
 const isOffline = (run) => "train.batch_size" in run.recipe;
 const isMultiTurn = (run) =>
   metricCurve(run, "turns/mean").some(({ y }) => y > 1) || metricCurve(run, "tools/calls").some(({ y }) => y > 0);
-const FIGURES = { loss: "loss", accuracy: "accuracy on pairs", token_accuracy: "token accuracy" };
+const isTrained = (run) => run.evaluatedModel === null;
+const lastStepOf = (run) => run.steps.at(-1) ?? 0;
 
 function heldOutCurve(run, { set, mode, figure }) {
-  return [...run.evaluations, ...run.figures]
-    .filter((entry) => entry.set === set && entry.mode === mode && entry.figure === figure)
-    .map(({ step, accuracy, value, interval }) => ({
+  return run.evaluations
+    .filter((entry) => entry.set === set && entry.mode === mode && Object.hasOwn(entry.figures, figure))
+    .map(({ step, figures, intervals }) => ({
       x: step,
-      y: accuracy ?? value,
-      ...(interval && { low: interval[0], high: interval[1] }),
+      y: figures[figure],
+      ...(Object.hasOwn(intervals, figure) && { low: intervals[figure][0], high: intervals[figure][1] }),
     }));
 }
 
-function heldOutSets(runs) {
-  const entries = runs.flatMap((run) => [...run.evaluations, ...run.figures]);
-  const described = ({ set, mode, figure }) => {
-    const title = `Held-out ${figure ? FIGURES[figure] : `accuracy, ${mode}`}`;
-    return [`${title} ${set}`, { set, mode, figure, title, isShare: figure !== "loss" }];
-  };
-  return [...new Map(entries.map(described)).values()];
+// A seed that is behind the others must not be averaged with their later steps.
+function atCommonSteps(allCurves) {
+  const curves = allCurves.filter((curve) => curve.length);
+  const steps = curves.map((curve) => new Set(curve.map(({ x }) => x)));
+  return curves.map((curve) => curve.filter(({ x }) => steps.every((own) => own.has(x))));
 }
 
 // The mean of the steps around each point. The window is centred, so the curve does not lag.
 function smoothed(curve, steps) {
   const reach = (steps - 1) / 2;
-  return curve.map(({ x }, index) => {
+  return curve.map(({ x, y: raw }, index) => {
     const near = curve.slice(Math.max(0, index - reach), index + reach + 1);
-    return { x, y: mean(near.filter((point) => Math.abs(point.x - x) <= reach).map((point) => point.y)) };
+    return { x, raw, y: mean(near.filter((point) => Math.abs(point.x - x) <= reach).map((point) => point.y)) };
   });
 }
 
@@ -54,11 +53,25 @@ function averaged(curves) {
     .sort((a, b) => a.x - b.x);
 }
 
-function seriesOf(report, overSeeds) {
-  const members = overSeeds ? report.families : report.runs.map(({ name }, index) => ({ name, runs: [index] }));
-  return members.map(({ name, runs }, index) => ({
-    name,
-    runs: runs.map((run) => report.runs[run]),
-    colour: colourAt(index),
+// `members` are all its runs, and `runs` those that are not hidden.
+function seriesOf(report, overSeeds, hidden) {
+  const all = report.families.flatMap(({ name, runs }, family) => {
+    const [colours, members] = [coloursOf(report, family), runs.map((index) => report.runs[index])];
+    if (overSeeds) return [{ name, members, colour: colours.family }];
+    return members.map((run, seed) => ({ name: run.name, members: [run], colour: colours.seeds[seed] }));
+  });
+  const labels = shortened(all.map(({ name }) => name));
+  return all.map((one, at) => ({
+    ...one,
+    label: labels[at],
+    runs: one.members.filter(({ name }) => !hidden.includes(name)),
   }));
+}
+
+// Long names lose the words that they all begin with.
+function shortened(names) {
+  if (names.length < 2 || names.every((name) => name.length <= 28)) return names;
+  const words = names.map((name) => name.split(/(?<=[-_/ ])/));
+  const shared = words[0].findIndex((word, at) => words.some((own) => own[at] !== word || own.length === at + 1));
+  return words.map((own) => (shared > 0 ? "…" : "") + own.slice(shared).join(""));
 }

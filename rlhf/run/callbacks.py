@@ -1,0 +1,117 @@
+"""A Python program's callbacks: functions of an `Event`, and transformers' `TrainerCallback`s."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple
+
+from rlhf.config.offline import AnyRecipe
+from rlhf.runtime.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_HOOKS = ("on_train_begin", "on_step_end", "on_log", "on_evaluate", "on_train_end")
+
+
+@dataclass(frozen=True)
+class Event:
+    """What a callback is told. It stops the run by returning True."""
+
+    kind: Literal["step", "evaluation"]
+    step: int  # those that are done
+    metrics: dict[str, float]  # the row of metrics.jsonl, or the held-out figures as `eval/SET/MODE/FIGURE`
+    folder: Path
+    headline: float | None = None  # of an evaluation: `eval.metric`, or minus the held-out loss
+
+
+class Wishes(NamedTuple):
+    stop: bool = False
+    save: bool = False
+    evaluate: bool = False
+
+
+class Callbacks:
+    def __init__(self, callbacks: Any, recipe: AnyRecipe) -> None:
+        is_one = callable(callbacks) or isinstance(callbacks, str) or not isinstance(callbacks, Iterable | None)
+        given = [callbacks] if is_one else list(callbacks or ())
+        given = [one() if isinstance(one, type) and _has_hooks(one) else one for one in given]
+        self._functions = [_checked(one) for one in given if not _has_hooks(one)]
+        hooked = list(filter(_has_hooks, given))
+        self._hooks = _TrainerHooks(hooked, recipe) if hooked else None
+
+    def begin(self, step: int, last_step: int, best: float | None) -> None:
+        if self._hooks:
+            self._hooks.begin(step, last_step, best)
+
+    def tell(self, event: Event) -> Wishes:
+        answers = [function(event) for function in self._functions]
+        # Only a truth value counts, NumPy's too: a lambda may well return what `file.write` does.
+        stop = any(type(answer).__name__ in ("bool", "bool_") and answer for answer in answers)
+        wishes = self._hooks.tell(event) if self._hooks else Wishes()
+        return wishes._replace(stop=stop or wishes.stop)
+
+    def end(self) -> None:
+        if self._hooks:
+            self._hooks.call("on_train_end")
+
+
+class _TrainerHooks:
+    """Gives each hook the arguments that transformers' Trainer would, less the model, which is partitioned."""
+
+    def __init__(self, callbacks: list[Any], recipe: AnyRecipe) -> None:
+        from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
+
+        self._callbacks, self._state, self._control = callbacks, TrainerState(), TrainerControl()
+        self._args = SimpleNamespace(
+            output_dir=recipe.output_dir, seed=recipe.seed, learning_rate=recipe.optimizer.lr,
+            metric_for_best_model="eval_headline", greater_is_better=True, load_best_model_at_end=True,
+            eval_strategy=IntervalStrategy.STEPS if recipe.data.eval else IntervalStrategy.NO,
+        )  # fmt: skip
+        for kind in map(type, callbacks):
+            own = [name for name in dir(kind) if getattr(kind, name) is not getattr(TrainerCallback, name, None)]
+            if idle := [name for name in own if name.startswith("on_") and name not in _HOOKS]:
+                log.warning("%s.%s is never called. These are: %s.", kind.__name__, idle[0], ", ".join(_HOOKS))
+
+    def begin(self, step: int, last_step: int, best: float | None) -> None:
+        self._state.global_step, self._state.max_steps, self._state.best_metric = step, last_step, best
+        self.call("on_train_begin")
+
+    def tell(self, event: Event) -> Wishes:
+        state, control = self._state, self._control
+        state.global_step, control.should_save, control.should_evaluate = event.step, False, False
+        state.epoch = event.metrics.get("epoch", event.metrics.get("data/epoch", state.epoch))
+        metrics = event.metrics | ({} if event.headline is None else {"eval_headline": event.headline})
+        if event.kind == "step":
+            self.call("on_step_end")
+        state.log_history.append(metrics | {"step": event.step})
+        self.call("on_log", logs=metrics)
+        if event.kind == "evaluation":
+            self.call("on_evaluate", metrics=metrics)
+        if event.headline is not None and (state.best_metric is None or event.headline > state.best_metric):
+            state.best_metric, state.best_global_step = event.headline, event.step
+        return Wishes(self._control.should_training_stop, self._control.should_save, self._control.should_evaluate)
+
+    def call(self, hook: str, **keywords: Any) -> None:
+        for callback in (one for one in self._callbacks if hasattr(one, hook)):
+            self._control = getattr(callback, hook)(self._args, self._state, self._control, **keywords) or self._control
+
+
+def _has_hooks(callback: Any) -> bool:
+    return any(hasattr(callback, hook) for hook in _HOOKS)
+
+
+def _checked(callback: Any) -> Callable[[Event], Any]:
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:
+        raise InputError(
+            f"callbacks: {callback!r:.80} should be a function of one rlhf.Event, or a transformers.TrainerCallback"
+        ) from None
+    except ValueError:  # a built-in with no signature, such as `print`
+        pass
+    if inspect.iscoroutinefunction(callback):
+        raise InputError(f"callbacks: {callback.__name__} is async, and nothing would await it. Make it plain.")
+    return callback

@@ -1,0 +1,160 @@
+"""Opens what sampling needs, for training and for `rlhf eval`."""
+
+import os
+from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
+
+import psutil
+import torch
+
+from rlhf.config.recipe import Recipe
+from rlhf.data import PromptStream, eval_sets
+from rlhf.models.backbones import is_wrapper
+from rlhf.models.pretrained import Pretrained
+from rlhf.models.shape import ModelShape
+from rlhf.models.tensors import compute_dtype
+from rlhf.reporting.console import Console
+from rlhf.rewards import Scorer, needs_reference
+from rlhf.rewards.constraints import require_known_constraints
+from rlhf.rollout import endpoint, vllm
+from rlhf.rollout.episodes import EpisodeRunner
+from rlhf.rollout.evaluation import EvalSets, Evaluator
+from rlhf.rollout.local import LocalEngine
+from rlhf.rollout.urls import is_http
+from rlhf.rollout.worker import BackgroundWorker, RolloutWorker
+from rlhf.runtime.errors import InputError
+from rlhf.runtime.supervisor import Supervisor
+from rlhf.runtime.topology import Topology
+from rlhf.training.memory import GIB, resident_bytes
+from rlhf.training.model_set import load_frozen, open_policy
+from rlhf.training.weights import PolicyWeights
+
+
+class Generation:
+    """What sampling needs, opened and checked before there are weights to sample from."""
+
+    def __init__(
+        self, recipe: Recipe, policy: Pretrained, topology: Topology, stack: ExitStack, as_served: bool = False
+    ) -> None:
+        """`as_served`: the samples will come from the weights that `rollout.urls` already have."""
+        self._recipe, self._policy, self._topology, self._stack = recipe, policy, topology, stack
+        self._runner = stack.enter_context(closing(EpisodeRunner(recipe, policy, topology.world_size)))
+        self._needs_reference = needs_reference(recipe.rewards)
+        if as_served:
+            self._served = vllm.ServedEngine(recipe)
+            topology.from_lead(lambda: self._served.connect(*_eval_budget(recipe), stack))
+        elif recipe.rollout.engine == "vllm":
+            topology.from_lead(lambda: vllm.preflight(recipe))
+        else:
+            _require_room_for_a_copy(recipe, policy, topology)
+        self.eval_sets: EvalSets = {}  # on rank 0
+        topology.from_lead(lambda: self.eval_sets.update(self._open_eval_sets()))
+        self._scorer = stack.enter_context(Scorer(recipe)) if topology.is_lead else None
+
+    def open_stream(self) -> PromptStream:
+        recipe = self._recipe
+        room = self._prompt_room("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
+        return PromptStream(recipe.data, self._runner.chat, recipe.seed, room, self._needs_reference)
+
+    def check_constraints(self, stream: PromptStream) -> None:
+        assert self._scorer
+        require_known_constraints(self._scorer, stream.rows(), *(prompts for prompts, _ in self.eval_sets.values()))
+
+    def expect_steps(self, last_step: int) -> None:
+        assert self._scorer
+        self._scorer.last_step = last_step
+
+    def start(self, weights: PolicyWeights, supervisor: Supervisor) -> RolloutWorker:
+        recipe, topology = self._recipe, self._topology
+        if recipe.rollout.engine == "vllm":
+            servers = self._stack.enter_context(vllm.VllmEngine(self._for_servers(), topology, weights))
+            logs_tokens = recipe.log.rollouts == "all"
+            return BackgroundWorker(servers, self._runner, self._scorer, topology, supervisor, logs_tokens)
+        engine = LocalEngine(recipe, self._policy.config, weights, topology.device, self._runner.max_episodes)
+        self._stack.callback(engine.close)
+        return RolloutWorker(engine, self._runner, self._scorer, topology, supervisor)
+
+    def start_as_served(self, supervisor: Supervisor) -> RolloutWorker:
+        Console(self._topology.is_lead).say(self._served.describe())
+        return BackgroundWorker(self._served, self._runner, self._scorer, self._topology, supervisor)
+
+    def _for_servers(self) -> Recipe:
+        """The recipe with the model that vLLM starts from. Without `model.lora`, servers get merged weights."""
+        recipe, policy = self._recipe.model_copy(deep=True), self._policy
+        recipe.model.name = policy.weights
+        if policy.has_adapter or not policy.family.vllm_adapters:
+            recipe.model.lora = None
+        if is_wrapper(policy.config):  # the tower is never sent, and a sleeping server forgets it
+            recipe.rollout.vllm.args.insert(0, "--language-model-only")
+        return recipe
+
+    def _open_eval_sets(self) -> EvalSets:
+        recipe = self._recipe
+        if not recipe.data.eval:
+            return {}
+        room = self._prompt_room(*_eval_budget(recipe))
+        return eval_sets(recipe.data, self._runner.chat, room, self._needs_reference)
+
+    def _prompt_room(self, key: str, new_tokens: int) -> int:
+        context = self._policy.context
+        if new_tokens >= context:
+            raise InputError(
+                f"{key}={new_tokens} leaves no room for a prompt in the model's {context} tokens. Lower it."
+            )
+        return context - new_tokens
+
+
+def servers_scored(recipe: Recipe) -> list[str]:
+    """The hosts whose own weights `rlhf eval` scores, in place of those in `model.name`."""
+    leaves_weights = recipe.rollout.engine == "vllm" and not recipe.eval.load_weights
+    urls = [recipe.eval.endpoint] if recipe.eval.endpoint else recipe.rollout.urls * leaves_weights
+    # Without any password. A malformed URL is refused when it is connected.
+    return [urlsplit(url).netloc.rpartition("@")[2] if is_http(url) else "" for url in urls]
+
+
+def open_evaluator(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Evaluator:
+    """For a model as it is, with no training: an endpoint's, the one that `rollout.urls` serve, or `model.name`."""
+    if recipe.eval.endpoint is not None:
+        return _open_endpoint(recipe, topology, supervisor, stack)
+    policy = open_policy(recipe)
+    as_served = bool(servers_scored(recipe))
+    generation = Generation(recipe, policy, topology, stack, as_served)
+    if as_served:
+        worker = generation.start_as_served(supervisor)
+    else:
+        worker = generation.start(PolicyWeights(load_frozen(recipe, policy, topology), None), supervisor)
+    return Evaluator(recipe, generation.eval_sets, worker)
+
+
+def _open_endpoint(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Evaluator:
+    sets: EvalSets = {}
+    topology.from_lead(lambda: sets.update(endpoint.open_sets(recipe)))
+    scorer = stack.enter_context(Scorer(recipe)) if topology.is_lead else None
+    engine = endpoint.EndpointEngine(recipe)
+    topology.from_lead(lambda: engine.connect(stack))
+    Console(topology.is_lead).say(engine.describe())
+    return Evaluator(recipe, sets, endpoint.EndpointWorker(engine, scorer, topology, supervisor))
+
+
+def _eval_budget(recipe: Recipe) -> tuple[str, int]:
+    """The key that limits a held-out response, and its value."""
+    own = recipe.eval.max_new_tokens
+    return ("eval.max_new_tokens", own) if own else ("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
+
+
+def _require_room_for_a_copy(recipe: Recipe, policy: Pretrained, topology: Topology) -> None:
+    shape, width = ModelShape.of(policy.config), compute_dtype(recipe, topology.device).itemsize
+    if topology.device.type == "cuda":
+        memory: float = torch.cuda.get_device_properties(topology.device).total_memory
+    else:
+        memory = psutil.virtual_memory().total / int(os.environ.get("LOCAL_SIZE", "1"))
+    copy = shape.parameters * width
+    # A lone rank generates from the weights that it already holds.
+    needed = copy + (
+        resident_bytes(recipe, shape, topology.world_size, width)["weights"] if topology.world_size > 1 else 0
+    )
+    if needed > memory:
+        raise InputError(
+            f"model.name={policy.name} is too large for rollout.engine=local, which gathers all {copy / GIB:.0f} GiB "
+            f"of its weights on each rank; a rank has {memory / GIB:.0f} GiB in all. Use rollout.engine=vllm."
+        )
