@@ -157,7 +157,9 @@ def main() -> None:
             {"model": {"name": folder}, "data": {"train": "unused"}, "train": {"micro_batch_tokens": budget}},
             options.overrides,
         )
-        learner = Learner(recipe, load_models(recipe, open_sources(recipe), connect(1)), LearnerState())
+        learner = Learner(
+            recipe, load_models(recipe, open_sources(recipe), connect(1)), LearnerState(), lambda _: recipe.train.steps
+        )
 
         def learn(groups: list[Group]) -> None:
             assert learner.learn(1, [*chain(*groups)])["grad_norm"] > 0

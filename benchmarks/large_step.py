@@ -22,7 +22,7 @@ from stand_in_vllm import stand_ins, uniform_model
 from workloads import hardware, launch
 
 RECEIVING, HELD_UP, MEMORY = "Receiving, s", "Held up by bookkeeping and logs, s", "The lead's memory, MB"
-OTHER_RANK = "Another rank's bytes a token it trains"
+OTHER_RANK = "Another rank's bytes per token it trains"
 GOALS = {RECEIVING: "ratio 0.333", HELD_UP: "ratio 0.100", MEMORY: "ratio 0.250", OTHER_RANK: "32"}
 
 

@@ -1,7 +1,7 @@
 """How the trainer's CPU time grows with the number of two-turn samples, at 1,024 descriptors, beside an earlier commit.
 
 One rank plays an environment against stand-in vLLM servers. CPU time is that of all its threads, from the servers'
-start-up probe until the reward function is called. Threads and descriptors are the most seen in 50 looks a second.
+start-up probe until the reward function is called. Threads and descriptors are the most seen in 50 looks per second.
 """
 
 import argparse

@@ -131,7 +131,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=[*TRL_SETTINGS, "start"], default=[*TRL_SETTINGS, "start"])
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rows", type=int, default=32)
-    parser.add_argument("--batch", type=int, default=16, help="rows a step")
+    parser.add_argument("--batch", type=int, default=16, help="rows per step")
     parser.add_argument("--micro-batch-tokens", type=int, default=16384 if ON_GPU else 1400)
     parser.add_argument("--zero-stage", type=int, default=1 if ON_GPU else 0, help="one rank has nothing to shard")
     parser.add_argument("--trl-settings", type=int, help="try only the first N")

@@ -2,7 +2,8 @@
 
     python benchmarks/report_page.py [--steps 1000] [--tokens 256]
 
-The runs are made up, with 512 samples a step; the default needs 5 GB of temporary disk. It needs Chromium on PATH.
+The runs are made up, with 512 samples per step, and 5 responses to each of 500 held-out prompts every 10 steps. The
+default needs 5 GB of temporary disk. It needs Chromium on PATH.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from playwright.sync_api import Browser, sync_playwright
 from rlhf.config import dump_recipe, load_recipe
 
 GROUPS, GROUP_SIZE = 64, 8
+HELD_OUT_PROMPTS, HELD_OUT_RESPONSES, EVAL_EVERY = 500, 5, 10
 METRICS = [
     *("reward/mean", "accuracy", "response_len/Correct/mean", "response_len/Incorrect/mean", "kl", "entropy"),
     *("grad_norm", "clip_fraction", "time/step", "time/generate", "time/reward", "time/train", "time/sync"),
@@ -36,19 +38,33 @@ def make_run(folder: Path, steps: int, tokens: int) -> None:
     folder.mkdir()
     (folder / "config.yaml").write_text(dump_recipe(load_recipe("quickstart", [f"train.steps={steps}"])))
     samples = [json.dumps(make_sample(rng, index // GROUP_SIZE, tokens))[1:] for index in range(GROUPS * GROUP_SIZE)]
-    with (
-        (folder / "rollouts.jsonl").open("w") as rollouts,
-        (folder / "metrics.jsonl").open("w") as metrics,
-        (folder / "eval.jsonl").open("w") as evaluations,
-    ):
+    with (folder / "rollouts.jsonl").open("w") as rollouts, (folder / "metrics.jsonl").open("w") as metrics:
         for step in range(1, steps + 1):
-            level = 0.2 + 0.5 * math.tanh(3 * step / steps)
             rollouts.writelines(f'{{"step": {step}, {sample}\n' for sample in samples)
-            print(json.dumps({"step": step} | {name: rng.gauss(level, 0.03) for name in METRICS}), file=metrics)
-            if step % 10 == 0:
-                result = {"accuracy": level, "interval": [level - 0.04, level + 0.04]}
-                sets = {"test": {"greedy": result, "sampled": result}}
-                print(json.dumps({"step": step, "sets": sets}), file=evaluations)
+            row = {name: rng.gauss(level(step, steps), 0.03) for name in METRICS}
+            print(json.dumps({"step": step} | row), file=metrics)
+    make_evaluations(folder, rng, steps, tokens)
+
+
+def level(step: int, steps: int) -> float:
+    return 0.2 + 0.5 * math.tanh(3 * step / steps)
+
+
+def make_evaluations(folder: Path, rng: random.Random, steps: int, tokens: int) -> None:
+    answers = []
+    for row in range(HELD_OUT_PROMPTS):
+        sample = make_sample(rng, row, tokens)
+        text = {key: sample[key] for key in ("prompt", "response", "details")}
+        for index in range(HELD_OUT_RESPONSES):
+            answers.append(json.dumps({"set": "test", "row": row, "greedy": not index, **text, "length": tokens})[1:])
+    with (folder / "eval.jsonl").open("w") as evaluations, (folder / "eval_samples.jsonl").open("w") as held_out:
+        for step in range(0, steps + 1, EVAL_EVERY):
+            accuracy = level(step, steps)
+            result = {"accuracy": accuracy, "interval": [accuracy - 0.04, accuracy + 0.04]}
+            print(json.dumps({"step": step, "sets": {"test": {"greedy": result, "sampled": result}}}), file=evaluations)
+            held_out.writelines(
+                f'{{"step": {step}, "reward": {int(rng.random() < accuracy)}, {answer}\n' for answer in answers
+            )
 
 
 def make_sample(rng: random.Random, group: int, tokens: int) -> dict[str, object]:
@@ -87,7 +103,7 @@ def seconds_to_open(browser: Browser, page: Path) -> tuple[float, float]:
         painted = "new Promise(done => requestAnimationFrame(() => setTimeout(() => done(performance.now()))))"
         seconds = tab.evaluate(painted) / 1000
         used = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
-        if not tab.locator(".response").count():
+        if not all(tab.locator(f"{pane} .response").count() for pane in ("#held", "#group")):
             sys.exit("the page was not drawn")
         return seconds, used["ProcessTime"]
 
@@ -97,22 +113,21 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--tokens", type=int, default=256, help="of each response")
     options = parser.parse_args()
-    table = {}
+    table: dict[str, tuple[float, ...]] = {}
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
         for steps in (max(1, options.steps // 100), options.steps):
             run, page = Path(scratch, f"run-{len(table)}"), Path(scratch, "report.html")
             make_run(run, steps, options.tokens)
-            sizes = (run / "rollouts.jsonl").stat().st_size / 1e6, *write(run, page), page.stat().st_size / 1e6
+            logs = [(run / log).stat().st_size / 1e6 for log in ("rollouts.jsonl", "eval_samples.jsonl")]
+            sizes = *logs, *write(run, page), page.stat().st_size / 1e6
             shutil.rmtree(run)  # or the disk is still busy with it
             openings = [seconds_to_open(browser, page) for _ in range(5)]
             table[f"{steps} steps"] = (*sizes, *map(statistics.median, zip(*openings, strict=True)))
     short, long = table.values()
     table["ratio"] = tuple(after / before for before, after in zip(short, long, strict=True))
-    print(
-        f"{'':12}"
-        + "".join(f"{title:>12}" for title in ("log MB", "write s", "peak MB", "page MB", "open s", "open CPU s"))
-    )
+    titles = ("rollouts MB", "held-out MB", "write s", "peak MB", "page MB", "open s", "open CPU s")
+    print(f"{'':12}" + "".join(f"{title:>12}" for title in titles))
     for name, figures in table.items():
         print(f"{name:12}" + "".join(f"{figure:12.2f}" for figure in figures))
 

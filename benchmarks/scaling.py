@@ -71,7 +71,7 @@ def length(work: Path) -> None:
             max(float(path.read_text()) for path in work.glob(f"{shards}-{tokens}/peak-*")) for tokens in rows
         )
         megabytes[shards] = long - short
-        print(f"32k tokens, SP {shards}: {megabytes[shards]:.0f} MB a rank, {megabytes[shards] / megabytes[1]:.2f}x")
+        print(f"32k tokens, SP {shards}: {megabytes[shards]:.0f} MB per rank, {megabytes[shards] / megabytes[1]:.2f}x")
 
 
 def batch(work: Path) -> None:

@@ -1,4 +1,4 @@
-"""Steps a second with rollout.max_staleness 0 and 1, with vLLM on one core and the trainer on another.
+"""Steps per second with rollout.max_staleness 0 and 1, with vLLM on one core and the trainer on another.
 
 The gain is greatest when generation and training take equally long; --kl and --prompt-tokens shift the balance.
 """
@@ -46,8 +46,8 @@ def main() -> None:
                 fmean(row["time/step"] for row in read_rows(run / "metrics.jsonl")[2:-1])
             )  # the pipeline is full
             phases = (f"{phase} {typical(run, f'time/{phase}'):.2f} s" for phase in ("generate", "train", "sync"))
-            print(f"staleness {staleness}: {seconds[-1]:.2f} s a step ({', '.join(phases)})")
-    print(f"{seconds[0] / seconds[1]:.2f}x the steps a second, on {hardware()}")
+            print(f"staleness {staleness}: {seconds[-1]:.2f} s per step ({', '.join(phases)})")
+    print(f"{seconds[0] / seconds[1]:.2f}x the steps per second, on {hardware()}")
 
 
 if __name__ == "__main__":

@@ -71,8 +71,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--examples", type=int, default=0, help="worked examples before each question, 100 tokens each")
-    parser.add_argument("--prompts", type=int, default=2, help="a step, with 8 samples each")
-    parser.add_argument("--tokens", type=int, default=64, help="a response")
+    parser.add_argument("--prompts", type=int, default=2, help="per step, with 8 samples each")
+    parser.add_argument("--tokens", type=int, default=64, help="per response")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--trl-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -96,15 +96,14 @@ def main() -> None:
         print(hardware())
         rates = {name: typical(work / name, "tokens/response") / typical(work / name, "time/step") for name in memory}
         for name, rate in rates.items():
-            print(
-                f"{name}: {typical(work / name, 'time/step'):.1f} s a step, {rate:.0f} tokens/s, {memory[name]:.1f} GB"
-            )
+            seconds = typical(work / name, "time/step")
+            print(f"{name}: {seconds:.1f} s per step, {rate:.0f} tokens/s, {memory[name]:.1f} GB")
         phases = (
             f"{phase} {typical(work / 'rlhf', f'time/{phase}'):.2f} s"
             for phase in ("generate", "reward", "train", "sync")
         )
         print(f"rlhf: {', '.join(phases)}; training at {typical(work / 'rlhf', 'perf/mfu'):.0%} of peak")
-        print(f"{rates['rlhf'] / rates['trl']:.2f}x TRL's tokens a second")
+        print(f"{rates['rlhf'] / rates['trl']:.2f}x TRL's tokens per second")
     return None
 
 

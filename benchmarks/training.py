@@ -34,7 +34,7 @@ def main() -> None:
     silence_libraries()
     recipe = rlhf.load_recipe("quickstart", [f"model.name={options.model}", "rollout.max_new_tokens=64"])
     topology, sources = connect(1), open_sources(recipe)
-    learner = Learner(recipe, load_models(recipe, sources, topology), LearnerState())
+    learner = Learner(recipe, load_models(recipe, sources, topology), LearnerState(), lambda _: recipe.train.steps)
     device, dtype = topology.device, learner.models.policy.dtype
     network = language_model(sources.policy, dtype, 1.0).to(device)
     speed_up_linear_layers(network)
@@ -70,7 +70,7 @@ def main() -> None:
     usual, bare, half_flat = (median(seconds[1:]) for seconds in timings.values())
     row = metrics["usual"] | {"time/train": usual, "time/step": usual, "tokens/response": 0}
     share = Throughput(shape_of(sources.policy), False, dtype, device, 1).metrics(row)["perf/mfu"]
-    print(f"{hardware()}\nZeRO-3: {usual:.2f} s a step, {share:.0%} of the matrix-product peak")
+    print(f"{hardware()}\nZeRO-3: {usual:.2f} s per step, {share:.0%} of the matrix-product peak")
     print(f"bare PyTorch: {bare:.2f} s; ZeRO-3 takes {usual / bare:.2f}x that")
     print(f"half the groups flat: {half_flat:.2f} s, {half_flat / usual:.0%} of the usual time")
 

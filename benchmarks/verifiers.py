@@ -1,4 +1,4 @@
-"""Verdicts a second of reward-server, beside math-verify behind a plain FastAPI route.
+"""Verdicts per second of reward-server, beside math-verify behind a plain FastAPI route.
 
     python benchmarks/verifiers.py FILE.jsonl [FILE.jsonl ...]
 
@@ -77,7 +77,7 @@ def rewards(client: httpx.Client, verifier: str, rows: list[Row]) -> list[float 
 
 
 def measure(arguments: list[str], verifier: str, rows: list[Row]) -> tuple[float, float]:
-    """Verdicts a second, and the share that agree with the labels."""
+    """Verdicts per second, and the share that agree with the labels."""
     with serving(arguments) as client:
         rewards(client, verifier, [WARM_UP.get(verifier, rows[0])] * BATCH * CONNECTIONS)
         started = time.perf_counter()
