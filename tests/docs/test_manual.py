@@ -1,86 +1,83 @@
-"""The manual's commands and examples work. Those that can run here do, on a tiny model; the rest are validated."""
+"""What the manual names exists: keys, metrics, pages and headings. test_commands.py runs its commands."""
 
 import asyncio
 import re
 import runpy
-import shlex
-import shutil
+import subprocess
+import sys
 
 import pytest
 import yaml
 
 import rlhf
-from rlhf import cli
-from rlhf.config import files
-from rlhf.config.registry import ALGORITHMS
-from rlhf.reporting.algorithm_table import algorithm_table
+from rlhf.config.offline import OfflineRecipe
+from rlhf.config.validation import recipe_keys
 from rlhf.rollout.user_calls import UserCode
+from tests.docs.pages import BLOCK, LANGUAGES, PAGES, blocks, spans
 from tests.support.environments import call_tool
-from tests.support.runs import ROOT, live_settings, merge, read_rows, train
+from tests.support.runs import ROOT, live_settings, merge, train
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    return [text for language, text in found if language in languages]
+FIELDS = dict([*recipe_keys(OfflineRecipe), *recipe_keys()])
+SECTIONS = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
+METRICS = (ROOT / "docs/metrics.md").read_text()
+FOREIGN = {"num_iterations"}  # other trainers' names, in a sentence
+SOURCE = "".join(path.read_text() for path in (ROOT / "rlhf").rglob("*.py"))
 
 
-def commands(page):
-    """Each `rlhf` or launcher line, as (whether it is launched, the arguments of `rlhf`)."""
-    for line in "".join(blocks(page, "bash", "sh")).replace("\\\n", " ").splitlines():
-        if launched := re.search(r"deepspeed .*--module rlhf(\.train)? (.*)", line):
-            yield True, ["train"] * bool(launched[1]) + shlex.split(launched[2], comments=True)
-        elif line.startswith("rlhf "):
-            yield False, shlex.split(line, comments=True)[1:]
+def own_spans(page):
+    """In migrating.md, the columns after the first have other trainers' names."""
+    text = page.read_text()
+    own = spans(re.sub(r"^(\|[^|]*)\|.*", r"\1", text, flags=re.MULTILINE) if page.stem == "migrating" else text)
+    return [span for span in own if span not in FOREIGN]
 
 
-@pytest.fixture
-def desk(tiny, tmp_path, monkeypatch):
-    """A working folder with the files that the manual shows, where each mention of its model means a tiny one."""
-    shipped = shutil.copytree(files.SHIPPED, tmp_path / "shipped")
-    held_out = shipped / "arithmetic/eval.jsonl"
-    held_out.write_text("".join(held_out.read_text().splitlines(keepends=True)[:4]))
-    (shipped / "base.yaml").write_text((shipped / "base.yaml").read_text().replace(MODEL, str(tiny())))
-    monkeypatch.setattr(files, "SHIPPED", shipped)
-    monkeypatch.chdir(tmp_path)
-    for text in (text for page in PAGES for text in blocks(page, "python", "yaml")):
-        if name := re.match(r"# (\w+\.(py|yaml))\n", text):
-            (tmp_path / name[1]).write_text(text.replace(MODEL, str(tiny())))
-    (tmp_path / "capitals.csv").write_text(blocks(PAGES[0], "csv")[0])
-    (tmp_path / "recipe.yaml").write_text("extends: quickstart\n")
-    yield tmp_path
-    ALGORITHMS.pop("best_of_group", None)  # examples/ registers the same name
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_named_key_exists(page):
+    pattern = rf"(?<![\w./-])(?:{SECTIONS})(?:\.\w+)+"
+    named = {key for span in own_spans(page) for key in re.findall(pattern, span)}
+    keys = {re.sub(r"\.(\d+|NAME)\b", "", key) for key in named if not re.search(r"\.(py|jsonl?|yaml|md)$", key)}
+    assert keys - FIELDS.keys() == set()
 
 
-@pytest.mark.integration
-def test_commands(desk):
-    assert cli.main(["train", "quickstart"]) == 0
-    ran = 0
-    for page in PAGES:
-        for launched, arguments in commands(page):
-            options = cli._parse(arguments)
-            needs_more = launched or re.search(r"cluster/|tasks/|--gpus|compose|vllm|url=", " ".join(arguments))
-            if "recipe" in options and needs_more:
-                rlhf.load_recipe(options.recipe, options.overrides)
-            elif all(run.exists() for run in vars(options).get("runs", [])):
-                assert cli.main(arguments) == 0, (page.name, arguments)
-                ran += 1
-    assert ran >= 10
-    assert len(read_rows(desk / "runs/capitals/metrics.jsonl")) == 8 and (desk / "report.html").exists()
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_named_metric_exists(page):
+    families = {name.partition("/")[0] for name in spans(METRICS) if re.fullmatch(r"[\w/]+/\w+", name)} - {"eval"}
+    pattern = rf"({'|'.join(families)})/[\w/]+|num_\w+|\w+_(fraction|error|norm|updates)"
+    for name in (span for span in own_spans(page) if re.fullmatch(pattern, span)):
+        parts = [part for part in re.split(r"/|^(?:max|mean|min)(?=_)", name) if not part.isupper()]
+        assert all(part in SOURCE for part in parts), name
+        assert "NAME" in name or f"`{name}`" in METRICS or f"`{name}`" in (ROOT / "docs/evaluation.md").read_text()
 
 
-def test_python_examples(desk, capsys):
-    for text in (text for page in PAGES for text in blocks(page, "python")):
-        compile(text, "example", "exec")
-    runpy.run_path("experiment.py")
-    assert 0 <= float(capsys.readouterr().out.splitlines()[-1]) <= 1
+def test_the_troubleshooting_guide_looks_only_at_logged_metrics_and_sets_valid_values():
+    guide = (ROOT / "docs/troubleshooting.md").read_text()
+    symptoms = spans("\n".join(re.findall(r"^\|([^|]*)", guide, re.MULTILINE)))
+    unknown = {name for name in symptoms if f"`{name}`" not in METRICS and not re.search("[.=]|NAME", name)}
+    assert unknown == set()
+    for override in (span for span in spans(guide) if re.fullmatch(r"[\w.]+=\w+", span)):
+        assert rlhf.load_recipe("quickstart", [override])
+
+
+def test_every_block_is_in_a_language_that_the_tests_know():
+    assert {language for page in PAGES for language, _ in BLOCK.findall(page.read_text())} <= LANGUAGES
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def test_the_shown_tool_answers_and_the_shown_examples_are_the_shipped_ones(desk):
     reply = asyncio.run(call_tool(runpy.run_path("weather.py")["temperature"], UserCode(1, 30), city="Lima"))
     assert reply.content[0]["content"] == "19.5"
     for name in ("best_of_group.py", "guessing.py"):
         shown = (desk / name).read_text().splitlines()
         assert shown[1:] == (ROOT / "examples" / name).read_text().splitlines()[2:] and len(shown) < 30
+
+
+def test_half_of_dr_grpo_is_refused_in_one_direction_only():
+    assert rlhf.load_recipe("quickstart", ["algorithm.name=grpo", "algorithm.norm_std=none"])
+    with pytest.raises(rlhf.InputError, match=r"half of Dr\. GRPO"):
+        rlhf.load_recipe("quickstart", ["algorithm.name=grpo", "algorithm.reduction=token_budget"])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name)
@@ -92,9 +89,10 @@ def test_recipe_snippets(page):
 def test_generated_tables_are_current():
     keys = runpy.run_path(str(ROOT / "scripts/recipe_keys.py"))
     assert keys["page"]() == keys["PAGE"].read_text(), "run `make docs`"
-    shipped = [line for line in algorithm_table().splitlines() if "best_of_group" not in line]
+    # In a process of its own, since other tests register algorithms.
+    shipped = subprocess.check_output([sys.executable, "-m", "rlhf", "algorithms"], cwd=ROOT, text=True).splitlines()
     page = re.sub(r"[ -]+", " ", (ROOT / "docs/algorithms.md").read_text())
-    assert all(re.sub(r"[ -]+", " ", line) in page for line in shipped)
+    assert len(shipped) > 12 and all(re.sub(r"[ -]+", " ", line) in page for line in shipped)
 
 
 def test_every_logged_metric_is_documented(tiny, tmp_path):
