@@ -2,9 +2,9 @@
 
 # A name under several keys suggests those of them that the recipe's method has.
 NAMES = {
-    "output_dir": "save_path default_local_dir save_dir",
+    "output_dir": "save_path ckpt_path default_local_dir save_dir",
     "trackers": "report_to logger use_wandb use_tensorboard wandb tensorboard",
-    "model.name": "model_name model_name_or_path pretrain model.path model_path",
+    "model.name": "model_name model_name_or_path pretrain model.path model_path lora_adapter_path",
     "model.dtype": "bf16 torch_dtype param_dtype mixed_precision precision",
     "model.lora": "peft_config use_peft use_lora",
     "model.lora.rank": "lora_r lora_rank lora.r lora.rank peft_config.r",
@@ -20,10 +20,12 @@ NAMES = {
     "data.max_tokens": "max_length max_len max_seq_length data.max_length",
     "data.shuffle": "shuffle_dataset",
     "data.train.limit": "max_samples train_max_samples",
+    "data.eval.limit": "val_max_samples",
     "rewards": "reward_funcs reward_fn custom_reward_function custom_reward_function.path",
     "rewards.weight": "reward_weights",
     "rewards.url": "remote_rm_url remote_url",
-    "algorithm.name": "adv_estimator advantage_estimator estimator loss_type loss_mode importance_sampling_level",
+    "algorithm.name": "adv_estimator advantage_estimator estimator loss_type loss_mode importance_sampling_level "
+    "policy_loss_type",
     "algorithm.loss": "loss_type",
     "algorithm.reduction": "loss_agg_mode loss_type",
     "algorithm.norm_std": "scale_rewards no_std_norm no_advantage_std_norm norm_adv_by_std_in_grpo",
@@ -48,7 +50,7 @@ NAMES = {
     "enable_vllm_is_correction rollout_is",
     "algorithm.sampler_clip_low": "vllm_importance_sampling_clip_min",
     "algorithm.sampler_clip_high": "vllm_importance_sampling_clip_max vllm_importance_sampling_cap tis_imp_ratio_cap "
-    "rollout_is_threshold",
+    "rollout_is_threshold vllm_is_truncated_threshold",
     "algorithm.overlong_filtering": "mask_truncated_completions",
     "algorithm.overlong_buffer": "overlong_buffer_len",
     "algorithm.overlong_penalty": "overlong_penalty_factor",
@@ -88,7 +90,7 @@ NAMES = {
     "train.updates_per_step": "steps_per_generation num_mini_batches ppo_mini_batch_size mini_batch_size",
     "train.batch_size": "train_batch_size per_device_train_batch_size batch_size",
     "train.micro_batch_tokens": "per_device_train_batch_size micro_batch_size micro_train_batch_size "
-    "max_tokens_per_gpu ppo_max_token_len_per_gpu ppo_micro_batch_size_per_gpu",
+    "max_tokens_per_gpu train_max_tokens_per_gpu ppo_max_token_len_per_gpu ppo_micro_batch_size_per_gpu",
     "train.sequence_parallel": "ulysses_sequence_parallel_size sequence_parallel_size ring_attn_size",
     "train.activation_checkpointing": "gradient_checkpointing enable_gradient_checkpointing",
     "train.compile": "torch_compile use_torch_compile",

@@ -34,6 +34,12 @@ model.lora.r model.lora.rank
 actor_rollout_ref.actor.optim.lr optimizer.lr
 critic.optim.lr algorithm.critic_lr
 trainer.save_freq train.checkpoint_every
+actor_rollout_ref.model.lora_adapter_path model.name
+data.val_max_samples data.eval.limit
+ckpt_path output_dir
+policy_loss_type algorithm.name
+train_max_tokens_per_gpu train.micro_batch_tokens
+vllm_is_truncated_threshold algorithm.sampler_clip_high
 algorithm.kl_ctrl.target_kl algorithm.kl_target
 algo.kl.init_coef algorithm.kl_coef
 train.stop rollout.stop

@@ -156,6 +156,8 @@ def _rows(path: Path, kind: type[Model], wanted: Callable[[int], bool] | None = 
             try:
                 yield start, _parsed(line, kind, f"{path}, line {number}")
             except InputError:
+                if b"}\r{" in line:
+                    raise InputError(f"The lines of {path} end in CR alone. Save it with LF or CRLF.") from None
                 if line.endswith(b"\n"):  # or else it is still being written
                     raise
 
