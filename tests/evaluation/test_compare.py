@@ -131,8 +131,11 @@ def test_files_that_were_saved_again_on_windows_give_the_same_result(folder, run
     assert run(*folders) == before
 
 
-def test_lines_that_end_in_cr_alone_are_named_as_the_cause(folder, run):
-    path = folder("a", responses({"p": [1], "q": [0]})) / "eval_samples.jsonl"
+@pytest.mark.parametrize("steps", [[0], [0, 5]])
+def test_lines_that_end_in_cr_alone_are_named_as_the_cause(folder, run, steps):
+    rows = [row for step in steps for row in responses({"p": [1], "q": [0]}, step)]
+    logs = {"eval": [{"step": step, "sets": {}} for step in steps]} if len(steps) > 1 else {}
+    path = folder("a", rows, **logs) / "eval_samples.jsonl"
     path.write_text(path.read_text(), newline="\r")
     assert f"The lines of {path} end in CR alone" in run(path.parent, path.parent, status=2)
 

@@ -151,13 +151,13 @@ def _rows(path: Path, kind: type[Model], wanted: Callable[[int], bool] | None = 
         end = 0
         for number, line in enumerate(file, 1):
             start, end = end, end + len(line)
+            if b"}\r{" in line:
+                raise InputError(f"The lines of {path} end in CR alone. Save it with LF or CRLF.")
             if not line.strip() or (wanted and (step := _STEP.match(line)) and not wanted(int(step[1]))):
                 continue
             try:
                 yield start, _parsed(line, kind, f"{path}, line {number}")
             except InputError:
-                if b"}\r{" in line:
-                    raise InputError(f"The lines of {path} end in CR alone. Save it with LF or CRLF.") from None
                 if line.endswith(b"\n"):  # or else it is still being written
                     raise
 
