@@ -1,6 +1,5 @@
 """Whether the recipe's engine samples from the trainer's newest weights. Plain transformers is the judge."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,7 @@ from rlhf.doctor.models import shrink, tiny_config, write_model
 from rlhf.doctor.runs import TEMPERATURE, checkpoint_of, like, read_log, tiny_recipe, write_rows
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.tensors import compute_dtype
-from rlhf.rollout.vllm import preflight
-from rlhf.rollout.vllm.fleet import find_program
+from rlhf.rollout.vllm import is_installed, preflight
 from rlhf.run.export import export
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.topology import connect
@@ -38,7 +36,7 @@ def check_weight_sync(visit: Visit) -> Finding:
             "the servers in rollout.urls answer and are set up rightly; their weights are left alone",
             "A run compares their logprobs with the trainer's as it starts. rollout.urls=[] tests servers of its own.",
         )
-    if rollout.engine == "vllm" and not topology.from_lead(lambda: _is_installed(rollout.vllm.program)):
+    if rollout.engine == "vllm" and not topology.from_lead(lambda: is_installed(rollout.vllm.program)):
         return Finding(
             Status.WARNING,
             f"vLLM is not installed: rollout.vllm.program={rollout.vllm.program} is not a program",
@@ -48,12 +46,6 @@ def check_weight_sync(visit: Visit) -> Finding:
     topology.from_lead(lambda: _prepare(visit))
     train(recipe, [_even_words])
     return topology.from_lead(lambda: _compare(recipe, visit.folder))
-
-
-def _is_installed(program: str) -> bool:
-    with suppress(InputError):
-        return bool(find_program(program))
-    return False
 
 
 def _live_recipe(visit: Visit, real: Recipe) -> Recipe:

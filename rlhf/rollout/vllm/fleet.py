@@ -30,9 +30,18 @@ KEEPER = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 3; kill -KILL 0"
 _RAISED = re.compile(r"(?:^|[])] )([\w.]+Error: .*)")  # the last line of a traceback, after any log prefix
 
 
-def find_program(name: str) -> Path:
+def _which(program: str) -> str | None:
     search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    found = shutil.which(Path(name).expanduser() if name.startswith("~") else name, path=search)
+    return shutil.which(os.path.expanduser(program), path=search)
+
+
+def is_installed(program: str) -> bool:
+    """True if `program` is the path of an executable, or the name of one beside this Python or on PATH."""
+    return _which(program) is not None
+
+
+def find_program(name: str) -> Path:
+    found = _which(name)
     if found is None:
         raise InputError(
             f"rollout.vllm.program={name} is not a program. Install vLLM (the `vllm` extra), name the `vllm` of "
