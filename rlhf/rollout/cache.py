@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.models.heads import soft_capped
 from rlhf.models.packing import to_device
 from rlhf.rollout.carried import RowStates
 from rlhf.rollout.prefill import CachedPrompt, hidden_states, prefill
+from rlhf.rollout.scores import attention_scores
 from rlhf.samples import TokenIds
 
 HIDDEN = -1e30  # finite, so that a prompt wholly outside a sliding window gets weight 0 and not NaN
@@ -119,22 +119,21 @@ class SharedPromptCache:
         own_keys, own_values = self._own[layer]
         own_keys[self._row_index, :, self._column], own_values[self._row_index, :, self._column] = key[0], value[0]
         own_keys, own_values = self._own[layer][:, :rows, :, self._longest - own_bias.shape[-1] : self._longest]
-        queries = (query[0] * scale).unflatten(1, (heads, -1))  # rows, key heads, query heads of each, size
+        queries = query[0].unflatten(1, (heads, -1))  # rows, key heads, query heads of each, size
 
         # A prompt's rows read its keys in one product.
         prompt_keys, prompt_values = self._shared[layer]
         seated = queries.new_zeros(len(prompt_keys), heads, self._seats, *queries.shape[2:])
         places = self._prompt_index, slice(None), self._seat_index
         seated[places] = queries
-        scores = (
-            soft_capped(seated.flatten(2, 3) @ prompt_keys.mT, softcap).view(*seated.shape[:-1], -1).add_(prompt_bias)
-        )
+        scores = attention_scores(seated.flatten(2, 3), prompt_keys, scale, softcap)
+        scores = scores.view(*seated.shape[:-1], -1).add_(prompt_bias)
         weights = scores.softmax(-1)
         from_prompt = (weights.to(key.dtype).flatten(2, 3) @ prompt_values).view_as(seated)[places]
         log_mass = (scores.amax(-1) - weights.amax(-1).log())[places]
 
         # The prompt then counts as one more key, whose score is the log-sum-exp of its own.
-        columns = [log_mass[..., None], own_bias + soft_capped(queries @ own_keys.mT, softcap)]
+        columns = [log_mass[..., None], attention_scores(queries, own_keys, scale, softcap).add_(own_bias)]
         if sinks is not None:
             columns.insert(0, sinks.view(heads, -1, 1).expand(rows, -1, -1, -1))
         shares = torch.cat(columns, dim=-1).softmax(-1).to(key.dtype)[..., len(columns) - 2 :]

@@ -11,11 +11,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from rlhf.models.attention import Attention
 from rlhf.models.families import family_of
-from rlhf.models.heads import soft_capped
 from rlhf.models.packing import to_device
 from rlhf.models.prefix_tree import sort_by_prefix
 from rlhf.models.recurrence import Recurrence
 from rlhf.rollout.carried import Carried, Continuations
+from rlhf.rollout.scores import attention_scores
 from rlhf.samples import TokenIds
 
 QUERIES_AT_ONCE = 512  # bounds the mask, and the work that it hides
@@ -157,7 +157,7 @@ def _attend(
     if not softcap and sinks is None:
         output = scaled_dot_product_attention(folded, keys, values, visible, scale=scale)
     else:
-        scores = soft_capped(folded * scale @ keys.mT, softcap).masked_fill_(~visible, -torch.inf)
+        scores = attention_scores(folded, keys, scale, softcap).masked_fill_(~visible, -torch.inf)
         output = (scores.softmax(3).to(values.dtype) @ values).view(heads, count, size)
         if sinks is not None:
             output *= torch.sigmoid(scores.logsumexp(3).view(heads, count) - sinks[:, None])[..., None]

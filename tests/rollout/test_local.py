@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from rlhf.models.networks import language_model
 from rlhf.models.pretrained import open_pretrained
@@ -14,8 +15,9 @@ from rlhf.rollout.local import LocalEngine
 from rlhf.training.weights import NetworkWeights
 from tests.support import engines
 from tests.support.families import FAMILIES
-from tests.support.models import END, load
+from tests.support.models import END, load, write_model
 from tests.support.oracle import token_outputs
+from tests.support.runs import REWARDS, live_settings, train
 from tests.support.samples import recipe
 
 PROMPTS = [
@@ -73,6 +75,22 @@ def test_logprobs_are_the_models_while_samples_leave_and_join(
         assert not {END, 8, 9} & set(body)
         assert (completion.finish_reason == "stop") == (last in (END, 8, 9))
         assert completion.finish_reason == "stop" or len(completion.tokens) == 15
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt_oss"])  # with sinks, the prefill computes scores itself
+def test_in_bfloat16_the_sampler_agrees_with_the_trainer_on_keys_of_qwen25s_size(architecture, tmp_path):
+    sizes = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 6, "num_key_value_heads": 2}
+    sizes |= {"initializer_range": 1 / 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    sizes |= {"num_local_experts": 2} if architecture == "gpt_oss" else {}  # rounding cannot change the routing
+    folder = write_model(tmp_path / "model", architecture, **sizes)
+    weights = load_file(folder / "model.safetensors")
+    for name, largest in (("q_proj", 69), ("k_proj", 175)):  # in the dimensions that rotate most slowly
+        weights[f"model.layers.0.self_attn.{name}.bias"].view(-1, 128)[:, 56:64] = torch.linspace(0, largest, 8)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    sections = {"rewards": [{"function": f"{REWARDS}:talkative"}], "rollout": {"max_new_tokens": 32}}
+    settings = live_settings(folder, tmp_path, train={"steps": 1}, **sections)
+    settings["model"]["dtype"] = "bfloat16"
+    assert train(settings)[0]["token_mult_prob_error"] < 1.03
 
 
 def test_recurrent_layers_compute_a_shared_prefix_once_and_go_on_from_an_earlier_turn(tiny):
