@@ -60,6 +60,10 @@ class ModelShape:
             backbone=backbone,
         )
 
+    @property
+    def has_logits(self) -> bool:
+        return self.head_parameters > self.hidden
+
     def as_classifier(self) -> "ModelShape":
         return replace(self, parameters=self.backbone_parameters + self.hidden, head_parameters=self.hidden)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from rlhf.config.rewards import RewardConfig
@@ -42,14 +43,30 @@ def assign_gpus(entries: dict[str, RewardConfig]) -> tuple[dict[str, dict[str, A
     return options, variables
 
 
-def reward_models_on_gpus(rewards: Iterable[RewardConfig]) -> Iterator[tuple[str, str, float]]:
-    """Each one's name, its GPU in words, and an estimate of its bytes there."""
+@dataclass(frozen=True)
+class RewardModelOnGpu:
+    name: str
+    size: float  # an estimate of its bytes there
+    gpu: int | None  # its own option; without one it is on `device`, among the trainer's
+    device: str
+
+    def shares(self, trainer_gpus: int) -> bool:
+        """True if it is on a GPU of the trainer, which is taken to have the first ones."""
+        return self.gpu is None or self.gpu < trainer_gpus
+
+    @property
+    def place(self) -> str:
+        if self.gpu is not None:
+            return f"GPU {self.gpu}"
+        return "the trainer's first GPU" if self.device in ("cuda", "cuda:0") else f"the trainer's {self.device}"
+
+
+def reward_models_on_gpus(rewards: Iterable[RewardConfig]) -> Iterator[RewardModelOnGpu]:
     for entry in filter(_is_reward_model, rewards):
         gpu, device = _own_gpu(entry), entry.options.get("device", "cuda")
         if device != "cpu":
-            shared = "the trainer's first GPU" if device in ("cuda", "cuda:0") else f"the trainer's {device}"
             size = _peak_bytes(entry.options)
-            yield entry.options["model"], shared if gpu is None else f"GPU {gpu}", size
+            yield RewardModelOnGpu(entry.options["model"], size, gpu, device)
 
 
 def _peak_bytes(options: dict[str, Any]) -> float:

@@ -1,11 +1,14 @@
-"""Estimates a run's memory from the model's config alone."""
+"""Estimates the trainer's memory on one GPU from the model's shape, and sizes micro-batches to it."""
 
 import math
+from dataclasses import dataclass
+from functools import cached_property
 
 from transformers import AutoConfig
 
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import EngineConfig, Recipe
+from rlhf.models.heads import CHUNK_LOGITS
 from rlhf.models.hub import described_in
 from rlhf.models.pretrained import locate_weights
 from rlhf.models.shape import ModelShape
@@ -13,9 +16,99 @@ from rlhf.rewards.gpus import reward_models_on_gpus
 from rlhf.runtime.errors import InputError, first_line
 
 GIB = 2**30
-LOGITS_AT_A_TIME = 2**28
 GATHERED_PARAMETERS, BUCKET_PARAMETERS = 1e9, 5e8  # DeepSpeed's defaults
-USABLE = 0.85  # of the room for activations; the rest is lost between the allocator's blocks
+USABLE = 0.85  # of the memory left for activations; the rest is lost between the allocator's blocks
+# Allowances for what PyTorch's allocator does not count.
+CONTEXT_BYTES = 0.75 * GIB  # a process's CUDA context, with its kernels
+NCCL_BYTES = 1.25 * GIB
+SLEEPING_VLLM_BYTES = 1.5 * GIB  # its context and its CUDA graphs
+AUTO_MICRO_BATCH_TOKENS = range(4096, 32_768 + 1, 4096)
+
+
+def auto_micro_batch_tokens(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int, gpu_bytes: float) -> int:
+    """Choose `train.micro_batch_tokens` for a GPU: the most that fit with no layer recomputed, or else the fewest.
+
+    With `train.activation_checkpointing=true` every layer is recomputed anyway, so more tokens fit.
+    """
+    memory = TrainerMemory(recipe, shape, ranks, width)
+    recomputed = shape.layers if recipe.train.activation_checkpointing else 0
+    fitting = (tokens for tokens in AUTO_MICRO_BATCH_TOKENS if memory.needed(tokens, recomputed) <= gpu_bytes)
+    return max(fitting, default=AUTO_MICRO_BATCH_TOKENS[0])
+
+
+def micro_batch_fits(
+    recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int, gpu_bytes: float, tokens: int
+) -> bool:
+    """True if a micro-batch of `tokens` fits with as many layers recomputed as the recipe allows."""
+    memory = TrainerMemory(recipe, shape, ranks, width)
+    return memory.needed(tokens, memory.most_recomputed) <= gpu_bytes
+
+
+@dataclass(frozen=True)
+class TrainerMemory:
+    """The bytes on the trainer's fullest GPU during an update. `tokens` are those of a sequence-parallel group."""
+
+    recipe: AnyRecipe
+    shape: ModelShape
+    ranks: int
+    width: int  # bytes of a weight
+
+    @cached_property
+    def trained(self) -> int:
+        """The trained parameters of one model."""
+        return trained_parameters(self.recipe, self.shape)
+
+    @cached_property
+    def resident(self) -> dict[str, float]:
+        return resident_bytes(self.recipe, self.shape, self.ranks, self.width)
+
+    @cached_property
+    def overhead(self) -> dict[str, float]:
+        """What stays on the GPU even while the trainer's models are in host memory."""
+        rewards = self.recipe.rewards if isinstance(self.recipe, Recipe) else []
+        beside = [model.size + CONTEXT_BYTES for model in reward_models_on_gpus(rewards) if model.shares(self.ranks)]
+        return {"CUDA and NCCL": CONTEXT_BYTES + (NCCL_BYTES if self.ranks > 1 else 0), "reward models": sum(beside)}
+
+    @cached_property
+    def fixed(self) -> dict[str, float]:
+        """Everything but the activations."""
+        train = self.recipe.train
+        parts = pass_bytes(self.shape, train, self.width, self.ranks, self.trained, train.compile is not False)
+        sleeping = SLEEPING_VLLM_BYTES if shares_gpus_with_vllm(self.recipe, self.ranks) else 0
+        return self.resident | parts | self.overhead | {"vLLM, asleep": sleeping}
+
+    @property
+    def most_recomputed(self) -> int:
+        return 0 if self.recipe.train.activation_checkpointing is False else self.shape.layers
+
+    def activations(self, tokens: int, recomputed: int) -> float:
+        return activation_bytes(self.shape, self.recipe.train, self._on_a_rank(tokens), recomputed, self.width)
+
+    def needed(self, tokens: int, recomputed: int) -> float:
+        """The smallest GPU that holds such a pass, with what the allocator loses."""
+        return sum(self.fixed.values()) + self.activations(tokens, recomputed) / USABLE
+
+    def recomputed(self, tokens: int, gpu_bytes: float) -> int:
+        """The layers that a run recomputes on such a GPU."""
+        train, free = self.recipe.train, gpu_bytes - sum(self.fixed.values())
+        if train.activation_checkpointing is not None:
+            return self.most_recomputed
+        return layers_to_recompute(self.shape, train, self._on_a_rank(tokens), free, self.width)
+
+    def _on_a_rank(self, tokens: int) -> int:
+        return math.ceil(tokens / self.recipe.train.sequence_parallel)
+
+
+def shares_gpus_with_vllm(recipe: AnyRecipe, ranks: int) -> bool:
+    """True if the run starts vLLM on the trainer's GPUs. An unresolved `rollout.engine=auto` counts as vLLM."""
+    if not isinstance(recipe, Recipe) or recipe.rollout.engine in ("local", "replay") or recipe.rollout.urls:
+        return False
+    gpus = recipe.rollout.vllm.gpus
+    return not gpus or (max(gpus) < ranks and not recipe.rollout.max_staleness)
+
+
+def trained_parameters(recipe: AnyRecipe, shape: ModelShape) -> int:
+    return shape.adapter_parameters(recipe.model.lora) if recipe.model.lora else shape.parameters
 
 
 def resident_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
@@ -25,7 +118,7 @@ def resident_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int)
     if isinstance(recipe, Recipe):
         trained_models += recipe.algorithm.spec.needs_critic
         frozen_models += len(set(recipe.algorithm.teachers.values()))
-    trained = trained_models * (shape.adapter_parameters(lora) if lora else shape.parameters)
+    trained = trained_models * trained_parameters(recipe, shape)
     optimizer_width = (4 if width < 4 else 0) + (8 if recipe.optimizer.name == "adamw" else 0)
 
     def share(from_stage: int) -> float:
@@ -56,15 +149,24 @@ def layers_to_recompute(shape: ModelShape, train: EngineConfig, tokens: int, roo
     return min(shape.layers, max(0, math.ceil(excess / saving)))
 
 
-def pass_bytes(shape: ModelShape, train: EngineConfig, width: int) -> dict[str, float]:
-    """What a pass needs, whatever its number of tokens."""
-    # A layer is gathered whole, with all its experts, while the next one arrives. Its gradient is whole too.
-    gathered = min(shape.parameters, max(GATHERED_PARAMETERS, 2 * shape.largest_layer)) * (train.zero_stage == 3)
-    reduced = max(BUCKET_PARAMETERS, shape.largest_layer)
-    logits = LOGITS_AT_A_TIME * (width + 8) * (shape.head_parameters > shape.hidden)
+def pass_bytes(
+    shape: ModelShape, train: EngineConfig, width: int, ranks: int, trained: int, compiled: bool
+) -> dict[str, float]:
+    """What a pass needs whatever its number of tokens, for a model with `trained` parameters."""
+    # The compiled head holds a chunk's logits and their gradient. The eager one holds float32 copies too.
+    logits = CHUNK_LOGITS["cuda"] * (2 * width if compiled else width + 12) if shape.has_logits else 0
+    trains_head = trained >= shape.parameters
+    gathered = 0.0
+    if train.zero_stage == 3 and (ranks > 1 or train.offload == "all"):  # a lone rank uses its partition in place
+        # A layer is gathered whole, with all its experts, while the next one arrives.
+        gathered = min(shape.parameters, max(GATHERED_PARAMETERS, 2 * shape.largest_layer))
+    # A layer's gradient is whole until it is reduced, in float32. Below stage 2 so is the model's.
+    unreduced = min(trained, shape.largest_layer) * (width + 4)
+    if train.zero_stage < 2 and width < 4:
+        unreduced += trained * width
     return {
-        "logits and the head's gradient": logits + shape.head_parameters * (2 * width + 4),
-        "communication buffers": gathered * width + reduced * (width + 4),
+        "logits and the head's gradient": logits + (shape.head_parameters * (width + 4) if trains_head else 0),
+        "communication buffers": gathered * width + unreduced + 4 * min(trained, BUCKET_PARAMETERS),
     }
 
 
@@ -79,18 +181,20 @@ def describe_memory(recipe: AnyRecipe, gpus: int) -> str:
     else:
         rollout, rewards, longest = recipe.rollout, recipe.rewards, recipe.rollout.max_new_tokens
     width = 4 if recipe.model.dtype == "float32" else 2
-    tokens = max(train.micro_batch_tokens, longest) / train.sequence_parallel
+    tokens = (
+        max(4096 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens, longest) / train.sequence_parallel
+    )
     recomputed = 0 if train.activation_checkpointing is False else shape.layers
     parts = resident_bytes(recipe, shape, gpus, width)
     parts["activations"] = activation_bytes(shape, train, tokens, recomputed, width)
-    parts |= pass_bytes(shape, train, width)
+    parts |= pass_bytes(shape, train, width, gpus, trained_parameters(recipe, shape), True)
     if rollout and rollout.engine == "local":
         a_layer = rollout.max_new_tokens * 2 * shape.key_width * width + shape.state * 4
         parts["the local engine"] = shape.parameters * width + rollout.local_batch_size * shape.layers * a_layer
     lines = [f"  {name:32}{size / GIB:8.1f} GiB" for name, size in (parts | {"total": sum(parts.values())}).items()]
     heading = f"An estimate, not a measurement, of the trainer's memory on each of {gpus} GPU{'s' * (gpus > 1)}"
-    for name, gpu, size in reward_models_on_gpus(rewards):
-        lines.append(f"The reward model {name} needs {size / GIB:.1f} GiB more, on {gpu}.")
+    for model in reward_models_on_gpus(rewards):
+        lines.append(f"The reward model {model.name} needs {model.size / GIB:.1f} GiB more, on {model.place}.")
     if rollout and rollout.engine == "vllm":
         lines.append(f"vLLM needs {shape.parameters * width / GIB:.1f} GiB a server for weights, and its cache.")
     if not longest:

@@ -21,8 +21,10 @@ class Recomputation:
         self._config, self._topology, self._width = config, topology, dtype.itemsize
         trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
         # Below stage 3, DeepSpeed makes its gradient accumulators anew in each update.
-        accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage, 4 + self._width)
-        self._reserved = trained * accumulator + sum(pass_bytes(self._shape, config, self._width).values())
+        accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage, 4)
+        compiled = bool(network.lm_head.compiled)
+        parts = pass_bytes(self._shape, config, self._width, topology.world_size, trained, compiled)
+        self._reserved = trained * accumulator + sum(parts.values())
         self._room: float | None = None
         self.layers = self._shape.layers if config.activation_checkpointing else 0
         for index, layer in enumerate(layers_of(network.model)):
