@@ -2,11 +2,18 @@
 # docker compose -f docker/compose.yaml run trainer     those, vLLM and a training run, on two GPUs
 name: rlhf
 
+x-logging: &logging
+  driver: json-file
+  options: {max-size: 10m, max-file: "3"}
+
 x-reward: &reward
-  build: {context: .., dockerfile: docker/reward-server.Dockerfile}
+  image: &reward-image ${REWARD_IMAGE:-rlhf-reward-server}
+  pull_policy: never
+  depends_on: [reward-image]
   entrypoint: [reward-server, --host=0.0.0.0, --port=8000]
   environment: &token
-    REWARD_SERVER_TOKEN: ${REWARD_SERVER_TOKEN:-}
+    REWARD_SERVER_TOKEN: ${REWARD_SERVER_TOKEN:?export a secret, or write it in docker/.env}
+  logging: *logging
   init: true
   restart: unless-stopped
   stop_grace_period: 40s  # the server takes up to 30 s to answer what it has accepted
@@ -20,7 +27,7 @@ x-reward: &reward
       - python3
       - -c
       - from urllib.request import *; build_opener(ProxyHandler({})).open("http://127.0.0.1:8000/health")
-    interval: 10s
+    interval: 5s
     timeout: 5s
     start_period: 60s
   # Each command sets --workers to match `cpus`: by default the server counts the host's cores.
@@ -33,15 +40,25 @@ x-trainer-image: &trainer-image
   dockerfile: docker/trainer.Dockerfile
 
 services:
+  # Builds the image that the reward services share, and starts no container.
+  reward-image:
+    image: *reward-image
+    build:
+      context: ..
+      dockerfile: docker/reward-server.Dockerfile
+      args: {PACKAGES: "${REWARD_PACKAGES:-}"}
+    pull_policy: never
+    scale: 0
+
   math:
     <<: *reward
     command: [--verifiers=math, --workers=2]
-    ports: ["127.0.0.1:8101:8000"]
+    ports: ["127.0.0.1:${MATH_PORT:-8101}:8000"]
 
   code:
     <<: *reward
     command: [--verifiers=code, --workers=2]
-    ports: ["127.0.0.1:8102:8000"]
+    ports: ["127.0.0.1:${CODE_PORT:-8102}:8000"]
     deploy:
       resources:
         limits: {cpus: "2", memory: 6g, pids: 512}  # each worker runs a program and its examiner, of 1 GB each
@@ -49,19 +66,21 @@ services:
   instructions:
     <<: *reward
     command: [--verifiers=instructions, --workers=2]
-    ports: ["127.0.0.1:8103:8000"]
+    ports: ["127.0.0.1:${INSTRUCTIONS_PORT:-8103}:8000"]
 
   format:
     <<: *reward
     command: [--verifiers=format, --workers=2]
-    ports: ["127.0.0.1:8104:8000"]
+    ports: ["127.0.0.1:${FORMAT_PORT:-8104}:8000"]
 
   reward-model:
     <<: *reward
     profiles: [reward-model]
+    image: rlhf-trainer
+    depends_on: []
     build: *trainer-image  # it needs torch
     command: [--verifiers=reward_model, "--option=reward_model.model=${REWARD_MODEL:-}"]
-    ports: ["127.0.0.1:8105:8000"]
+    ports: ["127.0.0.1:${REWARD_MODEL_PORT:-8105}:8000"]
     environment:
       <<: *token
       HF_TOKEN:
@@ -78,7 +97,7 @@ services:
     <<: *reward
     profiles: [judge]
     command: [--verifiers=judge, "--option=judge.url=${JUDGE_URL:-}", "--option=judge.model=${JUDGE_MODEL:-}"]
-    ports: ["127.0.0.1:8106:8000"]
+    ports: ["127.0.0.1:${JUDGE_PORT:-8106}:8000"]
     environment:
       <<: *token
       REWARD_JUDGE_API_KEY:
