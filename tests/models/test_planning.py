@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -55,3 +56,44 @@ def test_a_unit_stays_whole_beyond_the_budget_though_it_shares_nothing():
 def test_replicas_get_even_shares_of_what_barely_exceeds_one_micro_batch():
     sequences = [sample(prompt=[token] * 5, response_tokens=[9] * 6).sequence for token in range(12)]
     assert list(map(len, plan(sequences, 110, 2))) == [6, 6]
+
+
+def step_of(sizes):
+    """A group for each (prompt, response), behind a system prompt of 20 tokens. Sequence `i` is of group `i // 8`."""
+    return [
+        sample(prompt=[3] * 20 + [10 + group] * (prompt - 20), response_tokens=[token] * response).sequence
+        for group, (prompt, response) in enumerate(sizes)
+        for token in range(8)
+    ]
+
+
+def groups_of(batches):
+    return sorted(group for batch in batches for group in {index // 8 for index in batch})
+
+
+@pytest.mark.parametrize("budget", range(16_384, 32_769, 4096))
+@pytest.mark.parametrize(("groups", "replicas"), [(5, 1), (6, 2), (16, 4)])
+def test_groups_that_fill_over_half_a_micro_batch_stay_whole(budget, groups, replicas):
+    assert groups_of(plan(step_of([(512, 1984)] * groups), budget, replicas)) == list(range(groups))
+
+
+@given(st.lists(st.tuples(st.integers(21, 200), st.integers(2, 40)), min_size=1, max_size=12), st.integers(0, 600))
+def test_one_replica_never_parts_a_group_that_fits(sizes, spare):
+    budget = max(prompt + 8 * response for prompt, response in sizes) + spare
+    assert groups_of(plan(step_of(sizes), budget, 1)) == list(range(len(sizes)))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_replicas_get_even_shares_of_whole_groups(seed):
+    rng = random.Random(seed)
+    sizes = [(rng.randint(50, 100), rng.randint(10, 120)) for _ in range(96)]
+    sequences = step_of(sizes)
+    batches = plan(sequences, 2048, 8)
+    assert groups_of(batches) == list(range(96))
+    tokens = [distinct_prefixes([sequences[index] for index in batch]) for batch in batches]
+    assert sum(max(tokens[at : at + 8]) for at in range(0, len(tokens), 8)) < 1.1 * sum(tokens) / 8
+
+
+def test_a_group_that_exceeds_the_budget_is_the_only_one_that_is_parted():
+    parts = groups_of(plan(step_of([(40, 30), (40, 100), (40, 30), (40, 30)]), 450, 1))
+    assert parts == [0, 1, 1, 2, 3]
