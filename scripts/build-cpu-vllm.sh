@@ -8,16 +8,21 @@ VERSION=0.35.0
 cd "$1"
 . bin/activate
 
-pip install --quiet torch==2.13.0
-pip install --quiet --no-deps "vllm==$VERSION" xgrammar==0.2.9
+# A server imports few of the modules, so none is compiled ahead. vLLM's CUDA requirements are left out on purpose.
+install() { pip install --quiet --no-compile --no-warn-conflicts "$@"; }
+
+install torch==2.13.0
+install --no-deps "vllm==$VERSION" xgrammar==0.2.9
 SITE=$(python -c 'import site; print(site.getsitepackages()[0])')
 TORCH=$SITE/torch
 # Models with a vision tower import torchvision. Its published operators need a CUDA torch, and text needs none of them.
-pip install --quiet --no-deps torchvision==0.28.0
+install --no-deps torchvision==0.28.0
 : >"$SITE/torchvision/_meta_registrations.py"
 sed -n 's/^Requires-Dist: //p' "$SITE/vllm-$VERSION.dist-info/METADATA" | grep -viE \
   'extra ==|^(torch|xgrammar|pynv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming)' >needs.txt
-pip install --quiet -r needs.txt torch==2.13.0 'setuptools>=78.1.1,<81' setuptools-scm setuptools-rust wheel
+install -r needs.txt torch==2.13.0 'setuptools>=78.1.1,<81' setuptools-scm setuptools-rust wheel
+# A CUDA build of torch brings Triton. vLLM would use it in place of its C++ kernels, and find no GPU driver.
+pip uninstall --quiet --yes triton
 VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VERSION \
   pip download --quiet --no-deps --no-binary vllm --no-build-isolation "vllm==$VERSION"
 tar xf "vllm-$VERSION.tar.gz" "vllm-$VERSION/csrc"
