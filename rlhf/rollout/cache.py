@@ -1,5 +1,6 @@
 """The local engine's key-value cache: one entry for each prompt, and one for each live row's own tokens."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from rlhf.rollout.prefill import CachedPrompt, hidden_states, prefill
 from rlhf.rollout.scores import attention_scores
 from rlhf.samples import TokenIds
 
+GROWTH_TOKENS = 256  # growing copies the cache, which costs about what two tokens' attention does
 HIDDEN = -1e30  # finite, so that a prompt wholly outside a sliding window gets weight 0 and not NaN
 
 
@@ -26,23 +28,56 @@ class _Row:
 
 
 class SharedPromptCache:
-    """Rows join and leave between steps, so each has its own number of tokens."""
+    """Keys and values of the rows that are being decoded. Rows join and leave between steps.
 
-    def __init__(self, backbone: Any, max_rows: int, prefill_tokens: int) -> None:
+    Every row has as many columns as the longest one needs, and every prompt as many as the longest prompt. The caller
+    keeps the whole within `max_bytes` by asking `can_add` and `can_advance`, whose answers depend only on token counts.
+    """
+
+    def __init__(self, backbone: Any, prefill_tokens: int, max_bytes: float = math.inf) -> None:
         self._backbone, self._device, self._prefill_tokens = backbone, backbone.device, prefill_tokens
         probe = CachedPrompt(np.zeros(1, np.int32))  # shows which layers keep what, and in what shape
         prefill(backbone, [probe], [], prefill_tokens)
         # By layer, each [key or value, rows or prompts, key heads, tokens, head size].
-        self._own = {layer: _like(states, max_rows, 0) for layer, states in probe.states.items()}
+        self._own = {layer: _zeros_like(states, 0, 0) for layer, states in probe.states.items()}
         self._shared: dict[int, Tensor] = {}
-        self._recurrence = RowStates(probe.carried, max_rows)
-        self._capacity = self._prompt_capacity = 0
-        self._clean = 0  # columns of `_own` with no NaN, which a weight of 0 would not hide; the rest is untouched
+        self._recurrence = RowStates(probe.carried)
+        self._token_bytes = sum(states.nbytes for states in probe.states.values())
+        self._state_bytes = sum(state.nbytes for state in probe.carried.values())
+        self._max_bytes = max_bytes
+        self._slots = self._capacity = self._prompt_capacity = 0
+        self._max_tokens = 0  # the most that any row has been allowed
         self._prompts: list[CachedPrompt] = []
         self._rows: list[_Row] = []
 
+    def can_add(self, prompts: Sequence[TokenIds], max_tokens: int) -> int:
+        """Count how many of `prompts`, from the first, `add` has room for. An empty cache always takes one."""
+        distinct = {self._prompts[index].tokens.tobytes() for index in {row.prompt for row in self._rows}}
+        longest = max((len(self._prompts[row.prompt].tokens) for row in self._rows), default=0)
+        capacity = self._next_capacity(max(self._max_tokens, max_tokens))
+        for count, tokens in enumerate(prompts):
+            distinct.add(tokens.tobytes())
+            longest = max(longest, len(tokens))
+            # The new prompts' cache is filled from the old one, and must leave as much room for the next refill.
+            shared = self._bytes(len(distinct), longest)
+            needed = self._bytes(len(self._rows) + count + 1, capacity) + shared + max(shared, self._shared_bytes)
+            if needed > self._max_bytes:
+                return count if self._rows else max(count, 1)
+        return len(prompts)
+
+    def can_advance(self) -> bool:
+        """True if there is room for every row's next token. A lone row always goes on."""
+        if len(self._rows) <= 1 or (capacity := self._next_capacity(self._max_tokens)) <= self._capacity:
+            return True
+        return self._bytes(len(self._rows), capacity) + self._shared_bytes <= self._max_bytes
+
+    def shortest_row(self) -> int:
+        return min(range(len(self._rows)), key=lambda row: self._rows[row].length)
+
     def add(self, prompts: Sequence[TokenIds], max_tokens: int) -> Tensor:
-        """Appends a row for each prompt, and returns the prompts' last hidden states."""
+        """Append a row for each prompt, and return the prompts' last hidden states."""
+        self._max_tokens = max(self._max_tokens, max_tokens)
+        self._resize(len(self._rows) + len(prompts), self._next_capacity(self._max_tokens))
         everyones = [*(self._prompts[row.prompt].tokens for row in self._rows), *prompts]
         indices = self._keep_only(everyones)
         self._rows += [_Row(0) for _ in prompts]
@@ -51,18 +86,15 @@ class SharedPromptCache:
             row.prompt, row.seat = index, seats[index]
             seats[index] += 1
         self._seats = max(seats.values())
-        if max_tokens > self._capacity:
-            self._capacity = max_tokens
-            for layer, before in self._own.items():
-                self._own[layer] = _like(before[:, 0], before.shape[1], max_tokens)
-                self._own[layer][..., : self._clean, :] = before[..., : self._clean, :]
         for slot in range(len(self._rows) - len(prompts), len(self._rows)):
             self._recurrence.start(slot, self._prompts[indices[slot]].carried)
         hidden: list[Any] = [self._prompts[index].last_hidden for index in indices[-len(prompts) :]]
         return torch.stack(hidden)
 
     def advance(self, tokens: list[int]) -> Tensor:
-        """Feeds each row one token. Returns its hidden state."""
+        """Feed each row one token, and return its hidden state."""
+        if (capacity := self._next_capacity(self._max_tokens)) > self._capacity:
+            self._resize(len(self._rows), capacity)
         columns = [(index, row.prompt, row.seat, row.length) for index, row in enumerate(self._rows)]
         self._row_index, self._prompt_index, self._seat_index, self._column = (
             to_device(column, self._device) for column in zip(*columns, strict=True)
@@ -70,10 +102,6 @@ class SharedPromptCache:
         for row in self._rows:
             row.length += 1
         self._shortest, self._longest = min(row.length for row in self._rows), max(row.length for row in self._rows)
-        if self._longest > self._clean:
-            for states in self._own.values():
-                states[..., self._clean, :] = 0
-            self._clean += 1
         self._biases: dict[int | None, tuple[Tensor, Tensor]] = {}
         positions = self._prompt_lengths[self._prompt_index] + self._column
         return hidden_states(self._backbone, to_device(tokens, self._device), positions, self._attend, self._recurrence)
@@ -87,14 +115,37 @@ class SharedPromptCache:
             self._recurrence.move(len(self._rows), row)
             self._rows[row] = last
 
+    def _next_capacity(self, max_tokens: int) -> int:
+        """The columns that hold the longest row's next token."""
+        longest = max((row.length for row in self._rows), default=0)
+        return min((longest // GROWTH_TOKENS + 1) * GROWTH_TOKENS, max_tokens)
+
+    def _bytes(self, entries: int, tokens: int) -> int:
+        return entries * (tokens * self._token_bytes + self._state_bytes)
+
+    @property
+    def _shared_bytes(self) -> int:
+        return self._bytes(len(self._prompts), self._prompt_capacity)
+
+    def _resize(self, slots: int, capacity: int) -> None:
+        """Reallocate the rows' cache one layer at a time, so that only one layer exists twice."""
+        if (slots, capacity) == (self._slots, self._capacity):
+            return
+        live = slice(None), slice(len(self._rows)), slice(None), slice(min(capacity, self._capacity))
+        for layer, before in self._own.items():
+            self._own[layer] = _zeros_like(before, slots, capacity)
+            self._own[layer][live] = before[live]
+        self._recurrence.resize(slots, len(self._rows))
+        self._slots, self._capacity = slots, capacity
+
     def _keep_only(self, prompts: Sequence[TokenIds]) -> list[int]:
-        """Each one's index in a new `_shared`. Those that go still lend their prefixes, as to a later turn."""
+        """Rebuild the prompts' cache and return each prompt's index. Evicted prompts are still reused as prefixes."""
         keys = [tokens.tobytes() for tokens in prompts]
         distinct = dict(zip(keys, prompts, strict=True))
         known = {prompt.tokens.tobytes(): prompt for prompt in self._prompts}
         lengths = [len(tokens) for tokens in distinct.values()]
         self._prompt_capacity = max(lengths)
-        self._shared = {layer: _like(own[:, 0], len(lengths), max(lengths)).zero_() for layer, own in self._own.items()}
+        self._shared = {layer: _zeros_like(own, len(lengths), max(lengths)) for layer, own in self._own.items()}
         self._prompt_lengths, self._prompts = to_device(lengths, self._device), []
         for index, (key, tokens) in enumerate(distinct.items()):
             views = {layer: states[:, index, :, : len(tokens)] for layer, states in self._shared.items()}
@@ -157,6 +208,6 @@ class SharedPromptCache:
         return torch.where(visible, 0.0, HIDDEN)[:, None, None]
 
 
-def _like(states: Tensor, entries: int, tokens: int) -> Tensor:
-    """Room for several entries such as `states`, which is [key or value, key heads, tokens, head size]."""
-    return states.new_empty(2, entries, states.shape[1], tokens, states.shape[3])
+def _zeros_like(states: Tensor, entries: int, tokens: int) -> Tensor:
+    """Allocate a layer's cache with the heads of `states`. Zeroed, since a weight of 0 would not hide a NaN."""
+    return states.new_zeros(2, entries, states.shape[-3], tokens, states.shape[-1])

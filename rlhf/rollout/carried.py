@@ -36,8 +36,15 @@ class Continuations:
 class RowStates:
     """For decoding, where each token of a call continues its own row."""
 
-    def __init__(self, example: Carried, max_rows: int) -> None:
-        self._rows = {key: tensor.new_empty(max_rows, *tensor.shape) for key, tensor in example.items()}
+    def __init__(self, example: Carried) -> None:
+        self._rows = {key: tensor.new_empty(0, *tensor.shape) for key, tensor in example.items()}
+
+    def resize(self, slots: int, live: int) -> None:
+        """Make room for `slots` rows, keeping the states of the first `live`."""
+        for key, before in self._rows.items():
+            if len(before) != slots:
+                self._rows[key] = before.new_empty(slots, *before.shape[1:])
+                self._rows[key][:live] = before[:live]
 
     def start(self, row: int, carried: Carried) -> None:
         for key, rows in self._rows.items():

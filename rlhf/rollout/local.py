@@ -23,7 +23,7 @@ from rlhf.rollout.cache import SharedPromptCache
 from rlhf.rollout.engine import Completion, Episode, Request, Weights
 from rlhf.rollout.lanes import Lane, Lanes
 from rlhf.runtime.event_loop import EventLoop
-from rlhf.samples import FinishReason
+from rlhf.samples import FinishReason, TokenIds
 
 T = TypeVar("T")
 
@@ -40,17 +40,32 @@ class _Row:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
+    @property
+    def context(self) -> TokenIds:
+        """The prompt, and for a preempted row the tokens that it has sampled so far."""
+        return np.concatenate([self.request.tokens, np.array(self.tokens, self.request.tokens.dtype)])
+
 
 class LocalEngine:
     """Decodes on the thread that waits for the episodes, which run on a loop beside it."""
 
     def __init__(
-        self, recipe: Recipe, model_config: Any, weights: Weights, device: torch.device, max_episodes: int | None = None
+        self,
+        recipe: Recipe,
+        model_config: Any,
+        weights: Weights,
+        device: torch.device,
+        max_episodes: int | None = None,
+        cache_bytes: float = math.inf,
     ) -> None:
-        """It waits for every episode that it has begun, so it begins no more than the environment has room for."""
-        self._weights, self._device = weights, device
+        """The engine waits for every episode that it has begun, so it begins at most `max_episodes` at once.
+
+        `cache_bytes` bounds the key-value cache, and so decides which rows share a batch and how their logits round.
+        It must not be measured from the free memory, or a resumed run would sample other tokens.
+        """
+        self._weights, self._device, self._cache_bytes = weights, device, cache_bytes
         self._batch_size = min(recipe.rollout.local_batch_size, max_episodes or recipe.rollout.local_batch_size)
-        self._prefill_tokens = recipe.train.micro_batch_tokens
+        self._prefill_tokens = recipe.train.micro_batch_budget
         self._config, family = model_config.get_text_config(), family_of(model_config)
         self._logit_divisor, self._logit_cap = family.logit_divisor(self._config), family.logit_cap(self._config)
         self._backbone: Any = None
@@ -85,24 +100,36 @@ class LocalEngine:
     @torch.inference_mode()
     def _play(self, episodes: Sequence[Episode[T]]) -> list[T]:
         width = min(self._batch_size, len(episodes))
-        cache = SharedPromptCache(self._backbone, width, self._prefill_tokens)
+        cache = SharedPromptCache(self._backbone, self._prefill_tokens, self._cache_bytes)
         rows: list[_Row] = []
+        waiting: list[_Row] = []  # for room in the cache
         with closing(Lanes(episodes, width, self._loop)) as lanes:
             while True:
+                while not cache.can_advance():  # preempt the row that is cheapest to compute again
+                    waiting.insert(0, _remove(rows, cache, cache.shortest_row()))
                 hidden = [cache.advance([row.tokens[-1] for row in rows])] if rows else []
                 # A refill waits for environments and lays the prompts out anew, so it is put off until many can join.
-                if len(lanes.idle) >= min(len(rows), self._batch_size / 4) and (taken := lanes.take_requests()):
-                    requests = [request for _, request in taken]
-                    hidden.append(cache.add([one.tokens for one in requests], max(one.max_tokens for one in requests)))
-                    rows += [_Row(request, lane, random.Random(request.seed)) for lane, request in taken]
+                if len(lanes.idle) >= min(len(rows), (self._batch_size - len(waiting)) / 4):
+                    waiting += [_Row(one, lane, random.Random(one.seed)) for lane, one in lanes.take_requests()]
+                    if waiting:
+                        prompts = [row.context for row in waiting]
+                        max_tokens = max(row.request.max_tokens for row in waiting)
+                        if count := cache.can_add(prompts, max_tokens):
+                            hidden.append(cache.add(prompts[:count], max_tokens))
+                            rows, waiting = rows + waiting[:count], waiting[count:]
                 if not rows:
                     return lanes.results()
                 logits = soft_capped(self._head(torch.cat(hidden)), self._logit_cap)
                 for slot, completion in reversed(_extend(rows, logits, self._logit_divisor)):
-                    lanes.answer(rows[slot].lane, completion)
-                    rows[slot] = rows[-1]
-                    rows.pop()
-                    cache.replace_with_last(slot)
+                    lanes.answer(_remove(rows, cache, slot).lane, completion)
+
+
+def _remove(rows: list[_Row], cache: SharedPromptCache, slot: int) -> _Row:
+    """Take a row out of the batch and the cache. The last row moves into its slot."""
+    removed, rows[slot] = rows[slot], rows[-1]
+    rows.pop()
+    cache.replace_with_last(slot)
+    return removed
 
 
 def _extend(rows: list[_Row], logits: Tensor, divisor: float) -> list[tuple[int, Completion]]:

@@ -1,4 +1,5 @@
 import asyncio
+import math
 import random
 from collections import Counter
 
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from rlhf.models.networks import language_model
 from rlhf.models.pretrained import open_pretrained
-from rlhf.rollout import prefill
+from rlhf.rollout import cache, prefill
 from rlhf.rollout.engine import Request
 from rlhf.rollout.local import LocalEngine
 from rlhf.training.weights import NetworkWeights
@@ -29,11 +30,11 @@ PROMPTS = [
 ]
 
 
-def engine_of(folder, batch_size=64, device="cpu"):
+def engine_of(folder, batch_size=64, device="cpu", cache_bytes=math.inf):
     source = open_pretrained(str(folder), "model.name")
     weights = NetworkWeights(language_model(source, torch.float32).to(device), None, torch.float32)
     settings = recipe(rollout={"local_batch_size": batch_size}, train={"micro_batch_tokens": 13})
-    engine = LocalEngine(settings, source.config, weights, torch.device(device))
+    engine = LocalEngine(settings, source.config, weights, torch.device(device), cache_bytes=cache_bytes)
     engine.load(0)
     return engine
 
@@ -64,6 +65,7 @@ def test_logprobs_are_the_models_while_samples_leave_and_join(
     tiny, architecture, config, device, batch_size, monkeypatch
 ):
     monkeypatch.setattr(prefill, "QUERIES_AT_ONCE", 5)
+    monkeypatch.setattr(cache, "GROWTH_TOKENS", 4)
     folder = tiny(architecture, **config)
     model, completions = load(folder), generate(engine_of(folder, batch_size, device))
     assert len(completions) == 5 * len(PROMPTS)
@@ -118,6 +120,74 @@ def test_samples_do_not_depend_on_the_batch_size(tiny):
     assert {key: value.tokens.tolist() for key, value in small.items()} == {
         key: value.tokens.tolist() for key, value in large.items()
     }
+
+
+@pytest.fixture
+def cache_sizes(monkeypatch):
+    """The bytes of the tensors that the cache holds at each pass of the model, with the prompts' old cache."""
+    sizes, caches, before = [], [], {}
+    build, keep_only, hidden_states = (
+        cache.SharedPromptCache.__init__,
+        cache.SharedPromptCache._keep_only,
+        prefill.hidden_states,
+    )
+
+    def building(self, *arguments):
+        caches.clear()
+        build(self, *arguments)
+        caches.append(self)
+
+    def refilling(self, prompts):
+        before.update(self._shared)
+        indices = keep_only(self, prompts)
+        before.clear()
+        return indices
+
+    def measuring(*arguments):
+        for one in caches:
+            held = (one._own, one._shared, one._recurrence._rows, before)
+            sizes.append(sum(tensor.nbytes for tensors in held for tensor in tensors.values()))
+        return hidden_states(*arguments)
+
+    monkeypatch.setattr(cache.SharedPromptCache, "__init__", building)
+    monkeypatch.setattr(cache.SharedPromptCache, "_keep_only", refilling)
+    for module in (cache, prefill):
+        monkeypatch.setattr(module, "hidden_states", measuring)
+    return sizes
+
+
+TOKEN_BYTES = 2 * 2 * 3 * 16 * 4  # of the tiny Llama: layers, key and value, key heads, head size, float32
+
+
+def test_the_cache_grows_with_the_samples_and_not_with_their_limit(tiny, cache_sizes):
+    completions = generate(engine_of(tiny()), max_tokens=10**9)
+    lengths = [len(completion.tokens) for completion in completions.values()]
+    assert max(lengths) > 2 * cache.GROWTH_TOKENS and sum(length > cache.GROWTH_TOKENS for length in lengths) < 8
+    # The most is at the start, with all 25 rows and their 5 prompts. It grows only for the rows that are left.
+    assert max(cache_sizes) == (25 * cache.GROWTH_TOKENS + 5 * 12) * TOKEN_BYTES
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("share", [0.3, 0.6])
+def test_a_small_cache_preempts_rows_and_samples_the_same(tiny, architecture, share, cache_sizes, monkeypatch):
+    monkeypatch.setattr(cache, "GROWTH_TOKENS", 4)
+    fields = {"count": 3, "max_tokens": 30, "stop_tokens": frozenset({END})}
+    expected = generate(engine_of(tiny(architecture)), **fields)
+    limit = max(cache_sizes) * share
+    engine = engine_of(tiny(architecture), cache_bytes=limit)
+    passes = passes_of(engine)
+    cache_sizes.clear()
+    completions = generate(engine, **fields)
+    assert limit / 2 < max(cache_sizes) <= limit
+    assert sum(map(len, passes)) > sum(map(len, PROMPTS)) + sum(len(one.tokens) - 1 for one in expected.values())
+    for key, completion in completions.items():
+        assert completion.tokens.tolist() == expected[key].tokens.tolist()
+        assert completion.logprobs.tolist() == pytest.approx(expected[key].logprobs.tolist(), abs=2e-4)
+
+
+def test_a_cache_too_small_for_one_sample_decodes_one_at_a_time(tiny):
+    small, large = (generate(engine_of(tiny(), cache_bytes=size), count=1) for size in (0, math.inf))
+    assert [one.tokens.tolist() for one in small.values()] == [one.tokens.tolist() for one in large.values()]
 
 
 def test_greedy_decoding_is_that_of_transformers(tiny):
@@ -192,8 +262,9 @@ def dialogue(number, pause):
     return episode
 
 
-def test_how_long_a_tool_takes_changes_no_batch_and_no_bit(tiny):
-    engine, rng, seen = engine_of(tiny(), 6), random.Random(0), []
+@pytest.mark.parametrize("cache_bytes", [math.inf, 200 * TOKEN_BYTES])
+def test_how_long_a_tool_takes_changes_no_batch_and_no_bit(tiny, cache_bytes):
+    engine, rng, seen = engine_of(tiny(), 6, cache_bytes=cache_bytes), random.Random(0), []
     passes = passes_of(engine)
     for pause in (lambda: 0, lambda: rng.uniform(0, 0.03)):
         seen.append((engine.play([dialogue(number, pause) for number in range(14)])(), passes.copy()))
@@ -204,7 +275,8 @@ def test_how_long_a_tool_takes_changes_no_batch_and_no_bit(tiny):
         expected = token_outputs(model, {"prompt_tokens": context, "response_tokens": tokens}, 0.6)[0]
         assert logprobs == pytest.approx(expected.tolist(), abs=2e-4)
     # The shared opening is computed once, and any other token at most as it is sampled and as the next turn begins.
-    assert sum(map(len, seen[0][1])) <= 20 + 2 * sum(len(tokens) + 1 for _, tokens, _ in turns)
+    if cache_bytes == math.inf:
+        assert sum(map(len, seen[0][1])) <= 20 + 2 * sum(len(tokens) + 1 for _, tokens, _ in turns)
 
 
 def test_an_episodes_error_reaches_the_caller(tiny):
