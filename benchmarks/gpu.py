@@ -165,7 +165,7 @@ def main() -> None:
             assert learner.learn(1, [*chain(*groups)])["grad_norm"] > 0
 
         def pieces(samples: list[Sample]) -> list[Group]:
-            batches = plan([sample.sequence for sample in samples], recipe.train.micro_batch_tokens, 1)
+            batches = plan([sample.sequence for sample in samples], recipe.train.micro_batch_budget, 1)
             return [piece for batch in batches for piece in by_group(samples[index] for index in batch)]
 
         for name, steps in workloads.items():

@@ -47,7 +47,7 @@ def main() -> None:
 
     def bare_step(batch: list[Sample]) -> dict[str, float]:
         sequences = [sample.sequence for sample in batch]
-        for members in plan(sequences, recipe.train.micro_batch_tokens, 1):
+        for members in plan(sequences, recipe.train.micro_batch_budget, 1):
             packed = pack([sequences[index] for index in members], 0, 1, device)
             network(packed)[:, 0].mean().backward()
         norm = torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)

@@ -14,6 +14,7 @@ from rlhf.reporting.headline import MODES, choose_metric, headlines
 from rlhf.rollout.eval_samples import EVAL_SAMPLES
 from rlhf.rollout.evaluation import Results, as_metrics
 from rlhf.run.assembly import assemble
+from rlhf.run.auto import choose_engine
 from rlhf.run.callbacks import Callbacks, Event
 from rlhf.run.eval_output import write_figures, write_responses
 from rlhf.run.folder import PASS_RATES, RunFolder
@@ -25,6 +26,7 @@ from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.launcher import follow_launcher
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology, connect, restoring_local_rank
+from rlhf.training.release import releasing_models
 
 _has_peers = ContextVar("has_peers", default=False)  # inside a job of several ranks
 
@@ -33,9 +35,8 @@ def run_training(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Path:
     if isinstance(recipe, Recipe) and recipe.eval.endpoint:
         raise InputError("eval.endpoint is for `rlhf eval`: a run evaluates the model that it trains. Remove the key.")
     with _job(recipe) as (topology, supervisor, stack):
-        run = assemble(recipe, topology, supervisor, stack)
-        train_to_the_end(run, callbacks or Callbacks((), recipe))
-    return run.folder.path
+        train_to_the_end(assemble(recipe, topology, supervisor, stack), callbacks or Callbacks((), recipe))
+    return RunFolder(recipe.output_dir).path
 
 
 def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Results:
@@ -54,11 +55,13 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
             if topology.is_lead:
                 write_figures(folder, {"model": recipe.model.name, "sets": results})
         else:
+            choose_engine(recipe, topology)
             hosts = servers_scored(recipe)
             loaded = recipe if hosts else for_scoring(recipe, topology, stack)
             evaluator = open_evaluator(loaded, topology, supervisor, stack)
             pass_rates = PassRates(recipe) if topology.is_lead else None
             results = evaluator.evaluate(0)
+            del evaluator  # or its models would outlast the job's clean-up
             metric = choose_metric(recipe.eval.metric, [results])
             console.evaluation(f"As served at {', '.join(hosts)}" if hosts else recipe.model.name, results, metric)
             if pass_rates:
@@ -94,7 +97,7 @@ def _job(recipe: AnyRecipe) -> Iterator[tuple[Topology, Supervisor, ExitStack]]:
         recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
     follow_launcher()
     silence_libraries()
-    with restoring_local_rank():
+    with restoring_local_rank(), releasing_models():
         topology = connect(recipe.train.sequence_parallel)
         with Supervisor(topology) as supervisor, ExitStack() as stack:
             stack.callback(_has_peers.reset, _has_peers.set(topology.world_size > 1))

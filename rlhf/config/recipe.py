@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.data import DataConfig
@@ -14,6 +14,7 @@ from rlhf.config.vllm import VllmConfig
 LinearLayer = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 DEFAULT_STEPS = 100
+CPU_MICRO_BATCH_TOKENS = 4096
 
 
 class LoraConfig(Section):
@@ -66,8 +67,8 @@ class EnvironmentConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["local", "vllm", "replay"] = "local"
-    """Where samples come from."""
+    engine: Literal["auto", "local", "vllm", "replay"] = "auto"
+    """Where samples come from. `auto` is `vllm` on a GPU where it is installed, or with `urls`, and else `local`."""
     urls: list[str] = Field(default_factory=list)
     """Running vLLM servers; if empty, the `vllm` engine starts its own."""
     replay_path: str | None = None
@@ -125,8 +126,8 @@ class OptimizerConfig(Section):
 class EngineConfig(Section):
     """The keys of `train` that every method has."""
 
-    micro_batch_tokens: int = Field(default=4096, ge=1)
-    """Tokens per micro-batch, in each sequence-parallel group. It changes the update only by rounding."""
+    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """Tokens per micro-batch, in each sequence-parallel group. `auto` is 4,096 on a CPU, and fits a GPU's memory."""
     zero_stage: int = Field(default=3, ge=0, le=3)
     """DeepSpeed's ZeRO stage."""
     sequence_parallel: int = Field(default=1, ge=1)
@@ -143,6 +144,19 @@ class EngineConfig(Section):
     """The newest checkpoints that are kept."""
     keep_best: bool = False
     """Also keep the checkpoint that does best on `data.eval`. Its weights are in `best/`."""
+
+    @field_validator("micro_batch_tokens", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError("should be `auto` or a whole number of at least 1") from None
+
+    @property
+    def micro_batch_budget(self) -> int:
+        """The tokens of a micro-batch as a number. On a GPU, a job has replaced `auto` before it loads a model."""
+        return CPU_MICRO_BATCH_TOKENS if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
 
 
 class TrainConfig(EngineConfig):

@@ -34,7 +34,7 @@ _FIXED_FLAGS = ("--host", "--port", "--uds", "--model", "--tensor-parallel-size"
 
 def vllm_refusals(recipe: "Recipe") -> Iterator[str]:
     rollout, config = recipe.rollout, recipe.rollout.vllm
-    if rollout.engine != "vllm":
+    if rollout.engine not in ("auto", "vllm"):
         return
     for key, field in VllmConfig.model_fields.items() if rollout.urls else ():
         if key != "timeout" and getattr(config, key) != field.get_default(call_default_factory=True):

@@ -4,6 +4,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from rlhf.api import train
 from rlhf.config.recipe import Recipe
 from rlhf.doctor import oracle
@@ -11,6 +13,8 @@ from rlhf.doctor.findings import Distance, Finding, Status, Visit, judge
 from rlhf.doctor.models import tiny_config, write_model
 from rlhf.doctor.runs import checkpoint_of, read_log, saved_tensors, tiny_recipe, write_rollouts
 from rlhf.doctor.tensors import relative_distance
+from rlhf.models.rounding import cast_trained
+from rlhf.run.checkpoints import read_state
 from rlhf.runtime.topology import connect
 
 LIMIT = 5e-2  # a GPU may add in another order the second time; lost state is off by about 1
@@ -54,5 +58,7 @@ def _distances(whole: Recipe, resumed: Recipe) -> Iterator[Distance]:
             yield Distance("next update", name, distance, LIMIT)
         else:
             yield Distance("moments", key, relative_distance(actual[key], expected[key]), LIMIT)
+    key = read_state(checkpoint_of(whole, 2)).settle_rounding_key(whole.seed)
     for name, exported in oracle.load(Path(resumed.output_dir, "model")).named_parameters():
-        yield Distance("export", name, relative_distance(exported, actual[f"weight/{name}"].bfloat16()), 0)
+        rounded = cast_trained(actual[f"weight/{name}"], torch.bfloat16, key, name)
+        yield Distance("export", name, relative_distance(exported, rounded), 0)

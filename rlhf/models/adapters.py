@@ -1,18 +1,22 @@
 """LoRA: which of a family's layers get an adapter, and the adapter that a model folder may already hold."""
 
+import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save, save_file
 from torch import Tensor, nn
 
 from rlhf.config.recipe import LoraConfig
 from rlhf.models.backbones import layers_of
 from rlhf.models.experts import expert_weights
 from rlhf.models.families import FAMILIES, family_of
+from rlhf.models.rounding import cast_trained, rounding_key
+from rlhf.runtime.checksums import checksum
 from rlhf.runtime.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -69,8 +73,10 @@ class StartingAdapter:
     factors: Factors | None  # B is scaled. None if it is more than plain LoRA on linear layers.
 
 
-def merge_stored_adapter(model: Any, name: str) -> tuple[Any, StartingAdapter]:
+def merge_stored_adapter(model: Any, name: str, dtype: torch.dtype) -> tuple[Any, StartingAdapter]:
+    """Merge the PEFT adapter in the folder or hub repository `name` into a model that will compute in `dtype`."""
     from peft import PeftConfig, PeftModel
+    from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import load_peft_weights
 
     try:
@@ -86,10 +92,25 @@ def merge_stored_adapter(model: Any, name: str) -> tuple[Any, StartingAdapter]:
             for path, layer in model.named_modules()
             if "default" in getattr(layer, "lora_A", ()) and isinstance(layer.base_layer, nn.Linear)
         }
+        if dtype == torch.bfloat16:
+            # The key is the adapter's own, so the policy, the reference and an export all get the same weights.
+            key = rounding_key([checksum(save({part: stored[part].contiguous()})) for part in sorted(stored)])
+            for path, layer in model.named_modules():
+                if isinstance(layer, BaseTunerLayer):
+                    layer.merge = functools.partial(_merge_in_float32, layer.merge, layer.get_base_layer(), key, path)
         merged = adapted.merge_and_unload()
     except (OSError, ValueError, RuntimeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the adapter in {name} cannot be merged into its model: {first_line(error):.300}") from None
     return merged.requires_grad_(True), StartingAdapter(factors if len(stored) == 2 * len(factors) else None)
+
+
+def _merge_in_float32(merge: Callable[..., None], base: nn.Module, key: str, path: str, **options: Any) -> None:
+    """Run PEFT's `merge` of one layer on float32 copies of its weights, and round them to bfloat16 without bias."""
+    for parameter in base.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    merge(**options)
+    for name, parameter in base.named_parameters():
+        parameter.data = cast_trained(parameter.data, torch.bfloat16, key, f"{path}.{name}")
 
 
 def write_adapter(

@@ -33,6 +33,7 @@ class Network(nn.Module):
     layout: PublishedLayout  # of all but a critic
     starting_adapter: StartingAdapter | None = None
     targets: Targets  # once it has adapters
+    rounding_key = ""  # the run's, which decides how trained weights round to bfloat16
 
     def __init__(self, backbone: Any, head: nn.Module, source: Pretrained) -> None:
         super().__init__()
@@ -128,7 +129,11 @@ def value_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
 def load_model(
     source: Pretrained, dtype: torch.dtype | None, kind: Any = None, **keywords: Any
 ) -> tuple[Any, StartingAdapter | None]:
-    """With no `dtype` the weights stay as they are stored: in mapped files, which a node's ranks share."""
+    """Load `source` with transformers, and merge the adapter that it holds.
+
+    No `dtype` is for a model that will compute in bfloat16. Its weights stay as they are stored: in mapped files, which
+    a node's ranks share.
+    """
     config = copy.deepcopy(source.config)
     config.dtype = config.get_text_config().dtype = None  # the weights say what they are
     try:
@@ -145,4 +150,6 @@ def load_model(
         raise InputError(f"{source.name} has no weights for {', '.join(missing[:3])}.")
     if report["missing_keys"]:
         nn.init.zeros_(model.score.weight)
-    return merge_stored_adapter(model, source.name) if source.has_adapter and source.merges_adapter else (model, None)
+    if source.has_adapter and source.merges_adapter:
+        return merge_stored_adapter(model, source.name, dtype or torch.bfloat16)
+    return model, None

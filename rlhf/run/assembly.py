@@ -10,6 +10,7 @@ from rlhf.models.tensors import compute_dtype
 from rlhf.reporting.console import Console
 from rlhf.reporting.throughput import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
+from rlhf.run.auto import choose_engine, choose_micro_batch
 from rlhf.run.bases import confirm_bases
 from rlhf.run.best import require_held_out_rows
 from rlhf.run.checkpoints import RunState, checkpoint_path, load_checkpoint
@@ -66,6 +67,9 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         recipe.model.lora, adapter_note = topology.from_lead(lambda: starting_lora(loaded))
         loaded.model.lora = recipe.model.lora
     sources = open_sources(loaded)
+    choose_engine(loaded, topology)
+    choose_micro_batch(loaded, shape_of(sources.policy), topology, state.micro_batch_tokens)
+    state.micro_batch_tokens = loaded.train.micro_batch_budget
 
     setup: Online | Offline
     if isinstance(loaded, OfflineRecipe):
@@ -84,7 +88,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     console.say(
         f"{recipe.algorithm.name} on {recipe.model.name}: {topology.world_size} {topology.device.type} "
         f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, "
-        f"{samples}, in {folder.path}"
+        f"{samples}, micro-batches of {state.micro_batch_tokens:,} tokens, in {folder.path}"
     )
     if adapter_note:
         console.say(adapter_note)
@@ -92,6 +96,8 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     state.bases = topology.from_lead(
         lambda: confirm_bases(loaded, state.bases, models.policy.network.layout.is_all_trained)
     )
+    for model in models.trained.values():
+        model.network.rounding_key = state.settle_rounding_key(recipe.seed)
     if state.step:
         console.say("\n  ".join([f"Resuming after step {state.step}", *changes]))
         load_checkpoint(folder, state, models)

@@ -11,6 +11,7 @@ from rlhf.config import dump_recipe
 from rlhf.config.offline import AnyRecipe
 from rlhf.data.record import PromptRecord
 from rlhf.models.pretrained import Pretrained
+from rlhf.models.rounding import rounding_key
 from rlhf.offline.objective import Sums
 from rlhf.rollout.source import DataState
 from rlhf.run.folder import RunFolder, drafting, publish, saved_steps
@@ -32,11 +33,18 @@ class RunState:
     data: DataState = field(default_factory=DataState)
     learner: LearnerState = field(default_factory=LearnerState)
     bases: dict[str, str] = field(default_factory=dict)  # each pretrained model's fingerprint, by its recipe key
+    rounding_key: str | None = None  # of float32 weights to bfloat16; formats 1 and 2 have none
+    micro_batch_tokens: int | None = None  # the number in use, which `auto` keeps at a resume
 
     def __post_init__(self) -> None:
         # On rank 0. They are no fields, as each has a file of its own.
         self.reference: Sums = {}
         self.prompts = PromptRecord()
+
+    def settle_rounding_key(self, seed: int) -> str:
+        """Return the run's key, made at the first call. SFT and the RL after it get different ones from one seed."""
+        self.rounding_key = self.rounding_key or rounding_key(seed, self.bases.get("model.name"))
+        return self.rounding_key
 
 
 def checkpoint_path(folder: RunFolder, step: int) -> Path:

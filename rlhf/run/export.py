@@ -62,6 +62,7 @@ def export(source: Path, folder: Path, base_name: str | None = None, dtype_name:
         if model.lora:
             network.add_adapters(model.lora)
         _restore(network, checkpoint / "policy")
+        network.rounding_key = state.settle_rounding_key(settings["seed"])
         NetworkWeights(network, model.lora, dtype).export(draft)
     return state.step
 

@@ -14,7 +14,7 @@ from rlhf.run.folder import saved_steps
 from rlhf.runtime.checksums import checksum, file_checksum
 from rlhf.runtime.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _READERS = 4  # on each rank
 
 

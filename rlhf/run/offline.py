@@ -15,12 +15,13 @@ from rlhf.offline.learner import OfflineLearner
 from rlhf.offline.objective import Objectives
 from rlhf.offline.source import Epochs, ExampleSource
 from rlhf.rollout.evaluation import Results
+from rlhf.run.auto import choose_micro_batch
 from rlhf.run.checkpoints import RunState
 from rlhf.run.method import Method
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology
-from rlhf.training.model_set import Models, load_frozen, open_sources
+from rlhf.training.model_set import Models, load_frozen, open_sources, shape_of
 from rlhf.training.weights import PolicyWeights
 
 
@@ -85,6 +86,7 @@ def evaluate_offline(recipe: OfflineRecipe, topology: Topology) -> Results:
     if recipe.algorithm.needs_reference and not recipe.algorithm.reference_model:
         raise InputError("DPO's figures compare model.name with another model. Name it in algorithm.reference_model.")
     sources = open_sources(recipe)
+    choose_micro_batch(recipe, shape_of(sources.policy), topology)
     rows = HeldOutRows(recipe, sources.policy, topology)
     policy = load_frozen(recipe, sources.policy, topology)
     reference = load_frozen(recipe, sources.reference, topology) if sources.reference else None

@@ -1,7 +1,9 @@
 """The ranks of a run, and the exchanges of Python objects between them."""
 
+import atexit
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -163,11 +165,21 @@ def _start_deepspeed() -> torch.device:
         _assign_threads()
     backend = "nccl" if ON_GPU else "gloo"
     timeout = collective_timeout(backend)
+    if not dist.is_initialized():
+        atexit.register(_disconnect)
     if "RANK" not in os.environ and not dist.is_initialized():  # a world of one needs no port
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     _kept_open = None if dist.is_initialized() else choose_gloo_interface(timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
+    # DeepSpeed binds no device in a world of one, where that has made `new_group` fail. The current one is right.
+    warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")
     return device
+
+
+def _disconnect() -> None:
+    """Close the process groups at exit. If they were left open, NCCL would print a warning under our last words."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def _assign_threads() -> None:

@@ -13,11 +13,17 @@ def settle_heap() -> None:
 
     Each step frees and allocates the same activations, and fresh pages would cost a fault each.
     """
+    trim_heap()
     if _GLIBC:
-        _GLIBC.malloc_trim(0)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)  # never
         _GLIBC.mallopt(_M_MXFAST, 0)  # small freed blocks that are not merged would fragment the heap
     limit_heap_blocks(0)
+
+
+def trim_heap() -> None:
+    """Give the heap's free memory back to the system."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def limit_heap_blocks(longest_sample: int) -> None:

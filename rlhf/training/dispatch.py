@@ -108,7 +108,7 @@ class Dispatcher:
 
     def _dispatch(self, order: _Pass, objective: Objective) -> Update:
         topology, sequences, inputs_of = self._topology, objective.sequences, objective.inputs_of
-        budget = self._models[order.model].config.micro_batch_tokens
+        budget = self._models[order.model].config.micro_batch_budget
         batches = plan(sequences, budget, topology.replicas, objective.units)
         shares = [batches[replica :: topology.replicas] for replica in range(topology.replicas)]
 

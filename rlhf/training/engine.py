@@ -25,7 +25,9 @@ from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.topology import Topology
 from rlhf.samples import TokenSequence
 from rlhf.training.allocator import limit_heap_blocks, settle_heap
+from rlhf.training.master_weights import MasterWeights
 from rlhf.training.recomputation import Recomputation
+from rlhf.training.release import release_after_job
 from rlhf.training.settings import deepspeed_settings, make_optimizer
 
 LossFunction = Callable[[Any, Tensor], Loss]  # of a micro-batch's `loss_inputs`, and its rows of outputs
@@ -70,23 +72,26 @@ class ShardedModel:
         if optimizer is None:
             network.requires_grad_(False)
         wanted = topology.device.type == "cuda" if config.compile is None else config.compile
-        tokens = config.micro_batch_tokens // topology.sequence_parallel
+        tokens = config.micro_batch_budget // topology.sequence_parallel
         self.compiled = wanted and compiles_right(network, self.dtype, topology.device, tokens)
         network.lm_head.compiled = self.compiled  # type: ignore[assignment]
         store_less(network.model, self.compiled)
         speed_up_linear_layers(network)
         self.recomputation = Recomputation(network, config, topology, self.dtype)
 
-        settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm)
+        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        elements = sum(parameter.numel() for parameter in trained)
+        settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm, elements)
         if config.zero_stage == 3:
             # One gather and one set of hooks a layer, not one for each of its parts.
             deepspeed.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers_of(network.model)}))
         elif optimizer is None:
             settings["zero_optimization"] = {"stage": 0}
         self._place(settings)
-        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
         self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
+        release_after_job(self.engine)
+        self._master_weights = MasterWeights(self.engine) if optimizer and self.dtype == torch.bfloat16 else None
         if topology.device.type == "cpu":
             settle_heap()
 
@@ -153,7 +158,11 @@ class ShardedModel:
             group["lr"] = lr
         if self.config.zero_stage > 0:
             self.engine.step()
-            return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
+            if not self.engine.was_step_applied():
+                return math.inf
+            if self._master_weights:
+                self._master_weights.after_step()
+            return float(self.engine.get_global_grad_norm())
         # Without ZeRO, DeepSpeed neither reports the norm nor checks it.
         gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
         grad_norm = torch.nn.utils.get_total_norm(gradients).item()

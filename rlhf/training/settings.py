@@ -9,16 +9,20 @@ from torch import nn
 from rlhf.config.recipe import EngineConfig, OptimizerConfig, Recipe
 from rlhf.runtime.topology import Topology
 
+GPU_BUCKET, CPU_BUCKET = 500_000_000, 2**22  # gradient elements that are reduced at once; the first is DeepSpeed's
+
 
 def deepspeed_settings(
-    config: EngineConfig, topology: Topology, dtype: torch.dtype, max_grad_norm: float | None
+    config: EngineConfig, topology: Topology, dtype: torch.dtype, max_grad_norm: float | None, trained_elements: int
 ) -> dict[str, Any]:
     on_gpu = topology.device.type == "cuda"
     host = {"device": "cpu", "pin_memory": on_gpu}
     zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu}
+    # DeepSpeed allocates the whole bucket, however small the model is.
+    zero["reduce_bucket_size"] = min(GPU_BUCKET if on_gpu else CPU_BUCKET, max(trained_elements, 1))
     if not on_gpu:
         # Small buckets stay in the cache, and gloo gains nothing from large ones.
-        zero |= {"reduce_bucket_size": 2**22, "allgather_bucket_size": 2**24, "sub_group_size": 2**24}
+        zero |= {"allgather_bucket_size": 2**24, "sub_group_size": 2**24}
     if config.offload != "none":
         zero["offload_optimizer"] = host
     if config.offload == "all":

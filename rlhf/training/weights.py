@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from rlhf.config.recipe import LoraConfig
 from rlhf.models.adapters import Targets, write_adapter
 from rlhf.models.networks import Network
 from rlhf.models.published import Named
+from rlhf.models.rounding import cast_trained
 from rlhf.models.tensors import buckets
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.samples import Sample
@@ -22,11 +22,8 @@ from rlhf.training.dispatch import Dispatcher
 from rlhf.training.engine import ShardedModel
 from rlhf.training.offload import Offloaded, offload, reload
 
-log = logging.getLogger(__name__)
-
 BUCKET_BYTES = 2**28
 FILE_BYTES = 2**31
-MOST_ROUNDING = 0.1  # of an adapter's norm, before a warning
 
 
 class NetworkWeights:
@@ -38,13 +35,13 @@ class NetworkWeights:
     def module_weights(self) -> Iterator[Named]:
         return itertools.chain(self._parameters(), self._network.named_buffers())
 
-    def named_weights(self, merge_adapter: bool = True, rounding: "_Rounding | None" = None) -> Iterator[Named]:
+    def named_weights(self, merge_adapter: bool = True) -> Iterator[Named]:
         layout, device = self._network.layout, next(self._network.parameters()).device
-        yield from layout.convert((layout.whole_name(n), w) for n, w in self._parameters(merge_adapter, rounding))
+        yield from layout.convert((layout.whole_name(n), w) for n, w in self._parameters(merge_adapter))
         yield from layout.convert((name, buffer.to(device)) for name, buffer in layout.buffers.items())
 
-    def save(self, folder: Path, merge_adapter: bool = True, rounding: "_Rounding | None" = None) -> None:
-        weights = self.named_weights(merge_adapter, rounding)
+    def save(self, folder: Path, merge_adapter: bool = True) -> None:
+        weights = self.named_weights(merge_adapter)
         if self._writes:
             folder.mkdir(parents=True, exist_ok=True)
             self._network.source.save_description(folder, self._dtype)
@@ -60,27 +57,22 @@ class NetworkWeights:
         linear, experts = ([whole(f"model.{name}") for name in names] for names in vars(network.targets).values())
         if network.source.family.vllm_adapters:  # no other layer has these short names
             linear = list(self._lora.target_modules)
-        head = dict(self._gathered((name, p) for name, p in network.lm_head.named_parameters() if p.requires_grad))
+        head = dict(self._gathered((n, p) for n, p in network.lm_head.named_parameters("lm_head") if p.requires_grad))
         if self._writes:
             base, start = network.source.base_name, network.starting_adapter
-            write_adapter(folder, factors, Targets(linear, experts), self._lora, base, start, head.get("weight"))
+            write_adapter(
+                folder, factors, Targets(linear, experts), self._lora, base, start, head.get("lm_head.weight")
+            )
 
     def export(self, folder: Path) -> None:
         """The model folder that a user takes away."""
-        rounding = _Rounding()
-        self.save(folder, rounding=rounding)
+        self.save(folder)
         if self._lora:
             self.save_adapter(folder / "adapter")
         if self._writes and (folder / "adapter").exists():  # it goes with the chat template that it was trained on
             self._network.source.tokenizer.save_pretrained(folder / "adapter")
-        if self._writes and rounding.error > MOST_ROUNDING**2 * rounding.effect:
-            log.warning(
-                "Rounding to %s left the merged model %.0f%% of the adapter's effect, and noise of %.0f%% of its size. "
-                "Load the adapter on its base model, or write float32 weights: rlhf export RUN FOLDER --dtype float32",
-                str(self._dtype).removeprefix("torch."), 100 * rounding.kept, 100 * rounding.noise,
-            )  # fmt: skip
 
-    def _parameters(self, merge_adapter: bool = True, rounding: "_Rounding | None" = None) -> Iterator[Named]:
+    def _parameters(self, merge_adapter: bool = True) -> Iterator[Named]:
         factors = self._factors() if merge_adapter else {}
         # PEFT wraps a layer once for each of its weights that has an adapter.
         adapted = {
@@ -90,14 +82,12 @@ class NetworkWeights:
         }
         bases = ((_plain(name), p) for name, p in self._network.named_parameters() if ".lora_" not in name)
         for name, weight in self._gathered(bases):
-            if name not in adapted:
-                yield name, weight.to(self._dtype)
-                continue
-            change = _change(*adapted[name])
-            merged = (weight + change).to(self._dtype)
-            if rounding:
-                rounding.add(change, merged.float() - weight)
-            yield name, merged
+            if name in adapted:
+                weight = self._cast(name, weight + _change(*adapted[name]))
+            yield name, weight
+
+    def _cast(self, name: str, weight: Tensor) -> Tensor:
+        return cast_trained(weight, self._dtype, self._network.rounding_key, name)
 
     def _factors(self) -> dict[str, tuple[Tensor, Tensor]]:
         whole = dict(self._gathered((name, p) for name, p in self._network.named_parameters() if ".lora_" in name))
@@ -107,11 +97,13 @@ class NetworkWeights:
         }
 
     def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[Named]:
+        """Yield each parameter whole, in the dtype that is written."""
         for bucket in buckets(parameters, BUCKET_BYTES):
             with deepspeed.zero.GatheredParameters([parameter for _, parameter in bucket]):
                 # Leaving the block only drops the parameter's reference to the gathered memory.
-                whole = [(name, parameter.data) for name, parameter in bucket]
-            yield from whole
+                whole = [(name, parameter.data, parameter.requires_grad) for name, parameter in bucket]
+            for name, weight, is_trained in whole:
+                yield name, self._cast(name, weight) if is_trained else weight.to(self._dtype)
 
 
 class PolicyWeights(NetworkWeights):
@@ -126,8 +118,8 @@ class PolicyWeights(NetworkWeights):
         dispatcher = Dispatcher([self._model])
         return dispatcher.lead(lambda: dispatcher.predict(self._model, [sample.sequence for sample in samples])) or []
 
-    def offload(self) -> None:
-        self._offloaded = offload([self._model, *self._neighbours])
+    def offload(self, keep_weights: bool = False) -> None:
+        self._offloaded += offload([self._model, *self._neighbours], self._model if keep_weights else None)
 
     def reload(self) -> None:
         reload(self._offloaded)
@@ -136,26 +128,6 @@ class PolicyWeights(NetworkWeights):
     def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[Named]:
         self._model.release_prefetched()
         return super()._gathered(parameters)
-
-
-class _Rounding:
-    """How an adapter's change of the weights compares with the change that their dtype can hold."""
-
-    def __init__(self) -> None:
-        self.effect = self.error = self._overlap = 0.0
-
-    def add(self, wanted: Tensor, got: Tensor) -> None:
-        self.effect += wanted.square().sum().item()
-        self.error += (got - wanted).square().sum().item()
-        self._overlap += (got * wanted).sum().item()
-
-    @property
-    def kept(self) -> float:
-        return self._overlap / self.effect
-
-    @property
-    def noise(self) -> float:
-        return max(0.0, self.error / self.effect - (1 - self.kept) ** 2) ** 0.5
 
 
 def write_weights(weights: Iterable[Named], folder: Path) -> None:

@@ -90,21 +90,6 @@ def test_an_exports_config_keeps_the_keys_that_transformers_4_reads(tiny, tmp_pa
     assert all(json.loads((tmp_path / out / "config.json").read_text()) == expected for out in ("run/model", "out"))
 
 
-def test_a_merge_that_rounding_spoils_says_how_much_and_the_way_out_works(tiny, tmp_path, caplog):
-    model = edited(
-        tiny(), tmp_path / "base", {n: t.bfloat16() for n, t in load_file(tiny() / "model.safetensors").items()}
-    )
-    keys = {"model": {"dtype": "bfloat16", "lora": {"rank": 4}}, "optimizer": {"lr": 1e-5}, "train": {"steps": 3}}
-    train(merge(live_settings(model, tmp_path), keys))
-    adapted = peft.PeftModel.from_pretrained(load(model), tmp_path / "run/model/adapter").merge_and_unload()
-    wanted, got = (weights_of(one) - weights_of(model) for one in (adapted, tmp_path / "run/model"))
-    assert f"left the merged model {wanted @ got / (wanted @ wanted):.0%} of" in caplog.text
-    assert "--dtype float32" in caplog.text
-    caplog.clear()
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--dtype", "float32"]) == 0
-    assert update_error(model, adapted, tmp_path / "out") < 0.01 and "Rounding" not in caplog.text
-
-
 @pytest.mark.parametrize("stated", [32, 128])
 def test_yarn_makes_room_for_longer_prompts(tiny, tmp_path, stated):
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 32}

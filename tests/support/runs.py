@@ -101,7 +101,7 @@ def live_settings(model, folder, output="run", **sections):
             "model": {"name": str(model), "dtype": "float32"},
             "data": {"train": write_rows(folder / "prompts.jsonl", rows)},
             "rewards": [{"function": f"{REWARDS}:low_words"}],
-            "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 6},
+            "rollout": {"engine": "local", "prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 6},
             "optimizer": {"lr": 0.01},
             "train": {"steps": 4},
         },

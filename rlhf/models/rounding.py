@@ -1,0 +1,62 @@
+"""Unbiased rounding of trained float32 weights to bfloat16.
+
+An RL update is far smaller than the gap between two bfloat16 numbers, so rounding to the nearest would discard most
+of it. Here each element has a random threshold, fixed for the run, and rounds away from zero once it passes that.
+The update survives in expectation, and a value that bfloat16 holds exactly never changes.
+"""
+
+import functools
+import hashlib
+import json
+import math
+
+import torch
+from torch import Tensor
+
+_BLOCK = 2**16  # elements that share one multiplier of the hash
+_CHUNK = {"cpu": 2**18, "cuda": 2**24}  # elements at a time: few enough for a CPU's cache, enough to fill a GPU
+
+
+def rounding_key(*origin: object) -> str:
+    """Derive a key from what tells one training run from another, such as its seed and its starting weights."""
+    return hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:16]
+
+
+def cast_trained(weight: Tensor, dtype: torch.dtype, key: str, name: str) -> Tensor:
+    """Return the whole trained tensor `name` in `dtype`, rounded without bias if that is bfloat16."""
+    if dtype != torch.bfloat16 or weight.dtype == dtype:
+        return weight.to(dtype)
+    rounded = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+    round_into(rounded.view(-1), weight.flatten(), key, name)
+    return rounded
+
+
+@torch.no_grad()
+def round_into(out: Tensor, values: Tensor, key: str, name: str, start: int = 0) -> None:
+    """Round the flat float32 `values` into the flat bfloat16 `out`, on `out`'s device.
+
+    `values` begins at row-major index `start` of the tensor `name`. An element's threshold depends only on `key`,
+    `name` and that index, so the result is the same however the tensor is sharded.
+    """
+    end, device = start + len(values), out.device
+    # A multiply-shift hash: the top 16 bits of a random word for the place in a block, times one for the block.
+    places = _words_of_places(key, device)
+    multipliers = (_random_words(f"{key}/{name}", math.ceil(end / _BLOCK)) | 1).to(device, non_blocking=True)
+    for first in range(start, end, _CHUNK[device.type]):
+        last = min(first + _CHUNK[device.type], end)
+        hashes = multipliers[first // _BLOCK : math.ceil(last / _BLOCK), None] * places
+        thresholds = hashes.view(-1)[first % _BLOCK :][: last - first].bitwise_right_shift_(16).bitwise_and_(0xFFFF)
+        # Some NaNs would turn into numbers under the addition. The usual one does not.
+        chunk = values[first - start : last - start].to(device, torch.float32).nan_to_num(math.nan, math.inf, -math.inf)
+        # bfloat16 is the upper half of float32, so a carry out of the lower half rounds away from zero.
+        out[first - start : last - start].view(torch.int16).copy_(thresholds.add_(chunk.view(torch.int32)) >> 16)
+
+
+@functools.lru_cache(maxsize=4)
+def _words_of_places(key: str, device: torch.device) -> Tensor:
+    return _random_words(key, _BLOCK).to(device)
+
+
+def _random_words(seed: str, count: int) -> Tensor:
+    """Return `count` int32 words. SHAKE gives the same ones on every device and version, as torch's RNG does not."""
+    return torch.frombuffer(bytearray(hashlib.shake_128(seed.encode()).digest(4 * count + 4)), dtype=torch.int32)[:-1]
