@@ -31,3 +31,14 @@ def test_a_layer_gives_the_output_and_gradients_of_float64(either_library, rows,
     )
     frozen = linear.FrozenLinear(layer.weight.detach(), layer.bias.detach() if bias else None)
     torch.testing.assert_close(frozen(inputs.detach()), expected[0], check_dtype=False, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("native", {False, linear._HAS_BFLOAT16})
+def test_in_bfloat16_a_product_is_rounded_once(monkeypatch, native):
+    monkeypatch.setattr(linear, "_HAS_BFLOAT16", native)
+    torch.manual_seed(0)
+    inputs, weight, bias = torch.randn(37, 600).bfloat16(), torch.randn(40, 600).bfloat16(), torch.randn(40).bfloat16()
+    expected = inputs.double() @ weight.double().T + bias.double()
+    for output in (linear.product(inputs, weight, bias), linear.FrozenLinear(weight, bias)(inputs)):
+        assert output.dtype == torch.bfloat16
+        torch.testing.assert_close(output.double(), expected, rtol=2**-8, atol=1e-4)

@@ -11,22 +11,30 @@ from torch import Tensor, nn
 
 _VECTORS = torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and _VECTORS in ("AVX2", "AVX512")
+_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 # MKL, the default, leaves AVX-512 unused on other makers' CPUs. Elsewhere it is faster, most of all for gradients.
 _MKL_IS_SLOW = _VECTORS == "AVX512" and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs · weightᵀ + bias, with no gradient."""
+    if _is_emulated(inputs):
+        return product(inputs.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
     if _suits_onednn(inputs) and (weight.is_mkldnn or _MKL_IS_SLOW or inputs.dtype == torch.bfloat16):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return nn.functional.linear(inputs, weight, bias)
 
 
+def _is_emulated(tensor: Tensor) -> bool:
+    """True for bfloat16 on a CPU without instructions for it, where PyTorch's product is 8 to 30 times slower.
+
+    A float32 product that is rounded once gives the same result, as bfloat16 kernels also add in float32.
+    """
+    return tensor.is_cpu and tensor.dtype == torch.bfloat16 and not _HAS_BFLOAT16
+
+
 def _suits_onednn(tensor: Tensor) -> bool:
-    if not _HAS_ONEDNN or not tensor.is_cpu:
-        return False
-    dtype = tensor.dtype
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
 
 
 def remakeable(tensor: Tensor, remake: Callable[..., Tensor], *sources: Tensor) -> Tensor:
@@ -46,6 +54,8 @@ class FrozenLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
+        if _is_emulated(weight):
+            weight = weight.float()
         self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if _suits_onednn(weight) else weight
         self.offset = bias
 
