@@ -68,8 +68,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         loaded.model.lora = recipe.model.lora
     sources = open_sources(loaded)
     choose_engine(loaded, topology)
-    choose_micro_batch(loaded, shape_of(sources.policy), topology, state.micro_batch_tokens)
-    state.micro_batch_tokens = loaded.train.micro_batch_budget
+    state.micro_batch_tokens = choose_micro_batch(loaded, shape_of(sources.policy), topology, state.micro_batch_tokens)
 
     setup: Online | Offline
     if isinstance(loaded, OfflineRecipe):
@@ -88,7 +87,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     console.say(
         f"{recipe.algorithm.name} on {recipe.model.name}: {topology.world_size} {topology.device.type} "
         f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, "
-        f"{samples}, micro-batches of {state.micro_batch_tokens:,} tokens, in {folder.path}"
+        f"{samples}, micro-batches of {loaded.train.micro_batch_budget:,} tokens, in {folder.path}"
     )
     if adapter_note:
         console.say(adapter_note)

@@ -18,22 +18,21 @@ def choose_engine(recipe: AnyRecipe, topology: Topology) -> None:
         recipe.rollout.engine = "vllm" if all(topology.gather(_prefers_vllm(recipe.rollout, topology))) else "local"
 
 
-def choose_micro_batch(recipe: AnyRecipe, shape: ModelShape, topology: Topology, recorded: int | None = None) -> None:
-    """Set `train.micro_batch_tokens` in place, if it is `auto`. Every rank calls this and gets the same number.
+def choose_micro_batch(
+    recipe: AnyRecipe, shape: ModelShape, topology: Topology, recorded: int | None = None
+) -> int | None:
+    """Fit `train.micro_batch_tokens: auto` to the GPUs, in place. Every rank calls this and gets the same number.
 
-    A resumed run keeps the `recorded` number while that fits, since another one would round the update differently.
+    Returns that number, or None if there was nothing to choose. A resumed run keeps the `recorded` one while it fits,
+    since another would round the update differently.
     """
-    if recipe.train.micro_batch_tokens != "auto":
-        return
-    if (memory := gpu_memory(topology.device)) is None:
-        recipe.train.micro_batch_tokens = recipe.train.micro_batch_budget
-        return
+    if recipe.train.micro_batch_tokens != "auto" or (memory := gpu_memory(topology.device)) is None:
+        return None
     width = compute_dtype(recipe, topology.device).itemsize
     job = recipe, shape, topology.world_size, width, min(topology.gather(memory))
-    if recorded and micro_batch_fits(*job, recorded):
-        recipe.train.micro_batch_tokens = recorded
-    else:
-        recipe.train.micro_batch_tokens = auto_micro_batch_tokens(*job)
+    tokens = recorded if recorded and micro_batch_fits(*job, recorded) else auto_micro_batch_tokens(*job)
+    recipe.train.micro_batch_tokens = tokens
+    return tokens
 
 
 def gpu_memory(device: torch.device) -> float | None:

@@ -34,7 +34,7 @@ class RunState:
     learner: LearnerState = field(default_factory=LearnerState)
     bases: dict[str, str] = field(default_factory=dict)  # each pretrained model's fingerprint, by its recipe key
     rounding_key: str | None = None  # of float32 weights to bfloat16; formats 1 and 2 have none
-    micro_batch_tokens: int | None = None  # the number in use, which `auto` keeps at a resume
+    micro_batch_tokens: int | None = None  # what `auto` chose on a GPU, which a resume keeps
 
     def __post_init__(self) -> None:
         # On rank 0. They are no fields, as each has a file of its own.

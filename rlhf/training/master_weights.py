@@ -6,6 +6,8 @@ and 2 have no such method, so their shards are rounded and gathered again after 
 
 from typing import Any
 
+import torch
+
 from rlhf.models.rounding import round_into
 from rlhf.runtime.accelerator import deepspeed
 
@@ -20,7 +22,9 @@ class MasterWeights:
         if self._stage == 3:
             self._zero._reassign_or_swap_out_partitioned_parameters = self._round_sub_group
 
+    @torch.no_grad()
     def after_step(self) -> None:
+        """Under stages 1 and 2, replace the weights that DeepSpeed has just rounded to the nearest."""
         if self._stage == 3:
             return
         for parameter, name in self._names.items():
