@@ -1,4 +1,5 @@
 PYTHON ?= python3
+CONDA ?= micromamba
 BIN := $(CURDIR)/.venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint requirements/pinned.txt
 export PATH := $(BIN):$(PATH)
@@ -11,7 +12,7 @@ PARALLEL = --numprocesses $(WORKERS) $(if $(filter logical,$(WORKERS)),--maxproc
 EXACT := tests/end_to_end/test_exact_updates.py
 GPU_TESTS := tests/models tests/training tests/rollout/test_local.py tests/rollout/vllm/test_ipc.py tests/run/test_resume.py $(EXACT)
 
-.PHONY: install quickstart pipeline comparison test test-integration test-vllm test-gpu test-slow test-versions lint docs
+.PHONY: install quickstart pipeline comparison test test-integration test-vllm test-docker test-gpu test-slow test-versions lint docs
 
 install: .venv/.installed
 
@@ -25,13 +26,16 @@ comparison: .venv/.installed
 	$(BIN)/python benchmarks/grpo_vs_dr_grpo.py
 
 test: .venv/.dev-installed
-	$(BIN)/pytest $(PARALLEL) -m "not integration and not vllm and not slow" $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not integration and not vllm and not docker and not slow" $(PYTEST_ARGS)
 
 test-integration: .venv/.dev-installed
-	$(BIN)/pytest $(PARALLEL) -m "integration and not vllm and not slow" $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "integration and not vllm and not docker and not slow" $(PYTEST_ARGS)
 
 test-vllm: .venv/.dev-installed $(RLHF_VLLM)
 	$(BIN)/pytest -m "vllm and not slow" $(PYTEST_ARGS)
+
+test-docker: .venv/.dev-installed
+	$(BIN)/pytest -m "docker and not slow" $(PYTEST_ARGS)
 
 # In .venv if there is one, and otherwise in the environment at hand, such as a GPU image's. It downloads nothing.
 test-gpu:
@@ -65,8 +69,14 @@ docs: .venv/.installed
 	$(INSTALL) --no-deps openenv
 	touch $@
 
-.venv-%/.installed: requirements/%.txt requirements/trainer.txt
-	$(PYTHON) -m venv $(@D)
+.venv-oldest/bin/pip:
+	$(PYTHON) -m venv .venv-oldest
+
+# conda's builds lack calls that others have, and 3.14 is the Python of vLLM's image.
+.venv-newest/bin/pip:
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv-newest --channel conda-forge python=3.14 pip
+
+.venv-%/.installed: requirements/%.txt requirements/trainer.txt requirements/reward-server.txt | .venv-%/bin/pip
 	$(@D)/bin/pip install --quiet --constraint $< torch
 	$(@D)/bin/pip install --quiet --constraint $< --editable . pytest pytest-xdist hypothesis
 	touch $@
