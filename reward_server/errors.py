@@ -1,4 +1,4 @@
-"""The two faults that are not the service's own."""
+"""The faults that are not a response's."""
 
 
 class InvalidReference(Exception):
@@ -7,3 +7,7 @@ class InvalidReference(Exception):
 
 class SetupError(Exception):
     """The service cannot start as asked. The message says why, and is all that the user sees."""
+
+
+class ServiceFault(Exception):
+    """The service cannot judge an item now, as it lacks processes, memory, disk or cores. The item is an `error`."""

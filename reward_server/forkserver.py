@@ -5,7 +5,6 @@ them if the fork server is killed. Only the standard library is imported, as san
 """
 
 import contextlib
-import ctypes
 import os
 import pickle
 import signal
@@ -19,20 +18,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from reward_server.errors import SetupError
+from reward_server.linux import set_parent_death_signal
 
-_PR_SET_PDEATHSIG = 1
 _MESSAGE_BYTES = 2**17
 _MAX_FDS = 8
 # The package is found by its location, so that the working directory never shadows a module.
 _BOOT = "import sys; sys.path.append({root!r}); from reward_server.forkserver import boot; boot()"
-_libc = ctypes.CDLL(None)
 
 Child = Callable[[Any, list[int]], None]
 Setup = Callable[[Any], contextlib.AbstractContextManager[tuple[Any, Child]]]
 
 
 class ForkServer:
-    """The owner's end. Methods raise OSError once the fork server has died.
+    """The owner's end. Methods raise ConnectionError once the fork server has died.
 
     `setup(settings)` is entered in the new process. It yields a greeting for the owner and the children's function.
     """
@@ -49,13 +47,13 @@ class ForkServer:
 
     def greeting(self) -> Any:
         """Waits for the set-up to end."""
-        greeting = self._receive()
-        if isinstance(greeting, SetupError):
-            raise greeting
-        return greeting
+        return self._receive()
 
     def fork(self, argument: Any, fds: Sequence[int]) -> int:
-        """Starts a child in a process group of its own, and returns its id."""
+        """Starts a child in a process group of its own, and returns its id.
+
+        Raises OSError if the kernel refuses. The fork server and its other children then carry on.
+        """
         return self._ask("fork", argument, fds)
 
     def reap(self, pid: int) -> int:
@@ -76,21 +74,23 @@ class ForkServer:
             return self._receive()
 
     def _receive(self) -> Any:
-        if message := self._control.recv(_MESSAGE_BYTES):
-            return pickle.loads(message)
-        raise ConnectionError("the process that starts workers has died")
+        if not (message := self._control.recv(_MESSAGE_BYTES)):
+            raise ConnectionError("the process that starts workers has died")
+        if isinstance(reply := pickle.loads(message), Exception):
+            raise reply
+        return reply
 
 
 def boot() -> None:
     """The fork server's main function."""
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # nobody watches the socket during the set-up
+    set_parent_death_signal(signal.SIGKILL)  # nobody watches the socket during the set-up
     with contextlib.suppress(ConnectionError):
         setup, settings = pickle.loads(control.recv(_MESSAGE_BYTES))
         try:
             with setup(settings) as (greeting, child):
-                _libc.prctl(_PR_SET_PDEATHSIG, 0)
+                set_parent_death_signal(0)
                 control.send(pickle.dumps(greeting))
                 _serve(control, child)
         except SetupError as error:
@@ -110,23 +110,34 @@ def _serve(control: socket.socket, child: Child) -> None:
                 children.remove(argument)
                 control.send(pickle.dumps(_reap(argument)))
                 continue
-            parent = os.getpid()
-            if (pid := os.fork()) == 0:
-                control.close()
-                _become(child, argument, fds, parent)
-            os.setpgid(pid, pid)
-            children.add(pid)
-            for fd in fds:
-                os.close(fd)
-            control.send(pickle.dumps(pid))
+            try:
+                pid = _fork(control, child, argument, fds)
+            except OSError as error:
+                control.send(pickle.dumps(OSError(error.errno, f"cannot fork: {error.strerror}")))
+            else:
+                children.add(pid)
+                control.send(pickle.dumps(pid))
     finally:
         for pid in children:
             _reap(pid)
 
 
+def _fork(control: socket.socket, child: Child, argument: Any, fds: list[int]) -> int:
+    parent = os.getpid()
+    try:
+        if (pid := os.fork()) == 0:
+            control.close()
+            _become(child, argument, fds, parent)
+    finally:
+        for fd in fds:
+            os.close(fd)
+    os.setpgid(pid, pid)
+    return pid
+
+
 def _become(child: Child, argument: Any, fds: list[int], parent: int) -> NoReturn:
     try:
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        set_parent_death_signal(signal.SIGKILL)
         if os.getppid() == parent:
             child(argument, fds)
         os._exit(0)

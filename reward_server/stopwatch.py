@@ -1,12 +1,12 @@
 """Time limits that do not depend on the machine's load."""
 
 import contextlib
-import os
 import time
 from pathlib import Path
 
+from reward_server.linux import task_state
+
 TICK_SECONDS = 0.05
-_CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 
 
 class Stopwatch:
@@ -23,21 +23,24 @@ class Stopwatch:
         self.threads = 0
 
     def read(self) -> float:
-        now, computed, states = time.monotonic(), 0.0, []
+        now, computed, threads = time.monotonic(), 0.0, []
         for pid in self._pids:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the process or a thread has just ended
-                cpu = sum(map(int, _stat(Path(f"/proc/{pid}"))[11:13])) / _CLOCK_TICKS
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the process has just ended
+                cpu = task_state(f"/proc/{pid}").cpu_seconds
                 computed += cpu - self._cpu.get(pid, cpu)
                 self._cpu[pid] = cpu
-                states += [_stat(task)[0] for task in Path(f"/proc/{pid}/task").iterdir()]
+                threads += Path(f"/proc/{pid}/task").iterdir()
         if self._read_at is not None:
-            # A late sample says little about the time before it.
-            slept = 0.0 if b"R" in states else min(now - self._read_at, 2 * TICK_SECONDS)
-            self._charged += computed or slept
-        self._read_at, self.threads = now, len(states)
+            if computed:
+                self._charged += computed
+            elif not any(map(_is_runnable, threads)):
+                self._charged += min(now - self._read_at, 2 * TICK_SECONDS)  # a late sample says little about the past
+        self._read_at, self.threads = now, len(threads)
         return self._charged
 
 
-def _stat(folder: Path) -> list[bytes]:
-    """The fields of proc_pid_stat(5) that follow the command's name."""
-    return (folder / "stat").read_bytes().rpartition(b")")[2].split()
+def _is_runnable(thread: Path) -> bool:
+    try:
+        return task_state(thread).is_runnable
+    except (FileNotFoundError, ProcessLookupError):  # it has just ended
+        return False

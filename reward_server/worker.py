@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import os
 import pickle
 import resource
@@ -10,9 +11,9 @@ import struct
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
-from reward_server.errors import InvalidReference
+from reward_server.errors import InvalidReference, ServiceFault
 from reward_server.forkserver import Child
 from reward_server.protocol import Item, Result
 from reward_server.registry import Spec, load
@@ -25,25 +26,46 @@ class OverLimit(str):
     """Says which limit an item broke. Its worker is not used again."""
 
 
+@runtime_checkable
+class Sandboxed(Protocol):
+    """A verifier whose work is done in the sandbox, which keeps to limits of its own."""
+
+    def probe(self) -> None:
+        """Raises ServiceFault if the sandbox cannot run a job now."""
+
+
 def frame(message: Any) -> bytes:
     body = pickle.dumps(message)
     return LENGTH.pack(len(body)) + body
 
 
 @contextlib.contextmanager
-def setup(spec: Spec) -> Iterator[tuple[float, Child]]:
-    """Loads and warms the verifier once, for all the workers that will be forked. Greets with an item's time limit."""
+def setup(spec: Spec) -> Iterator[tuple[tuple[float, bool], Child]]:
+    """Loads and warms the verifier once, for all the workers that will be forked.
+
+    Greets with an item's time limit, and whether the verifier is sandboxed.
+    """
+    log, handler = logging.getLogger("reward_server"), logging.StreamHandler()
+    handler.setFormatter(
+        logging.Formatter("reward-server: %(verifier)s: %(message)s", defaults={"verifier": spec.name})
+    )
+    log.addHandler(handler)
+    log.propagate = False  # a user's verifier may set up the root logger
     verifier = load(spec)
     assert isinstance(verifier, Verifier)
+    log.setLevel(logging.ERROR)  # a refusal to start is one line
     verifier.prepare()
+    log.setLevel(logging.WARNING)
     gc.freeze()  # keeps the collector from copying the shared pages into every worker
-    yield verifier.item_seconds, partial(_serve, verifier)
+    yield (verifier.item_seconds, isinstance(verifier, Sandboxed)), partial(_serve, verifier)
 
 
 def _serve(verifier: Verifier, _: None, fds: list[int]) -> None:
     os.set_inheritable(fds[0], False)
     _limit_growth(verifier.memory_mb * 2**20)
-    with contextlib.suppress(ConnectionError), socket.socket(fileno=fds[0]) as channel, channel.makefile("rb") as inbox:
+    # The original stays open until the process ends, so that the pool finds the worker's own exit code, not its kill.
+    channel = socket.socket(fileno=os.dup(fds[0]))
+    with contextlib.suppress(ConnectionError), channel, channel.makefile("rb") as inbox:
         while inbox.read(LENGTH.size):
             channel.sendall(frame(_judge(verifier, pickle.load(inbox))))
 
@@ -56,9 +78,16 @@ def _limit_growth(allowance: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _judge(verifier: Verifier, item: Item) -> Result | OverLimit:
+def _judge(verifier: Verifier, item: Item | None) -> Result | OverLimit:
+    """Judges an item. None stands for a health probe, whose status is `ok` if items can be judged."""
     try:
-        return verifier.judge(item)
+        if item is not None:
+            return verifier.judge(item)
+        if isinstance(verifier, Sandboxed):
+            verifier.probe()
+        return Result.ok(1)
+    except ServiceFault as fault:
+        return Result.error(str(fault))
     except InvalidReference as error:
         return Result.invalid_reference(str(error))
     except MemoryError:

@@ -13,14 +13,15 @@ from pathlib import Path
 import pyseccomp
 from landlock import FSAccess, Ruleset, landlock_abi_version
 
-MAX_FILE_BYTES = 16 * 2**20
+from reward_server.sandbox.folders import MAX_FILE_BYTES
+
 _MAX_OPEN_FILES = 32
-_CLONE_THREAD = 0x10000
+_THREAD_FLAGS = 0x10000 | 0x400  # CLONE_THREAD and CLONE_FILES
 _TRUNCATE_ABI = 3  # before it, Landlock lets a process truncate a file that it may only read
 
 # Every other call fails with EPERM: no sockets, processes, signals to others, or changes of mode, owner or time.
 _CALLS = """
-    read write readv writev pread64 pwrite64 lseek close close_range dup dup2 dup3 pipe pipe2 sendfile
+    read write readv writev pread64 pwrite64 lseek close dup dup2 dup3 pipe pipe2 sendfile
     open openat creat stat fstat lstat newfstatat statx access faccessat faccessat2 readlink readlinkat
     getdents64 getcwd chdir ftruncate fsync fdatasync unlink unlinkat rename renameat renameat2 umask
     brk mmap munmap mremap mprotect madvise mbind
@@ -42,7 +43,8 @@ class Confinement:
             raise OSError("this kernel's Landlock is older than that of Linux 6.2")
         python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
         libraries = [f"{sys.base_prefix}/lib", "/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib"]
-        self._folders = [folder for folder in {*python, *libraries} if Path(folder).is_dir()]
+        time_zones = sysconfig.get_config_var("TZPATH").split(os.pathsep)
+        self._folders = [folder for folder in {*python, *libraries, *time_zones} if _is_folder(folder)]
         self._files = [file for file in ("/etc/ld.so.cache", "/dev/urandom") if Path(file).exists()]
         self._calls = {nested: _call_filter(nested) for nested in (False, True)}
 
@@ -67,6 +69,10 @@ class Confinement:
         self._calls[nested].load()
 
 
+def _is_folder(path: str) -> bool:
+    return Path(path).is_absolute() and Path(path).is_dir()  # an empty TZPATH would mean the working directory
+
+
 def _call_filter(nested: bool) -> pyseccomp.SyscallFilter:
     calls = pyseccomp.SyscallFilter(pyseccomp.ERRNO(errno.EPERM))
 
@@ -81,7 +87,9 @@ def _call_filter(nested: bool) -> pyseccomp.SyscallFilter:
         for name in _IGNORED_CALLS:
             calls.add_rule(pyseccomp.ERRNO(0), name)
     # Threads, but no processes. A filter cannot read clone3's flags; on ENOSYS the C library turns to clone.
-    allow("clone", (0, pyseccomp.MASKED_EQ, _CLONE_THREAD, _CLONE_THREAD))
+    # All threads share one table of open files, so that the limit on them holds and the watcher sees every one.
+    allow("clone", (0, pyseccomp.MASKED_EQ, _THREAD_FLAGS, _THREAD_FLAGS))
+    allow("close_range", (2, pyseccomp.EQ, 0))
     calls.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "clone3")
     # Its own limits: any may be read, and the stack's set, as recursive solutions do.
     allow("prlimit64", (0, pyseccomp.EQ, 0), (2, pyseccomp.EQ, 0))

@@ -16,6 +16,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 from reward_server.errors import SetupError
 from reward_server.forkserver import Child
@@ -32,13 +33,14 @@ def setup(modules: tuple[str, ...]) -> Iterator[tuple[str, Child]]:
         from reward_server.sandbox.confine import Confinement  # needs libseccomp
 
         confine = Confinement().apply
+        scratch = tempfile.TemporaryDirectory(prefix="reward-sandbox-", ignore_cleanup_errors=True)
     except (OSError, RuntimeError) as error:
         raise SetupError(str(error)) from error
-    for module in (*modules, *_COMMON_IMPORTS):
-        importlib.import_module(module)
-    gc.freeze()
-    with tempfile.TemporaryDirectory(prefix="reward-sandbox-", ignore_cleanup_errors=True) as root:
-        yield root, partial(_enter, confine)
+    with scratch as root:
+        for module in (*modules, *_COMMON_IMPORTS):
+            importlib.import_module(module)
+        gc.freeze()
+        yield os.path.realpath(root), partial(_enter, confine)
 
 
 def _enter(confine: Callable[..., None], limits: tuple[str, float, int, bool], fds: list[int]) -> None:
@@ -48,6 +50,8 @@ def _enter(confine: Callable[..., None], limits: tuple[str, float, int, bool], f
     os.chdir(folder)
     os.environ.update(HOME=folder, TMPDIR=folder)
     tempfile.tempdir = folder
+    with contextlib.suppress(OSError):  # some hosts forbid it
+        Path("/proc/self/oom_score_adj").write_bytes(b"1000")  # short of memory, the kernel kills programs first
     confine(*limits)
     os.closerange(len(fds), 1024)
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115

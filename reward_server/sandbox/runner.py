@@ -1,26 +1,35 @@
-"""Starts jobs in the sandbox and watches them."""
+"""Starts jobs in the sandbox, watches them, and repeats a run that a shortage on the machine disturbed."""
 
 import contextlib
+import logging
 import math
 import os
 import pickle
 import select
+import shutil
 import signal
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO, TypeVar
 
+from reward_server.errors import ServiceFault, SetupError
 from reward_server.forkserver import ForkServer
-from reward_server.sandbox import launcher
+from reward_server.linux import memfd_create, pidfd_open, seconds_queued, task_state
+from reward_server.sandbox import launcher, shortage
+from reward_server.sandbox.folders import is_overfull, scratch_folder
 from reward_server.sandbox.script import OUT_OF_MEMORY
 from reward_server.stopwatch import TICK_SECONDS, Stopwatch
 
-MAX_THREADS = 64
-MAX_FILES = 256
-MAX_FOLDER_BYTES = 64 * 2**20
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
 OVER_TIME = "over the time limit"
+OVER_DEADLINE = "over the time limit for all cases"
+OVER_THREADS = "over the limit on threads"
+OVER_FILES = "over the limit on files"
+_SHARED_ATTEMPTS = 2  # a run that has the sandbox to itself holds up every worker, so it comes last
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",
     "PYTHONUTF8": "1",
@@ -50,6 +59,8 @@ class Process:
     stderr: str = ""
     seconds: float = 0.0
     limit: str = ""  # the limit that it broke
+    mishap: str = ""  # why it ended, if that was neither its own doing nor the watcher's
+    saw_full_disk: bool = False
 
     @property
     def complaint(self) -> str:
@@ -57,21 +68,61 @@ class Process:
 
 
 class Sandbox:
+    """Runs jobs from `job_modules`. The launcher that imports them starts on first use, and again if it is lost."""
+
     def __init__(self, job_modules: tuple[str, ...]) -> None:
-        inherited = {name: os.environ[name] for name in ("TMPDIR", "LD_LIBRARY_PATH") if name in os.environ}
-        self._launcher = ForkServer(launcher.setup, job_modules, _ENVIRONMENT | inherited)
-        self._root = self._launcher.greeting()
+        self._job_modules = job_modules
+        self._launched: tuple[ForkServer, Path] | None = None
+        self._ended: list[Process] = []  # in the current attempt
+        self.used_seconds = 0.0  # by all its jobs, without their waits for a core
 
     def close(self) -> None:
-        self._launcher.close()
+        if self._launched:
+            (server, root), self._launched = self._launched, None
+            server.close()
+            shutil.rmtree(root, ignore_errors=True)  # a launcher that was killed has left it
 
-    @contextlib.contextmanager
-    def folder(self) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(dir=self._root) as folder:
+    def run(
+        self,
+        job: Callable[[], None],
+        seconds: float,
+        memory_mb: int,
+        stdin: str = "",
+        nested: bool = False,
+        deadline: float = math.inf,
+    ) -> Process:
+        """Runs one job to its end, in a new folder. Raises ServiceFault as `undisturbed` does."""
+
+        def attempt() -> Process:
+            with self.folder() as folder, self.start(job, folder, seconds, memory_mb, stdin, nested=nested) as process:
+                wait(process, seconds=seconds, deadline=deadline)
+            return process
+
+        return self.undisturbed(attempt)
+
+    def undisturbed(self, attempt: Callable[[], T]) -> T:
+        """Calls `attempt`, which starts jobs here, until no shortage can have changed their outcome.
+
+        The last attempt runs alone, with room for all that a program may use. Whatever it then runs short of, it has
+        used up itself, so its outcome stands. Raises ServiceFault if there is no such room, or if a job is killed.
+        """
+        for _ in range(_SHARED_ATTEMPTS):
             try:
-                yield Path(folder)
-            finally:
-                _flatten(Path(folder))
+                with shortage.turn(alone=False):
+                    refused = shortage.refused_forks()
+                    outcome = self._attempt(attempt)
+                    trouble = _suspected_shortage(self._ended, shortage.refused_forks() != refused)
+                if not trouble:
+                    return outcome
+            except ServiceFault as fault:
+                trouble = str(fault)
+            log.warning("running a program again: %s", trouble)
+        with shortage.turn(alone=True):
+            self._attempt(lambda: shortage.require_allowance(self._launch()[1]))
+            return self._attempt(attempt)
+
+    def folder(self) -> contextlib.AbstractContextManager[Path]:
+        return scratch_folder(self._launch()[1])
 
     @contextlib.contextmanager
     def start(
@@ -81,85 +132,108 @@ class Sandbox:
         seconds: float,
         memory_mb: int,
         stdin: str = "",
-        channels: Sequence[int] = (),
+        channels: Sequence[IO[bytes]] = (),
         nested: bool = False,
     ) -> Iterator[Process]:
-        """Runs `job`, which is pickled, and kills it on leaving. Takes over the `channels`.
+        """Runs `job`, which is pickled, and kills it on leaving. Closes the `channels` once the job has them.
 
         `nested`: it may make folders.
         """
+        server, _ = self._launch()
         with contextlib.ExitStack() as stack:
             files = [
                 _memory_file(data, stack) for data in (stdin.encode(errors="replace"), b"", b"", pickle.dumps(job))
             ]
-            try:
-                pid = self._launcher.fork((str(folder), seconds, memory_mb, nested), [*files, *channels])
-            finally:
-                for fd in channels:
-                    os.close(fd)
+            pid = server.fork((str(folder), seconds, memory_mb, nested), [*files, *(end.fileno() for end in channels)])
             process, started = Process(pid, folder), time.monotonic()
             try:
+                for end in channels:
+                    end.close()
                 yield process
+                state, queued = task_state(f"/proc/{pid}"), seconds_queued(pid)  # before our own SIGKILL
             finally:
-                process.exit_code = self._launcher.reap(pid)
+                process.exit_code = server.reap(pid)
             process.seconds = time.monotonic() - started
             process.limit = process.limit or _LIMIT_BY_EXIT.get(process.exit_code, "")
             process.stdout, process.stderr = (_contents(fd) for fd in files[1:3])
+            # A program can feign neither mishap: it cannot send signals, and its job's file is closed before it runs.
+            if state.exit_code == -signal.SIGKILL and state.cpu_seconds > seconds:  # by RLIMIT_CPU
+                process.limit = process.limit or OVER_TIME
+            elif state.exit_code == -signal.SIGKILL:
+                process.mishap = "a program within its own limits was killed, most likely for lack of memory"
+            elif state.exit_code and os.lseek(files[launcher.JOB], 0, os.SEEK_CUR) == 0:
+                process.mishap = f"the sandbox failed before the program began: {process.complaint}"
+            self.used_seconds += max(process.seconds - queued, state.cpu_seconds)
+            self._ended.append(process)
+
+    def _launch(self) -> tuple[ForkServer, Path]:
+        """Returns the launcher, and the folder in which it lets jobs' folders be made."""
+        if not self._launched:
+            inherited = {name: os.environ[name] for name in ("TMPDIR", "LD_LIBRARY_PATH") if name in os.environ}
+            server = ForkServer(launcher.setup, self._job_modules, _ENVIRONMENT | inherited)
+            try:
+                self._launched = server, Path(server.greeting())
+            except (OSError, SetupError):
+                server.close()
+                raise
+        return self._launched
+
+    def _attempt(self, attempt: Callable[[], T]) -> T:
+        self._ended = []
+        try:
+            outcome = attempt()
+        except (OSError, SetupError) as error:
+            if isinstance(error, ConnectionError | FileNotFoundError):  # the launcher or its folder is gone
+                self.close()
+            raise ServiceFault(str(error)) from error
+        mishaps = [process.mishap for process in self._ended if process.mishap]
+        if mishaps and not _was_greedy(self._ended):
+            raise ServiceFault(mishaps[0])
+        return outcome
 
 
 def wait(first: Process, *others: Process, seconds: float, deadline: float = math.inf) -> None:
-    """Until `first` ends, or until the processes together break a limit, which is then noted on `first`."""
+    """Waits until `first` ends, or until the processes together break a limit, which is then noted on `first`."""
     processes = (first, *others)
     stopwatch = Stopwatch(*(process.pid for process in processes))
-    with os.fdopen(os.pidfd_open(first.pid), "rb", buffering=0) as handle:
+    with os.fdopen(pidfd_open(first.pid), "rb", buffering=0) as handle:
         ended = select.poll()
         ended.register(handle, select.POLLIN)
         while not first.limit and time.monotonic() <= deadline and not ended.poll(TICK_SECONDS * 1000):
             if stopwatch.read() > seconds:
                 first.limit = OVER_TIME
-            elif stopwatch.threads > MAX_THREADS:
-                first.limit = "over the limit on threads"
-            elif any(map(_overfull, processes)):
-                first.limit = "over the limit on files"
+            elif stopwatch.threads > shortage.MAX_THREADS:
+                first.limit = OVER_THREADS
+            elif any(is_overfull(process.folder, process.pid) for process in processes):
+                first.limit = OVER_FILES
+            first.saw_full_disk |= shortage.is_nearly_full(first.folder)
+    first.saw_full_disk |= shortage.is_nearly_full(first.folder)
     if time.monotonic() > deadline:
-        first.limit = first.limit or OVER_TIME
+        first.limit = first.limit or OVER_DEADLINE
 
 
-def _overfull(process: Process) -> bool:
-    """Counts the files in its folder, and those that it has deleted but holds open."""
-    held, sizes, disk = [], {}, process.folder.stat().st_dev
-    with contextlib.suppress(OSError):  # it has just ended
-        held = [*Path(f"/proc/{process.pid}/fd").iterdir()]
-    files, folders = set[Path](), [process.folder]
-    while folders and len(files) <= MAX_FILES:
-        try:
-            inside = [*folders.pop().iterdir()]
-            folders += filter(Path.is_dir, inside)
-        except (FileNotFoundError, NotADirectoryError):  # it has just been moved
-            continue
-        except OSError:  # made unreadable, or too deep, so it could hide anything
-            return True
-        files.update(inside)
-    for file in (*files, *held):
-        with contextlib.suppress(OSError):
-            found = file.stat()
-            if file in files or (found.st_nlink == 0 and found.st_dev == disk):
-                sizes[found.st_ino] = found.st_size
-    return len(sizes) > MAX_FILES or sum(sizes.values()) > MAX_FOLDER_BYTES
+def _was_greedy(processes: list[Process]) -> bool:
+    """True if a run broke a limit that no shortage could have made it break."""
+    return any(process.limit not in ("", OVER_TIME, OVER_DEADLINE) for process in processes)
 
 
-def _flatten(root: Path) -> None:
-    """Moves every folder to the top, as `shutil` cannot delete a tree that is deeper than Python's stack."""
-    folders = [root]
-    while folders:
-        for entry in [*filter(Path.is_dir, folders.pop().iterdir())]:
-            entry.chmod(0o700)
-            folders.append(entry.rename(root / os.urandom(8).hex()))
+def _suspected_shortage(processes: list[Process], was_fork_refused: bool) -> str:
+    """Names the shortage that may have changed a run's outcome, if there is one."""
+    if _was_greedy(processes):
+        return ""
+    for process in processes:
+        if symptom := shortage.symptom_in(process.stderr) or shortage.symptom_in(process.stdout):
+            return f"it printed {symptom!r}"
+    if any(process.limit for process in processes):  # endless loops are too common and too slow to repeat on a guess
+        return ""
+    if any(process.saw_full_disk for process in processes):
+        return "the temporary folder's disk was full"
+    return "the limit on processes was reached" if was_fork_refused else ""
 
 
 def _memory_file(data: bytes, stack: contextlib.ExitStack) -> int:
-    """Unlike a pipe it needs nobody to drain it, and the limit on a file's size bounds it."""
-    fd = os.memfd_create("sandbox")
+    """Makes a file for a job's stream. Unlike a pipe it needs no draining, and the limit on a file's size bounds it."""
+    fd = memfd_create("sandbox")
     stack.callback(os.close, fd)
     os.pwrite(fd, data, 0)
     return fd

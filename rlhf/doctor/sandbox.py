@@ -8,8 +8,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from reward_server.errors import SetupError
-from reward_server.sandbox.runner import Process, Sandbox, wait
+from reward_server.errors import ServiceFault
+from reward_server.sandbox.runner import Process, Sandbox
 from reward_server.sandbox.script import run_script
 from rlhf.config.recipe import Recipe
 from rlhf.doctor.findings import Finding, Status, Visit
@@ -22,11 +22,13 @@ def check_sandbox(visit: Visit) -> Finding:
         return Finding(Status.SKIPPED, "only rank 0 scores")
     try:
         importlib.import_module("reward_server.sandbox.confine")  # here a missing library has a name
-        sandbox = Sandbox((run_script.__module__,))
-    except (ImportError, OSError, RuntimeError, SetupError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return _unavailable(str(error), visit)
-    with closing(sandbox):
-        trial = _run(sandbox, "print(6 * 7)")
+    with closing(Sandbox((run_script.__module__,))) as sandbox:
+        try:
+            trial = _run(sandbox, "print(6 * 7)")
+        except ServiceFault as fault:
+            return _unavailable(str(fault), visit)
         if trial.stdout != "42\n":
             return _unavailable(trial.complaint, visit)
         if escapes := _escapes(sandbox):
@@ -52,9 +54,7 @@ def _escapes(sandbox: Sandbox) -> list[str]:
 
 
 def _run(sandbox: Sandbox, code: str, seconds: float = _SECONDS) -> Process:
-    with sandbox.folder() as folder, sandbox.start(partial(run_script, code), folder, seconds, _MEMORY_MB) as process:
-        wait(process, seconds=seconds)
-    return process
+    return sandbox.run(partial(run_script, code), seconds, _MEMORY_MB)
 
 
 def _unavailable(cause: str, visit: Visit) -> Finding:

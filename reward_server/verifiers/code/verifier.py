@@ -1,23 +1,23 @@
 """Runs the response's program against a problem's tests, in the sandbox."""
 
 import base64
-import math
 import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import Literal
+from typing import IO, Literal
 
 from pydantic import Field, PrivateAttr
 
-from reward_server.errors import InvalidReference, SetupError
+from reward_server.errors import InvalidReference, ServiceFault, SetupError
 from reward_server.protocol import Item, Result
-from reward_server.sandbox.runner import MAX_FOLDER_BYTES, OVER_TIME, Process, Sandbox, wait
+from reward_server.sandbox.folders import MAX_FOLDER_BYTES
+from reward_server.sandbox.runner import OVER_DEADLINE, OVER_FILES, OVER_TIME, Process, Sandbox, wait
 from reward_server.sandbox.script import run_script
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.code.checker import run_checker, try_checker
@@ -41,6 +41,7 @@ _SLOW_IMPORTS = {
     "pandas": ("pandas",),
     "matplotlib": ("matplotlib.pyplot",),
 }
+_SELF_TEST_SECONDS = 10
 _SELF_TEST = """
 import os
 for forbidden in (os.fork, lambda: os.listdir("/")):
@@ -74,25 +75,23 @@ class CodeVerifier(Verifier):
     def prepare(self) -> None:
         sys.set_int_max_str_digits(0)  # generated tests hold integers of any length
         try:
-            trial = self._run_code(RunRequest(code=_SELF_TEST, language="python")).run_result
-            if not trial or trial.stdout != "refused\n" * 2:
-                raise SetupError(trial.stderr.strip().rpartition("\n")[2] if trial else "a trial run failed")
-        except (SetupError, OSError) as error:
+            self.probe()
+        except ServiceFault as error:
             needs = "Linux 6.2 or later with Landlock enabled, and libseccomp"
             raise SetupError(f"the code verifier has no working sandbox ({error}). It needs {needs}.") from error
         finally:
             self._close_sandbox()  # each worker starts its own
 
-    def judge(self, item: Item) -> Result:
-        try:
-            return self._judge(item)
-        except ConnectionError:  # the launcher was killed from outside, which no program can do
-            self._close_sandbox()
-            return self._judge(item)
+    def probe(self) -> None:
+        """Raises ServiceFault unless a program runs now, and is confined."""
+        trial = self._open_sandbox().run(partial(run_script, _SELF_TEST), _SELF_TEST_SECONDS, self.memory_mb)
+        if trial.stdout != "refused\n" * 2:
+            raise ServiceFault(f"a trial run failed: {trial.complaint}")
 
-    def _judge(self, item: Item) -> Result:
+    def judge(self, item: Item) -> Result:
         if isinstance(item, RunItem):
-            return RunOutcome(reward=None, status="ok", reply=self._run_code(item.request))
+            reply = self._open_sandbox().undisturbed(partial(self._run_code, item.request))
+            return RunOutcome(reward=None, status="ok", reply=reply)
         prompt_code, starter = code_in_prompt(prompt_text(item.prompt)), starter_code(item)
         problem = read_problem(read_fields(item), prompt_code, starter)
         if isinstance(problem, ScriptProblem):
@@ -121,7 +120,7 @@ class CodeVerifier(Verifier):
                 wait(process, seconds=request.run_timeout)
             found = {name: folder / name for name in request.fetch_files if (folder / name).is_file()}
             if sum(file.stat().st_size for file in found.values()) > MAX_FOLDER_BYTES:
-                found, process.limit = {}, "over the limit on files"
+                found, process.limit = {}, OVER_FILES
             files = {name: base64.b64encode(file.read_bytes()).decode() for name, file in found.items()}
         late = process.limit == OVER_TIME
         result = RunResult(
@@ -136,18 +135,22 @@ class CodeVerifier(Verifier):
 
     def _feed(self, source: str, problem: ScriptProblem) -> _Tally:
         tally, job = _Tally(len(problem.cases)), partial(run_script, source)
-        deadline = time.monotonic() + max(ALL_CASES_SECONDS, 2 * self.timeout)  # by the clock, as the client counts
+        sandbox, budget = self._open_sandbox(), max(ALL_CASES_SECONDS, 2 * self.timeout)
+        deadline, used_before = time.monotonic() + budget, sandbox.used_seconds  # by the clock, as the client counts
         if problem.checker:
             self._vet(partial(try_checker, problem.checker, problem.needs, *problem.cases[0]))
         for number, (given, expected) in enumerate(problem.cases, 1):
-            process = self._run(job, given, deadline)
+            process = sandbox.run(job, self.timeout, self.memory_mb, given, deadline=deadline)
+            used = sandbox.used_seconds - used_before
+            if process.limit == OVER_DEADLINE and not tally.failure and used < budget / 2:
+                raise ServiceFault(f"the machine is too busy: the program got {used:.1f} s of its {budget:g} s")
             if process.exit_code or process.limit:
                 fault = process.complaint
             else:
                 fault = "" if self._accepts(problem.checker, given, expected, process.stdout) else "wrong output"
             if fault:
                 tally.failure, tally.broke_limit = tally.failure or f"case {number}: {fault}", bool(process.limit)
-                if self.mode == "all" or process.limit == OVER_TIME:
+                if self.mode == "all" or process.limit in (OVER_TIME, OVER_DEADLINE):
                     break
             else:
                 tally.passed += 1
@@ -168,18 +171,14 @@ class CodeVerifier(Verifier):
         if process.exit_code or process.limit:
             raise InvalidReference(f"without the program, the tests end with: {process.complaint}")
 
-    def _run(
-        self, job: Callable[[], None], stdin: str = "", deadline: float = math.inf, preloaded: tuple[str, ...] = ()
-    ) -> Process:
-        sandbox, limits = self._open_sandbox(preloaded), (self.timeout, self.memory_mb)
-        with sandbox.folder() as folder, sandbox.start(job, folder, *limits, stdin, nested=bool(preloaded)) as process:
-            wait(process, seconds=self.timeout, deadline=deadline)
-        return process
+    def _run(self, job: Callable[[], None], preloaded: tuple[str, ...] = ()) -> Process:
+        return self._open_sandbox(preloaded).run(job, self.timeout, self.memory_mb, nested=bool(preloaded))
 
     def _call(self, source: str, problem: FunctionProblem) -> _Tally:
         reason = problem.inseparable
         if not reason:
-            reports, program, examiner = self._call_apart(source, problem)
+            sandbox = self._open_sandbox(_preloaded(problem))
+            reports, program, examiner = sandbox.undisturbed(partial(self._call_apart, sandbox, source, problem))
             details = dict(reversed(reports))  # the first of each kind
             if "invalid" in details:
                 raise InvalidReference(details["invalid"])
@@ -196,19 +195,22 @@ class CodeVerifier(Verifier):
         process = self._run(job, preloaded=_preloaded(problem))
         return _tally(problem, reporter.read(process.stdout), process, process)
 
-    def _call_apart(self, source: str, problem: FunctionProblem) -> tuple[list[tuple[Event, str]], Process, Process]:
-        reporter, sandbox = Reporter(self.mode == "all"), self._open_sandbox(_preloaded(problem))
+    def _call_apart(
+        self, sandbox: Sandbox, source: str, problem: FunctionProblem
+    ) -> tuple[list[tuple[Event, str]], Process, Process]:
+        reporter = Reporter(self.mode == "all")
         serving = partial(serve_calls, problem.brief, source)
         examining = partial(examine, problem, reporter, self.float_tolerance)
         start = partial(sandbox.start, seconds=self.timeout, memory_mb=self.memory_mb, nested=problem.is_test_file)
-        (calls_in, calls_out), (replies_in, replies_out) = os.pipe(), os.pipe()
-        with (
-            sandbox.folder() as theirs,
-            nullcontext(theirs) if problem.is_test_file else sandbox.folder() as ours,  # such tests pass files
-            start(serving, theirs, channels=(calls_in, replies_out)) as program,
-            start(examining, ours, channels=(replies_in, calls_out)) as examiner,
-        ):
-            wait(examiner, program, seconds=self.timeout)
+        with ExitStack() as pipes:
+            (calls_in, calls_out), (replies_in, replies_out) = _pipe(pipes), _pipe(pipes)
+            with (
+                sandbox.folder() as theirs,
+                nullcontext(theirs) if problem.is_test_file else sandbox.folder() as ours,  # such tests pass files
+                start(serving, theirs, channels=(calls_in, replies_out)) as program,
+                start(examining, ours, channels=(replies_in, calls_out)) as examiner,
+            ):
+                wait(examiner, program, seconds=self.timeout)
         return reporter.read(examiner.stdout), program, examiner
 
     def _open_sandbox(self, preloaded: tuple[str, ...] = ()) -> Sandbox:
@@ -226,6 +228,11 @@ def _preloaded(problem: FunctionProblem) -> tuple[str, ...]:
     needed = [index for index, library in enumerate(_SLOW_IMPORTS, 1) if library in problem.libraries]
     libraries = list(_SLOW_IMPORTS)[: max(needed, default=0)]
     return tuple(module for library in libraries if find_spec(library) for module in _SLOW_IMPORTS[library])
+
+
+def _pipe(stack: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
+    reading, writing = os.pipe()
+    return stack.enter_context(os.fdopen(reading, "rb", 0)), stack.enter_context(os.fdopen(writing, "wb", 0))
 
 
 def _tally(problem: FunctionProblem, reports: list[tuple[Event, str]], program: Process, examiner: Process) -> _Tally:

@@ -1,0 +1,60 @@
+"""Linux calls that Python lacks, and a process's state as /proc shows it.
+
+Conda's and uv's builds of Python are compiled against old headers, so they may lack `os.memfd_create` and
+`os.pidfd_open`.
+"""
+
+import contextlib
+import ctypes
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
+_SYS_PIDFD_OPEN = 434  # on x86-64 and Arm alike. glibc has a function for it only since 2.36
+_CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """Fields of proc_pid_stat(5)."""
+
+    is_runnable: bool
+    cpu_seconds: float
+    exit_code: int  # negative for a signal; 0 until the task begins to exit
+
+
+def task_state(folder: str | Path) -> TaskState:
+    """Reads the state of a process or a thread from its folder in /proc."""
+    fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
+    status = int(fields[49])
+    exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return TaskState(fields[0] == b"R", (int(fields[11]) + int(fields[12])) / _CLOCK_TICKS, exit_code)
+
+
+def seconds_queued(pid: int) -> float:
+    """Returns how long a process's main thread has waited for a core, or 0 if the kernel does not count that."""
+    with contextlib.suppress(FileNotFoundError):
+        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0
+
+
+def set_parent_death_signal(number: int) -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, number)
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result

@@ -1,0 +1,89 @@
+"""What programs share and one of them can use up: the machine's processes and the temporary folder's disk."""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from reward_server.errors import ServiceFault
+from reward_server.linux import memfd_create
+from reward_server.sandbox.folders import MAX_FILES, MAX_FOLDER_BYTES
+
+MAX_THREADS = 64
+_NEARLY_FULL_BYTES = 2**20
+_PROBE_STACK_BYTES = 2**18
+_SYMPTOMS = ("can't start new thread", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENFILE)))
+# Two locks, a byte each. The file is made on import, so all the workers that are forked afterwards share it.
+_LOCKS = memfd_create("sandbox-locks")
+_GATE, _RUNNING = 0, 1
+
+
+@contextlib.contextmanager
+def turn(alone: bool) -> Iterator[None]:
+    """Holds a readers-writer lock among a verifier's workers. A run that waits to be `alone` keeps new ones out."""
+    kind = fcntl.LOCK_EX if alone else fcntl.LOCK_SH
+    try:
+        fcntl.lockf(_LOCKS, kind, 1, _GATE)
+        fcntl.lockf(_LOCKS, kind, 1, _RUNNING)
+        fcntl.lockf(_LOCKS, fcntl.LOCK_UN, 1, _GATE)
+        yield
+    finally:
+        fcntl.lockf(_LOCKS, fcntl.LOCK_UN)
+
+
+def symptom_in(output: str) -> str:
+    """Returns the error message of a shortage, if a program printed one. A program can also feign it."""
+    return next((symptom for symptom in _SYMPTOMS if symptom in output), "")
+
+
+def refused_forks() -> list[bytes]:
+    """Returns counters that change whenever this process's control groups refuse a process or a thread."""
+    return [counter.read_bytes() for counter in _fork_counters()]
+
+
+def is_nearly_full(folder: Path) -> bool:
+    return not _has_space(folder, _NEARLY_FULL_BYTES, 1)
+
+
+def require_allowance(folder: Path) -> None:
+    """Raises ServiceFault unless there is room for all the files and threads that one program may have."""
+    if not _has_space(folder, MAX_FOLDER_BYTES, MAX_FILES):
+        raise ServiceFault(f"the temporary folder has no room for a program's {MAX_FOLDER_BYTES // 2**20} MiB of files")
+    done, started = threading.Event(), []
+    stack_bytes = threading.stack_size(_PROBE_STACK_BYTES)
+    try:
+        for _ in range(MAX_THREADS):
+            thread = threading.Thread(target=done.wait)
+            thread.start()
+            started.append(thread)
+    except RuntimeError:
+        room = f"{len(started)} of a program's {MAX_THREADS} threads"
+        raise ServiceFault(f"the limit on processes leaves room for {room}") from None
+    finally:
+        threading.stack_size(stack_bytes)
+        done.set()
+        for thread in started:
+            thread.join()
+
+
+def _has_space(folder: Path, size: int, files: int) -> bool:
+    disk = os.statvfs(folder)
+    blocks = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail  # root may use the reserved blocks
+    # A total of 0 means that the file system has no such limit.
+    return (not disk.f_blocks or blocks * disk.f_frsize >= size) and (not disk.f_files or disk.f_favail >= files)
+
+
+@functools.cache
+def _fork_counters() -> list[Path]:
+    """Finds `pids.events` for this process's control group and those above it, in version 1 or 2."""
+    counters = []
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        if controller in ("", "pids"):
+            group = Path(path.lstrip("/"))
+            counters += [Path("/sys/fs/cgroup", controller, each, "pids.events") for each in (group, *group.parents)]
+    return [counter for counter in counters if os.access(counter, os.R_OK)]
