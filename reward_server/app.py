@@ -1,8 +1,8 @@
-"""The HTTP routes."""
+"""The HTTP routes. All are async: a plain one needs a thread, which the kernel refuses at its limit on processes."""
 
 from typing import Annotated, Any
 
-from fastapi import FastAPI, Path, Request, Response
+from fastapi import FastAPI, HTTPException, Path, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -28,6 +28,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
         413: "The body or the list of items is over its limit",
         422: "The body does not fit the schema",
         429: "The queue is full: try again after `Retry-After` seconds",
+        503: "The service is stopping, or cannot work now",
     }.items()
 }
 
@@ -55,6 +56,8 @@ def create_app(service: Service, token: str) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, str]:
+        if faults := await service.faults():
+            raise HTTPException(503, "; ".join(f"{name}: {reason}" for name, reason in faults.items()))
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)

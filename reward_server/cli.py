@@ -21,6 +21,8 @@ from reward_server.protocol import TOKEN_VARIABLE
 from reward_server.registry import BUILT_IN, parse_specs
 from reward_server.service import Service
 
+log = logging.getLogger(__name__)
+
 SHUTDOWN_SECONDS = 30
 
 
@@ -66,6 +68,7 @@ def main() -> None:
     parser = _parser()
     args = parser.parse_args()
     logging.basicConfig(format="reward-server: %(message)s")
+    log.setLevel(logging.INFO)
     if args.exit_with_stdin:
         threading.Thread(target=_terminate_at_end_of_stdin, daemon=True).start()
     try:
@@ -89,8 +92,9 @@ def _listener(args: argparse.Namespace) -> socket.socket:
 
 async def _serve(service: Service, listener: socket.socket, access_log: bool) -> None:
     connections = Connections(raise_descriptor_limit())
+    token = os.environ.get(TOKEN_VARIABLE, "")
     config = uvicorn.Config(
-        create_app(service, os.environ.get(TOKEN_VARIABLE, "")),
+        create_app(service, token),
         http=connections.protocol(),
         lifespan="off",
         ws="none",
@@ -104,9 +108,22 @@ async def _serve(service: Service, listener: socket.socket, access_log: bool) ->
         # uvicorn raises the signal again once it has drained; by default that would skip closing the workers.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        _announce(service, listener, needs_token=bool(token))
         clock = asyncio.create_task(connections.count_down())
         await server.serve([listener])
         clock.cancel()
+
+
+def _announce(service: Service, listener: socket.socket, needs_token: bool) -> None:
+    names = [spec.name if spec.name == spec.source else f"{spec.name}={spec.source}" for spec in service.specs]
+    place = listener.getsockname()
+    if listener.family != socket.AF_UNIX:
+        place = f"http://[{place[0]}]:{place[1]}" if ":" in place[0] else f"http://{place[0]}:{place[1]}"
+    if needs_token:
+        access = f"requests need the token in {TOKEN_VARIABLE}"
+    else:
+        access = f"requests need no token, because {TOKEN_VARIABLE} is not set"
+    log.info("serving %s at %s; %s", ", ".join(names), place, access)
 
 
 def _terminate_at_end_of_stdin() -> None:

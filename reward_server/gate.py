@@ -1,4 +1,4 @@
-"""What a request must pass before it is parsed: the token and the size limit."""
+"""What a request must pass before it is parsed, the token and the size limit, and how an unfinished one ends."""
 
 import asyncio
 import base64
@@ -16,15 +16,34 @@ _UNAUTHORIZED = JSONResponse(
     401,
     headers={"WWW-Authenticate": 'Bearer, Basic realm="reward-server"'},
 )
+_STOPPING = JSONResponse(
+    {"detail": "the service stopped before it finished this request; send it again"},
+    503,
+    headers={"Retry-After": "1", "Connection": "close"},
+)
 
 
 class Gate:
-    """Also drops the work of a client that has hung up, so that its retries do not queue behind it."""
+    """Checks each request. Drops the work of a client that has hung up, so that its retries do not queue behind it."""
 
     def __init__(self, app: ASGIApp, token: str) -> None:
         self._app, self._token = app, token.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        has_replied = False
+
+        async def reply(message: Message) -> None:
+            nonlocal has_replied
+            has_replied = True
+            await send(message)
+
+        try:
+            await self._admit(scope, receive, reply)
+        except asyncio.CancelledError:  # uvicorn cancels what outlasts the drain, and would answer it with a 500
+            if not has_replied:
+                await _STOPPING(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         if self._token and scope["path"] != "/health" and not hmac.compare_digest(_credential(headers), self._token):
             return await _UNAUTHORIZED(scope, receive, send)

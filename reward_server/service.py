@@ -41,6 +41,12 @@ class Service:
             await asyncio.gather(*(scorer.start() for scorer in self._scorers.values()))
             yield
 
+    async def faults(self) -> dict[str, str]:
+        """Returns the verifiers that cannot judge an item now, each with the reason."""
+        pools = {name: scorer for name, scorer in self._scorers.items() if isinstance(scorer, WorkerPool)}
+        reasons = await asyncio.gather(*(pool.fault() for pool in pools.values()))
+        return {name: reason for name, reason in zip(pools, reasons, strict=True) if reason}
+
     async def score(self, name: str, items: list[Item]) -> list[Result]:
         if name not in self._scorers:
             raise HTTPException(404, f"no verifier {name!r} here; this service has {', '.join(self._scorers)}")

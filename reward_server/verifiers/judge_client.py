@@ -8,6 +8,7 @@ import os
 import re
 import time
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -18,6 +19,7 @@ from reward_server.errors import SetupError
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "REWARD_JUDGE_API_KEY"
+DOCKER_HOST_NAME = "host.docker.internal"
 _BRIEF, _LONG = 512, 16384  # tokens for a verdict, and for a model that reasons first
 _LONGEST_WAIT = 120.0
 _REFUSAL = re.compile(r"unsupported|not support|unrecogni|unknown|unexpected|(not|is) (permitted|allowed)|deprecated")
@@ -56,7 +58,8 @@ class JudgeClient:
         try:
             listing = await self._http.get("models")
         except httpx.HTTPError as error:
-            raise SetupError(f"the judge at {self._place} does not answer: {error!r}") from error
+            advice = _container_advice(self._place.host)
+            raise SetupError(f"the judge at {self._place} does not answer: {error!r}{advice}") from error
         try:
             await self._send([{"role": "user", "content": "Reply with the word OK."}], self._limit, retries=0)
         except NoAnswer as error:
@@ -135,8 +138,16 @@ def is_local(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
-        return host.rstrip(".").rpartition(".")[2] == "localhost"
+        return host == DOCKER_HOST_NAME or host.rstrip(".").rpartition(".")[2] == "localhost"
     return address.is_loopback or address.is_unspecified  # servers print 0.0.0.0 as their address
+
+
+def _container_advice(host: str) -> str:
+    if host == DOCKER_HOST_NAME:
+        return ". A judge on the host must listen on Docker's bridge or on 0.0.0.0, not only on 127.0.0.1."
+    if is_local(host) and Path("/.dockerenv").exists():
+        return f". In a container, {host} is the container itself; the host is {DOCKER_HOST_NAME}."
+    return ""
 
 
 def retry_after(reply: httpx.Response) -> float:

@@ -49,6 +49,14 @@ def test_code_refuses_to_start_without_a_sandbox(refusal):
     assert "no working sandbox" in line
 
 
+@pytest.mark.parametrize(("token", "access"), [("s3cret", "need the token"), ("", "need no token")])
+def test_the_start_is_logged_with_what_is_served_and_to_whom(serve, capfd, token, access):
+    with serve("format,again=format", env={"REWARD_SERVER_TOKEN": token}) as server:
+        [line] = capfd.readouterr().err.splitlines()
+    assert f"serving format, again=format at {server.http.base_url}; requests {access}" in line
+    assert "s3cret" not in line
+
+
 def test_own_verifiers_by_file_module_and_entry_point(serve, tmp_path):
     (tmp_path / "mine.py").write_text("def same(response, reference):\n    return response == reference\n")
     (record := tmp_path / "mine-1.dist-info").mkdir()

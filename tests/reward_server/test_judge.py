@@ -209,7 +209,7 @@ def test_a_proxy_is_used_for_a_judge_elsewhere_but_not_on_loopback(grade, mock, 
         assert grade("Score: 3")[0].reward == 0.3
     monkeypatch.setenv("HTTP_PROXY", mock.url.removesuffix("/v1"))
     assert grade("Score: 5", url="http://judge.invalid/v1")[0].reward == 0.5
-    assert all(map(is_local, ["localhost", "judge.localhost", "127.0.0.2", "::1", "0.0.0.0"]))
+    assert all(map(is_local, ["localhost", "judge.localhost", "127.0.0.2", "::1", "0.0.0.0", "host.docker.internal"]))
     assert not any(map(is_local, ["localhost.example", "notlocalhost", "192.0.2.1"]))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -91,6 +92,23 @@ def test_a_client_that_hangs_up_leaves_the_queue(serve, eventually):
         with pytest.raises(httpx.ReadTimeout):
             server.http.post("/v1/verifiers/odd/score", json={"items": [{"response": "sleep"}] * 100}, timeout=0.5)
         assert eventually(lambda: 'reward_pending_items{verifier="odd"} 0.0' in server.http.get("/metrics").text)
+
+
+def test_work_that_outlasts_the_drain_gets_a_503_and_the_rest_its_verdict(serve, eventually, tmp_path, capfd):
+    hasty = (sys.executable, "-c", "from reward_server import cli; cli.SHUTDOWN_SECONDS = 3; cli.main()")
+    slow, quick = tmp_path / "slow", tmp_path / "quick"
+    with serve("odd", options=["odd.timeout=60"], program=hasty) as server, ThreadPoolExecutor() as clients:
+        outlasting = clients.submit(
+            server.http.post, "/compat/odd/reward", json={"response": "hold", "label": str(slow)}
+        )
+        in_time = clients.submit(server.verdicts, "odd", {"response": "hold", "reference": str(quick)})
+        assert eventually(lambda: slow.exists() and quick.exists())
+        server.process.terminate()
+        quick.unlink()
+        assert in_time.result() == [(4, "ok")]
+        assert (outlasting.result().status_code, outlasting.result().headers["Retry-After"]) == (503, "1")
+        assert server.process.wait(30) == 0
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_openrlhf_route(server):

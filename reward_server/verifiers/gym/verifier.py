@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import Field
 
-from reward_server.errors import InvalidReference, SetupError
+from reward_server.errors import InvalidReference, ServiceFault, SetupError
 from reward_server.protocol import Item, Result
-from reward_server.sandbox.runner import Process, Sandbox, wait
+from reward_server.sandbox.runner import Process, Sandbox
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.gym.scoring import report_score
 from reward_server.verifiers.text import after_thinking
@@ -39,9 +39,9 @@ class ReasoningGymVerifier(Verifier):
                 'In a clone, install the extra: pip install ".[reasoning-gym]"'
             )
         try:
-            if (trial := self._judge(_TRIAL)).reward != 1:
+            if (trial := self.judge(_TRIAL)).reward != 1:
                 raise SetupError(trial.detail)
-        except (SetupError, OSError) as error:
+        except (SetupError, ServiceFault) as error:
             needs = "Linux 6.2 or later with Landlock enabled, and libseccomp"
             raise SetupError(
                 f"the reasoning_gym verifier cannot run its sandbox ({error}). It needs {needs}."
@@ -50,13 +50,6 @@ class ReasoningGymVerifier(Verifier):
             self._close_sandbox()  # each worker starts its own
 
     def judge(self, item: Item) -> Result:
-        try:
-            return self._judge(item)
-        except ConnectionError:  # the launcher was killed from outside
-            self._close_sandbox()
-            return self._judge(item)
-
-    def _judge(self, item: Item) -> Result:
         metadata, options = _column(item, "metadata"), _column(item, "generator_options")
         if not isinstance(name := metadata.get("source_dataset"), str):
             raise InvalidReference("the row is not reasoning-gym's: it has no column `metadata` with `source_dataset`")
@@ -79,10 +72,8 @@ class ReasoningGymVerifier(Verifier):
         return Result.ok(reward, f"{name} gives {score:.3g} for {answer!r:.200}", answer)
 
     def _run(self, job: partial[None]) -> Process:
-        self._sandbox = sandbox = self._sandbox or Sandbox((report_score.__module__, *_PRELOADED))
-        with sandbox.folder() as folder, sandbox.start(job, folder, self.timeout, self.memory_mb) as process:
-            wait(process, seconds=self.timeout)
-        return process
+        self._sandbox = self._sandbox or Sandbox((report_score.__module__, *_PRELOADED))
+        return self._sandbox.run(job, self.timeout, self.memory_mb)
 
     def _close_sandbox(self) -> None:
         if self._sandbox:
