@@ -17,6 +17,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 
 from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
 from rlhf.config.rewards import RewardConfig
+from rlhf.rewards.balancing import BalancingTransport
 from rlhf.runtime.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
@@ -235,7 +236,7 @@ def _connect(text: str, token: str | None) -> _Replica:
         auth=(url.username, url.password) if url.userinfo else None,
         headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {}),
         timeout=httpx.Timeout(None, connect=_CHECK_SECONDS),
-        transport=httpx.AsyncHTTPTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None)),
+        transport=BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None)),
     )
     return _Replica(client, str(bare))
 

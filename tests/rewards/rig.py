@@ -72,9 +72,9 @@ class Proxy(ThreadingHTTPServer):
 
     request_queue_size = 64
 
-    def __init__(self, server, faults=()):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url, self.upstream = f"http://127.0.0.1:{self.server_port}", server.port
+    def __init__(self, server, faults=(), address=("127.0.0.1", 0)):
+        super().__init__(address, _Handler)
+        self.url, self.upstream = f"http://{address[0]}:{self.server_port}", server.port
         self.faults, self.bodies, self.arrivals = iter(faults), [], []
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

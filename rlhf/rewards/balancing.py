@@ -1,0 +1,85 @@
+"""Spreads requests over the addresses of one host name, such as the containers of a scaled service.
+
+The resolver sorts a subnet's addresses in a fixed order, so a plain client sends everything to the nearest one.
+"""
+
+import asyncio
+import socket
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+_RESOLVE_EVERY_SECONDS = 5
+_MAX_REST_SECONDS = 600
+
+
+@dataclass
+class _Load:
+    in_flight: int = 0
+    used_at: float = 0.0
+    rest_seconds: float = 0.0  # doubles with each failure in a row
+    rests_until: float = 0.0
+
+    def note_failure(self) -> None:
+        now = time.monotonic()
+        if now >= self.rests_until:  # requests that fail together count once
+            self.rest_seconds = min(max(2 * self.rest_seconds, _RESOLVE_EVERY_SECONDS), _MAX_REST_SECONDS)
+            self.rests_until = now + self.rest_seconds
+
+
+class BalancingTransport(httpx.AsyncHTTPTransport):
+    """Sends each plain HTTP request to the least busy IPv4 address of its host. It serves a single host."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._loads: defaultdict[str, _Load] = defaultdict(_Load)
+        self._addresses: list[str] = []
+        self._resolve_at = 0.0
+        self._resolving = asyncio.Lock()
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        addresses = await self._resolve(request.url.host) if request.url.scheme == "http" else []
+        rested = [address for address in addresses if self._loads[address].rests_until <= time.monotonic()]
+        if len(addresses) > 1 and rested:
+            address = min(rested, key=lambda each: (self._loads[each].in_flight, self._loads[each].used_at))
+            try:
+                return await self._send_to(address, request)
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                pass  # a machine may listen on only one of its addresses; connecting by name tries them all
+        return await super().handle_async_request(request)
+
+    async def _send_to(self, address: str, request: httpx.Request) -> httpx.Response:
+        load = self._loads[address]
+        load.in_flight += 1
+        load.used_at = time.monotonic()
+        url = request.url.copy_with(host=address)
+        direct = httpx.Request(
+            request.method, url, headers=request.headers, stream=request.stream, extensions=request.extensions
+        )
+        try:
+            response = await super().handle_async_request(direct)
+        except (httpx.TransportError, asyncio.CancelledError):  # the caller cancels a request to a silent server
+            load.note_failure()
+            raise
+        finally:
+            load.in_flight -= 1
+        if response.is_server_error:
+            load.note_failure()
+        else:
+            load.rest_seconds = 0.0
+        return response
+
+    async def _resolve(self, host: str) -> list[str]:
+        async with self._resolving:
+            if time.monotonic() >= self._resolve_at:
+                loop = asyncio.get_running_loop()
+                try:
+                    found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
+                except OSError:
+                    found = []  # connecting by name reports it
+                self._addresses = sorted({str(entry[4][0]) for entry in found})
+                self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
+        return self._addresses
