@@ -28,4 +28,6 @@ COPY setup.py pyproject.toml MANIFEST.in README.md /src/
 COPY requirements /src/requirements
 COPY reward_server /src/reward_server
 RUN mkdir /src/configs && pip install --no-index --no-deps --no-build-isolation /src
+# Python reads the user's name from $USER, so it has one under `--user` with any id too.
+ENV USER=reward HOME=/tmp
 USER 65532:65532

@@ -34,7 +34,7 @@ def finished(command, check=True, timeout=600, **options):
 
 @functools.cache
 def _find_compose():
-    """The first Compose 2 or later. conda-forge's builds give no version number, so ask for a command that 1.x lacks."""
+    """The first Compose 2 or later. Some builds give no version number, so this asks for a command that 1.x lacks."""
     programs = [[shutil.which("docker-compose", path=folder)] for folder in os.get_exec_path()]
     programs.append([shutil.which("docker"), "compose"])
     for program in programs:
@@ -116,6 +116,9 @@ class Stack:
 
     def url(self, service):
         return f"http://127.0.0.1:{self.variables[port_variable(service)]}"
+
+    def metrics(self, url):
+        return httpx.get(f"{url}/metrics", auth=("", TOKEN), timeout=60, trust_env=False).raise_for_status().text
 
     def post(self, service, *items, verifier=None, token=TOKEN):
         route = f"{self.url(service)}/v1/verifiers/{verifier or service}/score"

@@ -20,14 +20,14 @@ ELSEWHERE = {
     r"make docs$": "tests/docs/test_manual.py::test_generated_tables_are_current",
     r"pip install \.$": "tests/end_to_end/test_installed.py::test_commands_work_from_an_installed_package",
     r"pip install (-r requirements/reward-server.txt|--no-deps \.)$": (
-        "tests/reward_server/test_image.py::test_the_image_s_install_steps_give_a_server_without_torch"
+        "tests/reward_server/test_install.py::test_the_manuals_install_steps_give_a_server_without_torch"
     ),
 }
 # These cannot run in a test. test_commands.py checks their recipes, flags, targets, extras, services and files.
 CANNOT_RUN = {
     r"rlhf train cluster/|python benchmarks/grpo_vs_dr_grpo.py comparison/paper": "needs 80 GB GPUs and a download",
     r"rlhf .*gpus: \[|.*vllm serve .*nccl|make test-gpu|.*pytest -m gpu": "needs GPUs",
-    r"(MODEL=\S+ )?docker ": "needs a Docker daemon",
+    r"""(\w+=("[^"]*"|\S+) )*docker """: "needs a Docker engine; tests/docker runs the services",
     r"sbatch ": "needs Slurm; tests/runtime/test_nodes.py runs slurm.sbatch with stand-ins for it",
     r"pip install |hf download ": "needs a download",
     r"make (test|lint)|pytest |\. \.venv/bin/activate": "starts the tests, or enters their environment",

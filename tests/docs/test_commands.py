@@ -328,9 +328,10 @@ def validate(words):
         assert "-r" not in rest or (ROOT / rest[-1]).exists()
     elif words[:2] == ["docker", "compose"]:
         services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
-        known = {"compose", "docker/compose.yaml", "up", "run", "logs", *services}
+        known = {"compose", "docker/compose.yaml", "brevity.yaml", "rlhf", "up", "down", "run", "logs", *services}
         assert all(word in known or word.startswith("-") or "=" in word for word in rest)
-        rlhf.load_recipe("compose", [word for word in rest if "=" in word])
+        if "run" in rest:
+            rlhf.load_recipe("compose", [word for word in rest if "=" in word])
     else:
         assert program in ("vllm", "docker", "hf", "export", ".")  # other projects' programs, and the shell's own
 

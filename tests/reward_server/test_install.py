@@ -1,4 +1,4 @@
-"""The reward image's copy and install steps, replayed without Docker."""
+"""The manual's way to install the reward server alone."""
 
 import os
 import re
@@ -13,14 +13,12 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-def test_the_image_s_install_steps_give_a_server_without_torch(serve, tmp_path):
-    build_stage = (ROOT / "docker/reward-server.Dockerfile").read_text().split("\nFROM ")[1]
+def test_the_manuals_install_steps_give_a_server_without_torch(serve, tmp_path):
     (source := tmp_path / "src").mkdir()
-    for line in re.findall(r"^COPY (.+)", build_stage, re.MULTILINE):
-        for name in line.split()[:-1]:
-            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "requirements", "configs", "reward_server"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     venv.create(tmp_path / "venv", with_pip=True)
-    [install] = re.findall(r"^RUN (pip .+)", build_stage, re.MULTILINE)
+    install = " && ".join(re.findall(r"^pip install .+", (ROOT / "docs/reward-server.md").read_text(), re.MULTILINE))
     path = f"{tmp_path}/venv/bin:{os.environ['PATH']}"
     subprocess.run(install, shell=True, cwd=source, env=os.environ | {"PATH": path}, check=True)
     assert not list(tmp_path.glob("venv/lib/*/site-packages/torch"))
