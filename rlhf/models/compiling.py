@@ -21,10 +21,11 @@ def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], rounds_as_eager: bool = True) -> Callable[..., Any]:
+    """Compile `function`. By default it keeps eager PyTorch's roundings to bfloat16, which the sampler makes too."""
     # Each width, dtype and gradient mode is a variant.
     torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    return torch.compile(function, dynamic=False, fullgraph=True, options={"emulate_precision_casts": rounds_as_eager})
 
 
 def varying(tensor: Tensor, *dimensions: int) -> Tensor:

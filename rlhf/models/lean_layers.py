@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rlhf.models.attention import Attention, refuse_unknown
 from rlhf.models.compiling import fused
 from rlhf.models.cpu.linear import remakeable
-from rlhf.models.families import family_of
+from rlhf.models.families import family_of, modules_of_class
 
 
 def store_less(backbone: Any, compile: bool = False) -> None:
@@ -28,9 +28,15 @@ def make_lean(part: Any, config: Any, compile: bool) -> None:
             _swap(module, _Norm, compile)
         elif name == family.mlp and config.hidden_act == "silu":
             _swap(module, _Mlp, compile)
-        elif name == family.attention:
-            module.sliding_window, module.normed_heads = family.window(module), family.normed_heads
-            _swap(module, _SelfAttention, compile)
+    fuse_attention(part, config, compile)
+
+
+def fuse_attention(part: Any, config: Any, compile: bool) -> None:
+    """Swap in the trainer's attention layers. The local engine does too, so that both round their keys alike."""
+    family = family_of(config)
+    for module in modules_of_class(part, family.attention):
+        module.sliding_window, module.normed_heads = family.window(module), family.normed_heads
+        _swap(module, _SelfAttention, compile)
 
 
 def _swap(module: Any, kind: type, compile: bool) -> None:
@@ -160,7 +166,11 @@ def _gate_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor,
 
 
 def _rotated(states: Tensor, cos: Tensor, sin: Tensor, back: bool) -> Tensor:
-    """A rotation's gradient is the rotation `back`."""
-    first, second = states.chunk(2, dim=2)
+    """Apply the rotary embedding, or with `back` its inverse, which is its gradient.
+
+    It rounds once, compiled or not. A key of Qwen2.5's size that rounds another way moves its scores by several units.
+    """
+    wide = states.to(torch.promote_types(states.dtype, torch.float32))
+    first, second = wide.chunk(2, dim=2)
     turned = torch.cat([second, -first] if back else [-second, first], dim=2)
-    return turned.mul_(sin[:, None]).add_(states * cos[:, None])
+    return turned.mul_(sin[:, None]).add_(wide * cos[:, None]).to(states.dtype)

@@ -18,6 +18,7 @@ from rlhf.models.backbones import kernels, skeleton
 from rlhf.models.cpu.linear import FrozenLinear
 from rlhf.models.families import family_of
 from rlhf.models.heads import soft_capped
+from rlhf.models.lean_layers import fuse_attention
 from rlhf.models.recurrence import accept_recurrence
 from rlhf.rollout.cache import SharedPromptCache
 from rlhf.rollout.engine import Completion, Episode, Request, Weights
@@ -89,6 +90,7 @@ class LocalEngine:
                 module.register_buffer(buffer, weights.pop(f"{name}.{buffer}".lstrip(".")), persistent=False)
         backbone.load_state_dict(weights, assign=True)
         accept_recurrence(backbone)
+        fuse_attention(backbone, self._config, compile=False)
         self._backbone, self._head = backbone.eval(), FrozenLinear(head, None)
 
     def release(self) -> None:

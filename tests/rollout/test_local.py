@@ -79,8 +79,12 @@ def test_logprobs_are_the_models_while_samples_leave_and_join(
         assert completion.finish_reason == "stop" or len(completion.tokens) == 15
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "gpt_oss"])  # with sinks, the prefill computes scores itself
-def test_in_bfloat16_the_sampler_agrees_with_the_trainer_on_keys_of_qwen25s_size(architecture, tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "compile"),
+    # With sinks, the prefill computes scores itself. Compiled layers are a GPU's default.
+    [("qwen2", False), ("gpt_oss", False), pytest.param("qwen2", True, marks=pytest.mark.slow)],
+)
+def test_in_bfloat16_the_sampler_agrees_with_the_trainer_on_keys_of_qwen25s_size(architecture, compile, tmp_path):
     sizes = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 6, "num_key_value_heads": 2}
     sizes |= {"initializer_range": 1 / 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
     sizes |= {"num_local_experts": 2} if architecture == "gpt_oss" else {}  # rounding cannot change the routing
@@ -90,7 +94,7 @@ def test_in_bfloat16_the_sampler_agrees_with_the_trainer_on_keys_of_qwen25s_size
         weights[f"model.layers.0.self_attn.{name}.bias"].view(-1, 128)[:, 56:64] = torch.linspace(0, largest, 8)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     sections = {"rewards": [{"function": f"{REWARDS}:talkative"}], "rollout": {"max_new_tokens": 32}}
-    settings = live_settings(folder, tmp_path, train={"steps": 1}, **sections)
+    settings = live_settings(folder, tmp_path, train={"steps": 1, "compile": compile}, **sections)
     settings["model"]["dtype"] = "bfloat16"
     assert train(settings)[0]["token_mult_prob_error"] < 1.03
 
