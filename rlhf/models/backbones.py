@@ -8,6 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from rlhf.models.attention import IMPLEMENTATION
+from rlhf.models.grouped_experts import GROUPED_EXPERTS
 
 
 def is_wrapper(config: Any) -> bool:
@@ -21,8 +22,8 @@ def model_class(config: Any) -> Any:
 
 
 def kernels(on_gpu: bool) -> dict[str, Any]:
-    """Keywords for transformers. Its default for experts is a grouped product, which needs aligned sizes."""
-    return {"attn_implementation": IMPLEMENTATION} | ({} if on_gpu else {"experts_implementation": "eager"})
+    """Return the keywords that make transformers use this trainer's attention and experts."""
+    return {"attn_implementation": IMPLEMENTATION, "experts_implementation": GROUPED_EXPERTS if on_gpu else "eager"}
 
 
 def skeleton(config: Any, kind: Any = None, **keywords: Any) -> Any:
