@@ -1,5 +1,7 @@
 """Attention over a prefix tree on a GPU: one fused FlexAttention kernel, which skips the tiles that no token sees."""
 
+import re
+
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -10,6 +12,7 @@ from rlhf.models.prefix_tree import PrefixTree
 from rlhf.runtime.errors import RunError, first_line
 
 BLOCK = 128  # the kernel's tile
+LEAST_HEAD_SIZE = 16  # of Triton's matrix product
 # Tokens always fill their tiles. PyTorch cannot tell, and its kernel for ragged tiles overflows a 4090's shared memory.
 OPTIONS = {"BACKEND": "TRITON", "IS_DIVISIBLE": True}
 # For heads of over 256, as in Gemma 4, PyTorch's own forward tiles overflow even an H100's shared memory.
@@ -29,19 +32,25 @@ class FlexAttention:
     ) -> Tensor:  # fmt: skip
         if window not in self._masks:
             self._masks[window] = _mask(self._ends, self._positions, window)
-        tokens = query.shape[1]
-        if self._filler:
-            query, key, value = (nn.functional.pad(x, (0, 0, 0, 0, 0, self._filler)) for x in (query, key, value))
-        attend = compiled(_attend) if query.is_cuda else _attend
+        _, tokens, _, size = query.shape
+        padding = (0, max(0, LEAST_HEAD_SIZE - size), 0, 0, 0, self._filler)  # zeros change no score
+        if any(padding):
+            query, key, value = (nn.functional.pad(states, padding) for states in (query, key, value))
+        attend = compiled(_attend, rounds_as_eager=False) if query.is_cuda else _attend
         query, key, value = (varying(states.contiguous(), 1) for states in (query, key, value))
         try:
             output = attend(query, key, value, scale, softcap, sinks, *self._masks[window])
         except torch._dynamo.exc.ShortenTraceback as error:  # what the compiler's failures derive from
-            reason = first_line(error)
-            raise RunError(
-                f"attention does not compile. On a GPU it needs Triton, gcc and Python.h: {reason}"
-            ) from None
-        return output[:, :tokens] if self._filler else output
+            raise RunError(_compile_failure(error)) from None
+        return output[:, :tokens, :, :size] if any(padding) else output
+
+
+def _compile_failure(error: Exception) -> str:
+    """Describe the compiler's failure, naming the tools that it needs only if one of them is the cause."""
+    cause = getattr(error, "inner_exception", error)
+    if re.search(r"C compiler|\b(gcc|cc|clang)\b|Python\.h|working triton", str(cause)):
+        return f"attention does not compile. On a GPU it needs Triton, gcc and Python.h: {first_line(cause)}"
+    return f"attention does not compile: {first_line(cause)}"
 
 
 def _attend(

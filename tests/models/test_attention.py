@@ -17,11 +17,11 @@ shapes = forests(12)
 windows = st.none() | st.integers(1, 20)
 
 
-def layout(shape, dtype=torch.float64, device=CPU):
+def layout(shape, dtype=torch.float64, device=CPU, size=32):
     tree = PrefixTree.build(grow(shape))
     tokens = len(tree)
     generator = torch.Generator().manual_seed(tokens)
-    states = [torch.randn(1, tokens, heads, 32, generator=generator).to(device, dtype) for heads in (6, 2, 2)]
+    states = [torch.randn(1, tokens, heads, size, generator=generator).to(device, dtype) for heads in (6, 2, 2)]
     return tree, [tensor.requires_grad_() for tensor in states]
 
 
@@ -52,10 +52,15 @@ def assert_same_with_gradients(tree, states, window, tolerance, cap=None, with_s
     device, wide = states[0].device, torch.promote_types(states[0].dtype, torch.float32)
     sinks = torch.linspace(-2, 3, 6, dtype=wide, device=device).requires_grad_() if with_sinks else None
     actual = packed_attention(tree, device)(*states, 0, 0.3, window, cap, sinks).double()
-    expected = each_sequence_alone(tree, *states, window, cap, sinks)
-    states = [*states, *[sinks] * with_sinks]
+    # The oracle has float64 leaves of its own. On bfloat16 ones, autograd would round the sum after every token.
+    exact_states = [tensor.detach().double().requires_grad_() for tensor in states]
+    expected = each_sequence_alone(tree, *exact_states, window, cap, sinks)
+    states, exact_states = ([*leaves, *[sinks] * with_sinks] for leaves in (states, exact_states))
     direction = torch.linspace(-1, 1, actual.numel(), device=actual.device).sin().view(actual.shape)
-    results = [(output, *torch.autograd.grad((output * direction).sum(), states)) for output in (actual, expected)]
+    results = [
+        [tensor.double() for tensor in (output, *torch.autograd.grad((output * direction).sum(), leaves))]
+        for output, leaves in ((actual, states), (expected, exact_states))
+    ]
     torch.testing.assert_close(*results, atol=tolerance, rtol=tolerance)
 
 
@@ -93,14 +98,41 @@ def test_long_samples_on_the_gpu(heads, key_heads, size, window):
     )
 
 
-def test_attention_that_does_not_compile_is_one_line(monkeypatch):
-    def no_compiler(graph, inputs):
-        raise RuntimeError("Failed to find C compiler")
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (
+            "Failed to find C compiler",
+            r"compile\. On a GPU it needs Triton, gcc and Python.h: Failed to find C compiler$",
+        ),
+        ("out of resource: shared memory", "compile: out of resource: shared memory$"),
+    ],
+)
+def test_attention_that_does_not_compile_names_its_cause(monkeypatch, cause, message):
+    def failing(graph, inputs):
+        raise RuntimeError(cause)
 
-    monkeypatch.setattr(flex_attention, "_attend", torch.compile(lambda query, *_: query + 1, backend=no_compiler))
+    monkeypatch.setattr(flex_attention, "_attend", torch.compile(lambda query, *_: query + 1, backend=failing))
     tree, states = layout([(0, 0, 5)])
-    with pytest.raises(rlhf.RunError, match=r"attention does not compile.*gcc"):
+    with pytest.raises(rlhf.RunError, match=f"^attention does not {message}"):
         FlexAttention(tree, CPU)(*states, 0, 0.3, None)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("tokens", [5, 256])
+def test_narrow_heads_reach_the_gpu_kernel_16_wide(monkeypatch, tokens):
+    kernel, sizes = flex_attention.flex_attention, []
+
+    def recording(query, key, value, *arguments, **keywords):
+        sizes.extend(states.shape[3] for states in (query, key, value))
+        return kernel(query, key, value, *arguments, **keywords)
+
+    monkeypatch.setattr(flex_attention, "flex_attention", recording)
+    tree, states = layout([(0, 0, tokens)], size=4)
+    with torch.no_grad():
+        actual = FlexAttention(tree, CPU)(*(tensor.detach() for tensor in states), 0, 0.3, None)
+        torch.testing.assert_close(actual, each_sequence_alone(tree, *states, None), atol=1e-6, rtol=1e-6)
+    assert sizes == [16, 16, 16]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -133,12 +165,16 @@ def test_the_gpu_kernel_skips_no_tile_that_is_seen_and_masks_every_tile_that_is_
     assert partial.equal(partial_by_key.T) and whole.equal(whole_by_key.T)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(("window", "cap", "with_sinks"), [(None, None, False), (40, None, False), (40, 1.5, True)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("window", "cap", "with_sinks", "size"),
+    [(None, None, False, 32), (40, None, False, 32), (40, 1.5, True, 32), (None, None, False, 4)],
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
-def test_the_gpu_kernel(window, cap, with_sinks, dtype, tolerance):
-    for shape in ([(0, 0, 220), (0, 150, 1), (0, 150, 130), (2, 170, 9), (0, 0, 20)], [(0, 0, 1)], [(0, 0, 330)]):
-        tree, states = layout(shape, dtype, torch.device("cuda"))
+def test_the_kernel_in_a_models_dtype(device, window, cap, with_sinks, size, dtype, tolerance):
+    shapes = [[(0, 0, 220), (0, 150, 1), (0, 150, 130), (2, 170, 9), (0, 0, 20)], [(0, 0, 1)], [(0, 0, 330)]]
+    for shape in shapes if device == "cuda" else [[(0, 0, 60), (0, 45, 20)]]:
+        tree, states = layout(shape, dtype, torch.device(device), size)
         assert_same_with_gradients(tree, states, window, tolerance, cap, with_sinks)
 
 

@@ -153,6 +153,7 @@ def test_our_code_does_not_wait_for_the_gpu_between_micro_batches(tiny, monkeypa
 @pytest.mark.gpu
 def test_a_pass_that_would_not_fit_the_gpu_recomputes_some_layers(tiny):
     sizes = {"hidden_size": 512, "intermediate_size": 8192, "num_hidden_layers": 12, "initializer_range": 0.02}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2}
     learner = learner_of(tiny(**sizes), "bfloat16", micro_batch_tokens=2**15)
     # 14 GB of activations
     samples = [sample(reward=index % 2, response_tokens=[index] * 1000) for index in range(32)]
