@@ -67,11 +67,14 @@ class Weights(Protocol):
     def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
         """The logprob of each sampled token at `rollout.temperature`. Every rank calls it; rank 0 has samples."""
 
-    def offload(self) -> None:
-        """Moves the trainer's state to host memory, where none of the methods above can use it."""
+    def offload(self, keep_weights: bool = False) -> None:
+        """Moves the trainer's state to host memory, where none of the methods above can use it.
+
+        With `keep_weights` the policy's compute weights stay until a second call, so they can be gathered and saved.
+        """
 
     def reload(self) -> None:
-        """Undoes `offload`."""
+        """Undoes every `offload`."""
 
 
 class Engine(Protocol):

@@ -6,22 +6,32 @@ import torch
 from rlhf.run import online
 from rlhf.training.learner import Learner
 from rlhf.training.offload import offload, reload
+from rlhf.training.weights import PolicyWeights
 from tests.support.models import weights_of
 from tests.support.runs import live_settings, merge, train
 
 
-def largest_tensor_of(engine):
-    """In bytes, of all on the engine's device that its optimizer reaches through DeepSpeed's objects and containers."""
-    seen, waiting, sizes = set(), [engine.optimizer], [0]
+def bytes_on_device(model):
+    """Count the storages that a model's parameters and optimizer reach through DeepSpeed's objects and containers."""
+    parameters = list(model.network.parameters())
+    waiting = [model.engine.optimizer, *parameters, *(getattr(each, "ds_tensor", None) for each in parameters)]
+    seen, sizes = {}, {}
     while waiting:
         if id(value := waiting.pop()) in seen:
             continue
-        seen.add(id(value))
+        seen[id(value)] = value
         if isinstance(value, torch.Tensor):
-            sizes += [value.untyped_storage().nbytes()] * (value.device.type == engine.device.type)
+            waiting.append(value.grad if value.is_leaf else None)
+            if value.device.type == model.engine.device.type:
+                sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
         elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith("deepspeed"):
             waiting += gc.get_referents(value)
-    return max(sizes)
+    return sum(sizes.values())
+
+
+def elements(model, trained=False):
+    parameters = (each for each in model.network.parameters() if each.requires_grad or not trained)
+    return sum(getattr(each, "ds_numel", each.numel()) for each in parameters)
 
 
 @pytest.mark.parametrize(
@@ -29,24 +39,28 @@ def largest_tensor_of(engine):
     [
         {"train": {"zero_stage": 3}},
         {"model": {"lora": {"rank": 2}}},
-        {"train": {"zero_stage": 2}, "model": {"dtype": "bfloat16"}},
+        *({"train": {"zero_stage": stage}, "model": {"dtype": "bfloat16"}} for stage in (1, 2, 3)),
     ],
 )
 def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(tiny, tmp_path, monkeypatch, sections):
     class Commuter(Learner):
         def learn(self, step, samples):
-            offloaded = offload([self.models.policy, *self.models.others])
-            moments = [
-                state["exp_avg"] for model in self.models.trained.values() for state in model.optimizer.state.values()
-            ]
-            weights = [
-                getattr(p, "ds_tensor", p) for model in self.models.trained.values() for p in model.network.parameters()
-            ]
-            assert (moments or step == 1) and not any(t.untyped_storage().nbytes() for t in moments + weights)
+            policy, others = self.models.policy, self.models.others
+            weights = PolicyWeights(policy, None)
+            before = {name: tensor.clone() for name, tensor in weights.named_weights()}
+            offloaded = offload([policy, *others], keep=policy)
+            assert bytes_on_device(policy) == pytest.approx(elements(policy) * policy.dtype.itemsize, abs=1024)
+            assert max(map(bytes_on_device, others), default=0) < 1024
+            torch.testing.assert_close(dict(weights.named_weights()), before, rtol=0, atol=0)
+
+            offloaded += offload([policy, *others])
+            assert bytes_on_device(policy) < 1024
             copies = [copy for _, copies in offloaded if isinstance(copies, list) for copy in copies]
-            assert largest_tensor_of(self.models.policy.engine) < 1024
             blocks = {copy.untyped_storage().data_ptr(): copy.untyped_storage().nbytes() for copy in copies}
-            assert set(blocks.values()) == {1024} and 0 <= sum(blocks.values()) - sum(map(len, copies)) < 1024
+            assert set(blocks.values()) == {1024} and 0 <= sum(blocks.values()) - sum(map(len, copies)) < 2048
+            # The host holds weights, float32 master weights and AdamW's two moments, and no gradient.
+            needed = sum(elements(m) * m.dtype.itemsize + 12 * elements(m, trained=True) for m in [policy, *others])
+            assert sum(map(len, copies)) < needed + 4096
             reload(offloaded)
             return super().learn(step, samples)
 
