@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rlhf.config.recipe import Recipe
+from rlhf.rollout.vllm import gpu_memory
 from rlhf.rollout.vllm.fleet import ServerProcess, serve_command, serve_environment, still_starting
 from rlhf.rollout.vllm.placement import find_nodes, place_on_nodes
 from rlhf.runtime.errors import InputError, RunError
@@ -57,28 +58,36 @@ class Cluster:
 
     def start(self, dtype: str, folder: Path, stack: ExitStack) -> None:
         """Returns once all answer. `stack` ends this node's."""
-        launched = self._on_every_rank(lambda: self._launch(dtype, folder, stack))
+        memory = self._topology.gather(gpu_memory.measure(self._topology.device))
+        launched = self._on_every_rank(lambda: self._launch(dtype, folder, stack, memory))
         self.servers = [server for servers in launched for server in servers]
         began, timeout = time.monotonic(), self._recipe.rollout.vllm.start_timeout
-        while any(self._on_every_rank(lambda: still_starting(self._processes, began, timeout))):
-            time.sleep(0.25)
+        try:
+            while any(self._on_every_rank(lambda: still_starting(self._processes, began, timeout))):
+                time.sleep(0.25)
+        except RunError as error:  # vLLM may have been chosen only because it is installed
+            raise RunError(f"{error}\nrollout.engine=local generates without vLLM.") from None
         self._on_every_rank(self._require_guards)
 
     def stop(self, urls: Collection[str]) -> None:
         if urls:
             self._on_every_rank(lambda: self._stop_own(urls))
 
-    def _launch(self, dtype: str, folder: Path, stack: ExitStack) -> list[OwnServer]:
+    def _launch(
+        self, dtype: str, folder: Path, stack: ExitStack, memory_by_rank: list[gpu_memory.GpuMemory | None]
+    ) -> list[OwnServer]:
         host, servers = self._node.address, []
         ports = free_ports(len(self._own_gpus), host)
         for number, (gpus, port) in enumerate(zip(self._own_gpus, ports, strict=True), self._first_number):
-            command = serve_command(self._recipe, dtype, bool(gpus), self.shared)
-            environment = serve_environment(command[0], gpus, self.shared) | {"VLLM_API_KEY": self.key or ""}
+            ranks = [rank for rank, gpu in self._node.gpus.items() if gpu in gpus]
+            shares = [gpu_memory.shared_utilization(memory) for rank in ranks if (memory := memory_by_rank[rank])]
+            utilization = min(shares, default=gpu_memory.OWN_GPU_UTILIZATION)
+            command = serve_command(self._recipe, dtype, bool(gpus), self.shared, utilization)
+            environment = serve_environment(command[0], gpus, self.shared, dtype) | {"VLLM_API_KEY": self.key or ""}
             folder.mkdir(parents=True, exist_ok=True)
             process = ServerProcess(command, environment, folder / f"server-{number}.log", port, host)
             stack.callback(process.stop)
             self._processes.append(process)
-            ranks = [rank for rank, gpu in self._node.gpus.items() if gpu in gpus]
             servers.append(OwnServer(process.url, process.log, ranks))
         return servers
 

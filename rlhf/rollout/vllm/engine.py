@@ -1,6 +1,7 @@
 """The engine as every rank sees it. Ranks gather weights together; rank 0 alone talks to the servers."""
 
 import functools
+import logging
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -13,7 +14,7 @@ import torch
 from rlhf.config.recipe import Recipe
 from rlhf.models.tensors import buckets, compute_dtype
 from rlhf.rollout.engine import Episode, Weights
-from rlhf.rollout.vllm import ipc, probe
+from rlhf.rollout.vllm import gpu_memory, ipc, probe
 from rlhf.rollout.vllm.cluster import Cluster
 from rlhf.rollout.vllm.dispatch import EPISODES_A_SERVER, Dispatcher, max_requests
 from rlhf.rollout.vllm.pool import Pool
@@ -22,6 +23,8 @@ from rlhf.rollout.vllm.update import Bucket, Updater, WeightUpdate
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.topology import Topology
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -51,6 +54,7 @@ class VllmEngine:
         self._cluster = Cluster(recipe, topology)
         self._offloaded = False
         self._loaded_before = False
+        self._stream_fits = True
         self._cleanup = ExitStack()
 
     def __enter__(self) -> Self:
@@ -130,9 +134,9 @@ class VllmEngine:
     def _failed_urls(self) -> list[str]:
         return [server.url for server in self._pool.servers if server.fault is not None]
 
-    def _give_up_gpus(self) -> None:
+    def _give_up_gpus(self, keep_weights: bool = False) -> None:
         if self._cluster.shared:
-            self._weights.offload()
+            self._weights.offload(keep_weights)
             self._offloaded = True
             self._free_cached_memory()
 
@@ -143,16 +147,44 @@ class VllmEngine:
         self._topology.gather(None)  # no server may wake until every rank has done so
 
     def _push(self, version: int) -> None:
+        """Send the weights. On shared GPUs, servers wake once the trainer holds no more than a stream needs."""
         self.release()
-        if self._cluster.shared:
-            self._free_cached_memory()
-        for update in self._on_loop(lambda: self._updater.begin(version)):
+        self._give_up_gpus(keep_weights=True)
+        self._check_that_stream_fits()
+        updates = self._on_loop(lambda: self._updater.begin(version, self._stream_fits))
+        folders = self._write([update for update in updates if not update.streamed], version)
+        streams = any(update.streamed for update in updates)
+        if not streams:
+            self._give_up_gpus()
+        self._on_loop(lambda: self._updater.prepare())
+        for update in updates:
             if update.streamed:
                 self._stream(update)
             else:
-                self._write(update, self._folder / "weights" / f"{update.content}-{version}")
-        self._give_up_gpus()
+                self._read(update, folders[update])
+        if streams:
+            self._give_up_gpus()
         self._on_loop(lambda: self._updater.resume())
+
+    def _check_that_stream_fits(self) -> None:
+        """Turn to folders for the rest of the run if a shared GPU cannot hold both sides' weights at once."""
+        if not (self._cluster.shared and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
+            return
+        memory = gpu_memory.measure(self._topology.device)
+        if memory is None:
+            return
+        self._stream_fits = min(self._topology.gather(memory.free)) >= self._bytes_to_stream
+        if not self._stream_fits and self._topology.is_lead:
+            log.warning(
+                "The GPU cannot hold the trainer's weights beside vLLM's, so whole weights go through %s, which is "
+                "slower than a stream.",
+                self._folder / "weights",
+            )
+
+    @functools.cached_property
+    def _bytes_to_stream(self) -> int:
+        sizes = (tensor.nbytes for _, tensor in self._weights.named_weights(merge_adapter=False))
+        return gpu_memory.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
 
     def _stream(self, update: WeightUpdate) -> None:
         self._on_loop(lambda: self._updater.post(update, "/start_weight_update"))
@@ -177,18 +209,24 @@ class VllmEngine:
         urls = {server.url for server in self._updater.receivers(update)}
         return [rank for server in self._cluster.servers if server.url in urls for rank in server.ranks]
 
-    def _write(self, update: WeightUpdate, folder: Path) -> None:
-        def clear() -> None:
-            shutil.rmtree(folder.parent, ignore_errors=True)
+    def _write(self, updates: list[WeightUpdate], version: int) -> dict[WeightUpdate, Path]:
+        folders = {update: self._folder / "weights" / f"{update.content}-{version}" for update in updates}
+        if folders:
+            self._remove(self._folder / "weights")  # a killed run may have left files of another shape
+        for update, folder in folders.items():
+            if update.content == "adapter":
+                self._weights.save_adapter(folder)
+            else:
+                self._weights.save(folder, merge_adapter=update.content == "merged")
+        return folders
 
-        self._from_lead(clear)  # a killed run may have left files of another shape
-        if update.content == "adapter":
-            self._weights.save_adapter(folder)
-        else:
-            self._weights.save(folder, merge_adapter=update.content == "merged")
+    def _read(self, update: WeightUpdate, folder: Path) -> None:
         self._on_loop(lambda: self._updater.read_folder(update, folder))
         if update.content != "adapter":  # vLLM reads an adapter again if its cache evicts it
-            self._from_lead(clear)
+            self._remove(folder)
+
+    def _remove(self, folder: Path) -> None:
+        self._from_lead(lambda: shutil.rmtree(folder, ignore_errors=True))
 
     def _require_servers(self) -> None:
         pool = self._pool

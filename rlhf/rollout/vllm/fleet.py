@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -16,6 +17,7 @@ import httpx
 
 from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.recipe import Recipe
+from rlhf.rollout.vllm.gpu_memory import OWN_GPU_UTILIZATION
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK
 
@@ -31,12 +33,14 @@ _RAISED = re.compile(r"(?:^|[])] )([\w.]+Error: .*)")  # the last line of a trac
 
 
 def _which(program: str) -> str | None:
-    search = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    return shutil.which(os.path.expanduser(program), path=search)
+    # pip's folder for programs is not always Python's own, as with a system Python or `pip install --user`.
+    scripts = [sysconfig.get_path("scripts"), *os.get_exec_path(), sysconfig.get_path("scripts", "posix_user")]
+    search = os.pathsep.join([str(Path(sys.executable).parent), *scripts])
+    return shutil.which(Path(program).expanduser() if program.startswith("~") else program, path=search)
 
 
 def is_installed(program: str) -> bool:
-    """True if `program` is the path of an executable, or the name of one beside this Python or on PATH."""
+    """True if `program` is the path of an executable, or the name of one in this Python environment or on PATH."""
     return _which(program) is not None
 
 
@@ -50,22 +54,24 @@ def find_program(name: str) -> Path:
     return Path(found).absolute()
 
 
-def serve_command(recipe: Recipe, dtype: str, on_gpu: bool, shared: bool) -> list[str]:
+def serve_command(
+    recipe: Recipe, dtype: str, on_gpu: bool, shared: bool, utilization: float = OWN_GPU_UTILIZATION
+) -> list[str]:
     config, lora = recipe.rollout.vllm, recipe.model.lora
     command = [str(find_program(config.program)), "serve", recipe.model.name, f"--dtype={dtype}"]
     command += [f"--tensor-parallel-size={config.tensor_parallel}", "--logprobs-mode=processed_logprobs"]
     command += ["--generation-config=vllm", "--skip-tokenizer-init", "--disable-uvicorn-access-log"]
     command += ["--middleware=rlhf_guard.Guard"]
     sizes: dict[str, float] = {"max-model-len": -1}  # the model's context, or as much of it as the cache holds
-    if recipe.rollout.weight_sync != "folder":
-        backend = "gloo" if not on_gpu else "ipc" if shared else "nccl"
-        command += [f"--weight-transfer-config={json.dumps({'backend': backend})}"]
+    # Even for folders: without a backend vLLM reloads layer by layer, which never reaches gpt-oss's experts.
+    backend = "gloo" if not on_gpu else "ipc" if shared else "nccl"
+    command += [f"--weight-transfer-config={json.dumps({'backend': backend})}"]
     if not on_gpu:
         command += ["--worker-extension-cls=rlhf_gloo.Extension", "--enforce-eager"]
         sizes["kv-cache-memory-bytes"] = 2**30
     else:  # left to itself, vLLM takes all the memory, and NCCL and the buckets of weights find none
         command += ["--enable-sleep-mode"] * shared
-        sizes["gpu-memory-utilization"] = 0.7 if shared else 0.9
+        sizes["gpu-memory-utilization"] = utilization
     given = keys_of_config_file(config.args)
     command += [f"--{name}={value}" for name, value in sizes.items() if name not in given]
     # The GPU kernels for adapters exist in 16 bits only. Without these flags a server gets merged weights.
@@ -85,7 +91,7 @@ def keys_of_config_file(args: list[str]) -> set[str]:
         raise InputError(f"rollout.vllm.args: --config {path} cannot be read as vLLM's settings: {error}") from None
 
 
-def serve_environment(program: str, gpus: list[str], shared: bool) -> dict[str, str]:
+def serve_environment(program: str, gpus: list[str], shared: bool, dtype: str = "auto") -> dict[str, str]:
     environment = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": LOOPBACK, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     for name, value in os.environ.items():
         if name not in LAUNCHER_NAMES and not name.startswith(LAUNCHER_PREFIXES):
@@ -97,6 +103,8 @@ def serve_environment(program: str, gpus: list[str], shared: bool) -> dict[str, 
     environment["VLLM_USE_RUST_FRONTEND"] = "0"  # it runs no Python middleware, and so no guard
     if len(os.fsencode(tempfile.gettempdir())) > LONGEST_SOCKET_FOLDER:
         environment.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
+    if dtype == "float32":  # Triton would round attention's products to TF32, which has 10 bits of mantissa
+        environment.setdefault("TRITON_F32_DEFAULT", "ieee")
     if not gpus:
         environment["VLLM_TARGET_DEVICE"] = "cpu"
     elif shared:

@@ -81,5 +81,8 @@ def admit_matches(
         if gap <= limit:
             server.admit()
             continue
-        cure = logprob_mode_fault(server.info, temperature) or "start it on model.name's model, without quantization"
+        cure = logprob_mode_fault(server.info, temperature) or (
+            "start it on model.name's model, without quantization. If it is, vLLM skipped some of the weights that it "
+            "was sent: start it with --weight-transfer-config, and without --enable-lora"
+        )
         server.drop(f"its logprobs differ from the trainer's by {gap:.3g}, over the limit of {limit:.3g}: {cure}")

@@ -50,6 +50,11 @@ class ServerInfo:
     dtype: str
     logprobs_mode: str
     max_tokens: int
+    has_tower: bool  # for images or audio
+
+
+class _WorkerResults(msgspec.Struct):
+    results: list[str | None]
 
 
 def http_client(timeout: float, keep_alive: bool = False) -> aiohttp.ClientSession:
@@ -142,6 +147,14 @@ class Server:
     async def post(self, route: str, **body: Any) -> None:
         await self._call("POST", route, data=msgspec.json.encode(body))
 
+    async def ask_workers(self, method: str) -> list[str | None]:
+        """Call a method of every worker. vLLM sends each result as text."""
+        body = await self._call("POST", "/collective_rpc", data=msgspec.json.encode({"method": method}))
+        try:
+            return msgspec.json.decode(body, type=_WorkerResults).results
+        except msgspec.DecodeError:
+            raise ServerFault(NOT_VLLM) from None
+
     async def _call(
         self, method: str, route: str, client: aiohttp.ClientSession | None = None, **options: Any
     ) -> bytes:
@@ -173,6 +186,7 @@ class Server:
             config = settings["vllm_config"]
             model, lora = config["model_config"], config["lora_config"]
             loads_adapters = lora and settings["vllm_env"]["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
+            multimodal = model.get("multimodal_config")
             self.info = ServerInfo(
                 backend=(config["weight_transfer_config"] or {}).get("backend"),
                 workers=(await self.get("/get_world_size"))["world_size"],
@@ -180,6 +194,7 @@ class Server:
                 dtype=model["dtype"].removeprefix("torch."),
                 logprobs_mode=model["logprobs_mode"],
                 max_tokens=model["max_model_len"],
+                has_tower=bool(multimodal) and not multimodal["language_model_only"],
             )
         except (KeyError, TypeError):
             raise ServerFault(NOT_VLLM) from None

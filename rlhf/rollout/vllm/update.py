@@ -7,6 +7,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,6 +53,32 @@ def describe(bucket: Bucket) -> dict[str, Any]:
     }
 
 
+async def _require_workers_in_step(server: Server) -> None:
+    """Refuse a server of several workers that has failed a call, in this run or another, or has an update open.
+
+    When a call fails in one worker, vLLM leaves the later workers' answers unread. From then on it takes their
+    previous answer for the current one, so a call can return before they have made it, and hide their failure.
+    """
+    if server.info.workers == 1:
+        return
+    try:
+        await server.ask_workers("check_health")  # a worker that lags gives this call's None to the next
+        in_step = set(await server.ask_workers("has_incomplete_weight_update")) == {"False"}
+    except ServerFault as fault:
+        if fault.status != HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise
+        in_step = False  # the unread answer was a failure
+    if not in_step:
+        raise ServerFault("it has several workers, and an earlier call failed or was cut short. Restart it")
+
+
+async def _end_open_update(server: Server) -> None:
+    """End an update that a killed run or a fault left open on a server of one worker."""
+    if server.info.backend and await server.ask_workers("has_incomplete_weight_update") == ["True"]:
+        with contextlib.suppress(ServerFault):  # the update ends even if vLLM finds it incomplete
+            await server.post("/finish_weight_update")
+
+
 class Updater:
     def __init__(self, recipe: Recipe, pool: Pool, device: torch.device, shared_gpus: bool) -> None:
         self._recipe, self._pool, self._device, self._shared_gpus = recipe, pool, device, shared_gpus
@@ -65,7 +92,7 @@ class Updater:
         lora = self._recipe.model.lora
         return lora is not None and lora.rank <= server.info.adapter_rank
 
-    async def begin(self, version: int) -> list[WeightUpdate]:
+    async def begin(self, version: int, stream_fits: bool) -> list[WeightUpdate]:
         """Takes back servers that have returned, and pauses all. Returns what they need, in order."""
         self._pool.hold()
         await on_each([server for server in self._pool.servers if server.ready], Server.confirm)
@@ -74,16 +101,17 @@ class Updater:
         for server in newcomers:
             server.fault = None
         await on_each(newcomers, Server.handshake)
-        await on_each(self._pool.alive, functools.partial(self._prepare, version))
-        self._disconnect_the_dropped()
+        await on_each([server for server in self._pool.alive if not server.ready], _require_workers_in_step)
+        await on_each(self._pool.alive, functools.partial(self._pause, version, stream_fits))
         needed = {update for server in self._pool.alive for update in self._due[server]}
         return sorted(needed, key=lambda update: (update.content == "adapter", update.content, update.streamed))
 
-    async def _prepare(self, version: int, server: Server) -> None:
+    async def _pause(self, version: int, stream_fits: bool, server: Server) -> None:
         wanted, backend = self._recipe.rollout.weight_sync, server.info.backend
-        streamed = wanted != "folder" and can_stream(backend, self._device.type == "cuda", self._shared_gpus)
-        if wanted == "stream" and not streamed:
+        possible = can_stream(backend, self._device.type == "cuda", self._shared_gpus)
+        if wanted == "stream" and not possible:
             raise ServerFault(why_no_stream(backend))
+        streamed = wanted == "stream" or (wanted == "auto" and possible and stream_fits)
         if self._takes_adapters(server):
             self._due[server] = [
                 *([] if server.ready else [WeightUpdate("base", streamed)]),
@@ -91,16 +119,29 @@ class Updater:
             ]
         else:
             self._due[server] = [WeightUpdate("merged", streamed)]
-        if self._shared_gpus:  # asleep, and so paused, with an empty cache
-            await server.post("/wake_up?tags=weights")
-        else:  # requests in flight are frozen, and later go on from a cache that is computed anew
+        if not self._shared_gpus:  # there it is asleep, and so paused, with an empty cache
+            # Requests in flight are frozen, and later go on from a cache that is computed anew.
             await server.post("/pause?mode=keep&clear_cache=true")
         await server.label(version)  # first, so that a restart at any later moment shows as a missing label
-        if not server.ready and backend is not None:
-            with contextlib.suppress(ServerFault):  # ends any update that a killed run left open
-                await server.post("/finish_weight_update")
-        if not server.ready and streamed:
+
+    async def prepare(self) -> None:
+        """Makes the paused servers ready to receive. On shared GPUs, their weights take memory from here on."""
+        await on_each(self._pool.alive, self._prepare)
+        self._disconnect_the_dropped()
+
+    async def _prepare(self, server: Server) -> None:
+        if self._shared_gpus:
+            await server.post("/wake_up?tags=weights")
+        if server.ready:
+            return
+        await _end_open_update(server)
+        streamed = self._due[server][0].streamed
+        if streamed:
             await self._connect(server)
+        # vLLM may skip a tensor without an error. The first update is often what the server already holds, so the probe
+        # sees a skipped tensor only if it was zeroed. A stream would not restore a tower.
+        if not (streamed and server.info.has_tower):
+            await server.post("/weight_checker", action="reset")
 
     async def _connect(self, server: Server) -> None:
         if server.info.backend == "ipc":

@@ -139,8 +139,8 @@ class PlainWeights:
         self.calls.append("predict")
         return [self.logprobs(sample.prompt.tokens, sample.response_tokens.tolist()) for sample in samples]
 
-    def offload(self):
-        self.calls.append("offload")
+    def offload(self, keep_weights=False):
+        self.calls.append("offload optimizer" if keep_weights else "offload")
 
     def reload(self):
         self.calls.append("reload")

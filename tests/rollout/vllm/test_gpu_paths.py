@@ -6,15 +6,20 @@ import subprocess
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from rlhf.rollout.vllm import VllmEngine, ipc, placement
+from rlhf.rollout.vllm import VllmEngine, gpu_memory, ipc, placement
 from rlhf.rollout.vllm import engine as engine_module
 from rlhf.rollout.vllm.channels import NcclChannel
 from rlhf.rollout.vllm.fleet import find_program, serve_command, serve_environment
+from rlhf.rollout.vllm.gpu_memory import GpuMemory
 from rlhf.rollout.vllm.placement import Placement
 from rlhf.rollout.vllm.server import Server
 from rlhf.rollout.vllm.update import describe
+from rlhf.training.weights import PolicyWeights
 from tests.rollout.vllm.rig import PROGRAM, SMALL, PlainWeights, is_asleep, one_rank, recipe_for, write_model
+from tests.support.runs import REWARDS, live_settings, merge, train
+from tests.training.test_offload import bytes_on_device
 
 pytestmark = pytest.mark.vllm
 
@@ -59,11 +64,11 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
         fields |= ipc.update_fields(list(tensors.values()), [ipc.Handle("uuid", (0,) * 15)])
         buckets.append((ipc.pack(list(tensors.values()), torch.device("cpu")), fields, tensors))
     recipe = recipe_for("model", tmp_path, lora={"rank": 20}, vllm={"program": PROGRAM, "tensor_parallel": 2})
-    commands = [serve_command(recipe, "bfloat16", on_gpu=True, shared=shared)[1:] for shared in (False, True)]
+    commands = [serve_command(recipe, "bfloat16", True, *shared)[1:] for shared in ([False], [True, 0.7])]
     (tmp_path / "own.yaml").write_text("max_model_len: 300\ngpu-memory-utilization: 0.3\n")
     flags = ["--max_model_len", "500", "--gpu-memory-utilization=0.5", "--middleware=own.Own"]
     for args in (flags, ["--config", str(tmp_path / "own.yaml")]):
-        recipe = recipe_for("model", tmp_path, vllm={"program": PROGRAM, "args": args})
+        recipe = recipe_for("model", tmp_path, weight_sync="folder", vllm={"program": PROGRAM, "args": args})
         commands.append(serve_command(recipe, "bfloat16", on_gpu=True, shared=False)[1:])
     torch.save({"buckets": buckets, "nccl_dtypes": NcclChannel._DTYPES, "commands": commands}, tmp_path / "case.pt")
 
@@ -118,11 +123,38 @@ def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypat
             if version == 0:  # `load` must also cope without it
                 engine.release()
             weights.update()
-    start = ["offload", "reload", "stream base", "save adapter", "offload", "reload", "predict"]
-    step = ["save adapter", "offload"]
-    assert weights.calls == [*start, *step, "reload", *step, "reload", *step]
+    first = ["offload optimizer", "save adapter", "stream base", "offload"]
+    step = ["reload", "offload optimizer", "save adapter", "offload"]
+    assert weights.calls == ["offload", "reload", *first, "reload", "predict", *step[1:], *step, *step]
     assert levels == [2, 1, 1, 1]  # the base is sent once, so no sleep after the first may forget it
     assert psutil.Process().children(recursive=True) == children
+
+
+def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_do_not_fit(model, tmp_path, monkeypatch):
+    """A real trainer shares a pretended GPU, which another process fills after the first step."""
+    monkeypatch.setattr(placement, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    trainers, held = [], []
+    create, post = PolicyWeights.__init__, Server.post
+
+    def noting_the_trainer(weights, policy, *others):
+        trainers.append(policy)
+        create(weights, policy, *others)
+
+    async def noting_memory(server, route, **body):
+        if route == "/wake_up?tags=weights":
+            held.append(bytes_on_device(trainers[0]))
+        await post(server, route, **body)
+
+    monkeypatch.setattr(PolicyWeights, "__init__", noting_the_trainer)
+    monkeypatch.setattr(Server, "post", noting_memory)
+    monkeypatch.setattr(gpu_memory, "measure", lambda device: GpuMemory(2**32 if len(held) < 3 else 2**16, 2**33))
+    rollout = {"engine": "vllm", "vllm": {"program": PROGRAM, "args": SMALL}, "max_new_tokens": 12}
+    sections = {"model": {"dtype": "bfloat16"}, "train": {"steps": 4, "zero_stage": 3}, "optimizer": {"lr": 0.01}}
+    settings = live_settings(model, tmp_path, rollout=rollout, rewards=[{"function": f"{REWARDS}:low_tokens"}])
+    metrics = train(merge(settings, sections))
+    assert all(row["grad_norm"] > 0 and row["token_mult_prob_error"] < 1.03 for row in metrics)
+    compute_weights = sum(2 * tensor.numel() for tensor in load_file(model / "model.safetensors").values())
+    assert held == pytest.approx([compute_weights] * 3 + [0] * 2, abs=1024)  # the probe costs one update more
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """Mistakes in the set-up, and the fleet's care of its processes. No vLLM is needed."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -15,8 +16,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.rollout.vllm import VllmEngine, preflight
+from rlhf.rollout.vllm import VllmEngine, is_installed, preflight
 from rlhf.rollout.vllm.fleet import serve_command, serve_environment
+from rlhf.rollout.vllm.gpu_memory import GpuMemory, bytes_to_stream, shared_utilization
 from rlhf.rollout.vllm.placement import Placement, place
 from rlhf.runtime.errors import InputError, RunError
 from tests.rollout.vllm.rig import is_gone, one_rank, recipe_for, stand_in, wait_for
@@ -111,6 +113,36 @@ def test_the_fleet_takes_any_adapter_that_vllm_can(rank):
     assert all(rank <= limit <= max(8, 2 * rank) for limit in limits)
 
 
+def test_a_program_that_pip_put_beside_neither_python_nor_path_is_found(tmp_path):
+    program = Path(stand_in(tmp_path, "true"))
+    assert is_installed(str(program)) and not is_installed(program.name)
+    ask = f"from rlhf.rollout.vllm import is_installed; assert is_installed({program.name!r}) and is_installed('rlhf')"
+    (tmp_path / "bin").mkdir()
+    program.rename(tmp_path / "bin" / program.name)
+    environment = os.environ | {"PYTHONUSERBASE": str(tmp_path), "PATH": os.defpath}
+    subprocess.run([sys.executable, "-c", ask], env=environment, check=True)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(6, 288), st.floats(0.4, 1))
+def test_a_shared_gpu_keeps_headroom_whatever_other_processes_hold(total_gib, free_share):
+    free_gib = total_gib * free_share
+    taken = total_gib * shared_utilization(GpuMemory(int(free_gib * 2**30), total_gib * 2**30))
+    assert 1.4 < free_gib - taken < max(1.6, total_gib / 6)
+
+
+@pytest.mark.parametrize(("parameters", "free_gib", "fits"), [(135e6, 6, True), (7.6e9, 8, False), (7.6e9, 63, True)])
+def test_a_stream_needs_room_for_the_servers_weights(parameters, free_gib, fits):
+    """Beside the trainer's weights on GPUs of 8, 24 and 80 GB."""
+    tensors = [int(2 * parameters / 14)] * 14
+    assert (bytes_to_stream(tensors, 1, 2**28) <= free_gib * 2**30) == fits
+
+
+def test_float32_servers_keep_triton_from_rounding_to_tf32():
+    assert serve_environment("vllm", ["0"], True, "float32")["TRITON_F32_DEFAULT"] == "ieee"
+    assert "TRITON_F32_DEFAULT" not in serve_environment("vllm", ["0"], True, "bfloat16")
+
+
 def test_servers_do_not_inherit_the_launchers_ranks(monkeypatch):
     launcher = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"]
     for name in [*launcher, "HF_HOME", "CUDA_VISIBLE_DEVICES"]:
@@ -144,7 +176,7 @@ def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
     script = f"{harmless}; {cause}; {harmless}; seq 50; exit 3"
     recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, script), "servers": 2})
     children = psutil.Process().children()
-    message = r"(?s)exited with status 3.*vllm/server-\d.log.*no memory for the cache.*50"
+    message = r"(?s)exited with status 3.*vllm/server-\d.log.*no memory for the cache.*50.*engine=local"
     with pytest.raises(RunError, match=message), VllmEngine(recipe, one_rank(), None):
         pass
     assert psutil.Process().children() == children

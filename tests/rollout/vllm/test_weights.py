@@ -38,14 +38,14 @@ def small_buckets(monkeypatch):
         ("adapting", {"weight_sync": "stream"}, ["stream merged"], None),
         ("streaming", {"weight_sync": "folder", "temperature": 1.4}, ["save merged"], None),
         ("plain", {}, ["save merged"], None),
-        ("adapting", {"lora": LORA, "temperature": 0.6}, ["stream base", "save adapter"], ["save adapter"]),
+        ("adapting", {"lora": LORA, "temperature": 0.6}, ["save adapter", "stream base"], ["save adapter"]),
         ("adapting", {"lora": LORA, "weight_sync": "folder"}, ["save base", "save adapter"], ["save adapter"]),
         ("adapting", {"lora": {"rank": 12}}, ["stream merged"], None),
         (
             "streaming adapting plain",
             {"lora": LORA},
-            ["stream base", "save merged", "stream merged", "save adapter"],
-            ["save merged", "stream merged", "save adapter"],
+            ["save merged", "save adapter", "stream base", "stream merged"],
+            ["save merged", "save adapter", "stream merged"],
         ),
     ],
 )
@@ -170,3 +170,23 @@ def test_another_architecture_is_caught_and_the_next_run_works(request, model, t
     with VllmEngine(right, one_rank(), weights) as engine:
         engine.load(0)
         assert weights.worst_gap(engine) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_server_that_skips_tensors_is_caught_though_it_started_with_the_same_weights(model, plain, tmp_path, dtype):
+    """vLLM answers 200 to a folder whose MLPs it does not load, as it does for gpt-oss's experts."""
+    recipe = recipe_for(model, tmp_path, [plain], dtype=dtype)
+    weights = PlainWeights(recipe)
+    with VllmEngine(recipe, one_rank(), weights) as engine:
+        engine.load(0)
+
+    def save_without_mlps(folder, merge_adapter):
+        rest = {name: tensor for name, tensor in weights.model.state_dict().items() if ".mlp." not in name}
+        weights.model.save_pretrained(folder, state_dict=rest)
+
+    weights.save = save_without_mlps
+    with (
+        VllmEngine(recipe, one_rank(), weights) as engine,
+        pytest.raises(RunError, match="skipped some of the weights"),
+    ):
+        engine.load(0)
