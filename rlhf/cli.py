@@ -21,6 +21,7 @@ from rlhf.runtime.errors import InputError, describe_failure
 from rlhf.runtime.launcher import Nodes, follow_launcher, holding_signals, is_fronted, launch
 
 _EXIT_SECONDS = 10
+_MOST_GPU_GIB = 2000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -98,19 +99,21 @@ def _import_heavy(name: str) -> ModuleType:
     return module
 
 
-def _check(options: argparse.Namespace) -> None:
+def _check(options: argparse.Namespace) -> int:
     recipe = _recipe(options)
     if isinstance(recipe, Recipe):
         recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
     output = _preview(recipe, options.show) if options.show else dump_recipe(recipe)
+    fits = True
     if options.memory:
-        from rlhf.training.memory import describe_memory
+        from rlhf.run.fit.report import describe_memory
 
-        estimate = describe_memory(recipe, options.gpus or recipe.train.sequence_parallel)
-        output += "".join(f"# {line}\n" for line in estimate.splitlines())  # the output stays a recipe
+        lines, fits = describe_memory(recipe, options.gpus, options.nodes, options.gpu_memory)
+        output += "".join(f"# {line}\n" for line in lines)  # the output stays a recipe
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # as a recipe is read, whatever the locale
     print(output, end="")
+    return 0 if fits else 1
 
 
 def _preview(recipe: AnyRecipe, count: int) -> str:
@@ -202,15 +205,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for command in _ON_RANKS:
         _add_launch_flags(parsers[command])
     parsers[_check].add_argument(
-        "--memory", action="store_true", help="estimate each GPU's memory from the model's config"
-    )
-    parsers[_check].add_argument(
         "--show",
         type=_positive,
         metavar="N",
         help="print N rows as the model sees them, with the trained tokens marked",
     )
-    parsers[_check].add_argument("--gpus", type=_positive, metavar="N", help="the trainer's GPUs, for --memory")
+    _add_memory_flags(parsers[_check])
     parsers[_verify].add_argument("--audit", action="store_true", help="also play cheap cheats against every reward")
     parsers[_verify].add_argument("--out", type=Path, metavar="FILE.jsonl", help="a new file for all that it finds")
     parsers[_report].add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
@@ -236,8 +236,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.recipe = rest.pop(0)
     if rest:
         options.overrides += rest  # those that stand after a flag
-    if options.command is _check and options.gpus and not options.memory:
-        parser.error("--gpus goes with --memory")
+    if options.command is _check and (mistake := _memory_mistake(options)):
+        parser.error(mistake)
     if options.command is _verify and options.out and not options.audit:
         parser.error("--out goes with --audit")
     if options.command in _ON_RANKS and (mistake := _launch_mistake(options)):
@@ -253,6 +253,23 @@ def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--node-rank", type=int, default=0, metavar="K", help="this one's number, from 0")
     add("--master-addr", metavar="HOST", help="the address of machine 0")
     add("--master-port", type=_positive, metavar="PORT", help="a free port there (default: 29500)")
+
+
+def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("whether the job fits").add_argument
+    add("--memory", action="store_true", help="estimate each GPU's memory, and the host's, from the model's config")
+    add("--gpus", type=_positive, metavar="N", help="the trainer's GPUs; with --nodes, those of each machine")
+    add("--nodes", type=_positive, metavar="N", help="the machines that train")
+    add("--gpu-memory", type=_gibibytes, metavar="GIB", help="one GPU's memory; exit with 1 if the job does not fit")
+
+
+def _memory_mistake(options: argparse.Namespace) -> str | None:
+    given = {"--gpus": options.gpus, "--nodes": options.nodes, "--gpu-memory": options.gpu_memory}
+    if not options.memory and (flags := [flag for flag, value in given.items() if value]):
+        return f"{flags[0]} goes with --memory"
+    if options.nodes and not options.gpus:
+        return "--nodes goes with --gpus"
+    return None
 
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
@@ -292,3 +309,10 @@ def _positive(word: str) -> int:
     if not word.isdecimal() or int(word) < 1:
         raise argparse.ArgumentTypeError("takes a number of at least 1")
     return int(word)
+
+
+def _gibibytes(word: str) -> float:
+    """Also refuses a size in MiB, as nvidia-smi prints it, which would fit anything."""
+    if not word.replace(".", "", 1).isdecimal() or not 1 <= float(word) <= _MOST_GPU_GIB:
+        raise argparse.ArgumentTypeError(f"takes one GPU's memory in GiB, from 1 to {_MOST_GPU_GIB}, such as 80")
+    return float(word)

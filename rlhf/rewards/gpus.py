@@ -1,5 +1,6 @@
 """Which GPU a reward model that the run starts is on, and how much of it the model takes."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -9,12 +10,12 @@ from rlhf.config.rewards import RewardConfig
 from rlhf.runtime.errors import InputError
 
 
-def _is_reward_model(entry: RewardConfig) -> bool:
+def is_reward_model(entry: RewardConfig) -> bool:
     return (entry.verifier or "").split("=", 1)[-1] == "reward_model" and not entry.url
 
 
 def _own_gpu(entry: RewardConfig) -> int | None:
-    gpu: int | None = entry.options.get("gpu") if _is_reward_model(entry) else None
+    gpu: int | None = entry.options.get("gpu") if is_reward_model(entry) else None
     if gpu is not None and (type(gpu) is not int or gpu < 0):
         raise InputError(f"rewards: the reward model's option gpu={gpu!r} should be a GPU's number, such as 7.")
     if gpu is not None and "device" in entry.options:
@@ -32,7 +33,7 @@ def assign_gpus(entries: dict[str, RewardConfig]) -> tuple[dict[str, dict[str, A
     options = {name: dict(entry.options) for name, entry in entries.items()}
     variables = {}
     for name, entry in entries.items():
-        if _is_reward_model(entry):
+        if is_reward_model(entry):
             options[name].pop("gpu", None)
         if (gpu := _own_gpu(entry)) is not None:
             if mask is not None:
@@ -62,7 +63,7 @@ class RewardModelOnGpu:
 
 
 def reward_models_on_gpus(rewards: Iterable[RewardConfig]) -> Iterator[RewardModelOnGpu]:
-    for entry in filter(_is_reward_model, rewards):
+    for entry in filter(is_reward_model, rewards):
         gpu, device = _own_gpu(entry), entry.options.get("device", "cuda")
         if device != "cpu":
             size = _peak_bytes(entry.options)
@@ -70,20 +71,26 @@ def reward_models_on_gpus(rewards: Iterable[RewardConfig]) -> Iterator[RewardMod
 
 
 def _peak_bytes(options: dict[str, Any]) -> float:
-    import torch
-    from transformers import AutoConfig, AutoModelForSequenceClassification
-
     from reward_server.verifiers.reward_model import RewardModel
 
     try:
         settings = RewardModel.model_validate({key: value for key, value in options.items() if key != "gpu"})
-        config = AutoConfig.from_pretrained(settings.model)
-        with torch.device("meta"):
-            parameters: int = AutoModelForSequenceClassification.from_config(config).num_parameters()
+        parameters, numbers_a_token = _sizes(settings.model)
     except (OSError, ValueError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"rewards: the reward model {options.get('model')!r} cannot be sized: {reason}") from None
-    hidden: int = config.hidden_size
-    intermediate: int = getattr(config, "intermediate_size", 4 * hidden)
-    one_layer = max(settings.batch_tokens, settings.max_length) * (3 * intermediate + 8 * hidden)
+    one_layer = max(settings.batch_tokens, settings.max_length) * numbers_a_token
     return (parameters + one_layer) * (4 if settings.dtype == "float32" else 2)
+
+
+@functools.cache  # a search for settings that fit asks many times, and each might be a request to the hub
+def _sizes(model: str) -> tuple[int, int]:
+    """Return a classifier's parameters, and the numbers that a layer holds for each token."""
+    import torch
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    config = AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        parameters = AutoModelForSequenceClassification.from_config(config).num_parameters()
+    hidden = config.hidden_size
+    return parameters, 3 * getattr(config, "intermediate_size", 4 * hidden) + 8 * hidden

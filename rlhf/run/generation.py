@@ -22,12 +22,17 @@ from rlhf.rollout.evaluation import EvalSets, Evaluator
 from rlhf.rollout.local import LocalEngine
 from rlhf.rollout.urls import is_http
 from rlhf.rollout.worker import BackgroundWorker, RolloutWorker
+from rlhf.run.auto import gpu_memory
+from rlhf.run.fit.job import Job
+from rlhf.run.fit.moments import local_cache_bytes
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology
 from rlhf.training.memory import GIB, resident_bytes
 from rlhf.training.model_set import load_frozen, open_policy
 from rlhf.training.weights import PolicyWeights
+
+LEAST_CACHE_SHARE = 0.05  # of a rank's memory, so that an estimate that errs large does not leave one row at a time
 
 
 class Generation:
@@ -64,19 +69,27 @@ class Generation:
         assert self._scorer
         self._scorer.last_step = last_step
 
-    def start(self, weights: PolicyWeights, supervisor: Supervisor) -> RolloutWorker:
+    def start(self, weights: PolicyWeights, supervisor: Supervisor, trains: bool = True) -> RolloutWorker:
+        """`trains`: an optimizer and the recipe's other models are in memory beside the policy."""
         recipe, topology = self._recipe, self._topology
         if recipe.rollout.engine == "vllm":
             servers = self._stack.enter_context(vllm.VllmEngine(self._for_servers(), topology, weights))
             logs_tokens = recipe.log.rollouts == "all"
             return BackgroundWorker(servers, self._runner, self._scorer, topology, supervisor, logs_tokens)
-        engine = LocalEngine(recipe, self._policy.config, weights, topology.device, self._runner.max_episodes)
+        config, cache_bytes = self._policy.config, self._local_cache_bytes(trains)
+        engine = LocalEngine(recipe, config, weights, topology.device, self._runner.max_episodes, cache_bytes)
         self._stack.callback(engine.close)
         return RolloutWorker(engine, self._runner, self._scorer, topology, supervisor)
 
     def start_as_served(self, supervisor: Supervisor) -> RolloutWorker:
         Console(self._topology.is_lead).say(self._served.describe())
         return BackgroundWorker(self._served, self._runner, self._scorer, self._topology, supervisor)
+
+    def _local_cache_bytes(self, trains: bool) -> float:
+        recipe, topology, shape = self._recipe, self._topology, ModelShape.of(self._policy.config)
+        memory = _memory_of_a_rank(topology.device)
+        job = Job(recipe, shape, topology.world_size, 1, memory, topology.device.type)
+        return max(local_cache_bytes(job, recipe, trains), LEAST_CACHE_SHARE * memory)
 
     def _for_servers(self) -> Recipe:
         """The recipe with the model that vLLM starts from. Without `model.lora`, servers get merged weights."""
@@ -122,7 +135,8 @@ def open_evaluator(recipe: Recipe, topology: Topology, supervisor: Supervisor, s
     if as_served:
         worker = generation.start_as_served(supervisor)
     else:
-        worker = generation.start(PolicyWeights(load_frozen(recipe, policy, topology), None), supervisor)
+        weights = PolicyWeights(load_frozen(recipe, policy, topology), None)
+        worker = generation.start(weights, supervisor, trains=False)
     return Evaluator(recipe, generation.eval_sets, worker)
 
 
@@ -142,12 +156,13 @@ def _eval_budget(recipe: Recipe) -> tuple[str, int]:
     return ("eval.max_new_tokens", own) if own else ("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
 
 
+def _memory_of_a_rank(device: torch.device) -> float:
+    return gpu_memory(device) or psutil.virtual_memory().total / int(os.environ.get("LOCAL_SIZE", "1"))
+
+
 def _require_room_for_a_copy(recipe: Recipe, policy: Pretrained, topology: Topology) -> None:
     shape, width = ModelShape.of(policy.config), compute_dtype(recipe, topology.device).itemsize
-    if topology.device.type == "cuda":
-        memory: float = torch.cuda.get_device_properties(topology.device).total_memory
-    else:
-        memory = psutil.virtual_memory().total / int(os.environ.get("LOCAL_SIZE", "1"))
+    memory = _memory_of_a_rank(topology.device)
     copy = shape.parameters * width
     # A lone rank generates from the weights that it already holds.
     needed = copy + (

@@ -4,25 +4,22 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from transformers import AutoConfig
-
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
+from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import EngineConfig, Recipe
 from rlhf.models.heads import CHUNK_LOGITS
-from rlhf.models.hub import described_in
-from rlhf.models.pretrained import locate_weights
 from rlhf.models.shape import ModelShape
 from rlhf.rewards.gpus import reward_models_on_gpus
-from rlhf.runtime.errors import InputError, first_line
+from rlhf.training.settings import GPU_BUCKET
 
 GIB = 2**30
-GATHERED_PARAMETERS, BUCKET_PARAMETERS = 1e9, 5e8  # DeepSpeed's defaults
+GATHERED_PARAMETERS = 1e9  # DeepSpeed's default
 USABLE = 0.85  # of the memory left for activations; the rest is lost between the allocator's blocks
 # Allowances for what PyTorch's allocator does not count.
 CONTEXT_BYTES = 0.75 * GIB  # a process's CUDA context, with its kernels
 NCCL_BYTES = 1.25 * GIB
 SLEEPING_VLLM_BYTES = 1.5 * GIB  # its context and its CUDA graphs
 AUTO_MICRO_BATCH_TOKENS = range(4096, 32_768 + 1, 4096)
+_OFFLOADED = {"none": (), "optimizer": ("gradients", "optimizer"), "all": ("weights", "gradients", "optimizer")}
 
 
 def auto_micro_batch_tokens(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int, gpu_bytes: float) -> int:
@@ -74,6 +71,8 @@ class TrainerMemory:
         """Everything but the activations."""
         train = self.recipe.train
         parts = pass_bytes(self.shape, train, self.width, self.ranks, self.trained, train.compile is not False)
+        if has_critic(self.recipe):  # it has a bucket of its own
+            parts["communication buffers"] += bucket_bytes(self.trained)
         sleeping = SLEEPING_VLLM_BYTES if shares_gpus_with_vllm(self.recipe, self.ranks) else 0
         return self.resident | parts | self.overhead | {"vLLM, asleep": sleeping}
 
@@ -107,46 +106,67 @@ def shares_gpus_with_vllm(recipe: AnyRecipe, ranks: int) -> bool:
     return not gpus or (max(gpus) < ranks and not recipe.rollout.max_staleness)
 
 
+def has_critic(recipe: AnyRecipe) -> bool:
+    return isinstance(recipe, Recipe) and recipe.algorithm.spec.needs_critic
+
+
 def trained_parameters(recipe: AnyRecipe, shape: ModelShape) -> int:
     return shape.adapter_parameters(recipe.model.lora) if recipe.model.lora else shape.parameters
 
 
-def resident_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
-    """What stays on a device between steps, at `width` bytes a weight. All models count as the policy's size."""
-    train, algorithm, lora = recipe.train, recipe.algorithm, recipe.model.lora
-    trained_models, frozen_models = 1, int(algorithm.needs_reference and not (lora and not algorithm.reference_model))
+def model_state_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
+    """A rank's share of the models, on its GPU or offloaded. All models count as the policy's size."""
+    algorithm, lora = recipe.algorithm, recipe.model.lora
+    trained_models = 2 if has_critic(recipe) else 1
+    models = trained_models
+    if algorithm.needs_reference and (algorithm.reference_model or not lora or lora.reuse):
+        models += 1
     if isinstance(recipe, Recipe):
-        trained_models += recipe.algorithm.spec.needs_critic
-        frozen_models += len(set(recipe.algorithm.teachers.values()))
+        models += len(set(recipe.algorithm.teachers.values()))
     trained = trained_models * trained_parameters(recipe, shape)
     optimizer_width = (4 if width < 4 else 0) + (8 if recipe.optimizer.name == "adamw" else 0)
-
-    def share(from_stage: int) -> float:
-        return 1 / ranks if train.zero_stage >= from_stage else 1.0
-
     return {
-        "weights": (train.offload != "all") * (trained_models + frozen_models) * shape.parameters * width * share(3),
-        "gradients": (train.offload == "none") * trained * 4 * share(2),
-        "optimizer": (train.offload == "none") * trained * optimizer_width * share(1),
+        "weights": models * shape.parameters * width * zero_share(recipe.train, ranks, from_stage=3),
+        "gradients": trained * 4 * zero_share(recipe.train, ranks, from_stage=2),
+        "optimizer": trained * optimizer_width * zero_share(recipe.train, ranks, from_stage=1),
     }
 
 
-def kept_by_a_layer(shape: ModelShape, train: EngineConfig) -> float:
-    """The numbers that a layer keeps for each token, unless it is recomputed."""
-    # Ulysses keeps the output in both layouts, and may repeat key heads.
-    return shape.kept + (train.sequence_parallel > 1) * (3 * shape.query_width - 2 * shape.key_width)
+def resident_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
+    """The part of `model_state_bytes` that `train.offload` leaves on the GPU."""
+    offloaded = _OFFLOADED[recipe.train.offload]
+    state = model_state_bytes(recipe, shape, ranks, width)
+    return {name: 0.0 if name in offloaded else size for name, size in state.items()}
+
+
+def zero_share(train: EngineConfig, ranks: int, from_stage: int) -> float:
+    """The share that one rank holds of what ZeRO partitions from that stage on."""
+    return 1 / ranks if train.zero_stage >= from_stage else 1.0
+
+
+def kept_by_a_layer(shape: ModelShape, train: EngineConfig, width: int) -> float:
+    """What a layer keeps for each token unless it is recomputed, in numbers of `width` bytes."""
+    kept = shape.kept + shape.kept_float32 * 4 / width
+    if train.sequence_parallel > 1:  # Ulysses keeps the output in both layouts, and may repeat key heads
+        kept += 3 * shape.query_width - 2 * shape.key_width
+    return kept
 
 
 def activation_bytes(shape: ModelShape, train: EngineConfig, tokens: float, recomputed: int, width: int) -> float:
     """At the peak of a pass, when one layer's temporaries and gradients exist too."""
-    kept = kept_by_a_layer(shape, train)
+    kept = kept_by_a_layer(shape, train, width)
     return tokens * width * ((shape.layers - recomputed + 2) * kept + (recomputed + 4) * shape.hidden + shape.routed)
 
 
 def layers_to_recompute(shape: ModelShape, train: EngineConfig, tokens: int, room: float, width: int) -> int:
     excess = activation_bytes(shape, train, tokens, 0, width) - room * USABLE
-    saving = tokens * width * (kept_by_a_layer(shape, train) - shape.hidden)
+    saving = tokens * width * (kept_by_a_layer(shape, train, width) - shape.hidden)
     return min(shape.layers, max(0, math.ceil(excess / saving)))
+
+
+def bucket_bytes(trained: int) -> int:
+    """The buffer in which DeepSpeed reduces gradients."""
+    return 4 * min(trained, GPU_BUCKET)
 
 
 def pass_bytes(
@@ -166,46 +186,5 @@ def pass_bytes(
         unreduced += trained * width
     return {
         "logits and the head's gradient": logits + (shape.head_parameters * (width + 4) if trains_head else 0),
-        "communication buffers": gathered * width + unreduced + 4 * min(trained, BUCKET_PARAMETERS),
+        "communication buffers": gathered * width + unreduced + bucket_bytes(trained),
     }
-
-
-def describe_memory(recipe: AnyRecipe, gpus: int) -> str:
-    if gpus % recipe.train.sequence_parallel:
-        raise InputError(f"--gpus {gpus} is not a multiple of train.sequence_parallel={recipe.train.sequence_parallel}")
-    shape, train = _read_shape(recipe.model.name), recipe.train
-    if isinstance(recipe, OfflineRecipe):
-        rollout, rewards, spec = None, [], recipe.algorithm.spec
-        longest = (recipe.data.max_tokens or 0) * (1 + spec.reads_pairs)  # a pair is never split
-        shape = shape.as_classifier() if spec.scores else shape
-    else:
-        rollout, rewards, longest = recipe.rollout, recipe.rewards, recipe.rollout.max_new_tokens
-    width = 4 if recipe.model.dtype == "float32" else 2
-    tokens = (
-        max(4096 if train.micro_batch_tokens == "auto" else train.micro_batch_tokens, longest) / train.sequence_parallel
-    )
-    recomputed = 0 if train.activation_checkpointing is False else shape.layers
-    parts = resident_bytes(recipe, shape, gpus, width)
-    parts["activations"] = activation_bytes(shape, train, tokens, recomputed, width)
-    parts |= pass_bytes(shape, train, width, gpus, trained_parameters(recipe, shape), True)
-    if rollout and rollout.engine == "local":
-        a_layer = rollout.max_new_tokens * 2 * shape.key_width * width + shape.state * 4
-        parts["the local engine"] = shape.parameters * width + rollout.local_batch_size * shape.layers * a_layer
-    lines = [f"  {name:32}{size / GIB:8.1f} GiB" for name, size in (parts | {"total": sum(parts.values())}).items()]
-    heading = f"An estimate, not a measurement, of the trainer's memory on each of {gpus} GPU{'s' * (gpus > 1)}"
-    for model in reward_models_on_gpus(rewards):
-        lines.append(f"The reward model {model.name} needs {model.size / GIB:.1f} GiB more, on {model.place}.")
-    if rollout and rollout.engine == "vllm":
-        lines.append(f"vLLM needs {shape.parameters * width / GIB:.1f} GiB a server for weights, and its cache.")
-    if not longest:
-        lines.append(
-            f"A row of over {train.micro_batch_tokens} tokens needs more. Set data.max_tokens to count that in."
-        )
-    return "\n".join([f"{heading} ({shape.parameters / 1e9:.2f}B parameters):", *lines])
-
-
-def _read_shape(name: str) -> ModelShape:
-    try:
-        return ModelShape.of(AutoConfig.from_pretrained(locate_weights(described_in(name)), trust_remote_code=False))
-    except Exception as error:
-        raise InputError(f"model.name={name}: its config.json cannot be read: {first_line(error)}") from None

@@ -124,13 +124,13 @@ def test_lean_layers_give_the_gradients_of_transformers(tiny, architecture, conf
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
-def kept_and_estimated(tiny, architecture, layer_type=None, **sizes):
+def kept_and_estimated(tiny, architecture, layer_type=None, dtype=torch.float32, **sizes):
     """The numbers that a third layer adds for each token."""
     batch = pack([sample(prompt=[5] * 201, response_tokens=[token] * 250).sequence for token in (6, 7)], 0, 1, CPU)
 
     def kept(layers):
         kinds = {"layer_types": ["full_attention"] + [layer_type] * (layers - 1)} if layer_type else {}
-        network, sizes_ = network_of(tiny(architecture, num_hidden_layers=layers, **kinds, **sizes)), {}
+        network, sizes_ = network_of(tiny(architecture, num_hidden_layers=layers, **kinds, **sizes), dtype), {}
         lean_layers.store_less(network.model)
         speed_up_linear_layers(network)
 
@@ -143,7 +143,9 @@ def kept_and_estimated(tiny, architecture, layer_type=None, **sizes):
             graph = network(batch)  # alive, so that no two of its tensors have had one address
         assert graph.requires_grad
         shape = ModelShape.of(network.model.config)
-        return sum(sizes_.values()) / (699 * 4), layers * kept_by_a_layer(shape, TrainConfig())
+        return sum(sizes_.values()) / (699 * dtype.itemsize), layers * kept_by_a_layer(
+            shape, TrainConfig(), dtype.itemsize
+        )
 
     return [three - two for two, three in zip(kept(2), kept(3), strict=True)]
 
@@ -161,6 +163,7 @@ PUBLISHED_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "li
     ("architecture", "layer_type", "sizes"),
     [("phi3", None, {}), ("gemma3_text", "full_attention", {}), ("qwen3_5_text", "linear_attention", PUBLISHED_HEADS)],
 )
-def test_for_other_layers_the_estimate_errs_on_the_large_side(tiny, architecture, layer_type, sizes):
-    kept, estimated = kept_and_estimated(tiny, architecture, layer_type, **sizes)
-    assert kept <= estimated <= 2.5 * kept
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_for_other_layers_the_estimate_is_within_a_fifth(tiny, architecture, layer_type, sizes, dtype):
+    kept, estimated = kept_and_estimated(tiny, architecture, layer_type, dtype, **sizes)
+    assert estimated == pytest.approx(kept, rel=0.2)

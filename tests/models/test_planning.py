@@ -94,6 +94,11 @@ def test_replicas_get_even_shares_of_whole_groups(seed):
     assert sum(max(tokens[at : at + 8]) for at in range(0, len(tokens), 8)) < 1.1 * sum(tokens) / 8
 
 
+def test_samples_that_fit_on_average_but_not_in_pairs_each_get_a_micro_batch():
+    sequences = [sample(prompt=[token] * 4, response_tokens=[9] * 4).sequence for token in range(8)]  # 7 tokens each
+    assert list(map(len, plan(sequences, 8, 1))) == [1] * 8
+
+
 def test_a_group_that_exceeds_the_budget_is_the_only_one_that_is_parted():
     parts = groups_of(plan(step_of([(40, 30), (40, 100), (40, 30), (40, 30)]), 450, 1))
     assert parts == [0, 1, 1, 2, 3]

@@ -43,7 +43,7 @@ def test_a_mistaken_gpu_is_refused(options):
 
 def estimate(tiny, capsys, entry):
     main(["check", "quickstart", f"model.name={tiny()}", f"rewards=[{{verifier: reward_model, {entry}}}]", "--memory"])
-    return re.findall(r"The reward model .* needs ([\d.]+) GiB more, on (.*)\.", capsys.readouterr().out)
+    return re.findall(r"The reward model .* needs ([\d.]+) GiB, on (.*?)\.", capsys.readouterr().out)
 
 
 LLAMA_8B = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}

@@ -1,15 +1,37 @@
-import re
+import functools
 
 import peft
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoConfig
 
 import rlhf
-from rlhf.cli import main
+from rlhf.config.recipe import TrainConfig
+from rlhf.models.cpu.linear import speed_up_linear_layers
+from rlhf.models.lean_layers import store_less
+from rlhf.models.networks import language_model
+from rlhf.models.packing import pack
+from rlhf.models.planning import plan
+from rlhf.models.pretrained import open_pretrained
 from rlhf.models.shape import ModelShape
-from rlhf.training.memory import resident_bytes
+from rlhf.runtime.topology import connect
+from rlhf.training.memory import (
+    GIB,
+    TrainerMemory,
+    auto_micro_batch_tokens,
+    kept_by_a_layer,
+    micro_batch_fits,
+    resident_bytes,
+)
+from rlhf.training.recomputation import Recomputation
 from tests.support.families import FAMILIES
 from tests.support.models import load
+from tests.support.published_shapes import PUBLISHED, published_config
+from tests.support.samples import sample
+
+H100 = 85e9
 
 
 def matrix_weights(model):
@@ -60,11 +82,85 @@ def test_lora_has_gradients_for_its_adapters_alone(tiny):
     )
 
 
-def test_the_command_calls_it_an_estimate_and_adds_it_up(tiny, capsys):
-    main(
-        ["check", "quickstart", f"model.name={tiny()}", "train.micro_batch_tokens=10000000", "--memory", "--gpus", "2"]
-    )
-    shown = capsys.readouterr().out
-    *parts, total = map(float, re.findall(r"([\d.]+) GiB", shown))
-    assert "An estimate, not a measurement" in shown and "each of 2 GPUs" in shown
-    assert total > 1 and total == pytest.approx(sum(parts), abs=0.05 * len(parts))
+@functools.cache
+def published(name):
+    return ModelShape.of(published_config(name))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_shapes_have_the_published_number_of_parameters(name):
+    assert published(name).parameters / 1e9 == pytest.approx(PUBLISHED[name][2], rel=0.01)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_in_bfloat16_no_family_keeps_much_more_than_the_estimate(tiny, family):
+    """The trainer recomputes by this figure, and leaves a margin of a seventh and two layers."""
+    network = language_model(open_pretrained(str(tiny(family)), "model.name"), torch.bfloat16)
+    store_less(network.model)
+    speed_up_linear_layers(network)
+    Recomputation(network, TrainConfig(), connect(1), torch.bfloat16)
+
+    def kept(tokens):
+        sizes = {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        batch = pack([sample(prompt=[5] * tokens, response_tokens=[6]).sequence], 0, 1, torch.device("cpu"))
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            graph = network(batch)  # alive, so that no two of its tensors have had one address
+        assert graph.requires_grad
+        return sum(sizes.values())
+
+    shape = network.shape
+    outside_layers = 4 * shape.hidden
+    estimate = shape.layers * kept_by_a_layer(shape, TrainConfig(), 2) + outside_layers
+    assert 0.6 < (kept(256) - kept(128)) / (128 * 2) / estimate < 1.2
+
+
+def job(name, *overrides, ranks=1):
+    return rlhf.load_recipe("quickstart", overrides), published(name), ranks, 2
+
+
+def test_on_an_h100_a_small_models_group_stays_whole():
+    budget = auto_micro_batch_tokens(*job("Qwen/Qwen3-0.6B"), H100)
+    group = [sample(prompt=[5] * 512, response_tokens=[token] * 1984).sequence for token in range(8)]
+    assert budget == 32_768 and plan(group, budget, 1) == [list(range(8))]
+
+
+@given(st.sampled_from(list(PUBLISHED)), st.sampled_from([1, 4, 32]), st.floats(4, 200))
+def test_auto_takes_the_most_tokens_for_which_no_layer_is_recomputed(name, ranks, gib):
+    arguments = job(name, ranks=ranks)
+    tokens, memory = auto_micro_batch_tokens(*arguments, gib * GIB), TrainerMemory(*arguments)
+    assert 4096 <= tokens <= 32_768 and tokens % 4096 == 0
+    assert tokens == 4096 or memory.recomputed(tokens, gib * GIB) == 0
+    assert tokens == 32_768 or memory.recomputed(tokens + 4096, gib * GIB) > 0
+
+
+def test_auto_leaves_memory_to_a_sleeping_vllm_and_to_reward_models(tmp_path):
+    published_config("Qwen/Qwen2.5-7B-Instruct").save_pretrained(tmp_path)
+
+    def tokens(*overrides):
+        return auto_micro_batch_tokens(*job("Qwen/Qwen3-0.6B", *overrides), 40 * GIB)
+
+    def reward_model(options=""):
+        return f"rewards=[{{verifier: reward_model, options: {{model: {tmp_path}, {options}}}}}]"
+
+    assert tokens(reward_model()) < tokens() == tokens(reward_model("gpu: 1")) == tokens(reward_model("device: cpu"))
+    alone, shared = (TrainerMemory(*job("Qwen/Qwen3-0.6B", f"rollout.engine={engine}")) for engine in ("local", "vllm"))
+    assert shared.needed(4096, 0) - alone.needed(4096, 0) >= GIB
+
+
+def test_sequence_parallelism_and_recomputing_every_layer_make_auto_larger():
+    def tokens(*overrides):
+        return auto_micro_batch_tokens(*job("Qwen/Qwen2.5-7B-Instruct", *overrides, ranks=4), H100)
+
+    assert tokens() < tokens("train.sequence_parallel=2") < tokens("train.activation_checkpointing=true")
+
+
+def test_a_recorded_micro_batch_is_kept_while_recomputing_makes_it_fit():
+    def fits(gib, *overrides):
+        return micro_batch_fits(*job("Qwen/Qwen3-0.6B", *overrides), gib * GIB, 32_768)
+
+    assert fits(24) and not fits(16) and not fits(24, "train.activation_checkpointing=false")
