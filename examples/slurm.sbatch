@@ -2,10 +2,10 @@
 # Trains on every node of a Slurm job, through as many time limits and preemptions as it takes:
 #   sbatch --nodes=2 --time=4:00:00 examples/slurm.sbatch RECIPE [key=value ...] [--gpus N]
 # Not run on a cluster. The 600 seconds before the limit must hold a step's time/train and one checkpoint.
-#SBATCH --ntasks-per-node=1 --gpus-per-node=8 --exclusive
+#SBATCH --ntasks-per-node=1 --gpus-per-node=8 --exclusive --mem=0
 #SBATCH --signal=TERM@600 --requeue --open-mode=append
 set -uo pipefail
-mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n "${TRAIN_NODES:-$SLURM_JOB_NUM_NODES}")
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 
 # The early signal goes to the tasks alone. This shell gets one when the job is cancelled, which ends it for good, or
 # preempted, when Slurm requeues it. Either way the shell has to outlast the checkpoint.

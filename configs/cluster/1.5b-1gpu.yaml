@@ -17,6 +17,5 @@ rollout:
     args: [--max-model-len=2048]
 train:
   steps: 200
-  micro_batch_tokens: 16384
 eval:
   every: 50

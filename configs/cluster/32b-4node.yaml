@@ -1,6 +1,6 @@
-# Four nodes of eight 80 GB GPUs, which train and generate apart. Not run on a GPU.
-# Three nodes train. The fourth, here named `generator`, runs two vLLM servers on four GPUs each.
-# docs/scaling.md has the launcher lines. output_dir must be on a file system that the training nodes share,
+# Four nodes of eight 80 GB GPUs, which the trainer and vLLM take turns to use. Not run on a GPU.
+#   rlhf train cluster/32b-4node --gpus 8 --nodes 4 --node-rank 0 --master-addr node1
+# Generating takes most of a step, so all 32 GPUs do it. output_dir must be on a file system that the nodes share,
 # with 790 GB free and room for the logs: a checkpoint takes 393 GB, and the old one goes only once the new is whole.
 extends: tasks/math
 output_dir: runs/32b
@@ -22,15 +22,16 @@ algorithm:
   name: dapo
 rollout:
   engine: vllm
-  urls: ["http://generator:8000", "http://generator:8001"]
   prompts_per_step: 64
   max_new_tokens: 32768
-  max_staleness: 1
+  vllm:
+    tensor_parallel: 4
+    args: [--max-model-len=36864]
 train:
   steps: 400
   updates_per_step: 4
   sequence_parallel: 4
-  micro_batch_tokens: 36864
+  micro_batch_tokens: 36864 # holds the longest sample
   checkpoint_every: 10
   keep_checkpoints: 1 # each further one takes 393 GB, and is something to fall back on if the newest is damaged
 eval:

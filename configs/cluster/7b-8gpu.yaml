@@ -19,6 +19,5 @@ rollout:
     args: [--max-model-len=6144]
 train:
   steps: 400
-  micro_batch_tokens: 16384
 eval:
   every: 50

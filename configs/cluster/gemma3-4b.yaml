@@ -5,3 +5,5 @@ extends: cluster/7b-8gpu
 output_dir: runs/gemma3-4b
 model:
   name: google/gemma-3-4b-it
+train:
+  micro_batch_tokens: 16384 # its layers keep so much that `auto` would choose passes too short to fill a GPU

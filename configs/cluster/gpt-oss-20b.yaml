@@ -14,4 +14,5 @@ rollout:
     gpus: null
     tensor_parallel: 2
 train:
+  micro_batch_tokens: 16384 # every pass gathers all experts, so fewer passes with recomputed layers are faster
   keep_checkpoints: 1

@@ -7,3 +7,5 @@ model:
   name: Qwen/Qwen3.5-4B
 data:
   chat_template_kwargs: {enable_thinking: false} # its thinking would not fit rollout.max_new_tokens
+train:
+  micro_batch_tokens: 16384 # its layers keep so much that `auto` would choose passes too short to fill a GPU

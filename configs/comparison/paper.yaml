@@ -17,6 +17,5 @@ optimizer:
 train:
   steps: 300
   updates_per_step: 8
-  micro_batch_tokens: 16384
 eval:
   every: 16

@@ -1,4 +1,4 @@
-"""What cluster/32b-4node asks of the disk and of its data, neither of which a test can download."""
+"""What the cluster recipes ask of their GPUs, the disk and their data, none of which a test can have."""
 
 import re
 from types import SimpleNamespace
@@ -7,13 +7,45 @@ import pytest
 import transformers
 
 import rlhf
+from rlhf.cli import main
 from rlhf.data import ChatFormat, PromptStream
+from rlhf.rollout.vllm.placement import place
 from rlhf.run.room import checkpoint_bytes, needed_bytes
+from tests.support.published_shapes import published_config
 from tests.support.runs import ROOT, write_rows
 
 RECIPE = ROOT / "configs/cluster/32b-4node.yaml"
-QWEN3_32B = {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600, "vocab_size": 151936}
-QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128}
+RECIPES = [*sorted((ROOT / "configs/cluster").glob("*.yaml")), ROOT / "configs/comparison/paper.yaml"]
+
+
+def hardware_of(path):
+    """The GPUs of a node and the nodes, from the command at the top of the file."""
+    [command] = re.findall(r"^#   (?:rlhf train|python) .*", path.read_text(), re.MULTILINE)
+    flags = dict(re.findall(r"--(gpus|nodes) (\d+)", command))
+    return flags.get("gpus", "1"), flags.get("nodes", "1")
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+def test_each_recipe_fits_the_h100s_that_it_names(path, tmp_path, capsys):
+    published_config(rlhf.load_recipe(path).model.name).save_pretrained(tmp_path)
+    gpus, nodes = hardware_of(path)
+    flags = ["--memory", "--gpus", gpus, "--nodes", nodes, "--gpu-memory", "79"]
+    assert main(["check", str(path), f"model.name={tmp_path}", *flags]) == 0
+    shown = capsys.readouterr().out
+    assert "# It fits." in shown and "through a folder" not in shown
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
+def test_every_gpu_both_trains_and_generates_or_the_two_overlap_on_equal_halves(path):
+    recipe, trainer = rlhf.load_recipe(path), [str(gpu) for gpu in range(int(hardware_of(path)[0]))]
+    placement = place(recipe, trainer)
+    assert sum(map(len, placement.servers)) == len(trainer)
+    assert placement.shared or recipe.rollout.max_staleness > 0
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "examples").glob("*.sbatch")), ids=lambda path: path.stem)
+def test_slurm_jobs_ask_for_all_of_a_nodes_memory(script):
+    assert re.search(r"^#SBATCH .*--mem=0\b", script.read_text(), re.MULTILINE)
 
 
 def test_the_comment_states_the_disk_that_the_run_needs(tmp_path):
@@ -21,7 +53,7 @@ def test_the_comment_states_the_disk_that_the_run_needs(tmp_path):
     free, each = map(int, re.search(r"(\d+) GB free.*checkpoint takes (\d+) GB", text).groups())
     recipe = rlhf.load_recipe(RECIPE, [f"output_dir={tmp_path}"])
     sources = SimpleNamespace(
-        policy=SimpleNamespace(config=transformers.Qwen3Config(**QWEN3_32B), is_classifier=False), critic=None
+        policy=SimpleNamespace(config=published_config("Qwen/Qwen3-32B"), is_classifier=False), critic=None
     )
     assert checkpoint_bytes(recipe, sources) / 1e9 == pytest.approx(each, abs=0.5)
     assert free - 10 < needed_bytes(recipe, sources, 2) / 1e9 <= free < 2.1 * each
