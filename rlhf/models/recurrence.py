@@ -1,8 +1,7 @@
 """Lets a call of a model say how its Gated DeltaNet layers carry state, as `attention` does for attention.
 
 Transformers has no interface for that, so two functions of the model's file are wrapped. A call that brings no
-`recurrence` reaches them unchanged. Those functions choose flash-linear-attention's and causal-conv1d's kernels
-themselves, where they are installed.
+`recurrence` reaches them unchanged. The convolution takes causal-conv1d's kernel where that is installed.
 """
 
 import functools
@@ -10,14 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 
+from rlhf.models.delta_rule import DeltaRule
 from rlhf.models.families import family_of, modules_of_class
 
-# (query, key, value, log of the decay, write strength), each [sequences, tokens, heads, ...], and the first states
-# -> (outputs, last states). A token whose five inputs are 0 leaves the state as it is.
-DeltaRule = Callable[[Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]]
 # (inputs [sequences, tokens, channels], weight [channels, width]) -> the activated outputs, shaped as the inputs
 Convolution = Callable[[Tensor, Tensor], Tensor]
 
@@ -43,6 +39,7 @@ def _name_the_layer(module: Any, arguments: Any, keywords: dict[str, Any]) -> tu
 @functools.cache
 def _wrap_functions(source: Any) -> None:
     convolve, chunked = source.causal_conv1d_fn, source.torch_chunk_gated_delta_rule
+    rule = DeltaRule(chunked, source.torch_recurrent_gated_delta_rule)
 
     def causal_conv1d_fn(*arguments: Any, recurrence: Recurrence | None = None, **keywords: Any) -> Tensor:
         if recurrence is None:
@@ -54,14 +51,6 @@ def _wrap_functions(source: Any) -> None:
             return convolve(inputs.mT, weight, None, activation=keywords["activation"]).mT
 
         return recurrence.convolve(inputs[0].mT, weight, convolution, keywords["layer"]).mT[None]
-
-    def rule(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-        query, key, value, decay, strength = inputs
-        decoding = query.shape[1] == 1 and not torch.is_grad_enabled()
-        return (source.torch_recurrent_gated_delta_rule if decoding else chunked)(
-            query, key, value, g=decay, beta=strength, initial_state=state, output_final_state=True,
-            use_qk_l2norm_in_kernel=True,
-        )  # fmt: skip
 
     def chunk_gated_delta_rule(*states: Tensor, recurrence: Recurrence | None = None, **keywords: Any) -> Any:
         if recurrence is None:

@@ -13,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from rlhf.models.delta_rule import Boundaries, DeltaRule
 from rlhf.models.packing import to_device
 from rlhf.models.prefix_tree import Indices, PrefixTree
-from rlhf.models.recurrence import Convolution, DeltaRule, Recurrence
+from rlhf.models.recurrence import Convolution, Recurrence
 
 CHUNK = 64  # the kernels pad to a multiple of this
 LEAST_FILLED = 0.75  # of a row, in a batch of segments
@@ -35,16 +36,19 @@ class _Segment:
     height: int = 0  # segments on the longest way down
 
 
+@dataclass(frozen=True)
+class _Call:
+    """The segments of one call of the delta rule: in one row with boundaries, or each padded in a row of its own."""
+
+    segments: list[_Segment]
+    widths: list[int]  # with their padding
+    boundaries: Boundaries | None
+
+
 class TreeRecurrence:
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._device, self._size, self._segments = device, len(tree), _segments(tree)
-        self._batches = _batches(self._segments)
-        self._widths = [len(batch[0].tokens) for batch in self._batches]
-        self._in_batches = self._reordering([
-            (segment.tokens[:0], segment.tokens, width - len(segment.tokens))
-            for batch, width in zip(self._batches, self._widths, strict=True)
-            for segment in batch
-        ])  # fmt: skip
+        self._plans: dict[bool, tuple[list[_Call], Tensor, Tensor]] = {}
         self._with_history: dict[int, tuple[Tensor, Tensor]] = {}
 
     def convolve(self, inputs: Tensor, weight: Tensor, convolution: Convolution, layer: int) -> Tensor:
@@ -57,17 +61,39 @@ class TreeRecurrence:
         return _rows(convolution(_rows(inputs, there)[None], weight)[0], back)
 
     def scan(self, inputs: Sequence[Tensor], rule: DeltaRule, layer: int) -> Tensor:
-        there, back = self._in_batches
-        sizes = [len(batch) * width for batch, width in zip(self._batches, self._widths, strict=True)]
+        if (packed := rule.takes_packed(inputs)) not in self._plans:
+            self._plans[packed] = self._plan(packed)
+        calls, there, back = self._plans[packed]
+        sizes = [sum(call.widths) for call in calls]
         _, key, value, *_ = inputs
         blank = key.new_zeros(*key.shape[1:], value.shape[2], dtype=torch.float32)
         outputs, states = [], dict[_Segment | None, Tensor]({None: blank})
-        for batch, *parts in zip(self._batches, *(_rows(tensor, there).split(sizes) for tensor in inputs), strict=True):
-            first = torch.stack([states[segment.parent] for segment in batch])
-            output, last = rule([part.unflatten(0, (len(batch), -1)) for part in parts], first)
+        for call, *parts in zip(calls, *(_rows(tensor, there).split(sizes) for tensor in inputs), strict=True):
+            first = torch.stack([states[segment.parent] for segment in call.segments])
+            rows = 1 if packed else len(call.segments)
+            output, last = rule([part.unflatten(0, (rows, -1)) for part in parts], first, call.boundaries)
             outputs.append(output.flatten(0, 1))
-            states.update(zip(batch, last.unbind(), strict=True))
+            states.update(zip(call.segments, last.unbind(), strict=True))
         return _rows(torch.cat(outputs), back)
+
+    def _plan(self, packed: bool) -> tuple[list[_Call], Tensor, Tensor]:
+        """Return the calls, and the reordering of the tree's tokens into them and back.
+
+        Flash-linear-attention compiles again for each number of rows, so it gets each level of the tree as one row.
+        """
+        calls = []
+        for level in _levels(self._segments):
+            if packed:
+                lengths = [len(segment.tokens) for segment in level]
+                calls.append(_Call(level, lengths, Boundaries.of(lengths, self._device)))
+            else:
+                calls += [_Call(batch, [len(batch[0].tokens)] * len(batch), None) for batch in _batches(level)]
+        pieces = [
+            (segment.tokens[:0], segment.tokens, width - len(segment.tokens))
+            for call in calls
+            for segment, width in zip(call.segments, call.widths, strict=True)
+        ]
+        return calls, *self._reordering(pieces)
 
     def _reordering(self, pieces: list[tuple[Indices, Indices, int]]) -> tuple[Tensor, Tensor]:
         """Each piece is (tokens that are only read, its own tokens, how many blanks follow).
@@ -103,16 +129,19 @@ def _segments(tree: PrefixTree) -> list[_Segment]:
     return segments
 
 
-def _batches(segments: list[_Segment]) -> list[list[_Segment]]:
-    """Segments of like length, longest first, each after its parent. By height, so that all responses run together."""
-    batches: list[list[_Segment]] = []
+def _levels(segments: list[_Segment]) -> list[list[_Segment]]:
+    """Group segments by height, longest first. Each then follows its parent, and all responses run together."""
     ordered = sorted(segments, key=lambda segment: (-segment.height, -len(segment.tokens)))
-    for _, level in itertools.groupby(ordered, key=lambda segment: segment.height):
-        batches.append([next(level)])
-        for segment in level:  # noqa: B031
-            if max(len(segment.tokens), CHUNK) < LEAST_FILLED * len(batches[-1][0].tokens):
-                batches.append([])
-            batches[-1].append(segment)
+    return [list(level) for _, level in itertools.groupby(ordered, key=lambda segment: segment.height)]
+
+
+def _batches(level: list[_Segment]) -> list[list[_Segment]]:
+    """Split a level into batches of like length, so that little of a batch is padding."""
+    batches = [[level[0]]]
+    for segment in level[1:]:
+        if max(len(segment.tokens), CHUNK) < LEAST_FILLED * len(batches[-1][0].tokens):
+            batches.append([])
+        batches[-1].append(segment)
     return batches
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlhf.models.recurrence import Convolution, DeltaRule
+from rlhf.models.delta_rule import DeltaRule
+from rlhf.models.recurrence import Convolution
 
 Carried = dict[tuple[int, str], Tensor]  # of one sequence, by layer and by "inputs" or "state"
 
