@@ -15,12 +15,15 @@ class Throughput:
             2 * products * shape.layer_parameters * shape.layers,
             2 * products * shape.head_parameters,
         )
+        # Two products for each pair, and four more in the backward pass, with or without adapters.
+        self._pair_flops = 2 * 6 * shape.query_width * shape.layers
         self._peak = measure_peak(dtype, device) * ranks
 
     def metrics(self, row: dict[str, float]) -> dict[str, float]:
         metrics = {"perf/tokens_per_second": row["tokens/response"] / row["time/step"]}
         if row["tokens/computed"]:
             flops = row["tokens/computed"] * self._token_flops + row["tokens/predicted"] * self._logit_flops
+            flops += row["tokens/attention_pairs"] * self._pair_flops
             metrics["perf/mfu"] = flops / row["time/train"] / self._peak
             metrics["perf/prompt_sharing_saved"] = 1 - row["tokens/computed"] / row["tokens/unshared"]
         return metrics

@@ -21,6 +21,7 @@ from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
 from rlhf.algorithms.reduce import cut_into_updates
 from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
+from rlhf.models.attention_pairs import attention_pairs
 from rlhf.models.experts import balance_metrics
 from rlhf.runtime.errors import RunError
 from rlhf.samples import Sample, TokenSequence
@@ -39,6 +40,7 @@ _COUNTS = (
     "tokens/unshared",
     "tokens/computed",
     "tokens/predicted",
+    "tokens/attention_pairs",
 )
 
 
@@ -212,6 +214,7 @@ def work_metrics(model: ShardedModel, sequences: Sequence[TokenSequence], update
         "tokens/predicted": sum(one.length for one in sequences),
         "tokens/unshared": sum(len(one.prompt) - 1 + len(one.response) for one in sequences),
         "tokens/computed": update.computed_tokens,
+        "tokens/attention_pairs": attention_pairs(model.network.source.text_config, sequences),
     }
     counts = update.expert_counts
     return work if counts is None else work | balance_metrics(counts, model.network.routing.layers)
