@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import textwrap
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -134,6 +135,8 @@ def silence_libraries() -> None:
     transformers.logging.disable_progress_bar()
     huggingface_hub.utils.logging.set_verbosity_error()
     logging.getLogger("torch").setLevel(logging.ERROR)
+    # PyTorch 2.11 says so as it compiles the output head. Its text begins with a line break.
+    warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
 
 
 def _headline(figures: dict[str, Any], metric: str) -> str:

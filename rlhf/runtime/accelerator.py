@@ -16,7 +16,9 @@ import deepspeed  # noqa: E402
 logging.disable(logging.NOTSET)
 deepspeed.utils.logger.setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed|deepspeed")  # not ours to fix
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for minutes at the first start
+# DeepSpeed reads this table only to decide on its shared-memory collectives, which would compile for minutes. Left to
+# fill the table itself, it runs the linker for every op, and prints such failures as "cannot find -laio".
+deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 ON_GPU = os.environ["DS_ACCELERATOR"] == "cuda"
 
