@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import multiprocessing
 import os
 import pickle
 import resource
@@ -53,6 +54,8 @@ def setup(spec: Spec) -> Iterator[tuple[tuple[float, bool], Child]]:
     log.propagate = False  # a user's verifier may set up the root logger
     verifier = load(spec)
     assert isinstance(verifier, Verifier)
+    if not multiprocessing.get_start_method(allow_none=True):
+        multiprocessing.set_start_method("fork")  # Python 3.14's default could not import a verifier's file by name
     log.setLevel(logging.ERROR)  # a refusal to start is one line
     verifier.prepare()
     log.setLevel(logging.WARNING)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reward_server.protocol import Result
+from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.formats import fold
 from rlhf.data.layout import answer_keys
@@ -56,7 +57,7 @@ class RewardFunction:
         self._name, self._function, self._options, self._recipe, self._loop = name, function, options, recipe, loop
         self._lock = threading.Lock()  # users' functions do not expect to be called from two threads at once
         try:
-            self._parameters = inspect.signature(function).parameters
+            self._parameters = signature(function).parameters
         except (TypeError, ValueError):
             raise InputError(f"the reward {name} is not a Python function") from None
         self._required = [

@@ -7,6 +7,7 @@ import resource
 from collections.abc import Awaitable
 from typing import Any
 
+from reward_server.signatures import signature
 from rlhf.config.recipe import EnvironmentConfig
 from rlhf.rollout.alarms import refusing_alarms, watch_alarms
 from rlhf.rollout.chat_codec import ChatCodec
@@ -31,7 +32,7 @@ class Agent:
         watch_alarms()
         self._function, self._timeout = load_object(config.agent, KEY), config.timeout
         try:
-            inspect.signature(self._function).bind("prompt", "base_url")
+            signature(self._function).bind("prompt", "base_url")
         except TypeError:
             raise InputError(f"{KEY}={config.agent} should be a function agent(prompt, base_url)") from None
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // DESCRIPTORS

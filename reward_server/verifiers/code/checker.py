@@ -1,10 +1,10 @@
 """A problem's own judge of outputs, for when several are right. It runs in the sandbox, apart from the program."""
 
 from collections.abc import Callable
-from inspect import signature
 from typing import Any
 
 from reward_server.sandbox.script import execute, new_module
+from reward_server.signatures import signature
 from reward_server.verifiers.code.reports import Reporter, describe
 
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from reward_server.signatures import signature
 from rlhf.rollout.environment import AssistantTurn, Environment, Reply, Session
 from rlhf.rollout.environments.seeding import seeded
 from rlhf.rollout.user_calls import UserCode
@@ -26,7 +27,7 @@ class _Instance(Session):
     async def reset(self, prompt: Prompt, seed: int) -> str | list[Message] | None:
         with seeded(seed):
             await self._code.call(lambda: self._held.append(self._factory()))
-            wants_seed = "seed" in inspect.signature(self._held[0].reset).parameters
+            wants_seed = "seed" in signature(self._held[0].reset).parameters
             return await self._call("reset", prompt, **{"seed": seed} if wants_seed else {})
 
     async def step(self, turn: AssistantTurn) -> Reply:

@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.layout import answer_keys
 from rlhf.rollout.environment import AssistantTurn, Environment, Reply, Session, Unsupported
@@ -107,7 +108,7 @@ class _Episode(Session):
         self._made = await self._pool.take()
         self.tools, reset = self._made.toolbox.tools or None, self._made.instance.reset
         if not _takes_any_keyword(reset):
-            row = {key: value for key, value in row.items() if key in inspect.signature(reset).parameters}
+            row = {key: value for key, value in row.items() if key in signature(reset).parameters}
         with seeded(seed):
             observation = await self._owner.code.call(reset, **row)
         if observation is None:
@@ -142,7 +143,7 @@ class _Episode(Session):
 
 
 def _takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(function).parameters.values())
+    return any(each.kind is each.VAR_KEYWORD for each in signature(function).parameters.values())
 
 
 def _text(observation: Any) -> str:
