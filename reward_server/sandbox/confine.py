@@ -99,6 +99,10 @@ def _call_filter(nested: bool) -> pyseccomp.SyscallFilter:
     # Not F_SETOWN or its ioctl, which have the kernel signal another process.
     for command in (fcntl.F_GETFD, fcntl.F_SETFD, fcntl.F_GETFL, fcntl.F_SETFL, fcntl.F_DUPFD, fcntl.F_DUPFD_CLOEXEC):
         allow("fcntl", (1, pyseccomp.EQ, command))
+    # SQLite needs its locks to succeed. They lock nothing, or a program could hold a file that others read.
+    allow("fcntl", (1, pyseccomp.EQ, fcntl.F_GETLK))
+    for command in (fcntl.F_SETLK, fcntl.F_SETLKW):
+        calls.add_rule(pyseccomp.ERRNO(0), "fcntl", pyseccomp.Arg(1, pyseccomp.EQ, command))
     for request in (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO, termios.FIONREAD):
         allow("ioctl", (1, pyseccomp.EQ, request))
     return calls

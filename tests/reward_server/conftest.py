@@ -31,6 +31,15 @@ class Server:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def programs(self, folder):
+        """The sandboxed processes that work in or under `folder`."""
+        found = []
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if Path(process.cwd()).is_relative_to(folder):
+                    found.append(process)
+        return found
+
 
 @contextlib.contextmanager
 def running(verifiers, *flags, options=(), env=None, cwd=None, program=PROGRAM) -> Iterator[Server]:

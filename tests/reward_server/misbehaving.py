@@ -1,6 +1,7 @@
 """A user's verifier that does what the response says."""
 
 import os
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -20,6 +21,10 @@ def verify(response, reference, metadata, bonus=0):
         case "crash once" if not Path(reference).exists():
             Path(reference).touch()
             os.abort()
+        case "killed":
+            os.kill(os.getpid(), signal.SIGKILL)  # as the kernel does when memory runs out
+        case "exit":
+            raise SystemExit
         case "eat":
             return len([bytearray(2**24) for _ in range(2**10)])
         case "raise":

@@ -8,7 +8,6 @@ import pytest
 
 from reward_server.protocol import Item
 from reward_server.verifiers.code import verifier
-from rlhf.config.rewards import RewardConfig
 
 RIGHT, WRONG, LIMIT, BAD_DATA = (1, "ok"), (0, "ok"), (0, "timeout"), (None, "invalid_reference")
 ADD = {"asserts": ["assert add(1, 2) == 3", "assert abs(add(-1, 0.5) + 0.5) < 1e-9"]}
@@ -212,11 +211,16 @@ def test_a_response_cannot_pass_its_failure_off_as_bad_data(server, mode):
     assert server.verdicts(mode, *({"response": text, "reference": reference} for text in programs)) == [WRONG] * 4
 
 
+def test_all_cases_end_before_the_trainer_s_client_tries_another_way():
+    rewards = pytest.importorskip("rlhf.config.rewards")  # this file also runs with only the server's requirements
+    assert rewards.RewardConfig(verifier="code").timeout / 2 > verifier.ALL_CASES_SECONDS
+
+
 def test_cases_that_are_each_in_time_share_one_limit(monkeypatch):
-    assert RewardConfig(verifier="code").timeout / 2 > verifier.ALL_CASES_SECONDS
-    monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 1)
-    judge, reference = verifier.CodeVerifier(timeout=0.5), {"inputs": [""] * 20, "outputs": ["1"] * 20}
-    result = judge.judge(Item(response="import time\ntime.sleep(0.1)\nprint(1)", reference=reference))
+    monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 2)
+    judge, reference = verifier.CodeVerifier(timeout=1), {"inputs": [""] * 20, "outputs": ["1"] * 20}
+    judge.probe()  # the launcher's start is not the program's time
+    result = judge.judge(Item(response="import time\ntime.sleep(0.5)\nprint(1)", reference=reference))
     judge._close_sandbox()
     assert (result.reward, result.status) == LIMIT
 

@@ -101,6 +101,57 @@ def test_limits(run, code, limit):
     assert run(code)["limit"] == limit
 
 
+@pytest.mark.parametrize("main_thread", ["stays", "exits"])
+def test_deleted_files_that_are_only_mapped_count(run, main_thread):
+    code = f"""
+import ctypes, mmap, os, threading, time
+libc = ctypes.CDLL(None)
+def hoard():
+    for _ in range(5):
+        with open("f", "w+b") as file:
+            file.truncate(2**24)
+            libc.mmap(None, 1, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        os.remove("f")
+    time.sleep(30)
+threading.Thread(target=hoard).start()
+if {main_thread == "exits"}:
+    libc.pthread_exit(None)
+"""
+    assert run(code)["limit"] == "over the limit on files"
+
+
+def test_small_temporary_files_may_be_mapped(run):
+    code = """
+import mmap, tempfile, time
+maps = []
+for _ in range(8):
+    with tempfile.TemporaryFile() as file:
+        file.truncate(4096)
+        maps.append(mmap.mmap(file.fileno(), 0))
+time.sleep(0.3)
+"""
+    result = run(code)
+    assert (result["return_code"], result["limit"]) == (0, "")
+
+
+def test_a_thread_cannot_have_open_files_of_its_own(run):
+    close_range, unshare = 436, 2
+    call = f"import ctypes; print(ctypes.CDLL(None).syscall({close_range}, 99, 99, {{}}))"
+    assert [run(call.format(flags))["stdout"] for flags in (0, unshare)] == ["0\n", "-1\n"]
+
+
+def test_the_standard_library_finds_its_shared_libraries_and_data(run):
+    """In conda's Python they lie under its own prefix."""
+    code = """
+import bz2, ctypes, datetime, hashlib, lzma, sqlite3, ssl, xml.parsers.expat, zoneinfo
+sqlite3.connect("db").executescript("create table t (x); insert into t values (42)")
+print(sqlite3.connect("db").execute("select x from t").fetchall(), len(hashlib.pbkdf2_hmac("sha256", b"", b"", 1)))
+print(datetime.datetime(2020, 1, 1, tzinfo=zoneinfo.ZoneInfo("Asia/Tokyo")).utcoffset())
+"""
+    result = run(code)
+    assert (result["stdout"], result["stderr"]) == ("[(42,)] 32\n9:00:00\n", "")
+
+
 def test_a_limit_cannot_be_raised(run):
     assert "ValueError" in run("import resource; resource.setrlimit(resource.RLIMIT_AS, (-1, -1))")["stderr"]
 

@@ -2,6 +2,7 @@
 
 import random
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -13,7 +14,7 @@ from tests.support.processes import alive
 ENDLESS_PROGRAM = {"response": "while True: pass", "reference": {"inputs": [""], "outputs": ["1"]}}
 
 
-@pytest.mark.parametrize("fault", ["spin", "sleep", "crash", "eat"])
+@pytest.mark.parametrize("fault", ["spin", "sleep", "crash", "exit", "eat"])
 def test_a_fault_costs_only_its_own_item(server, fault):
     server.score("odd", *[{"response": "warm"}] * 64)  # so that items travel in chunks
     items = [{"response": text} for text in ("a", "bb", fault, "ccc", "dddd")]
@@ -41,7 +42,26 @@ def test_a_verifier_that_raises_is_an_error_that_is_counted_and_logged(serve, ca
         items = [{"response": text} for text in ("raise", "nan", "none", "bad data", "")]
         assert server.verdicts("odd", *items) == [(None, "error")] * 3 + [(None, "invalid_reference"), (0, "ok")]
         assert 'reward_items_total{status="error",verifier="odd"} 3.0' in server.http.get("/metrics").text
-    assert capfd.readouterr().err.splitlines() == ["reward-server: odd failed on 3 of 5 items: \"KeyError: 'oops'\""]
+    _, *after_the_start = capfd.readouterr().err.splitlines()
+    assert after_the_start == ["reward-server: odd failed on 3 of 5 items: \"KeyError: 'oops'\""]
+
+
+def test_a_verifier_may_use_multiprocessing_and_names_that_exist_only_for_type_checkers(serve, tmp_path):
+    """Python 3.14 changes the default start method, and evaluates annotations late."""
+    annotation = "Absent" if sys.version_info >= (3, 14) else "'Absent'"
+    (tmp_path / "mine.py").write_text(f"""
+import multiprocessing
+def verify(response: {annotation}):
+    child = multiprocessing.Process(target=lambda: exit(len(response)))
+    child.start()
+    child.join()
+    return child.exitcode
+""")
+    checker = f"def check(input, expected, output: {annotation}): return int(output) == 1"
+    with serve(f"code,mine={tmp_path}/mine.py:verify") as server:
+        assert server.verdicts("mine", {"response": "abc"}) == [(3, "ok")]
+        checked = {"response": "print(1)", "reference": {"inputs": [""], "checker": checker}}
+        assert server.verdicts("code", checked) == [(1, "ok")]
 
 
 @pytest.mark.parametrize("depth", [1, 2, 3], ids=["template", "workers", "launchers"])
@@ -65,8 +85,8 @@ def test_nothing_outlives_the_server(serve, eventually, tmp_path, ending):
         for verifier, item in (("odd", {"response": "sleep"}), ("code", ENDLESS_PROGRAM)):
             with pytest.raises(httpx.ReadTimeout):
                 server.http.post(f"/v1/verifiers/{verifier}/score", json={"items": [item]}, timeout=0.5)
-        # Two templates, four workers, `sleep`, a launcher and its program.
-        assert eventually(lambda: len(server.descendants()) == 9)
+        assert eventually(lambda: server.programs(tmp_path))
+        assert eventually(lambda: "sleep" in [child.name() for child in server.descendants()])
         family = [psutil.Process(server.process.pid), *server.descendants()]
         server.process.kill() if ending == "kill" else server.process.stdin.close()
         assert eventually(lambda: not alive(family))
@@ -86,7 +106,8 @@ def test_shutdown_answers_the_requests_in_flight(serve, eventually, tmp_path, ca
         assert eventually(lambda: not is_listening())
         flag.unlink()
         assert (held.result(), server.process.wait()) == ([(4, "ok")], 0)
-    assert tuple(capfd.readouterr()) == ("", "")
+    out, err = capfd.readouterr()
+    assert (out, err.splitlines()[1:]) == ("", [])  # only the line that says what it serves
 
 
 def storm(fraction_of_faults, rounds):
