@@ -1,7 +1,7 @@
 """Lets a call of a model say how its Gated DeltaNet layers carry state, as `attention` does for attention.
 
 Transformers has no interface for that, so two functions of the model's file are wrapped. A call that brings no
-`recurrence` reaches them unchanged. The convolution takes causal-conv1d's kernel where that is installed.
+`recurrence` reaches them as it would have. The convolution takes causal-conv1d's kernel where that is installed.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from rlhf.models.delta_rule import DeltaRule
+from rlhf.models.delta_rule import DeltaRule, plain_pytorch
 from rlhf.models.families import family_of, modules_of_class
 
 # (inputs [sequences, tokens, channels], weight [channels, width]) -> the activated outputs, shaped as the inputs
@@ -36,10 +36,20 @@ def _name_the_layer(module: Any, arguments: Any, keywords: dict[str, Any]) -> tu
     return arguments, keywords | {"layer": module.layer_idx}
 
 
+def _plain_on_a_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Transformers 5.17 gives an installed GPU kernel even a CPU's tensors, such as those of the doctor's oracle."""
+    plain = plain_pytorch(function)
+
+    def call(first: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        return (plain if first.is_cpu else function)(first, *arguments, **keywords)
+
+    return call
+
+
 @functools.cache
 def _wrap_functions(source: Any) -> None:
-    convolve, chunked = source.causal_conv1d_fn, source.torch_chunk_gated_delta_rule
-    rule = DeltaRule(chunked, source.torch_recurrent_gated_delta_rule)
+    rule = DeltaRule(source.torch_chunk_gated_delta_rule, _plain_on_a_cpu(source.torch_recurrent_gated_delta_rule))
+    convolve, chunked = _plain_on_a_cpu(source.causal_conv1d_fn), _plain_on_a_cpu(source.torch_chunk_gated_delta_rule)
 
     def causal_conv1d_fn(*arguments: Any, recurrence: Recurrence | None = None, **keywords: Any) -> Tensor:
         if recurrence is None:

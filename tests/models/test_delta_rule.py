@@ -1,5 +1,6 @@
 """The choice of a kernel for recurrent layers, and the packed calls that flash-linear-attention's gets."""
 
+import functools
 import itertools
 import sys
 import types
@@ -9,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from rlhf.models import delta_rule
+from rlhf.models import delta_rule, recurrence
 from rlhf.models.prefix_tree import PrefixTree
 from rlhf.models.tree_recurrence import TreeRecurrence
 from tests.models.trees import grow
@@ -66,8 +67,8 @@ def error_over_the_tree(dtype=torch.float32, device="cpu"):
     inputs = [torch.randn(*shape, size, generator=generator).to(dtype) for size in (16, 16, 32)]
     inputs += [-0.1 * torch.rand(shape, generator=generator), torch.rand(shape, generator=generator).to(dtype)]
     inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
-    recurrence, rule = TreeRecurrence(TREE, torch.device(device)), delta_rule.DeltaRule(CHUNKED, STEPWISE)
-    actual = checkpoint(recurrence.scan, inputs, rule, 0, use_reentrant=False)
+    tree, rule = TreeRecurrence(TREE, torch.device(device)), delta_rule.DeltaRule(CHUNKED, STEPWISE)
+    actual = checkpoint(tree.scan, inputs, rule, 0, use_reentrant=False)
     expected = torch.zeros_like(actual)
     for path in (path.tolist() for path in TREE.paths):
         expected[path] = STEPWISE(*(tensor[None, path] for tensor in inputs), use_qk_l2norm_in_kernel=True)[0][0]
@@ -111,6 +112,15 @@ def test_the_kernel_can_be_checked_while_sampling(install):
     install(packed_kernel)
     with torch.inference_mode():
         assert delta_rule.DeltaRule(CHUNKED, STEPWISE).takes_packed([torch.zeros(1, 2, 16)] * 3)
+
+
+def test_an_installed_kernel_never_gets_a_cpus_tensors():
+    @functools.wraps(lambda tensor: "PyTorch")
+    def as_transformers_wraps_it(tensor):
+        return "kernel"
+
+    call = recurrence._plain_on_a_cpu(as_transformers_wraps_it)
+    assert [call(torch.zeros(1, device=device)) for device in ("cpu", "meta")] == ["PyTorch", "kernel"]
 
 
 def test_a_cpu_is_not_warned(caplog):
