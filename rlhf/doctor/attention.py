@@ -1,5 +1,6 @@
 """Packed attention against a softmax over each whole sequence, in float64."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.doctor.decoding import compare_decoding
 from rlhf.doctor.findings import Distance, Finding, Visit, judge
-from rlhf.doctor.tensors import DTYPES, random_tensor, relative_distance, worst_row
+from rlhf.doctor.side_by_side import process_count, side_by_side
+from rlhf.doctor.tensors import DTYPES, enlarge_like_qwen25, random_tensor, relative_distance, worst_row
 from rlhf.models.attention import packed_attention
 from rlhf.models.prefix_tree import PrefixTree
 from rlhf.runtime.topology import connect
@@ -39,15 +42,21 @@ class Case:
     head_size: int = HEAD_SIZE
     softcap: float | None = None
     sinks: bool = False
+    large: bool = False  # keys and queries of Qwen2.5's size
 
     @property
     def scale(self) -> float:
         """The usual one only at the tiny model's ratio, whose updates then reuse the compiled kernel."""
         return HEAD_SIZE**-0.5 if self.ratio == 2 else 0.14
 
+    @property
+    def kernel(self) -> tuple[object, ...]:
+        """Cases that agree in this share one compiled kernel on a GPU."""
+        return self.ratio, self.dtype, self.head_size, self.softcap, self.sinks
+
     def __str__(self) -> str:
         window = f", a window of {self.window}" if self.window else ""
-        extras = ", a soft cap" * bool(self.softcap) + ", sinks" * self.sinks
+        extras = ", a soft cap" * bool(self.softcap) + ", sinks" * self.sinks + ", large keys" * self.large
         return f"{self.tokens} tokens, {self.ratio} query heads a key head{window}{extras}"
 
 
@@ -66,10 +75,14 @@ GPU_CASES = [
     Case(LONG, 2, 4096, "bfloat16"),
     Case(512, 2, WINDOW, "bfloat16", 256, softcap=2.0),
     Case(512, 8, WINDOW, "bfloat16", sinks=True),
+    Case(512, 7, None, "bfloat16", 128, large=True),
+    Case(512, 8, WINDOW, "bfloat16", sinks=True, large=True),
 ]
 CPU_CASES = [
     *_short_cases(*((ratio, "float32") for ratio in RATIOS), (1, "bfloat16"), (3, "bfloat16")),
     *(Case(512, 2, window, dtype, softcap=2.0, sinks=True) for window in (None, WINDOW) for dtype in DTYPES),
+    Case(512, 7, None, "bfloat16", 128, large=True),
+    Case(512, 2, WINDOW, "bfloat16", softcap=2000.0, sinks=True, large=True),
 ]
 
 
@@ -77,7 +90,18 @@ def check_attention(visit: Visit) -> Finding:
     device = connect(1).device
     cases = GPU_CASES if device.type == "cuda" else CPU_CASES
     subject = f"{len(cases)} cases of up to {max(case.tokens for case in cases):,} tokens"
-    return judge(subject, (distance for case in cases for distance in compare(case, device)))
+    by_kernel: dict[object, list[Case]] = {}
+    for case in cases:
+        by_kernel.setdefault(case.kernel, []).append(case)
+    compare_on_device = functools.partial(compare_each, device=device)
+    results = side_by_side(compare_on_device, list(by_kernel.values()), process_count(device))
+    return judge(subject, itertools.chain(*results, compare_decoding(device, LIMITS["bfloat16"])))
+
+
+def compare_each(cases: list[Case], device: torch.device) -> list[Distance]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # this may be a process of its own
+    return [distance for case in cases for distance in compare(case, device)]
 
 
 def compare(case: Case, device: torch.device) -> Iterator[Distance]:
@@ -86,6 +110,8 @@ def compare(case: Case, device: torch.device) -> Iterator[Distance]:
         random_tensor(generator, device, case.tokens, count, case.head_size)
         for count in (heads, KEY_HEADS, KEY_HEADS, heads)
     )
+    if case.large:
+        enlarge_like_qwen25(*inputs[:2])
     tree = tree_of(LAYOUTS[case.tokens])
     exact = [states.double().requires_grad_() for states in inputs]
     sinks = torch.linspace(-1, 3, heads, device=device).requires_grad_() if case.sinks else None
@@ -95,10 +121,12 @@ def compare(case: Case, device: torch.device) -> Iterator[Distance]:
     query, key, value = (states.to(DTYPES[case.dtype]).requires_grad_() for states in inputs)
     attend = packed_attention(tree, device)
     output = attend(query[None], key[None], value[None], 0, case.scale, case.window, case.softcap, sinks)[0]
+    yield Distance(case.dtype, f"the output at {case}", worst_row(output, expected), LIMITS[case.dtype])
+    if case.large:  # every fused kernel rounds the scores' gradients, and large keys magnify that
+        return
     output.backward(upstream.to(output.dtype))
     # Side by side, since a lone token's query and key have no gradient to measure by.
     gradients = (torch.cat([states.grad for states in three], 1) for three in ([query, key, value], exact))  # type: ignore[misc]
-    yield Distance(case.dtype, f"the output at {case}", worst_row(output, expected), LIMITS[case.dtype])
     yield Distance(case.dtype, f"the gradient at {case}", worst_row(*gradients), LIMITS[case.dtype])
     if sinks is not None:
         assert sinks.grad is not None and exact_sinks.grad is not None

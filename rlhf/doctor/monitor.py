@@ -17,6 +17,7 @@ from rich.console import Console
 from rlhf.config.offline import AnyRecipe
 from rlhf.doctor import parts
 from rlhf.doctor.findings import Finding, Status, Visit
+from rlhf.doctor.out_of_memory import explain_out_of_memory
 from rlhf.doctor.peers import Peers
 from rlhf.doctor.worker import Worker
 from rlhf.runtime.errors import InputError, Stopped
@@ -54,7 +55,7 @@ def run_doctor(recipe: AnyRecipe | None) -> int:
             if part.needs_devices and statuses.get("devices") == Status.FAILED:
                 finding = Finding(Status.SKIPPED, "it needs the devices")
             else:
-                finding = monitor.examine(part, Visit(recipe, scratch / part.name))
+                finding = explain_out_of_memory(monitor.examine(part, Visit(recipe, scratch / part.name)))
             statuses[part.name] = finding.status
             _print_line(terminal, part, finding, time.monotonic() - began)
 

@@ -11,6 +11,11 @@ def random_tensor(generator: torch.Generator, device: torch.device, *shape: int,
     return (torch.randn(shape, generator=generator) * scale).bfloat16().to(device)
 
 
+def enlarge_like_qwen25(query: Tensor, key: Tensor) -> None:
+    """Give one dimension the size of Qwen2.5's biases. Scores are then in the thousands, and still differ by units."""
+    query[..., -1], key[..., -1] = 69, 175
+
+
 def relative_distance(actual: Tensor, expected: Tensor) -> float:
     difference = (actual.double() - expected.double()).norm()
     return (difference / expected.double().norm()).item() if difference else 0.0

@@ -58,8 +58,8 @@ class Worker:
         return Path(self._log.name).read_text(errors="replace").splitlines()
 
     def _with_warnings(self, finding: Finding) -> Finding:
-        """Compiled layers that give way to eager ones leave the result right, and the run slower."""
-        warned = [line for line in self._output() if "train.compile" in line]
+        """Kernels that give way to plain PyTorch leave the result right, and the run slower."""
+        warned = [line for line in self._output() if "train.compile" in line or "Recurrent layers run in" in line]
         return Finding(Status.WARNING, finding.text, warned[0]) if warned and finding.status == Status.OK else finding
 
     def _last_words(self) -> Finding:
@@ -79,7 +79,7 @@ class Worker:
 
 
 def _serve(pipe: Connection, log: str, port: int) -> None:
-    threading.Thread(target=_end_with_monitor, daemon=True).start()
+    threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the monitor
     multiprocessing.set_start_method("fork", force=True)  # or libraries' locks get names, which a kill leaves behind
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
@@ -108,8 +108,9 @@ def _run(check: str, visit: Visit) -> tuple[Finding, bool]:
         return Finding(Status.FAILED, cause, traceback=traceback.format_exc().rstrip()), True
 
 
-def _end_with_monitor() -> None:
-    monitor = multiprocessing.parent_process()
-    assert monitor
-    monitor.join()
+def end_with_parent() -> None:
+    """Wait for the process that started this one to end, however it does, and then exit."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
     os._exit(1)

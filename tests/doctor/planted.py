@@ -135,6 +135,18 @@ def accidents():
         alter_attention(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 
 
+def no_memory():
+    """As when another process holds the GPU: the first large allocation of each part fails."""
+    import torch
+
+    from rlhf.models.heads import LogprobHead
+
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 MiB.")
+
+    LogprobHead.forward = fail
+
+
 def hang():
     from reward_server.sandbox.runner import Sandbox
 

@@ -103,7 +103,7 @@ def test_a_planted_fault_fails_its_part(doctor, recipe, fault, parts, ranks, cau
 @vllm
 @pytest.mark.parametrize("fault", ["", "stale_weights"])
 def test_weight_sync_to_a_real_server(doctor, recipe, scratch, fault):
-    report = doctor(fault, "weight-sync", *recipe, *ON_VLLM)
+    report = doctor(fault, "weight-sync", *recipe, *ON_VLLM, "rollout.vllm.args=[--max-model-len=1000000]")
     if fault:
         report.assert_fails({"weight-sync": "the sampler's mean logprob"})
         assert list(scratch.glob(".rlhf-doctor-*/weight-sync/run/vllm/*.log"))
@@ -166,6 +166,13 @@ def test_without_devices_the_other_parts_still_report(doctor):
     report = doctor("no_process_group", "versions,devices,attention,sandbox")
     report.assert_fails({"devices": "ModuleNotFoundError.*deepspeed"})
     assert report.labels == {"versions": "ok", "devices": "FAILED", "attention": "skipped", "sandbox": "ok"}
+
+
+@pytest.mark.parametrize(("part", "ranks"), [("head", 1), pytest.param("checkpoint", 2, marks=slow)])
+def test_a_lack_of_memory_is_blamed_on_another_process(doctor, part, ranks):
+    report = doctor("no_memory", part, ranks=ranks)
+    report.assert_fails({part: "CUDA out of memory.*\n +.*another process probably holds the memory"})
+    assert not re.search(r"train\.|TMPDIR|pinned\.txt", report.texts[part]), report.output
 
 
 def test_a_part_that_hangs_is_ended(doctor, recipe):

@@ -1,16 +1,20 @@
 """The doctor's comparisons notice small faults, and its cases and tiny models cover what they should."""
 
+import functools
 import re
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from rlhf.doctor import attention, head
+from rlhf.doctor import attention, decoding, head
 from rlhf.doctor.findings import Status, judge
 from rlhf.doctor.models import WINDOW, shrink, write_model
+from rlhf.doctor.side_by_side import side_by_side
 from rlhf.doctor.versions import SUPPORTED
+from rlhf.models.heads import soft_capped
 from rlhf.models.pretrained import open_pretrained
+from rlhf.rollout import cache, prefill
 from tests.support.runs import ROOT
 
 CPU = torch.device("cpu")
@@ -54,6 +58,28 @@ def test_faults_in_attention_show(monkeypatch, fault, dtype):
     assert judge("", attention.compare(case, CPU)).status == Status.OK
     monkeypatch.setattr(attention, "packed_attention", packed_attention)
     assert judge("", attention.compare(case, CPU)).status == Status.FAILED
+
+
+@pytest.mark.parametrize("case", [case for case in attention.CPU_CASES if case.large], ids=str)
+def test_the_trainers_attention_is_right_on_keys_of_qwen25s_size(case):
+    finding = judge("", attention.compare(case, CPU))
+    assert finding.status == Status.OK, finding.text
+
+
+@pytest.mark.parametrize(("module", "stage"), [(cache, "decoding"), (prefill, "prefill")])
+def test_scores_in_bfloat16_show_in_the_local_engine(monkeypatch, module, stage):
+    assert judge("", decoding.compare_decoding(CPU, 3e-2)).status == Status.OK
+    monkeypatch.setattr(module, "attention_scores", lambda q, k, scale, cap: soft_capped(q * scale @ k.mT, cap))
+    finding = judge("", decoding.compare_decoding(CPU, 3e-2))
+    assert finding.status == Status.FAILED and stage in finding.text
+
+
+@pytest.mark.slow
+@pytest.mark.integration
+def test_cases_give_the_same_distances_in_processes_of_their_own():
+    groups = [[attention.Case(33, ratio, None, "float32")] for ratio in (1, 2, 3)]
+    compare = functools.partial(attention.compare_each, device=CPU)
+    assert side_by_side(compare, groups, 2) == side_by_side(compare, groups, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
