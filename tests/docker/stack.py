@@ -96,7 +96,9 @@ class Stack:
         return self
 
     def down(self):
-        self.compose("down", "--volumes", "--remove-orphans", "--timeout=0", with_files=False)
+        if containers := self.containers():  # Compose would leave those of an interrupted `run`
+            docker("rm", "--force", *containers)
+        self.compose("down", "--volumes", with_files=False)
 
     def logs(self, *services):
         return self.compose("logs", "--no-color", *services, with_files=False).stdout

@@ -32,7 +32,9 @@ def test_the_cpu_trainer_is_scored_by_the_services_and_exports_a_model(compose_p
             stack.compose("run", "--rm", "trainer-cpu", *settings, timeout=1200)
         finally:
             docker("run", "--rm", f"--volume={runs}:/runs", IMAGE, "chmod", "-R", "a+rwX", "/runs")  # they are root's
-        for service in ("math", "code", "instructions"):
-            assert f'reward_items_total{{status="ok",verifier="{service}"}} 8.0' in stack.metrics(stack.url(service))
+        # `instructions` is also asked once, before training, whether it knows the data's constraint.
+        for service, count in {"math": 8, "code": 8, "instructions": 9}.items():
+            counted = f'reward_items_total{{status="ok",verifier="{service}"}} {count}.0'
+            assert counted in stack.metrics(stack.url(service))
     assert [row["step"] for row in read_rows(runs / "compose/metrics.jsonl")] == [1, 2]
     assert (runs / "compose/model/config.json").is_file()

@@ -83,7 +83,7 @@ def test_half_of_dr_grpo_is_refused_in_one_direction_only():
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name)
 def test_recipe_snippets(page):
     for text in blocks(page, "yaml"):
-        if "services" in yaml.safe_load(text):
+        if "\nservices:" in text:
             continue  # Compose's override file, which tests/docker/test_services.py runs
         assert rlhf.load_recipe(merge({"model": {"name": "m"}, "data": {"train": "t"}}, yaml.safe_load(text)))
 
