@@ -14,6 +14,7 @@ from rlhf.doctor.runs import TEMPERATURE, checkpoint_of, like, read_log, tiny_re
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.tensors import compute_dtype
 from rlhf.rollout.vllm import is_installed, preflight
+from rlhf.run.auto import choose_engine
 from rlhf.run.export import export
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.topology import connect
@@ -26,7 +27,9 @@ def check_weight_sync(visit: Visit) -> Finding:
     """Two steps. The second one's samples must come from the weights that the first one made."""
     if not isinstance(visit.recipe, Recipe):
         return Finding(Status.SKIPPED, "this method samples nothing")
-    topology, real, rollout = connect(1), visit.recipe, visit.recipe.rollout
+    topology, real = connect(1), visit.recipe.model_copy(deep=True)
+    choose_engine(real, topology)
+    rollout = real.rollout
     if rollout.engine == "replay":
         return Finding(Status.SKIPPED, "a replay samples nothing")
     if rollout.urls:
@@ -52,11 +55,14 @@ def _live_recipe(visit: Visit, real: Recipe) -> Recipe:
     sections = like(real)
     sections["train"]["steps"] = 2
     sizes = {"prompts_per_step": len(PROMPT_WORDS), "samples_per_prompt": 4, "max_new_tokens": 12}
+    rollout = real.rollout.model_dump(include={"engine", "replay_path", "vllm", "weight_sync"})
+    # The recipe's limit may exceed the stand-in's context. vLLM takes the last flag, and any flag over its --config.
+    rollout["vllm"]["args"].append("--max-model-len=-1")
     return tiny_recipe(
         visit,
         "run",
         data={"train": str(visit.folder / "prompts.jsonl")},
-        rollout=real.rollout.model_dump(include={"engine", "replay_path", "vllm", "weight_sync"}) | sizes,
+        rollout=rollout | sizes,
         optimizer={"lr": 5e-2 if real.model.lora else 2e-3},
         **sections,
     )

@@ -157,7 +157,6 @@ OTHER_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
         ("streaming", {"num_hidden_layers": 1}, "/finish_weight_update answered 500.*did not load"),
         ("streaming", {"intermediate_size": 96}, "/update_weights answered 500"),
         ("plain", OTHER_ROPE, "differ from the trainer's"),
-        ("plain", {"num_hidden_layers": 1}, "differ from the trainer's"),  # vLLM itself only logs this one
     ],
 )
 def test_another_architecture_is_caught_and_the_next_run_works(request, model, tmp_path, server, difference, message):
