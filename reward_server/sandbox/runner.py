@@ -60,7 +60,6 @@ class Process:
     seconds: float = 0.0
     limit: str = ""  # the limit that it broke
     mishap: str = ""  # why it ended, if that was neither its own doing nor the watcher's
-    saw_full_disk: bool = False
 
     @property
     def complaint(self) -> str:
@@ -109,9 +108,9 @@ class Sandbox:
         for _ in range(_SHARED_ATTEMPTS):
             try:
                 with shortage.turn(alone=False):
-                    refused = shortage.refused_forks()
+                    before = shortage.counters()
                     outcome = self._attempt(attempt)
-                    trouble = _suspected_shortage(self._ended, shortage.refused_forks() != refused)
+                    trouble = _suspected_shortage(self._ended, before, shortage.counters())
                 if not trouble:
                     return outcome
             except ServiceFault as fault:
@@ -196,6 +195,7 @@ def wait(first: Process, *others: Process, seconds: float, deadline: float = mat
     """Waits until `first` ends, or until the processes together break a limit, which is then noted on `first`."""
     processes = (first, *others)
     stopwatch = Stopwatch(*(process.pid for process in processes))
+    saw_full_disk = False
     with os.fdopen(pidfd_open(first.pid), "rb", buffering=0) as handle:
         ended = select.poll()
         ended.register(handle, select.POLLIN)
@@ -206,8 +206,9 @@ def wait(first: Process, *others: Process, seconds: float, deadline: float = mat
                 first.limit = OVER_THREADS
             elif any(is_overfull(process.folder, process.pid) for process in processes):
                 first.limit = OVER_FILES
-            first.saw_full_disk |= shortage.is_nearly_full(first.folder)
-    first.saw_full_disk |= shortage.is_nearly_full(first.folder)
+            saw_full_disk |= shortage.is_nearly_full(first.folder)
+    if saw_full_disk or first.limit == OVER_FILES or shortage.is_nearly_full(first.folder):
+        shortage.mark_disk_shortage()  # before the kill, which frees the evidence
     if time.monotonic() > deadline:
         first.limit = first.limit or OVER_DEADLINE
 
@@ -217,7 +218,7 @@ def _was_greedy(processes: list[Process]) -> bool:
     return any(process.limit not in ("", OVER_TIME, OVER_DEADLINE) for process in processes)
 
 
-def _suspected_shortage(processes: list[Process], was_fork_refused: bool) -> str:
+def _suspected_shortage(processes: list[Process], before: dict[str, object], after: dict[str, object]) -> str:
     """Names the shortage that may have changed a run's outcome, if there is one."""
     if _was_greedy(processes):
         return ""
@@ -226,9 +227,7 @@ def _suspected_shortage(processes: list[Process], was_fork_refused: bool) -> str
             return f"it printed {symptom!r}"
     if any(process.limit for process in processes):  # endless loops are too common and too slow to repeat on a guess
         return ""
-    if any(process.saw_full_disk for process in processes):
-        return "the temporary folder's disk was full"
-    return "the limit on processes was reached" if was_fork_refused else ""
+    return next((name for name in before if before[name] != after[name]), "")
 
 
 def _memory_file(data: bytes, stack: contextlib.ExitStack) -> int:

@@ -14,12 +14,12 @@ from reward_server.linux import memfd_create
 from reward_server.sandbox.folders import MAX_FILES, MAX_FOLDER_BYTES
 
 MAX_THREADS = 64
-_NEARLY_FULL_BYTES = 2**20
 _PROBE_STACK_BYTES = 2**18
+_MARK_BYTES = 8
 _SYMPTOMS = ("can't start new thread", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENFILE)))
-# Two locks, a byte each. The file is made on import, so all the workers that are forked afterwards share it.
+# Three locks, a byte each. The file is made on import, so all the workers that are forked afterwards share it.
 _LOCKS = memfd_create("sandbox-locks")
-_GATE, _RUNNING = 0, 1
+_GATE, _RUNNING, _DISK = range(3)
 
 
 @contextlib.contextmanager
@@ -40,18 +40,29 @@ def symptom_in(output: str) -> str:
     return next((symptom for symptom in _SYMPTOMS if symptom in output), "")
 
 
-def refused_forks() -> list[bytes]:
-    """Returns counters that change whenever this process's control groups refuse a process or a thread."""
-    return [counter.read_bytes() for counter in _fork_counters()]
+def counters() -> dict[str, object]:
+    """Returns a value for each kind of shortage, which changes whenever that shortage occurs."""
+    return {
+        "the limit on processes was reached": [counter.read_bytes() for counter in _fork_counters()],
+        "the temporary folder's disk may have been full": _disk_mark(),
+    }
 
 
 def is_nearly_full(folder: Path) -> bool:
-    return not _has_space(folder, _NEARLY_FULL_BYTES, 1)
+    """Allows a wide margin, as a program whose write failed may have deleted its own files since."""
+    disk = os.statvfs(folder)
+    return not _has_space(disk, min(MAX_FOLDER_BYTES, disk.f_blocks * disk.f_frsize // 4), 1)
+
+
+def mark_disk_shortage() -> None:
+    """Tells the runs in progress that the disk may have been full. No other run starts until this turn ends."""
+    fcntl.lockf(_LOCKS, fcntl.LOCK_EX, 1, _DISK)
+    os.pwrite(_LOCKS, os.urandom(_MARK_BYTES), 0)
 
 
 def require_allowance(folder: Path) -> None:
     """Raises ServiceFault unless there is room for all the files and threads that one program may have."""
-    if not _has_space(folder, MAX_FOLDER_BYTES, MAX_FILES):
+    if not _has_space(os.statvfs(folder), MAX_FOLDER_BYTES, MAX_FILES):
         raise ServiceFault(f"the temporary folder has no room for a program's {MAX_FOLDER_BYTES // 2**20} MiB of files")
     done, started = threading.Event(), []
     stack_bytes = threading.stack_size(_PROBE_STACK_BYTES)
@@ -70,8 +81,15 @@ def require_allowance(folder: Path) -> None:
             thread.join()
 
 
-def _has_space(folder: Path, size: int, files: int) -> bool:
-    disk = os.statvfs(folder)
+def _disk_mark() -> bytes:
+    """Returns a value that `mark_disk_shortage` changes. The kernel keeps no count of the writes that it refused."""
+    fcntl.lockf(_LOCKS, fcntl.LOCK_SH, 1, _DISK)
+    mark = os.pread(_LOCKS, _MARK_BYTES, 0)
+    fcntl.lockf(_LOCKS, fcntl.LOCK_UN, 1, _DISK)
+    return mark
+
+
+def _has_space(disk: os.statvfs_result, size: int, files: int) -> bool:
     blocks = disk.f_bfree if os.geteuid() == 0 else disk.f_bavail  # root may use the reserved blocks
     # A total of 0 means that the file system has no such limit.
     return (not disk.f_blocks or blocks * disk.f_frsize >= size) and (not disk.f_files or disk.f_favail >= files)
@@ -80,10 +98,10 @@ def _has_space(folder: Path, size: int, files: int) -> bool:
 @functools.cache
 def _fork_counters() -> list[Path]:
     """Finds `pids.events` for this process's control group and those above it, in version 1 or 2."""
-    counters = []
+    found = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, path = line.split(":", 2)
         if controller in ("", "pids"):
             group = Path(path.lstrip("/"))
-            counters += [Path("/sys/fs/cgroup", controller, each, "pids.events") for each in (group, *group.parents)]
-    return [counter for counter in counters if os.access(counter, os.R_OK)]
+            found += [Path("/sys/fs/cgroup", controller, each, "pids.events") for each in (group, *group.parents)]
+    return [counter for counter in found if os.access(counter, os.R_OK)]

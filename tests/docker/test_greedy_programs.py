@@ -125,6 +125,18 @@ def test_a_limit_on_processes_that_is_undone(stack):
     assert health_becomes(stack, 200)
 
 
+def test_a_disk_that_stays_full_until_it_is_emptied(stack):
+    docker("exec", stack.container("code"), "sh", "-c", "! head --bytes=81M /dev/zero > /scratch/filler")
+    try:
+        assert stack.verdicts("code", script(WRITES_A_FILE)) == [ERROR]
+        assert health_becomes(stack, 503)
+        assert "no room" in health(stack).text
+    finally:
+        docker("exec", stack.container("code"), "rm", "/scratch/filler")
+    assert stack.verdicts("code", script(WRITES_A_FILE)) == [RIGHT]
+    assert health_becomes(stack, 200)
+
+
 def test_programs_that_fit_in_memory_one_at_a_time_are_right(stack):
     assert stack.verdicts("code", script(takes_memory(330)), function(takes_memory(330))) == [RIGHT] * 2
 
