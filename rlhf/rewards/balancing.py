@@ -1,6 +1,6 @@
 """Spreads requests over the addresses of one host name, such as the containers of a scaled service.
 
-The resolver sorts a subnet's addresses in a fixed order, so a plain client sends everything to the nearest one.
+A plain client keeps its connections alive, so it stays with the addresses that it reached first, however busy they are.
 """
 
 import asyncio
