@@ -97,7 +97,8 @@ def merge_stored_adapter(model: Any, name: str, dtype: torch.dtype) -> tuple[Any
             key = rounding_key([checksum(save({part: stored[part].contiguous()})) for part in sorted(stored)])
             for path, layer in model.named_modules():
                 if isinstance(layer, BaseTunerLayer):
-                    layer.merge = functools.partial(_merge_in_float32, layer.merge, layer.get_base_layer(), key, path)
+                    merge = functools.partial(_merge_in_float32, layer.merge, layer.get_base_layer(), key, path)
+                    layer.merge = merge  # type: ignore[method-assign]
         merged = adapted.merge_and_unload()
     except (OSError, ValueError, RuntimeError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"the adapter in {name} cannot be merged into its model: {first_line(error):.300}") from None

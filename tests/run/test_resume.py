@@ -2,6 +2,8 @@ import json
 import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import rlhf
 from rlhf.cli import main
@@ -157,6 +159,23 @@ def test_a_run_folder_of_each_released_format_resumes(fixture, tmp_path, monkeyp
     folder = rlhf.train(rlhf.load_recipe("run/config.yaml", ["train.steps=4"]))
     assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == [1, 2, 3, 4]
     assert update_error("model", "expected", folder / "model") < 1e-3
+
+
+def test_a_released_checkpoint_still_rounds_to_the_same_bfloat16(tmp_path):
+    """`rounded` is the export by the release that wrote the folder. Other thresholds would change a resumed model."""
+    fixture = ROOT / "tests/run/released/format-3"
+    assert main(["export", str(fixture / "run"), str(tmp_path / "out"), "--dtype", "bfloat16"]) == 0
+    expected, actual = (load_file(folder / "model.safetensors") for folder in (fixture / "rounded", tmp_path / "out"))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2"])
+def test_a_checkpoint_without_a_rounding_key_resumes_in_bfloat16(fixture, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/released" / fixture, tmp_path / "copy"))
+    before = weights_of("run/model")
+    rlhf.train(rlhf.load_recipe("run/config.yaml", ["train.steps=3", "model.dtype=bfloat16", "optimizer.lr=0"]))
+    assert main(["export", "run", "wide", "--dtype", "float32"]) == 0 and weights_of("wide").equal(before)
+    torch.testing.assert_close(weights_of("run/model"), before, rtol=2**-7, atol=0)
 
 
 def test_a_failure_in_the_last_evaluation_loses_nothing(tiny, tmp_path):
