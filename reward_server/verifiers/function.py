@@ -10,12 +10,13 @@ from pydantic import create_model
 
 from reward_server.errors import SetupError
 from reward_server.protocol import Item, Result
+from reward_server.signatures import signature
 from reward_server.verifiers.base import Verifier
 
 
 def verifier_class(function: Callable[..., Any]) -> type[Verifier]:
     """The function gets the item's fields that it names. Its other parameters become options."""
-    parameters = inspect.signature(function).parameters
+    parameters = signature(function).parameters
     if inspect.iscoroutinefunction(function) or "response" not in parameters:
         raise SetupError("a verifier is a plain function with a parameter `response`, such as f(response, reference)")
     fields = [name for name in parameters if name in Item.model_fields]

@@ -8,6 +8,7 @@ from typing import Any
 
 from reward_server.errors import InvalidReference, SetupError
 from reward_server.registry import import_function
+from reward_server.signatures import signature
 from reward_server.verifiers.instructions.reference import Constraint
 
 Rule = Callable[[Constraint, str, str], bool]  # of the constraint, the response and the prompt
@@ -22,7 +23,7 @@ def load_rules(source: str, built_in: Container[str]) -> dict[str, Rule]:
             if name not in built_in:  # such registries repeat IFEval's checkers, whose verdicts vary
                 rules[name] = partial(_by_class, entry)
         elif callable(entry) and not inspect.isclass(entry) and not inspect.iscoroutinefunction(entry):
-            rules[name] = partial(_by_function, entry, inspect.signature(entry))
+            rules[name] = partial(_by_function, entry, signature(entry))
         else:
             raise SetupError(
                 f"{source}: the constraint {name!r} must be a plain function, "
