@@ -57,6 +57,8 @@ def on_ranks(monkeypatch):
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     monkeypatch.setattr(socket, "gethostname", lambda: this_rank.node)
     monkeypatch.setattr(placement, "address_toward", lambda host: f"127.0.0.{1 + 'abc'.index(this_rank.node)}")
+    # GPU 0 has 75 of its 80 GiB free, and GPU 1 has 60.
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((75, 60)[device.index] * 2**30, 80 * 2**30))
 
     def run(work, ranks):
         places = [word.split(":", 1) for word in ranks.split()]
@@ -112,6 +114,16 @@ def test_every_node_that_has_the_gpus_starts_servers(on_ranks, tmp_path, caplog,
         (server.url.rpartition(":")[0], server.log.read_text().split("\n")[0], server.ranks) for server in servers
     ] == [(f"http://127.0.0.{node}", f"GPUs {gpus} key {key}", sharing) for node, gpus, sharing in expected]
     assert caplog.text.count("No vLLM server starts on b,") == idle
+
+
+@pytest.mark.parametrize(
+    ("config", "shares"), [({}, [0.79, 0.6]), ({"tensor_parallel": 2}, [0.6]), ({"gpus": [7]}, [0.9])]
+)
+def test_a_server_takes_what_is_free_on_the_fullest_gpu_that_it_shares(on_ranks, tmp_path, config, shares):
+    script = 'echo "$@"; ' + SERVER.format(python=sys.executable, other_routes=401)
+    cluster, _ = (future.result() for future in started(on_ranks, tmp_path, "a:cuda:0 a:cuda:1", script, **config))
+    for server, share in zip(cluster.servers, shares, strict=True):
+        assert f"--gpu-memory-utilization={share} " in server.log.read_text()
 
 
 def test_a_failure_on_one_node_ends_the_wait_on_all(on_ranks, tmp_path):
