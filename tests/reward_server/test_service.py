@@ -58,7 +58,9 @@ def test_awkward_json_spoils_only_its_own_item(server, verifier):
     body = '{"items": [{"response": "\\\\boxed{\\ud800\\u0000}", "reference": "1"}, {"response": "", "reference": %s}]}'
     reply = server.http.post(f"/v1/verifiers/{verifier}/score", content=body % nested, headers=JSON)
     first, second = reply.raise_for_status().json()["results"]
-    assert (first["status"] != "error", second["status"]) == (True, "invalid_reference")
+    # Since Python 3.12 an item this deep can be sent to a worker, and `format` does not read the reference.
+    expected = "ok" if verifier == "format" and sys.version_info >= (3, 12) else "invalid_reference"
+    assert (first["status"] != "error", second["status"]) == (True, expected)
 
 
 def test_every_route_but_health_needs_the_token(serve):
