@@ -150,7 +150,7 @@ def no_memory():
 def hang():
     from reward_server.sandbox.runner import Sandbox
 
-    Sandbox.start = lambda *_: time.sleep(3600)
+    Sandbox.run = lambda *_: time.sleep(3600)
 
 
 if __name__ == "__mp_main__":
