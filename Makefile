@@ -10,7 +10,10 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= logical
 PARALLEL = --numprocesses $(WORKERS) $(if $(filter logical,$(WORKERS)),--maxprocesses 4) --dist loadgroup
 EXACT := tests/end_to_end/test_exact_updates.py
-GPU_TESTS := tests/models tests/training tests/rollout/test_local.py tests/rollout/vllm/test_ipc.py tests/run/test_resume.py $(EXACT)
+GPU_TESTS := tests/models tests/training tests/rollout/test_local.py tests/rollout/vllm/test_ipc.py tests/run/test_resume.py \
+	tests/api/test_release.py $(EXACT)
+VERSION_TESTS := $(EXACT) tests/models tests/training tests/rollout/test_local.py tests/api/test_release.py \
+	$(foreach name,sandbox shortages code workers,tests/reward_server/test_$(name).py)
 
 .PHONY: install quickstart pipeline comparison test test-integration test-vllm test-docker test-gpu test-slow test-versions lint docs
 
@@ -45,9 +48,9 @@ test-gpu:
 test-slow: .venv/.dev-installed $(RLHF_VLLM) test-versions
 	$(BIN)/pytest $(PARALLEL) -m slow $(PYTEST_ARGS)
 
-# The exactness tests at both ends of the supported ranges.
+# The exactness and sandbox tests at both ends of the supported ranges.
 test-versions: .venv-oldest/.installed .venv-newest/.installed
-	for end in $(^D); do PATH=$(CURDIR)/$$end/bin:$$PATH $$end/bin/pytest $(PARALLEL) $(EXACT) tests/models tests/training tests/rollout/test_local.py || exit; done
+	for end in $(^D); do PATH=$(CURDIR)/$$end/bin:$$PATH $$end/bin/pytest $(PARALLEL) $(VERSION_TESTS) || exit; done
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check

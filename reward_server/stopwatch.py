@@ -23,7 +23,8 @@ class Stopwatch:
         self.threads = 0
 
     def read(self) -> float:
-        now, computed, threads = time.monotonic(), 0.0, []
+        now, computed = time.monotonic(), 0.0
+        threads: list[Path] = []
         for pid in self._pids:
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the process has just ended
                 cpu = task_state(f"/proc/{pid}").cpu_seconds

@@ -30,7 +30,7 @@ def page() -> str:
         default = {} if isinstance(default, BaseModel) else list(default) if isinstance(default, tuple) else default
         shown = yaml.safe_dump([default], default_flow_style=True, width=999).strip()[1:-1]
         meaning = " ".join(field.description.split()).replace("|", r"\|")
-        if (options := choices(field.annotation)) and options != default:
+        if len(options := choices(field.annotation)) > 1 and options != default:
             meaning += f" Values: {', '.join(f'`{option}`' for option in options)}."
         heading = f"`{key.partition('.')[0]}`" if "." in key else "Top level"
         heading = heading if number < len(shared) else "Keys of SFT, reward models and DPO"

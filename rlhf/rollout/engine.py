@@ -61,6 +61,9 @@ class Weights(Protocol):
     def save(self, folder: Path, merge_adapter: bool = True) -> None:
         """Rank 0 writes the weights and the config for `from_pretrained`."""
 
+    def in_bfloat16(self) -> "Weights":
+        """A view whose `named_weights` and `save` round the trained weights to bfloat16, without bias."""
+
     def save_adapter(self, folder: Path) -> None:
         """Rank 0 writes the LoRA adapter as a PEFT folder."""
 

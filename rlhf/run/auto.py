@@ -3,7 +3,7 @@
 import torch
 
 from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe, RolloutConfig
+from rlhf.config.recipe import Recipe
 from rlhf.config.vllm import VllmConfig
 from rlhf.models.shape import ModelShape
 from rlhf.models.tensors import compute_dtype
@@ -14,8 +14,12 @@ from rlhf.training.memory import auto_micro_batch_tokens, micro_batch_fits
 
 def choose_engine(recipe: AnyRecipe, topology: Topology) -> None:
     """Set `rollout.engine` in place, if it is `auto`. Every rank calls this and gets the same engine."""
-    if isinstance(recipe, Recipe) and recipe.rollout.engine == "auto":
-        recipe.rollout.engine = "vllm" if all(topology.gather(_prefers_vllm(recipe.rollout, topology))) else "local"
+    if not isinstance(recipe, Recipe) or recipe.rollout.engine != "auto":
+        return
+    rollout = recipe.rollout
+    rollout.engine = "vllm" if all(topology.gather(_prefers_vllm(recipe, topology.device))) else "local"
+    if not rollout.urls and not rollout.vllm.gpus:
+        rollout.max_staleness = 0  # it is a bound, and an engine that takes turns with the trainer never lags
 
 
 def choose_micro_batch(
@@ -42,9 +46,13 @@ def gpu_memory(device: torch.device) -> float | None:
     return torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
 
 
-def _prefers_vllm(rollout: RolloutConfig, topology: Topology) -> bool:
-    if rollout.urls:
+def _prefers_vllm(recipe: Recipe, device: torch.device) -> bool:
+    if recipe.rollout.urls:
         return True
-    # A program that the user named is wanted, and if it is missing the run says so.
-    is_named = rollout.vllm.program != VllmConfig().program
-    return gpu_memory(topology.device) is not None and (is_named or vllm.is_installed(rollout.vllm.program))
+    if gpu_memory(device) is None:
+        return False
+    if (program := recipe.rollout.vllm.program) != VllmConfig().program:
+        return True  # if the user's own program is missing, the run says so
+    # vLLM may not know an unlisted family, and it refuses bfloat16 on GPUs before Ampere.
+    has_dtype = recipe.model.dtype == "float32" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return vllm.is_installed(program) and has_dtype and not recipe.model.unlisted

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
+from reward_server.signatures import signature
 from rlhf.config.offline import AnyRecipe
 from rlhf.runtime.errors import InputError
 
@@ -105,7 +106,7 @@ def _has_hooks(callback: Any) -> bool:
 
 def _checked(callback: Any) -> Callable[[Event], Any]:
     try:
-        inspect.signature(callback).bind(None)
+        signature(callback).bind(None)
     except TypeError:
         raise InputError(
             f"callbacks: {callback!r:.80} should be a function of one rlhf.Event, or a transformers.TrainerCallback"

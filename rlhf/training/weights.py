@@ -1,10 +1,11 @@
 """The policy's weights as engines and model folders take them: whole tensors, a bucket at a time."""
 
+import copy
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from safetensors.torch import save_file
@@ -31,6 +32,11 @@ class NetworkWeights:
 
     def __init__(self, network: Network, lora: LoraConfig | None, dtype: torch.dtype, writes: bool = True) -> None:
         self._network, self._lora, self._dtype, self._writes = network, lora, dtype, writes
+
+    def in_bfloat16(self) -> Self:
+        view = copy.copy(self)
+        view._dtype = torch.bfloat16
+        return view
 
     def module_weights(self) -> Iterator[Named]:
         return itertools.chain(self._parameters(), self._network.named_buffers())
@@ -60,9 +66,8 @@ class NetworkWeights:
         head = dict(self._gathered((n, p) for n, p in network.lm_head.named_parameters("lm_head") if p.requires_grad))
         if self._writes:
             base, start = network.source.base_name, network.starting_adapter
-            write_adapter(
-                folder, factors, Targets(linear, experts), self._lora, base, start, head.get("lm_head.weight")
-            )
+            score = head.get("lm_head.weight")
+            write_adapter(folder, factors, Targets(linear, experts), self._lora, base, start, score)
 
     def export(self, folder: Path) -> None:
         """The model folder that a user takes away."""

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import torch
 
 import rlhf
 from rlhf.run import auto
@@ -16,6 +17,7 @@ GIB = 2**30
 @pytest.fixture
 def gpu(monkeypatch):
     """`gpu(gib)` gives the device that much memory, or makes it a CPU."""
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
     return lambda gib: monkeypatch.setattr(auto, "gpu_memory", lambda device: gib and gib * GIB)
 
 
@@ -26,6 +28,7 @@ def gpu(monkeypatch):
         (80, False, [], "local"),
         (None, True, [], "local"),
         (80, True, ["rollout.engine=local"], "local"),
+        (80, True, ["model.unlisted=true"], "local"),
         (None, False, ["rollout.urls=[http://127.0.0.1:8000]"], "vllm"),
         (80, False, ["rollout.vllm.program=/missing/vllm"], "vllm"),
     ],
@@ -39,6 +42,14 @@ def test_the_engine_is_vllm_on_a_gpu_that_has_it(gpu, monkeypatch, tmp_path, mem
     recipe = rlhf.load_recipe("quickstart", keys)
     auto.choose_engine(recipe, connect(1))
     assert recipe.rollout.engine == expected
+
+
+@pytest.mark.parametrize(("keys", "staleness"), [([], 0), (["rollout.vllm.gpus=[1]"], 1)])
+def test_only_servers_with_gpus_of_their_own_may_lag(gpu, keys, staleness):
+    gpu(80)
+    recipe = rlhf.load_recipe("quickstart", ["rollout.vllm.program=mine", "rollout.max_staleness=1", *keys])
+    auto.choose_engine(recipe, connect(1))
+    assert (recipe.rollout.engine, recipe.rollout.max_staleness) == ("vllm", staleness)
 
 
 def test_the_micro_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu, tiny, tmp_path, capsys):

@@ -186,9 +186,13 @@ class VllmEngine:
         sizes = (tensor.nbytes for _, tensor in self._weights.named_weights(merge_adapter=False))
         return gpu_memory.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
 
+    def _weights_for(self, update: WeightUpdate) -> Weights:
+        return self._weights.in_bfloat16() if update.narrowed else self._weights
+
     def _stream(self, update: WeightUpdate) -> None:
         self._on_loop(lambda: self._updater.post(update, "/start_weight_update"))
-        for bucket in buckets(self._weights.named_weights(merge_adapter=update.content == "merged"), BUCKET_BYTES):
+        weights = self._weights_for(update).named_weights(merge_adapter=update.content == "merged")
+        for bucket in buckets(weights, BUCKET_BYTES):
             self._send(update, [(name, tensor.detach()) for name, tensor in bucket])
         self._on_loop(lambda: self._updater.post(update, "/finish_weight_update"))
 
@@ -210,14 +214,14 @@ class VllmEngine:
         return [rank for server in self._cluster.servers if server.url in urls for rank in server.ranks]
 
     def _write(self, updates: list[WeightUpdate], version: int) -> dict[WeightUpdate, Path]:
-        folders = {update: self._folder / "weights" / f"{update.content}-{version}" for update in updates}
+        folders = {update: self._folder / "weights" / f"{update.name}-{version}" for update in updates}
         if folders:
             self._remove(self._folder / "weights")  # a killed run may have left files of another shape
         for update, folder in folders.items():
             if update.content == "adapter":
                 self._weights.save_adapter(folder)
             else:
-                self._weights.save(folder, merge_adapter=update.content == "merged")
+                self._weights_for(update).save(folder, merge_adapter=update.content == "merged")
         return folders
 
     def _read(self, update: WeightUpdate, folder: Path) -> None:

@@ -6,7 +6,7 @@ A server that fails any of them is dropped while still paused, so half an update
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from rlhf.config.recipe import Recipe
+from rlhf.models.tensors import compute_dtype
 from rlhf.rollout.vllm import ipc
 from rlhf.rollout.vllm.channels import Channel, GlooChannel, NcclChannel
 from rlhf.rollout.vllm.pool import Pool, on_each
@@ -32,6 +33,11 @@ class WeightUpdate:
 
     content: Content
     streamed: bool
+    narrowed: bool = False  # from a float32 trainer to a bfloat16 server, which would round to the nearest
+
+    @property
+    def name(self) -> str:
+        return f"{self.content}-bfloat16" if self.narrowed else self.content
 
 
 def can_stream(backend: str | None, on_gpu: bool, shared_gpus: bool = False) -> bool:
@@ -104,7 +110,7 @@ class Updater:
         await on_each([server for server in self._pool.alive if not server.ready], _require_workers_in_step)
         await on_each(self._pool.alive, functools.partial(self._pause, version, stream_fits))
         needed = {update for server in self._pool.alive for update in self._due[server]}
-        return sorted(needed, key=lambda update: (update.content == "adapter", update.content, update.streamed))
+        return sorted(needed, key=lambda update: (update.content == "adapter", *astuple(update)))
 
     async def _pause(self, version: int, stream_fits: bool, server: Server) -> None:
         wanted, backend = self._recipe.rollout.weight_sync, server.info.backend
@@ -118,7 +124,8 @@ class Updater:
                 WeightUpdate("adapter", False),
             ]
         else:
-            self._due[server] = [WeightUpdate("merged", streamed)]
+            narrowed = server.info.dtype == "bfloat16" and compute_dtype(self._recipe, self._device) == torch.float32
+            self._due[server] = [WeightUpdate("merged", streamed, narrowed)]
         if not self._shared_gpus:  # there it is asleep, and so paused, with an empty cache
             # Requests in flight are frozen, and later go on from a cache that is computed anew.
             await server.post("/pause?mode=keep&clear_cache=true")

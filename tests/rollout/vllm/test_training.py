@@ -19,8 +19,10 @@ import yaml
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from rlhf.cli import main
 from rlhf.rollout.vllm import preflight
 from rlhf.rollout.vllm.fleet import ServerProcess, still_starting
+from rlhf.rollout.vllm.update import Updater
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.network import free_ports
 from tests.rollout.test_agents import agent_settings, assert_trains_on_what_it_sampled
@@ -330,3 +332,20 @@ def test_a_killed_asynchronous_run_skips_no_prompt_and_repeats_none(start, strea
     resumed = run()
     assert [row["step"] for row in resumed.finish()] == list(range(1, 13))
     resumed.assert_each_prompt_was_trained_on_once()
+
+
+@pytest.mark.slow
+def test_a_bfloat16_server_gets_a_float32_runs_weights_as_its_export_rounds_them(model, tmp_path, monkeypatch):
+    sent, send = {}, Updater.send
+
+    def recording(updater, update, bucket, handles):
+        sent.update(bucket)
+        return send(updater, update, bucket, handles)
+
+    monkeypatch.setattr(Updater, "send", recording)
+    with real_server(model, tmp_path / "log", *GLOO, *PROCESSED, "--dtype=bfloat16") as server:
+        keys = {"rollout": {"engine": "auto", "urls": [server.url]}, "train": {"steps": 2}, "optimizer": {"lr": 1e-4}}
+        rows = train(live_settings(model, tmp_path, rewards=[{"function": f"{USER_CODE}:even_tokens"}], **keys))
+    assert max(row["token_mult_prob_error"] for row in rows) < 1.03
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out"), "--dtype", "bfloat16"]) == 0
+    torch.testing.assert_close(sent, load_file(tmp_path / "out/model.safetensors"), rtol=0, atol=0)
