@@ -1,7 +1,6 @@
 """The training loop, the same for every method, engine and number of ranks."""
 
 import gc
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +14,7 @@ from rlhf.run.checkpoints import checkpoint_path, save_checkpoint
 from rlhf.run.folder import drafting, publish
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
+from rlhf.training.release import clear_frames
 
 T = TypeVar("T")
 
@@ -133,7 +133,7 @@ def _saving_on_failure(run: Run) -> Iterator[None]:
         yield
     except Exception as error:
         if run.state.step and run.supervisor.halt():
-            traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
+            clear_frames(error)  # they may hold the memory that ran out
             try:
                 _save_finished_steps(run)
             except Exception as second:

@@ -15,6 +15,7 @@ from rlhf.models.tensors import compute_dtype
 from rlhf.rollout.evaluation import PROMPTS_A_ROUND
 from rlhf.rollout.vllm.dispatch import max_requests
 from rlhf.run import room
+from rlhf.run.auto import prefers_vllm
 from rlhf.run.bases import base_names
 from rlhf.run.folder import RunFolder
 from rlhf.runtime.accelerator import ON_GPU
@@ -67,7 +68,7 @@ def check_descriptors(visit: Visit) -> Finding:
 
 def _requests_to_vllm(recipe: Recipe) -> int:
     rollout = recipe.rollout
-    if rollout.engine != "vllm":
+    if rollout.engine != "vllm" and not (rollout.engine == "auto" and prefers_vllm(recipe, ON_GPU)):
         return 0
     rounds = [(rollout.prompts_per_step * (rollout.max_staleness + 1), rollout.samples_per_prompt)]
     rounds += [(PROMPTS_A_ROUND, max(1, recipe.eval.samples_per_prompt))] if recipe.data.eval else []

@@ -5,12 +5,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
+from transformers import AutoConfig
 
 from rlhf.config.recipe import LoraConfig
 from rlhf.models.adapters import find_targets
 from rlhf.models.backbones import layers_of, skeleton
 from rlhf.models.experts import expert_weights
 from rlhf.models.families import Family, family_of, modules_of_class
+from rlhf.models.hub import described_in
+from rlhf.models.pretrained import locate_weights
+from rlhf.runtime.errors import InputError, first_line
 
 # What a recurrent layer keeps for each number of a token's values: numbers in the model's dtype, and in float32.
 _KEPT_BY_FLA, _KEPT_BY_PYTORCH = (16, 3), (7, 17)
@@ -84,6 +88,14 @@ class ModelShape:
         linear = sum(sum(self.backbone.get_submodule(name).weight.shape) for name in targets.linear)
         stacks = (self.backbone.get_parameter(name).shape for name in targets.experts)
         return lora.rank * (linear + sum(count * (rows + columns) for count, rows, columns in stacks))
+
+
+def read_shape(name: str, key: str) -> ModelShape:
+    """Read the shape of a hub model, a folder or a checkpoint. `key` is the recipe key that names it."""
+    try:
+        return ModelShape.of(AutoConfig.from_pretrained(locate_weights(described_in(name)), trust_remote_code=False))
+    except Exception as error:
+        raise InputError(f"{key}={name}: its config.json cannot be read: {first_line(error)}") from None
 
 
 def _matrices(module: nn.Module) -> int:

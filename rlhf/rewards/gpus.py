@@ -1,9 +1,11 @@
 """Which GPU a reward model that the run starts is on, and how much of it the model takes."""
 
 import functools
+import json
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rlhf.config.rewards import RewardConfig
@@ -46,10 +48,18 @@ def assign_gpus(entries: dict[str, RewardConfig]) -> tuple[dict[str, dict[str, A
 
 @dataclass(frozen=True)
 class RewardModelOnGpu:
-    name: str
-    size: float  # an estimate of its bytes there
+    options: dict[str, Any]
     gpu: int | None  # its own option; without one it is on `device`, among the trainer's
     device: str
+
+    @property
+    def name(self) -> str:
+        return str(self.options.get("model"))
+
+    @property
+    def size(self) -> float:
+        """An estimate of its bytes. InputError if its config cannot be read here."""
+        return _peak_bytes(self.options)
 
     def shares(self, trainer_gpus: int) -> bool:
         """True if it is on a GPU of the trainer, which is taken to have the first ones."""
@@ -66,8 +76,7 @@ def reward_models_on_gpus(rewards: Iterable[RewardConfig]) -> Iterator[RewardMod
     for entry in filter(is_reward_model, rewards):
         gpu, device = _own_gpu(entry), entry.options.get("device", "cuda")
         if device != "cpu":
-            size = _peak_bytes(entry.options)
-            yield RewardModelOnGpu(entry.options["model"], size, gpu, device)
+            yield RewardModelOnGpu(entry.options, gpu, device)
 
 
 def _peak_bytes(options: dict[str, Any]) -> float:
@@ -76,7 +85,7 @@ def _peak_bytes(options: dict[str, Any]) -> float:
     try:
         settings = RewardModel.model_validate({key: value for key, value in options.items() if key != "gpu"})
         parameters, numbers_a_token = _sizes(settings.model)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"rewards: the reward model {options.get('model')!r} cannot be sized: {reason}") from None
     one_layer = max(settings.batch_tokens, settings.max_length) * numbers_a_token
@@ -88,9 +97,12 @@ def _sizes(model: str) -> tuple[int, int]:
     """Return a classifier's parameters, and the numbers that a layer holds for each token."""
     import torch
     from transformers import AutoConfig, AutoModelForSequenceClassification
+    from transformers.utils import find_adapter_config_file
 
+    if adapter := find_adapter_config_file(model):
+        model = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path") or model
     config = AutoConfig.from_pretrained(model)
     with torch.device("meta"):
         parameters = AutoModelForSequenceClassification.from_config(config).num_parameters()
-    hidden = config.hidden_size
-    return parameters, 3 * getattr(config, "intermediate_size", 4 * hidden) + 8 * hidden
+    text = config.get_text_config()
+    return parameters, 3 * getattr(text, "intermediate_size", 4 * text.hidden_size) + 8 * text.hidden_size

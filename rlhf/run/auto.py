@@ -1,5 +1,8 @@
 """Replaces a recipe's `auto` engine and micro-batch size by what suits this machine."""
 
+import logging
+from importlib import metadata
+
 import torch
 
 from rlhf.config.offline import AnyRecipe
@@ -11,13 +14,18 @@ from rlhf.rollout import vllm
 from rlhf.runtime.topology import Topology
 from rlhf.training.memory import auto_micro_batch_tokens, micro_batch_fits
 
+log = logging.getLogger(__name__)
+
+VLLM_SERIES = "0.35"
+
 
 def choose_engine(recipe: AnyRecipe, topology: Topology) -> None:
     """Set `rollout.engine` in place, if it is `auto`. Every rank calls this and gets the same engine."""
     if not isinstance(recipe, Recipe) or recipe.rollout.engine != "auto":
         return
     rollout = recipe.rollout
-    rollout.engine = "vllm" if all(topology.gather(_prefers_vllm(recipe, topology.device))) else "local"
+    on_gpu = gpu_memory(topology.device) is not None
+    rollout.engine = "vllm" if topology.from_lead(lambda: prefers_vllm(recipe, on_gpu)) else "local"
     if not rollout.urls and not rollout.vllm.gpus:
         rollout.max_staleness = 0  # it is a bound, and an engine that takes turns with the trainer never lags
 
@@ -34,8 +42,11 @@ def choose_micro_batch(
         return None
     width = compute_dtype(recipe, topology.device).itemsize
     job = recipe, shape, topology.world_size, width, min(topology.gather(memory))
-    tokens = recorded if recorded and micro_batch_fits(*job, recorded) else auto_micro_batch_tokens(*job)
-    recipe.train.micro_batch_tokens = tokens
+
+    def choose() -> int:
+        return recorded if recorded and micro_batch_fits(*job, recorded) else auto_micro_batch_tokens(*job)
+
+    recipe.train.micro_batch_tokens = tokens = topology.from_lead(choose)
     return tokens
 
 
@@ -46,13 +57,26 @@ def gpu_memory(device: torch.device) -> float | None:
     return torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
 
 
-def _prefers_vllm(recipe: Recipe, device: torch.device) -> bool:
+def prefers_vllm(recipe: Recipe, on_gpu: bool) -> bool:
+    """True if `rollout.engine: auto` means vLLM on this machine."""
+    config = recipe.rollout.vllm
     if recipe.rollout.urls:
         return True
-    if gpu_memory(device) is None:
+    if not on_gpu:
         return False
-    if (program := recipe.rollout.vllm.program) != VllmConfig().program:
-        return True  # if the user's own program is missing, the run says so
+    if config.gpus or config.program != VllmConfig().program:
+        return True  # the recipe counts on vLLM, so if that is missing the run says so
     # vLLM may not know an unlisted family, and it refuses bfloat16 on GPUs before Ampere.
     has_dtype = recipe.model.dtype == "float32" or torch.cuda.is_bf16_supported(including_emulation=False)
-    return vllm.is_installed(program) and has_dtype and not recipe.model.unlisted
+    return vllm.is_installed(config.program) and has_dtype and not recipe.model.unlisted and not _is_other_vllm()
+
+
+def _is_other_vllm() -> bool:
+    """True, with a warning, if this environment has a vLLM whose routes for weights may differ from ours."""
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:  # the program belongs to another environment
+        return False
+    if is_other := not version.startswith(f"{VLLM_SERIES}."):
+        log.warning("vLLM %s is installed, not %s, so the slower local engine generates.", version, VLLM_SERIES)
+    return is_other

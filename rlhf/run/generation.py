@@ -22,7 +22,7 @@ from rlhf.rollout.evaluation import EvalSets, Evaluator
 from rlhf.rollout.local import LocalEngine
 from rlhf.rollout.urls import is_http
 from rlhf.rollout.worker import BackgroundWorker, RolloutWorker
-from rlhf.run.auto import gpu_memory
+from rlhf.run.auto import choose_micro_batch, gpu_memory
 from rlhf.run.fit.job import Job
 from rlhf.run.fit.moments import local_cache_bytes
 from rlhf.runtime.errors import InputError
@@ -130,6 +130,7 @@ def open_evaluator(recipe: Recipe, topology: Topology, supervisor: Supervisor, s
     if recipe.eval.endpoint is not None:
         return _open_endpoint(recipe, topology, supervisor, stack)
     policy = open_policy(recipe)
+    choose_micro_batch(recipe, ModelShape.of(policy.config), topology)
     as_served = bool(servers_scored(recipe))
     generation = Generation(recipe, policy, topology, stack, as_served)
     if as_served:

@@ -1,14 +1,16 @@
 """Estimates the trainer's memory on one GPU from the model's shape, and sizes micro-batches to it."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import EngineConfig, Recipe
 from rlhf.models.heads import CHUNK_LOGITS
-from rlhf.models.shape import ModelShape
+from rlhf.models.shape import ModelShape, read_shape
 from rlhf.rewards.gpus import reward_models_on_gpus
+from rlhf.runtime.errors import InputError
 from rlhf.training.settings import GPU_BUCKET
 
 GIB = 2**30
@@ -63,8 +65,11 @@ class TrainerMemory:
     def overhead(self) -> dict[str, float]:
         """What stays on the GPU even while the trainer's models are in host memory."""
         rewards = self.recipe.rewards if isinstance(self.recipe, Recipe) else []
-        beside = [model.size + CONTEXT_BYTES for model in reward_models_on_gpus(rewards) if model.shares(self.ranks)]
-        return {"CUDA and NCCL": CONTEXT_BYTES + (NCCL_BYTES if self.ranks > 1 else 0), "reward models": sum(beside)}
+        beside = 0.0
+        for model in reward_models_on_gpus(rewards):
+            with suppress(InputError):  # whether a reward model loads is for its verifier to say, on rank 0
+                beside += model.size + CONTEXT_BYTES if model.shares(self.ranks) else 0
+        return {"CUDA and NCCL": CONTEXT_BYTES + (NCCL_BYTES if self.ranks > 1 else 0), "reward models": beside}
 
     @cached_property
     def fixed(self) -> dict[str, float]:
@@ -115,21 +120,30 @@ def trained_parameters(recipe: AnyRecipe, shape: ModelShape) -> int:
 
 
 def model_state_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:
-    """A rank's share of the models, on its GPU or offloaded. All models count as the policy's size."""
+    """A rank's share of the policy, and of any reference, critic and teachers, on its GPU or offloaded."""
     algorithm, lora = recipe.algorithm, recipe.model.lora
-    trained_models = 2 if has_critic(recipe) else 1
-    models = trained_models
+
+    def companion(name: str | None, key: str) -> ModelShape:
+        return _companion_shape(name, f"algorithm.{key}") if name and name != recipe.model.name else shape
+
+    trained_models, frozen_models = [shape], []
     if algorithm.needs_reference and (algorithm.reference_model or not lora or lora.reuse):
-        models += 1
+        frozen_models.append(companion(algorithm.reference_model, "reference_model"))
     if isinstance(recipe, Recipe):
-        models += len(set(recipe.algorithm.teachers.values()))
-    trained = trained_models * trained_parameters(recipe, shape)
+        frozen_models += [companion(name, "teachers") for name in set(recipe.algorithm.teachers.values())]
+        if has_critic(recipe):
+            trained_models.append(companion(recipe.algorithm.critic_model, "critic_model"))
+    parameters = sum(model.parameters for model in trained_models + frozen_models)
+    trained = sum(trained_parameters(recipe, model) for model in trained_models)
     optimizer_width = (4 if width < 4 else 0) + (8 if recipe.optimizer.name == "adamw" else 0)
     return {
-        "weights": models * shape.parameters * width * zero_share(recipe.train, ranks, from_stage=3),
+        "weights": parameters * width * zero_share(recipe.train, ranks, from_stage=3),
         "gradients": trained * 4 * zero_share(recipe.train, ranks, from_stage=2),
         "optimizer": trained * optimizer_width * zero_share(recipe.train, ranks, from_stage=1),
     }
+
+
+_companion_shape = cache(read_shape)  # a search for settings that fit asks many times
 
 
 def resident_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, width: int) -> dict[str, float]:

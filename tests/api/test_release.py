@@ -61,9 +61,20 @@ def test_a_traceback_that_is_kept_holds_no_weights(settings, error):
         if event.kind == "step":
             raise error
 
-    with pytest.raises((error, rlhf.RunError)) as kept:
+    with pytest.raises(error) as kept:
         rlhf.train(merge(settings, PPO), callbacks=[fail])
-    assert kept.tb and tensor_bytes() < 2**19
+    assert tensor_bytes() < 2**19
+    assert "event" in kept.traceback[-1].locals
+
+
+def test_a_clean_up_that_fails_does_not_hide_the_jobs_own_error(settings, monkeypatch):
+    def broken_device(engine):
+        engine._destroyed = True
+        raise RuntimeError("CUDA error")
+
+    monkeypatch.setattr(deepspeed.DeepSpeedEngine, "destroy", broken_device)
+    with pytest.raises(ZeroDivisionError):
+        rlhf.train(settings, callbacks=[lambda event: 1 / 0])
 
 
 def test_an_evaluation_inside_a_callback_leaves_the_runs_models_alone(settings, tmp_path):

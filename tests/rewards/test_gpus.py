@@ -2,6 +2,7 @@
 
 import re
 
+import peft
 import psutil
 import pytest
 import transformers
@@ -61,6 +62,13 @@ def test_the_estimate_counts_a_reward_model(tiny, tmp_path, capsys, config, opti
     [(size, place)] = estimate(tiny, capsys, f"options: {{model: {tmp_path}, {options}}}")
     assert weight_bytes < float(size) * 2**30 < 1.15 * weight_bytes + 3e8
     assert place == gpu
+
+
+def test_an_adapter_counts_as_its_base_and_a_vision_tower_is_no_obstacle(tiny, tmp_path, capsys):
+    transformers.Gemma3Config().save_pretrained(tmp_path / "base")
+    peft.LoraConfig(base_model_name_or_path=str(tmp_path / "base")).save_pretrained(tmp_path / "adapter")
+    base, adapter = (estimate(tiny, capsys, f"options: {{model: {tmp_path / name}}}") for name in ("base", "adapter"))
+    assert base == adapter and float(base[0][0]) > 4
 
 
 @pytest.mark.parametrize("entry", ["url: 'http://127.0.0.1:1'", "options: {model: unread, device: cpu}"])

@@ -28,6 +28,7 @@ def gpu(monkeypatch):
         (80, False, [], "local"),
         (None, True, [], "local"),
         (80, True, ["rollout.engine=local"], "local"),
+        (80, False, ["rollout.vllm.gpus=[1]"], "vllm"),
         (80, True, ["model.unlisted=true"], "local"),
         (None, False, ["rollout.urls=[http://127.0.0.1:8000]"], "vllm"),
         (80, False, ["rollout.vllm.program=/missing/vllm"], "vllm"),
@@ -42,6 +43,19 @@ def test_the_engine_is_vllm_on_a_gpu_that_has_it(gpu, monkeypatch, tmp_path, mem
     recipe = rlhf.load_recipe("quickstart", keys)
     auto.choose_engine(recipe, connect(1))
     assert recipe.rollout.engine == expected
+
+
+@pytest.mark.parametrize(("version", "expected"), [("0.35.1", "vllm"), ("0.11.0", "local")])
+def test_a_vllm_of_another_series_is_passed_over(gpu, monkeypatch, tmp_path, caplog, version, expected):
+    gpu(80)
+    (tmp_path / "vllm").touch(0o755)
+    (info := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    recipe = rlhf.load_recipe("quickstart")
+    auto.choose_engine(recipe, connect(1))
+    assert (recipe.rollout.engine, version in caplog.text) == (expected, expected == "local")
 
 
 @pytest.mark.parametrize(("keys", "staleness"), [([], 0), (["rollout.vllm.gpus=[1]"], 1)])

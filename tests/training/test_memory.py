@@ -123,6 +123,18 @@ def job(name, *overrides, ranks=1):
     return rlhf.load_recipe("quickstart", overrides), published(name), ranks, 2
 
 
+def test_a_large_teacher_leaves_room_for_fewer_tokens(tmp_path):
+    published_config("Qwen/Qwen3-32B").save_pretrained(tmp_path)
+    taught = job("Qwen/Qwen3-0.6B", "algorithm.name=opd", f"algorithm.teachers.big={tmp_path}", "rewards=[]")
+    assert resident_bytes(*taught)["weights"] == pytest.approx(2 * (32.76e9 + 0.596e9), rel=0.01)
+    assert auto_micro_batch_tokens(*taught, H100) == 4096
+
+
+def test_a_reward_model_that_cannot_be_sized_does_not_stop_a_run():
+    rewards = "rewards=[{verifier: reward_model, options: {model: /on/node/0}}]"
+    assert auto_micro_batch_tokens(*job("Qwen/Qwen3-0.6B", rewards), H100) == 32_768
+
+
 def test_on_an_h100_a_small_models_group_stays_whole():
     budget = auto_micro_batch_tokens(*job("Qwen/Qwen3-0.6B"), H100)
     group = [sample(prompt=[5] * 512, response_tokens=[token] * 1984).sequence for token in range(8)]

@@ -5,16 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from transformers import AutoConfig
 
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
-from rlhf.models.hub import described_in
-from rlhf.models.pretrained import locate_weights
-from rlhf.models.shape import ModelShape
+from rlhf.models.shape import ModelShape, read_shape
 from rlhf.models.support import context_length
 from rlhf.models.tensors import compute_dtype
-from rlhf.runtime.errors import InputError, first_line
+from rlhf.runtime.errors import InputError
 from rlhf.training.memory import TrainerMemory, auto_micro_batch_tokens, shares_gpus_with_vllm
 
 GPUS_A_NODE = 8
@@ -108,9 +105,5 @@ def _gpus_of_a_shared_server(recipe: AnyRecipe) -> int:
 
 
 def _read_shape(recipe: AnyRecipe) -> ModelShape:
-    name = recipe.model.name
-    try:
-        shape = ModelShape.of(AutoConfig.from_pretrained(locate_weights(described_in(name)), trust_remote_code=False))
-    except Exception as error:
-        raise InputError(f"model.name={name}: its config.json cannot be read: {first_line(error)}") from None
+    shape = read_shape(recipe.model.name, "model.name")
     return shape.as_classifier() if isinstance(recipe, OfflineRecipe) and recipe.algorithm.spec.scores else shape
