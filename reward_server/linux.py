@@ -34,10 +34,10 @@ def task_state(folder: str | Path) -> TaskState:
     return TaskState(fields[0] == b"R", (int(fields[11]) + int(fields[12])) / _CLOCK_TICKS, exit_code)
 
 
-def seconds_queued(pid: int) -> float:
-    """Returns how long a process's main thread has waited for a core, or 0 if the kernel does not count that."""
+def seconds_queued(thread: Path) -> float:
+    """Returns how long a thread, given by its folder in /proc, has waited for a core; 0 if that is not counted."""
     with contextlib.suppress(FileNotFoundError):
-        return int(Path(f"/proc/{pid}/schedstat").read_bytes().split()[1]) / 1e9
+        return int((thread / "schedstat").read_bytes().split()[1]) / 1e9
     return 0.0
 
 

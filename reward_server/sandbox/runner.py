@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import os
 import pickle
 import select
@@ -16,8 +15,9 @@ from typing import IO, TypeVar
 
 from reward_server.errors import ServiceFault, SetupError
 from reward_server.forkserver import ForkServer
-from reward_server.linux import memfd_create, pidfd_open, seconds_queued, task_state
+from reward_server.linux import memfd_create, pidfd_open, task_state
 from reward_server.sandbox import launcher, shortage
+from reward_server.sandbox.budget import Budget, RunTime
 from reward_server.sandbox.folders import is_overfull, scratch_folder
 from reward_server.sandbox.script import OUT_OF_MEMORY
 from reward_server.stopwatch import TICK_SECONDS, Stopwatch
@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 OVER_TIME = "over the time limit"
-OVER_DEADLINE = "over the time limit for all cases"
+OVER_BUDGET = "over the time limit for all cases"
+TIME_LIMITS = (OVER_TIME, OVER_BUDGET)
 OVER_THREADS = "over the limit on threads"
 OVER_FILES = "over the limit on files"
 _SHARED_ATTEMPTS = 2  # a run that has the sandbox to itself holds up every worker, so it comes last
@@ -73,7 +74,6 @@ class Sandbox:
         self._job_modules = job_modules
         self._launched: tuple[ForkServer, Path] | None = None
         self._ended: list[Process] = []  # in the current attempt
-        self.used_seconds = 0.0  # by all its jobs, without their waits for a core
 
     def close(self) -> None:
         if self._launched:
@@ -88,37 +88,44 @@ class Sandbox:
         memory_mb: int,
         stdin: str = "",
         nested: bool = False,
-        deadline: float = math.inf,
+        budget: Budget | None = None,
     ) -> Process:
         """Runs one job to its end, in a new folder. Raises ServiceFault as `undisturbed` does."""
+        charged = budget or Budget()
 
         def attempt() -> Process:
             with self.folder() as folder, self.start(job, folder, seconds, memory_mb, stdin, nested=nested) as process:
-                wait(process, seconds=seconds, deadline=deadline)
+                wait(process, seconds=seconds, budget=charged)
             return process
 
-        return self.undisturbed(attempt)
+        return self.undisturbed(attempt, charged)
 
-    def undisturbed(self, attempt: Callable[[], T]) -> T:
+    def undisturbed(self, attempt: Callable[[], T], budget: Budget) -> T:
         """Calls `attempt`, which starts jobs here, until no shortage can have changed their outcome.
 
         The last attempt runs alone, with room for all that a program may use. Whatever it then runs short of, it has
-        used up itself, so its outcome stands. Raises ServiceFault if there is no such room, or if a job is killed.
+        used up itself, so its outcome stands. Only the attempt that stands is charged to `budget`.
+        Raises ServiceFault if there is no such room, if a job is killed, or if the budget's clock runs out.
         """
+        left = budget.left
         for _ in range(_SHARED_ATTEMPTS):
+            started = time.monotonic()
             try:
                 with shortage.turn(alone=False):
-                    before = shortage.counters()
-                    outcome = self._attempt(attempt)
-                    trouble = _suspected_shortage(self._ended, before, shortage.counters())
-                if not trouble:
-                    return outcome
+                    outcome, shortages = self._watch(attempt, budget)
+                    self._rule_out(shortages, budget)
+                return outcome
             except ServiceFault as fault:
-                trouble = str(fault)
-            log.warning("running a program again: %s", trouble)
+                budget.left = left
+                budget.check_clock()
+                log.warning("running a program again: %s", fault)
+            if not budget.can_waste(time.monotonic() - started):
+                break  # a slow program that causes shortages would run down the clock, and escape its 0
         with shortage.turn(alone=True):
-            self._attempt(lambda: shortage.require_allowance(self._launch()[1]))
-            return self._attempt(attempt)
+            self._require_allowance()
+            outcome, shortages = self._watch(attempt, budget)
+        budget.causes_shortages |= bool(shortages)
+        return outcome
 
     def folder(self) -> contextlib.AbstractContextManager[Path]:
         return scratch_folder(self._launch()[1])
@@ -149,7 +156,7 @@ class Sandbox:
                 for end in channels:
                     end.close()
                 yield process
-                state, queued = task_state(f"/proc/{pid}"), seconds_queued(pid)  # before our own SIGKILL
+                state = task_state(f"/proc/{pid}")  # before our own SIGKILL
             finally:
                 process.exit_code = server.reap(pid)
             process.seconds = time.monotonic() - started
@@ -162,7 +169,6 @@ class Sandbox:
                 process.mishap = "a program within its own limits was killed, most likely for lack of memory"
             elif state.exit_code and os.lseek(files[launcher.JOB], 0, os.SEEK_CUR) == 0:
                 process.mishap = f"the sandbox failed before the program began: {process.complaint}"
-            self.used_seconds += max(process.seconds - queued, state.cpu_seconds)
             self._ended.append(process)
 
     def _launch(self) -> tuple[ForkServer, Path]:
@@ -176,6 +182,29 @@ class Sandbox:
                 server.close()
                 raise
         return self._launched
+
+    def _watch(self, attempt: Callable[[], T], budget: Budget) -> tuple[T, list[str]]:
+        """Returns an attempt's outcome, and the shortages that occurred meanwhile."""
+        budget.check_clock()
+        before = shortage.counters()
+        outcome = self._attempt(attempt)
+        return outcome, [name for name, value in shortage.counters().items() if value != before[name]]
+
+    def _rule_out(self, shortages: list[str], budget: Budget) -> None:
+        """Raises ServiceFault if a shortage may have changed the outcome of the attempt that has just ended."""
+        if _was_greedy(self._ended):
+            return
+        printed = any(shortage.symptom_in(text) for each in self._ended for text in (each.stderr, each.stdout))
+        if any(process.limit for process in self._ended) and not printed:
+            # Endless loops are common and slow to repeat, and only a refused thread is likely to make a program hang.
+            shortages = [name for name in shortages if name == shortage.PROCESSES]
+        if shortages and not budget.causes_shortages:  # else its repeats could run down everyone's clock
+            raise ServiceFault(shortages[0])
+        if shortages or printed:
+            self._require_allowance()
+
+    def _require_allowance(self) -> None:
+        self._attempt(lambda: shortage.require_allowance(self._launch()[1]))
 
     def _attempt(self, attempt: Callable[[], T]) -> T:
         self._ended = []
@@ -191,43 +220,50 @@ class Sandbox:
         return outcome
 
 
-def wait(first: Process, *others: Process, seconds: float, deadline: float = math.inf) -> None:
-    """Waits until `first` ends, or until the processes together break a limit, which is then noted on `first`."""
+def wait(first: Process, *others: Process, seconds: float, budget: Budget) -> None:
+    """Waits until `first` ends, or until the processes together break a limit, which is then noted on `first`.
+
+    Charges their time to `budget`, and raises ServiceFault if its clock runs out.
+    """
     processes = (first, *others)
-    stopwatch = Stopwatch(*(process.pid for process in processes))
+    pids = [process.pid for process in processes]
+    stopwatch, run_time = Stopwatch(*pids), RunTime(*pids)
     saw_full_disk = False
     with os.fdopen(pidfd_open(first.pid), "rb", buffering=0) as handle:
         ended = select.poll()
         ended.register(handle, select.POLLIN)
-        while not first.limit and time.monotonic() <= deadline and not ended.poll(TICK_SECONDS * 1000):
-            if stopwatch.read() > seconds:
+        while not first.limit and not ended.poll(TICK_SECONDS * 1000):
+            spent = run_time.read()
+            # The stopwatch misses the sleep of a program that also computes in every tick.
+            if stopwatch.read() > seconds or spent > 1.25 * seconds + 1:
                 first.limit = OVER_TIME
             elif stopwatch.threads > shortage.MAX_THREADS:
                 first.limit = OVER_THREADS
             elif any(is_overfull(process.folder, process.pid) for process in processes):
                 first.limit = OVER_FILES
+            elif spent > budget.left:
+                first.limit = OVER_BUDGET
+            else:
+                budget.check_clock()
             saw_full_disk |= shortage.is_nearly_full(first.folder)
     if saw_full_disk or first.limit == OVER_FILES or shortage.is_nearly_full(first.folder):
         shortage.mark_disk_shortage()  # before the kill, which frees the evidence
-    if time.monotonic() > deadline:
-        first.limit = first.limit or OVER_DEADLINE
+    budget.left -= run_time.read()
+    if budget.left < 0:
+        first.limit = first.limit or OVER_BUDGET
+
+
+def refusal(verifier: str, fault: ServiceFault) -> SetupError:
+    """Words a verifier's refusal to start after its trial run has failed."""
+    if isinstance(fault, shortage.NoRoom):
+        return SetupError(f"the {verifier} verifier cannot run a program: {fault}")
+    needs = "Linux 6.2 or later with Landlock enabled, and libseccomp"
+    return SetupError(f"the {verifier} verifier has no working sandbox ({fault}). It needs {needs}.")
 
 
 def _was_greedy(processes: list[Process]) -> bool:
     """True if a run broke a limit that no shortage could have made it break."""
-    return any(process.limit not in ("", OVER_TIME, OVER_DEADLINE) for process in processes)
-
-
-def _suspected_shortage(processes: list[Process], before: dict[str, object], after: dict[str, object]) -> str:
-    """Names the shortage that may have changed a run's outcome, if there is one."""
-    if _was_greedy(processes):
-        return ""
-    for process in processes:
-        if symptom := shortage.symptom_in(process.stderr) or shortage.symptom_in(process.stdout):
-            return f"it printed {symptom!r}"
-    if any(process.limit for process in processes):  # endless loops are too common and too slow to repeat on a guess
-        return ""
-    return next((name for name in before if before[name] != after[name]), "")
+    return any(process.limit not in ("", *TIME_LIMITS) for process in processes)
 
 
 def _memory_file(data: bytes, stack: contextlib.ExitStack) -> int:

@@ -14,12 +14,17 @@ from reward_server.linux import memfd_create
 from reward_server.sandbox.folders import MAX_FILES, MAX_FOLDER_BYTES
 
 MAX_THREADS = 64
+PROCESSES = "the limit on processes was reached"
 _PROBE_STACK_BYTES = 2**18
 _MARK_BYTES = 8
 _SYMPTOMS = ("can't start new thread", *map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.ENFILE)))
 # Three locks, a byte each. The file is made on import, so all the workers that are forked afterwards share it.
 _LOCKS = memfd_create("sandbox-locks")
 _GATE, _RUNNING, _DISK = range(3)
+
+
+class NoRoom(ServiceFault):
+    """The machine lacks room for what one program may use."""
 
 
 @contextlib.contextmanager
@@ -43,7 +48,7 @@ def symptom_in(output: str) -> str:
 def counters() -> dict[str, object]:
     """Returns a value for each kind of shortage, which changes whenever that shortage occurs."""
     return {
-        "the limit on processes was reached": [counter.read_bytes() for counter in _fork_counters()],
+        PROCESSES: [counter.read_bytes() for counter in _fork_counters()],
         "the temporary folder's disk may have been full": _disk_mark(),
     }
 
@@ -61,9 +66,9 @@ def mark_disk_shortage() -> None:
 
 
 def require_allowance(folder: Path) -> None:
-    """Raises ServiceFault unless there is room for all the files and threads that one program may have."""
+    """Raises NoRoom unless there is room for all the files and threads that one program may have."""
     if not _has_space(os.statvfs(folder), MAX_FOLDER_BYTES, MAX_FILES):
-        raise ServiceFault(f"the temporary folder has no room for a program's {MAX_FOLDER_BYTES // 2**20} MiB of files")
+        raise NoRoom(f"the temporary folder has no room for a program's {MAX_FOLDER_BYTES // 2**20} MiB of files")
     done, started = threading.Event(), []
     stack_bytes = threading.stack_size(_PROBE_STACK_BYTES)
     try:
@@ -73,7 +78,7 @@ def require_allowance(folder: Path) -> None:
             started.append(thread)
     except RuntimeError:
         room = f"{len(started)} of a program's {MAX_THREADS} threads"
-        raise ServiceFault(f"the limit on processes leaves room for {room}") from None
+        raise NoRoom(f"the limit on processes leaves room for {room}") from None
     finally:
         threading.stack_size(stack_bytes)
         done.set()

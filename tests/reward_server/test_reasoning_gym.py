@@ -6,9 +6,11 @@ from itertools import islice
 
 import pytest
 
-from reward_server.errors import SetupError
+from reward_server.errors import ServiceFault, SetupError
 from reward_server.protocol import Item
+from reward_server.sandbox.runner import Sandbox
 from reward_server.verifiers.gym.verifier import ReasoningGymVerifier, final_answer
+from reward_server.worker import Sandboxed
 from rlhf.data.gym_rows import rows
 
 pytestmark = pytest.mark.xdist_group("reasoning_gym")
@@ -90,6 +92,15 @@ def test_an_endless_answer_times_out_and_a_foreign_row_is_invalid(gym):
 )
 def test_the_final_answer(response, answer):
     assert final_answer(response) == answer
+
+
+def test_health_runs_a_trial_in_the_sandbox(gym):
+    assert gym.http.get("/health").status_code == 200
+    verifier = ReasoningGymVerifier()
+    assert isinstance(verifier, Sandboxed)
+    verifier._sandbox = Sandbox(("no_such_module",))
+    with pytest.raises(ServiceFault):
+        verifier.probe()
 
 
 def test_a_missing_package_names_the_extra(monkeypatch):

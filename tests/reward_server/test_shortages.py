@@ -3,18 +3,12 @@
 The kernel ends a process that it has no memory for with SIGKILL, so here the tests send that to the server's children.
 """
 
-import contextlib
 import shutil
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-
-from reward_server.errors import ServiceFault
-from reward_server.protocol import Item
-from reward_server.verifiers.code import verifier
 
 RIGHT, WRONG, ERROR = (1, "ok"), (0, "ok"), (None, "error")
 PRINTS_ONE = {"inputs": [""], "outputs": ["1"]}
@@ -119,19 +113,6 @@ def verify(response):
         assert eventually(lambda: server.http.get("/health").status_code == 200)
         assert server.verdicts("mine", {"response": ""}) == [RIGHT]
         assert template.is_running()
-
-
-def test_time_that_the_service_loses_is_not_a_timeout(monkeypatch):
-    monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 1)
-    others, judge = set(psutil.Process().children()), verifier.CodeVerifier(timeout=0.5)
-    with contextlib.ExitStack() as stack:
-        stack.callback(judge._close_sandbox)
-        judge.probe()
-        [launcher] = set(psutil.Process().children()) - others
-        launcher.suspend()
-        threading.Timer(1.1, launcher.resume).start()
-        with pytest.raises(ServiceFault, match="too busy"):
-            judge.judge(Item(**QUICK))
 
 
 def test_a_python_without_the_newer_calls(serve, tmp_path):

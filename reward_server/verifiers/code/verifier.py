@@ -3,7 +3,6 @@
 import base64
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -14,10 +13,11 @@ from typing import IO, Literal
 
 from pydantic import Field, PrivateAttr
 
-from reward_server.errors import InvalidReference, ServiceFault, SetupError
+from reward_server.errors import InvalidReference, ServiceFault
 from reward_server.protocol import Item, Result
+from reward_server.sandbox.budget import Budget
 from reward_server.sandbox.folders import MAX_FOLDER_BYTES
-from reward_server.sandbox.runner import OVER_DEADLINE, OVER_FILES, OVER_TIME, Process, Sandbox, wait
+from reward_server.sandbox.runner import OVER_FILES, TIME_LIMITS, Process, Sandbox, refusal, wait
 from reward_server.sandbox.script import run_script
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.code.checker import run_checker, try_checker
@@ -32,8 +32,9 @@ from reward_server.verifiers.code.source import code_in_prompt, program_in
 from reward_server.verifiers.code.suite import FunctionProblem, ScriptProblem
 from reward_server.verifiers.text import prompt_text
 
-# For all the cases of an item. After 50 s the trainer's client tries another way, and after 100 s it stops the run.
-ALL_CASES_SECONDS = 45
+# An item's own time. With CLOCK_FACTOR it must stay under 50 s: the trainer's client then sends the item again, and
+# after 100 s it stops the run.
+ALL_CASES_SECONDS = 30
 _MIN_MEMORY_MB = 64
 _SLOW_IMPORTS = {
     "pytest": ("reward_server.verifiers.code.collector", "unittest.mock"),
@@ -77,8 +78,7 @@ class CodeVerifier(Verifier):
         try:
             self.probe()
         except ServiceFault as error:
-            needs = "Linux 6.2 or later with Landlock enabled, and libseccomp"
-            raise SetupError(f"the code verifier has no working sandbox ({error}). It needs {needs}.") from error
+            raise refusal("code", error) from error
         finally:
             self._close_sandbox()  # each worker starts its own
 
@@ -90,21 +90,24 @@ class CodeVerifier(Verifier):
 
     def judge(self, item: Item) -> Result:
         if isinstance(item, RunItem):
-            reply = self._open_sandbox().undisturbed(partial(self._run_code, item.request))
+            budget = Budget(max(ALL_CASES_SECONDS, item.request.run_timeout))
+            reply = self._open_sandbox().undisturbed(partial(self._run_code, item.request, budget), budget)
             return RunOutcome(reward=None, status="ok", reply=reply)
         prompt_code, starter = code_in_prompt(prompt_text(item.prompt)), starter_code(item)
         problem = read_problem(read_fields(item), prompt_code, starter)
+        budget = Budget(max(ALL_CASES_SECONDS, 2 * self.timeout))
         if isinstance(problem, ScriptProblem):
-            tally = self._feed(program_in(item.response, [], ""), problem)
+            tally = self._feed(program_in(item.response, [], ""), problem, budget)
         else:
-            tally = self._call(program_in(item.response, problem.brief.targets, prompt_code or starter), problem)
+            source = program_in(item.response, problem.brief.targets, prompt_code or starter)
+            tally = self._call(source, problem, budget)
         if not tally.failure:
             return Result.ok(1, "passed every test")
         if self.mode == "pass_rate" and (passed := min(tally.passed, tally.cases - 1)) > 0:
             return Result.ok(passed / tally.cases, f"passed {passed} of {tally.cases}; {tally.failure}")
         return Result.timeout(tally.failure) if tally.broke_limit else Result.ok(0, tally.failure)
 
-    def _run_code(self, request: RunRequest) -> RunReply:
+    def _run_code(self, request: RunRequest, budget: Budget) -> RunReply:
         asked = request.memory_limit_MB
         memory_mb = min(max(asked, _MIN_MEMORY_MB), self.memory_mb) if asked > 0 else self.memory_mb
         sandbox = self._open_sandbox()
@@ -117,12 +120,12 @@ class CodeVerifier(Verifier):
                 return RunReply(status="SandboxError", message="`files` names one path as both a file and a folder")
             job = partial(run_script, request.code)
             with sandbox.start(job, folder, request.run_timeout, memory_mb, request.stdin or "") as process:
-                wait(process, seconds=request.run_timeout)
+                wait(process, seconds=request.run_timeout, budget=budget)
             found = {name: folder / name for name in request.fetch_files if (folder / name).is_file()}
             if sum(file.stat().st_size for file in found.values()) > MAX_FOLDER_BYTES:
                 found, process.limit = {}, OVER_FILES
             files = {name: base64.b64encode(file.read_bytes()).decode() for name, file in found.items()}
-        late = process.limit == OVER_TIME
+        late = process.limit in TIME_LIMITS
         result = RunResult(
             status="TimeLimitExceeded" if late else "Finished",
             execution_time=process.seconds,
@@ -133,52 +136,53 @@ class CodeVerifier(Verifier):
         failed = process.exit_code or process.limit
         return RunReply(status="Failed" if failed else "Success", message=process.limit, run_result=result, files=files)
 
-    def _feed(self, source: str, problem: ScriptProblem) -> _Tally:
+    def _feed(self, source: str, problem: ScriptProblem, budget: Budget) -> _Tally:
         tally, job = _Tally(len(problem.cases)), partial(run_script, source)
-        sandbox, budget = self._open_sandbox(), max(ALL_CASES_SECONDS, 2 * self.timeout)
-        deadline, used_before = time.monotonic() + budget, sandbox.used_seconds  # by the clock, as the client counts
         if problem.checker:
-            self._vet(partial(try_checker, problem.checker, problem.needs, *problem.cases[0]))
+            self._vet(partial(try_checker, problem.checker, problem.needs, *problem.cases[0]), budget)
         for number, (given, expected) in enumerate(problem.cases, 1):
-            process = sandbox.run(job, self.timeout, self.memory_mb, given, deadline=deadline)
-            used = sandbox.used_seconds - used_before
-            if process.limit == OVER_DEADLINE and not tally.failure and used < budget / 2:
-                raise ServiceFault(f"the machine is too busy: the program got {used:.1f} s of its {budget:g} s")
+            process = self._run(job, budget, stdin=given)
             if process.exit_code or process.limit:
                 fault = process.complaint
             else:
-                fault = "" if self._accepts(problem.checker, given, expected, process.stdout) else "wrong output"
+                is_right = self._accepts(problem.checker, given, expected, process.stdout, budget)
+                fault = "" if is_right else "wrong output"
             if fault:
                 tally.failure, tally.broke_limit = tally.failure or f"case {number}: {fault}", bool(process.limit)
-                if self.mode == "all" or process.limit in (OVER_TIME, OVER_DEADLINE):
+                if self.mode == "all" or process.limit in TIME_LIMITS:
                     break
             else:
                 tally.passed += 1
         return tally
 
-    def _accepts(self, checker: str, given: str, expected: str | None, output: str) -> bool:
+    def _accepts(self, checker: str, given: str, expected: str | None, output: str, budget: Budget) -> bool:
         if not checker:
             return expected is None or same_output(output, expected, self.float_tolerance)
         reporter = Reporter(stops_at_failure=True)
-        return bool(reporter.read(self._run(partial(run_checker, checker, given, expected, output, reporter)).stdout))
+        process = self._run(partial(run_checker, checker, given, expected, output, reporter), budget)
+        return bool(reporter.read(process.stdout))
 
-    def _vet(self, job: Callable[[Reporter], None], preloaded: tuple[str, ...] = ()) -> None:
-        """Runs a job that reports only what is wrong with the data."""
+    def _vet(self, job: Callable[[Reporter], None], budget: Budget, preloaded: tuple[str, ...] = ()) -> None:
+        """Runs a job that reports only what is wrong with the data. Its time is not the program's."""
         reporter = Reporter(stops_at_failure=True)
-        process = self._run(partial(job, reporter), preloaded=preloaded)
+        process = self._run(partial(job, reporter), Budget(deadline=budget.deadline), preloaded)
         if reports := reporter.read(process.stdout):
             raise InvalidReference(reports[0][1])
         if process.exit_code or process.limit:
             raise InvalidReference(f"without the program, the tests end with: {process.complaint}")
 
-    def _run(self, job: Callable[[], None], preloaded: tuple[str, ...] = ()) -> Process:
-        return self._open_sandbox(preloaded).run(job, self.timeout, self.memory_mb, nested=bool(preloaded))
+    def _run(
+        self, job: Callable[[], None], budget: Budget, preloaded: tuple[str, ...] = (), stdin: str = ""
+    ) -> Process:
+        sandbox = self._open_sandbox(preloaded)
+        return sandbox.run(job, self.timeout, self.memory_mb, stdin, nested=bool(preloaded), budget=budget)
 
-    def _call(self, source: str, problem: FunctionProblem) -> _Tally:
+    def _call(self, source: str, problem: FunctionProblem, budget: Budget) -> _Tally:
         reason = problem.inseparable
         if not reason:
             sandbox = self._open_sandbox(_preloaded(problem))
-            reports, program, examiner = sandbox.undisturbed(partial(self._call_apart, sandbox, source, problem))
+            attempt = partial(self._call_apart, sandbox, source, problem, budget)
+            reports, program, examiner = sandbox.undisturbed(attempt, budget)
             details = dict(reversed(reports))  # the first of each kind
             if "invalid" in details:
                 raise InvalidReference(details["invalid"])
@@ -189,14 +193,14 @@ class CodeVerifier(Verifier):
                 "with the option allow_same_process, these tests would run in the program's process, where it could "
                 f"fake their verdict. They cannot run apart, as they {reason}"
             )
-        self._vet(partial(rehearse, problem), _preloaded(problem))
+        self._vet(partial(rehearse, problem), budget, _preloaded(problem))
         reporter = Reporter(self.mode == "all")
         job = partial(examine, problem, reporter, self.float_tolerance, source)
-        process = self._run(job, preloaded=_preloaded(problem))
+        process = self._run(job, budget, _preloaded(problem))
         return _tally(problem, reporter.read(process.stdout), process, process)
 
     def _call_apart(
-        self, sandbox: Sandbox, source: str, problem: FunctionProblem
+        self, sandbox: Sandbox, source: str, problem: FunctionProblem, budget: Budget
     ) -> tuple[list[tuple[Event, str]], Process, Process]:
         reporter = Reporter(self.mode == "all")
         serving = partial(serve_calls, problem.brief, source)
@@ -210,7 +214,7 @@ class CodeVerifier(Verifier):
                 start(serving, theirs, channels=(calls_in, replies_out)) as program,
                 start(examining, ours, channels=(replies_in, calls_out)) as examiner,
             ):
-                wait(examiner, program, seconds=self.timeout)
+                wait(examiner, program, seconds=self.timeout, budget=budget)
         return reporter.read(examiner.stdout), program, examiner
 
     def _open_sandbox(self, preloaded: tuple[str, ...] = ()) -> Sandbox:

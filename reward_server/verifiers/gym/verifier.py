@@ -10,7 +10,7 @@ from pydantic import Field
 
 from reward_server.errors import InvalidReference, ServiceFault, SetupError
 from reward_server.protocol import Item, Result
-from reward_server.sandbox.runner import Process, Sandbox
+from reward_server.sandbox.runner import Process, Sandbox, refusal
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.gym.scoring import report_score
 from reward_server.verifiers.text import after_thinking
@@ -39,15 +39,16 @@ class ReasoningGymVerifier(Verifier):
                 'In a clone, install the extra: pip install ".[reasoning-gym]"'
             )
         try:
-            if (trial := self.judge(_TRIAL)).reward != 1:
-                raise SetupError(trial.detail)
-        except (SetupError, ServiceFault) as error:
-            needs = "Linux 6.2 or later with Landlock enabled, and libseccomp"
-            raise SetupError(
-                f"the reasoning_gym verifier cannot run its sandbox ({error}). It needs {needs}."
-            ) from error
+            self.probe()
+        except ServiceFault as error:
+            raise refusal("reasoning_gym", error) from error
         finally:
             self._close_sandbox()  # each worker starts its own
+
+    def probe(self) -> None:
+        """Raises ServiceFault unless a right answer is paid now."""
+        if (trial := self.judge(_TRIAL)).reward != 1:
+            raise ServiceFault(f"a trial run failed: {trial.detail}")
 
     def judge(self, item: Item) -> Result:
         metadata, options = _column(item, "metadata"), _column(item, "generator_options")
