@@ -13,6 +13,7 @@ from typing import Any
 import httpx
 
 _RESOLVE_EVERY_SECONDS = 5
+_RESOLVE_TIMEOUT_SECONDS = 1
 _MAX_REST_SECONDS = 600
 
 
@@ -77,9 +78,12 @@ class BalancingTransport(httpx.AsyncHTTPTransport):
             if time.monotonic() >= self._resolve_at:
                 loop = asyncio.get_running_loop()
                 try:
-                    found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
+                    async with asyncio.timeout(_RESOLVE_TIMEOUT_SECONDS):
+                        found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
+                    self._addresses = sorted({str(entry[4][0]) for entry in found})
+                except TimeoutError:
+                    pass  # every request waits for this, so the old addresses serve until the next try
                 except OSError:
-                    found = []  # connecting by name reports it
-                self._addresses = sorted({str(entry[4][0]) for entry in found})
+                    self._addresses = []  # connecting by name reports it
                 self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
         return self._addresses

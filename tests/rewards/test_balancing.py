@@ -1,12 +1,13 @@
 """One URL whose host has several addresses, as a scaled Compose service has."""
 
 import socket
+import threading
 from contextlib import ExitStack
 from itertools import repeat
 
 import pytest
 
-from rlhf.rewards import Scorer
+from rlhf.rewards import Scorer, balancing
 from tests.rewards.rig import Proxy, recipe, rewards
 
 ADDRESSES = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
@@ -43,6 +44,25 @@ def test_each_address_gets_an_equal_share(scaled):
     scorer, proxies = scaled((), (), ())
     score_one_by_one(scorer, 12)
     assert [len(proxy.bodies) for proxy in proxies] == [4, 4, 4]
+
+
+def test_a_lookup_that_hangs_keeps_the_old_addresses(scaled, monkeypatch):
+    monkeypatch.setattr(balancing, "_RESOLVE_EVERY_SECONDS", 0)
+    scorer, proxies = scaled((), (), (), timeout=10)
+    resolve, released = socket.getaddrinfo, threading.Event()
+
+    def hang_on_the_name(host, *arguments, **options):
+        if host == "scaled.localhost":
+            released.wait()
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", hang_on_the_name)
+    monkeypatch.setattr(balancing, "_RESOLVE_TIMEOUT_SECONDS", 0.05)
+    try:
+        score_one_by_one(scorer, 3)
+    finally:
+        released.set()
+    assert [len(proxy.bodies) for proxy in proxies] == [1, 1, 1]
 
 
 def test_an_address_that_does_not_listen_costs_no_failure(scaled, caplog):
