@@ -1,7 +1,7 @@
 # docker compose -f docker/compose.yaml up -d --wait            the reward services that need no model
 # docker compose -f docker/compose.yaml run --rm trainer        those, vLLM and a training run, on two GPUs
 # docker compose -f docker/compose.yaml run --rm trainer-cpu    those and a training run, without a GPU
-# docker compose -p rlhf down                                   stops everything, whatever its profile
+# docker compose -p rlhf down                                   stops every service, but no trainer that `run` started
 name: rlhf
 
 x-token: &token

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.docker.stack import Stack, docker, require_engine
+from tests.docker.stack import Stack, docker, moving_tag, require_engine
+
+CACHE = "rlhf-test-reward-server:cache"
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +17,8 @@ def reward_image(tmp_path_factory):
     name = f"rlhf-test-reward-server:{uuid.uuid4().hex[:8]}"
     Stack(tmp_path_factory.mktemp("build"), REWARD_IMAGE=name).compose("build", timeout=1800)
     yield name
-    docker("tag", name, "rlhf-test-reward-server:cache")
+    with moving_tag(CACHE):
+        docker("tag", name, CACHE)
     docker("rmi", name)
 
 

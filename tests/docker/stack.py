@@ -3,11 +3,12 @@
 import functools
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -32,13 +33,28 @@ def finished(command, check=True, timeout=600, **options):
     return done
 
 
+def succeeds_within(seconds, *words):
+    try:
+        return docker(*words, check=False, timeout=seconds).returncode == 0
+    except subprocess.TimeoutExpired:
+        return False
+
+
+def is_too_old(version):
+    """False for a version without a number, such as the "dev" of conda-forge's builds."""
+    found = re.match(r"v?(\d+)\.(\d+)", version)
+    return bool(found) and [*map(int, found.groups())] < [*map(int, OLDEST_COMPOSE.split("."))]
+
+
 @functools.cache
 def _find_compose():
-    """The first Compose 2 or later. Some builds give no version number, so this asks for a command that 1.x lacks."""
+    """The first Compose that is new enough. Some builds give no number, so this also asks for what 1.x lacks."""
     programs = [[shutil.which("docker-compose", path=folder)] for folder in os.get_exec_path()]
     programs.append([shutil.which("docker"), "compose"])
     for program in programs:
-        if program[0] and "--all" in finished([*program, "ls", "--help"], check=False).stdout:
+        if not program[0] or is_too_old(finished([*program, "version", "--short"], check=False).stdout):
+            continue
+        if "--all" in finished([*program, "ls", "--help"], check=False).stdout:
             return program
     return None
 
@@ -51,11 +67,19 @@ def compose_program():
 def require_engine():
     """Skips the test unless containers can be built and run here."""
     compose_program()
-    if not shutil.which("docker") or docker("info", check=False).returncode:
+    if not shutil.which("docker") or not succeeds_within(30, "info"):
         pytest.skip("needs a running Docker engine")
-    is_local = docker("image", "inspect", BASE_IMAGE, check=False).returncode == 0
-    if not is_local and docker("pull", BASE_IMAGE, check=False).returncode:
+    if not succeeds_within(30, "image", "inspect", BASE_IMAGE) and not succeeds_within(120, "pull", BASE_IMAGE):
         pytest.skip(f"{BASE_IMAGE} cannot be pulled, and there is no local image of that name")
+
+
+@contextmanager
+def moving_tag(tag):
+    """Afterwards removes the image that had `tag`, if no name is left on it. Layers that others share stay."""
+    previous = docker("images", "--quiet", "--no-trunc", tag).stdout.strip()
+    yield
+    if previous and docker("inspect", "--format={{len .RepoTags}}", previous, check=False).stdout.strip() == "0":
+        docker("rmi", previous, check=False)  # a container may still use it
 
 
 def free_ports(count):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.docker.stack import docker
+from tests.docker.stack import docker, moving_tag
 from tests.support.runs import read_rows, write_rows
 
 pytestmark = [pytest.mark.docker, pytest.mark.slow]
@@ -25,7 +25,8 @@ def test_the_cpu_trainer_is_scored_by_the_services_and_exports_a_model(compose_p
     write_rows(data / "train.jsonl", rows)
     override = {"services": {"trainer-cpu": {"image": IMAGE}}}
     with compose_project(override, DATA=str(data), RUNS=str(runs), MODEL="data/model") as stack:
-        stack.compose("build", "trainer-cpu", timeout=3600)
+        with moving_tag(IMAGE):
+            stack.compose("build", "trainer-cpu", timeout=3600)
         settings = ["data.train=data/train.jsonl", "train.steps=2", "rollout.prompts_per_step=3"]
         settings += ["rollout.samples_per_prompt=4", "rollout.max_new_tokens=6"]
         try:
