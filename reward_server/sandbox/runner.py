@@ -241,7 +241,7 @@ def wait(first: Process, *others: Process, seconds: float, budget: Budget) -> No
                 first.limit = OVER_THREADS
             elif any(is_overfull(process.folder, process.pid) for process in processes):
                 first.limit = OVER_FILES
-            elif spent > budget.left:
+            elif budget.is_spent(spent):
                 first.limit = OVER_BUDGET
             else:
                 budget.check_clock()
@@ -249,7 +249,7 @@ def wait(first: Process, *others: Process, seconds: float, budget: Budget) -> No
     if saw_full_disk or first.limit == OVER_FILES or shortage.is_nearly_full(first.folder):
         shortage.mark_disk_shortage()  # before the kill, which frees the evidence
     budget.left -= run_time.read()
-    if budget.left < 0:
+    if budget.is_spent():
         first.limit = first.limit or OVER_BUDGET
 
 

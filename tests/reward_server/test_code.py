@@ -219,7 +219,7 @@ def test_all_cases_end_before_the_trainer_s_client_tries_another_way():
 
 def test_cases_that_are_each_in_time_share_one_limit(monkeypatch):
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 2)
-    monkeypatch.setattr(budget, "CLOCK_FACTOR", 100)  # the machine may be busy
+    monkeypatch.setattr(budget, "CLOCK_FACTOR", 4)  # the machine may be busy
     judge, reference = verifier.CodeVerifier(timeout=1), {"inputs": [""] * 20, "outputs": ["1"] * 20}
     judge.probe()  # the launcher's start is not the program's time
     result = judge.judge(Item(response="import time\ntime.sleep(0.5)\nprint(1)", reference=reference))

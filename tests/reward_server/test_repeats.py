@@ -125,8 +125,15 @@ def test_the_comparing_of_a_huge_output_is_the_program_s_time(judge, monkeypatch
             pass
         return True
 
+    judge.timeout = 0.2
+    monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 0.4)
+    monkeypatch.setattr(budget, "CLOCK_FACTOR", 10)
     monkeypatch.setattr(verifier, "same_output", slow_comparison)
-    assert verdict(judge, "print(1)", cases(*"1" * 8)) == LIMIT
+    assert verdict(judge, "print(1)", cases(*"1" * 12)) == LIMIT
+
+
+def test_a_right_program_may_use_the_whole_clock(judge):
+    assert verdict(judge, "import time\ntime.sleep(0.5)\nprint(1)", cases(*"1" * 5)) == RIGHT
 
 
 def test_sleep_between_short_bursts_of_work_is_charged(judge):
