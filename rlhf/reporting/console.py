@@ -137,6 +137,8 @@ def silence_libraries() -> None:
     logging.getLogger("torch").setLevel(logging.ERROR)
     # PyTorch 2.11 says so as it compiles the output head. Its text begins with a line break.
     warnings.filterwarnings("ignore", r"\s*Online softmax is disabled")
+    # Without a CUDA toolkit, for every kernel that keeps eager roundings. It concerns only the last bit of `pow`.
+    warnings.filterwarnings("ignore", r".*using Triton's bundled libdevice")
 
 
 def _headline(figures: dict[str, Any], metric: str) -> str:

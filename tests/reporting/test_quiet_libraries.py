@@ -18,9 +18,10 @@ def test_importing_deepspeed_prints_nothing_and_runs_no_compiler(tmp_path):
     assert finish(process) == (0, "") and not (tmp_path / "called").exists()
 
 
-def test_inductors_note_on_softmax_is_hidden_and_other_warnings_are_not():
+def test_inductors_notes_are_hidden_and_other_warnings_are_not():
     with warnings.catch_warnings(record=True) as shown:
         silence_libraries()
         warnings.warn("\nOnline softmax is disabled on the fly", stacklevel=1)
+        warnings.warn("CUDA_HOME not set; using Triton's bundled libdevice which may cause", stacklevel=1)
         warnings.warn("another", stacklevel=1)
     assert [str(warning.message) for warning in shown] == ["another"]
