@@ -33,7 +33,7 @@ def cast_trained(weight: Tensor, dtype: torch.dtype, key: str, name: str) -> Ten
 
 @torch.no_grad()
 def round_into(out: Tensor, values: Tensor, key: str, name: str, start: int = 0) -> None:
-    """Round the flat float32 `values` into the flat bfloat16 `out`, on `out`'s device.
+    """Round the flat float32 `values` to bfloat16 numbers in the flat `out`, on `out`'s device.
 
     `values` begins at row-major index `start` of the tensor `name`. An element's threshold depends only on `key`,
     `name` and that index, so the result is the same however the tensor is sharded.
@@ -49,7 +49,8 @@ def round_into(out: Tensor, values: Tensor, key: str, name: str, start: int = 0)
         # Some NaNs would turn into numbers under the addition. The usual one does not.
         chunk = values[first - start : last - start].to(device, torch.float32).nan_to_num(math.nan, math.inf, -math.inf)
         # bfloat16 is the upper half of float32, so a carry out of the lower half rounds away from zero.
-        out[first - start : last - start].view(torch.int16).copy_(thresholds.add_(chunk.view(torch.int32)) >> 16)
+        upper_halves = thresholds.add_(chunk.view(torch.int32)).bitwise_right_shift_(16).to(torch.int16)
+        out[first - start : last - start] = upper_halves.view(torch.bfloat16)
 
 
 @functools.lru_cache(maxsize=4)

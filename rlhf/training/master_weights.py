@@ -41,6 +41,7 @@ class MasterWeights:
         )
 
     def _round_sub_group(self, index: int) -> None:
+        """Round one ZeRO-3 sub-group. Routers that it stores in float32 are rounded too, as the sampler's are."""
         parameters = self._zero.fp16_groups[index]
         sizes = [parameter.partition_numel() for parameter in parameters]
         masters = self._zero.fp32_partitioned_groups_flat[index].data.split(sizes)

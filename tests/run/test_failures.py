@@ -86,7 +86,8 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny, tmp_path):
     assert [row["step"] for row in train(settings)] == [1, 2, 3, 4]
 
 
-def test_running_out_of_memory_names_the_keys_to_change(tiny, tmp_path):
+def test_running_out_of_memory_names_the_keys_to_change(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("rlhf.rollout.cache.GROWTH_TOKENS", 10**12)
     model = tiny(max_position_embeddings=10**13)
     with pytest.raises(RuntimeError) as failure:
         train(live_settings(model, tmp_path, rollout={"max_new_tokens": 10**12}))

@@ -11,7 +11,7 @@ _SECRET_WORD = re.compile(
 )
 _HARMLESS = re.compile(
     r"(^|_)(prompt|answer|teacher|chosen|rejected|response|reference|question|solution|messages|text|label|sort)_keys?$"
-    r"|(^|_)(eos|bos|pad|unk|sep|mask|stop|end|special|per)_tokens?$"
+    r"|(^|_)(eos|bos|pad|unk|sep|mask|stop|end|special|per|batch)_tokens?$"
     r"|_(env|file|path)$|token_ids?$"
 )
 _URL_PARTS = (
