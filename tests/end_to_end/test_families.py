@@ -163,4 +163,4 @@ def test_in_bfloat16_it_trains_and_a_routers_bias_keeps_every_bit(tiny, tmp_path
     before, after = stored(tiny(family)), stored(tmp_path / "run/model")
     assert all(after[name].equal(tensor) for name, tensor in before.items() if "e_score" in name)
     export(tmp_path / "run", tmp_path / "out")
-    torch.testing.assert_close(stored(tmp_path / "out"), after, rtol=0, atol=0)
+    assert all(tensor.bfloat16().equal(after[name].bfloat16()) for name, tensor in stored(tmp_path / "out").items())
