@@ -1,6 +1,5 @@
 """A reward function in a process of its own, which is killed if it hangs."""
 
-import ctypes
 import os
 import signal
 import subprocess
@@ -10,6 +9,7 @@ from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from reward_server.linux import set_parent_death_signal
 from reward_server.protocol import Result
 from rlhf.config.recipe import Recipe
 from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Scores
@@ -17,7 +17,6 @@ from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.user_code import load_object
 from rlhf.samples import Sample, by_group
 
-_PR_SET_PDEATHSIG = 1
 _LOAD_SECONDS = 600
 
 
@@ -89,7 +88,7 @@ class FunctionProcess:
 
 def serve(descriptor: int) -> None:
     connection = Connection(descriptor)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    set_parent_death_signal(signal.SIGKILL)
     with closing(FunctionLoop()) as loop, suppress(EOFError):
         name, index, recipe = connection.recv()
         entry = recipe.rewards[index]

@@ -68,7 +68,8 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         loaded.model.lora = recipe.model.lora
     sources = open_sources(loaded)
     choose_engine(loaded, topology)
-    state.micro_batch_tokens = choose_micro_batch(loaded, shape_of(sources.policy), topology, state.micro_batch_tokens)
+    shape = shape_of(sources.policy)
+    state.micro_batch_tokens = choose_micro_batch(loaded, shape, topology, state.micro_batch_tokens)
 
     setup: Online | Offline
     if isinstance(loaded, OfflineRecipe):
@@ -100,9 +101,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     if state.step:
         console.say("\n  ".join([f"Resuming after step {state.step}", *changes]))
         load_checkpoint(folder, state, models)
-    throughput = Throughput(
-        shape_of(sources.policy), bool(recipe.model.lora), dtype, topology.device, topology.world_size
-    )
+    throughput = Throughput(shape, bool(recipe.model.lora), dtype, topology.device, topology.world_size)
     logger = stack.enter_context(closing(RunLogger(recipe, folder, console, throughput, is_lead)))
     if is_lead:
         write_whole(folder.config, dump_recipe(recipe))
