@@ -14,6 +14,9 @@ MAX_REWARD = 1e15  # its square still fits float32, in a gradient's norm
 
 Message = dict[str, Any]
 FinishReason = Literal["stop", "length"]
+# "response": the response may have caused it, by crashing or hanging what scores it, or by filling the context.
+# "outage": it cannot have, as when a service is down, `reset` fails or the row is bad data.
+Failure = Literal["response", "outage"]
 TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -131,6 +134,8 @@ class Sample:
     environment: Any = None  # until it is scored: holds the `instance` of a TRL class, for reward functions
     environment_reward: float | None = 0.0  # added to the reward; None if the environment failed
     reward: float | None = None  # None: unscored
+    failure: Failure | None = None  # why its episode or its scoring failed
+    correct: bool | None = None  # whether the response is right, whatever bonuses add; None if it is unscored
     rewards: dict[str, float | None] = field(default_factory=dict)  # unweighted, by the reward's name
     details: dict[str, str] = field(default_factory=dict)  # the reason that each gave
     vote: Vote | None = None  # None unless one of its rewards extracts answers
