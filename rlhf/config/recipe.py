@@ -26,6 +26,8 @@ class LoraConfig(Section):
     """The layers that get an adapter. A name also stands for what does its job in another family."""
     reuse: bool | None = None
     """Continue the adapter in `model.name`, or merge it and train a new one. If null, it continues where it can."""
+    train_tokens: list[str] | None = None
+    """Tokens whose embedding and head rows train too. If null, the template's that the base never trained."""
 
     @property
     def effective_alpha(self) -> float:
@@ -186,6 +188,8 @@ class TrainConfig(EngineConfig):
 class LogConfig(Section):
     rollouts: Literal["all", "text", "none"] = "all"
     """What `rollouts.jsonl` holds: every sample with its tokens, each step's first 8 groups without, or nothing."""
+    wandb_responses: bool = False
+    """Also send W&B a few prompts and responses. They then leave this machine."""
 
 
 class Recipe(Section):
