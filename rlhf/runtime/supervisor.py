@@ -9,6 +9,7 @@ from types import FrameType, TracebackType
 from typing import Self, TypeVar
 
 from rlhf.runtime.errors import PeerError, Stopped, describe_failure
+from rlhf.runtime.forks import handling_signals
 from rlhf.runtime.heartbeat import Heartbeat, Status
 from rlhf.runtime.launcher import is_fronted, stop_signals
 from rlhf.runtime.topology import Topology
@@ -44,9 +45,7 @@ class Supervisor:
     def catch_signals(self) -> None:
         """From now on SIGTERM, SIGHUP and Ctrl-C ask for a stop. Before, there is nothing to save."""
         if threading.current_thread() is threading.main_thread():
-            self._cleanup.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._doorbell.fileno()))
-            for number in stop_signals():
-                self._cleanup.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            self._cleanup.enter_context(handling_signals(stop_signals(), self._on_signal, self._doorbell))
             self._catching = True
 
     def interruptibly(self, work: Callable[[], T]) -> T:
