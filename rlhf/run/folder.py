@@ -22,6 +22,7 @@ BESIDE_EVAL = (EVAL_SAMPLES, EVAL_SETTINGS)  # their rows of a step count once e
 LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl", *BESIDE_EVAL)
 OF_RLHF_EVAL = (PASS_RATES, EVAL_SETTINGS, EVAL_SAMPLES)  # beside its eval.json
 PARTIAL = ".partial"
+EARLIER = "earlier"  # what would otherwise have been overwritten
 
 
 class RunFolder:
@@ -191,6 +192,20 @@ def publish(folder: Path) -> None:
         discard(folder)
     partial(folder).rename(folder)
     sync(folder.parent)
+
+
+def set_aside(run: Path, paths: Iterable[Path]) -> Path:
+    """Move those of `paths` that exist into a new folder `earlier/N` of the run folder, and return that folder."""
+    place = _new_earlier(run)
+    for path in filter(os.path.lexists, paths):
+        place.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, place / path.name)
+    return place
+
+
+def _new_earlier(run: Path) -> Path:
+    numbers = (int(path.name) for path in (run / EARLIER).glob("*") if path.name.isdecimal())
+    return run / EARLIER / str(max(numbers, default=0) + 1)
 
 
 def discard(folder: Path) -> None:

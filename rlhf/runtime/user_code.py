@@ -6,15 +6,21 @@ import importlib.util
 import sys
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from rlhf.runtime.code_files import Imports, import_graph
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.fingerprints import callable_fingerprint, digest, file_fingerprint
 
 PASSED = "<passed>"  # stands where a file would, for an object that a Python program handed over
 _passed: dict[str, Any] = {}
+_loaded: dict[Path, tuple[str | None, Imports]] = {}  # each file of users' code: its fingerprint, and its imports
+_modules: dict[Path, ModuleType] = {}  # of the files that recipes named
+_folders: set[str] = set()  # those that were added to sys.path
 
 
 @contextmanager
@@ -51,22 +57,92 @@ def load_object(address: str, key: str) -> Any:
 
 
 def load_module(source: str, key: str) -> ModuleType:
+    """Import `file.py` or `package.module`. It runs again if it, or a file that it imports, has been edited since."""
     if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise InputError(f"{key}: there is no file {source}")
+    _forget_edited()
     try:
         if source.endswith(".py"):
             return _run_file(Path(source).expanduser().resolve())
         return importlib.import_module(source)
     except Exception as error:
         raise InputError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
+    finally:
+        for path, imports in import_graph(source).items():  # only now, as the code may have extended sys.path
+            _loaded.setdefault(path, (file_fingerprint(path), imports))
+
+
+def code_fingerprints(address: str) -> dict[str, str]:
+    """Hash the user's code behind `file.py`, `package.module` or an object in either, by each file's path."""
+    if address in _passed:
+        return {address: callable_fingerprint(_passed[address])}
+    source = address.rpartition(":")[0] or address
+    return {str(path): value for path in import_graph(source) if (value := file_fingerprint(path))}
+
+
+def code_fingerprint(address: str) -> str | None:
+    """Hash all the user's code behind `address`, wherever it lies. None if there is none, as for `rlhf.tools`."""
+    found = code_fingerprints(address)
+    return digest(found.values()) if found else None
+
+
+def _forget_edited() -> None:
+    """Unload each edited file, and each file that imports one."""
+    importlib.invalidate_caches()
+    stale = {path for path, (fingerprint, _) in _loaded.items() if file_fingerprint(path) != fingerprint}
+    while stale:
+        for path in stale:
+            del _loaded[path]
+            _modules.pop(path, None)
+            with suppress(OSError):  # bytecode would pass for current after an edit within the same second
+                Path(importlib.util.cache_from_source(str(path))).unlink()
+        for name, module in list(sys.modules.items()):
+            if name != "__main__" and _file_of(module) in stale:
+                _unload(name)
+        stale = {path for path, (_, imports) in _loaded.items() if not stale.isdisjoint(imports.values())}
+
+
+def _run_file(path: Path) -> ModuleType:
+    _prefer_neighbours(path)
+    if path in _modules:
+        return _modules[path]
+    # Under its own name, a process that it spawns can import it. But a user's `math.py` must not replace `math`.
+    found = PathFinder.find_spec(path.stem)
+    is_free = path.stem.isidentifier() and path.stem not in sys.modules and path.stem not in sys.stdlib_module_names
+    is_own = is_free and found is not None and found.origin == str(path)
+    name = path.stem if is_own else f"{path.stem}_{zlib.crc32(bytes(path)):x}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))  # never from stale bytecode
+    _modules[path] = module
+    return module
+
+
+def _prefer_neighbours(path: Path) -> None:
+    """Let the file import its own neighbours, though an earlier recipe's folder had files of the same names."""
+    folder = str(path.parent)
+    if folder not in sys.path or folder in _folders:
+        _folders.add(folder)
+        others = [entry for entry in sys.path if entry in _folders and entry != folder]
+        sys.path[:] = [*(entry for entry in sys.path if entry not in _folders), folder, *others]
+    for name, file in (item for imports in import_graph(str(path)).values() for item in imports.items()):
+        if (other := _file_of(sys.modules.get(name))) in _loaded and other != file:
+            _unload(name)
+
+
+def _unload(name: str) -> None:
+    module = sys.modules.pop(name)
+    package, _, own = name.rpartition(".")
+    if getattr(sys.modules.get(package), own, None) is module:  # `from package import module` would find it there
+        delattr(sys.modules[package], own)
+
+
+def _file_of(module: object) -> Path | None:
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return _resolved(file) if isinstance(file, str) else None
 
 
 @functools.cache
-def _run_file(path: Path) -> ModuleType:
-    # The checksum keeps a user's `math.py` from replacing the module of that name.
-    spec = importlib.util.spec_from_file_location(f"{path.stem}_{zlib.crc32(bytes(path)):x}", path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that the file can import its neighbours
-    spec.loader.exec_module(module)
-    return module
+def _resolved(file: str) -> Path:
+    return Path(file).resolve()

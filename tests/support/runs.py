@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,6 @@ from pathlib import Path
 import yaml
 
 import rlhf
-from rlhf.runtime.network import free_ports
 from tests.support.models import END, VOCABULARY
 
 ROOT = Path(__file__).parents[2]
@@ -120,7 +120,10 @@ def write_recipe(path, settings):
 
 
 def free_port():
-    return free_ports(1)[0]
+    """A connection is left in TIME_WAIT, so that for a minute the kernel gives the port only to who asks by number."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return listener.getsockname()[1]
 
 
 def launcher(ranks, module, *arguments):
