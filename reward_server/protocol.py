@@ -41,6 +41,11 @@ class Result(BaseModel):
         default=None,
         description="The response's answer, spelled alike for equal answers. Empty if it has none; null if not known",
     )
+    caused_by_response: bool = Field(
+        default=False,
+        exclude_if=lambda value: not value,
+        description="On an `error` that the response may have caused. A trainer should rank such a response last",
+    )
 
     @field_validator("extracted", mode="before")
     @classmethod
@@ -72,6 +77,11 @@ class Result(BaseModel):
     @classmethod
     def error(cls, detail: str) -> Self:
         return cls(reward=None, status="error", detail=detail)
+
+    @classmethod
+    def failed_on_response(cls, detail: str) -> Self:
+        """Return an error that the response may have caused, as when it makes a verifier raise or a judge ramble."""
+        return cls(reward=None, status="error", detail=detail, caused_by_response=True)
 
 
 class ScoreRequest(BaseModel):

@@ -75,12 +75,20 @@ def _shallow(value: Any, depth: int = 1) -> Any:
     return value
 
 
+def known_verifiers() -> list[str]:
+    """Lists the built-in names and those that installed packages offer, without importing any verifier."""
+    return [*BUILT_IN, *_installed()]
+
+
+def _installed() -> dict[str, str]:
+    return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
+
+
 def _find(source: str) -> str:
     if source in BUILT_IN or ":" in source:
         return source
-    installed = {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
-    if source not in installed:
-        known = ", ".join([*BUILT_IN, *installed])
+    if source not in (installed := _installed()):
+        known = ", ".join(known_verifiers())
         raise SetupError(f"--verifiers: unknown verifier {source!r}; choose from {known}, or NAME=file.py:function")
     return installed[source]
 

@@ -22,6 +22,12 @@ def prompt_text(prompt: Prompt | None) -> str:
     return "\n\n".join(turn["content"] for turn in messages(prompt))
 
 
+def problem_text(prompt: Prompt | None) -> str:
+    """The prompt without its system messages, which are about every problem and not this one."""
+    turns = [turn["content"] for turn in messages(prompt) if turn["role"] not in ("system", "developer")]
+    return "\n\n".join(turns) if turns else prompt_text(prompt)
+
+
 def _text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
