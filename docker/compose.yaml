@@ -148,11 +148,12 @@ services:
     <<: *reward
     profiles: [judge]
     depends_on: {check-that-JUDGE_URL-and-JUDGE_MODEL-are-set: *succeeded}
-    command: [--verifiers=judge, "--option=judge.url=${JUDGE_URL:-}", "--option=judge.model=${JUDGE_MODEL:-}"]
+    command: [--verifiers=judge, "--option=judge.url=$${env:JUDGE_URL}", "--option=judge.model=${JUDGE_MODEL:-}"]
     ports: ["127.0.0.1:${JUDGE_PORT:-8106}:8000"]
     extra_hosts: ["host.docker.internal:host-gateway"]
     environment:
       <<: *token
+      JUDGE_URL: ${JUDGE_URL:-}  # not an argument, as it may hold a password
       REWARD_JUDGE_API_KEY:
 
   vllm:

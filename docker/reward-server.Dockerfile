@@ -1,5 +1,6 @@
 # docker build -f docker/reward-server.Dockerfile -t rlhf-reward-server .
 # Every verifier but reward_model, which needs torch: serve that one from the trainer's image.
+# It listens on every interface, so it starts only with a token: docker run -e REWARD_SERVER_TOKEN ...
 FROM python:3.11-slim-bookworm
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 EXPOSE 8000

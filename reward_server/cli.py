@@ -3,8 +3,10 @@
 import argparse
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -15,6 +17,7 @@ import uvicorn
 import uvloop
 
 from reward_server.app import create_app
+from reward_server.arguments import rewrite_arguments, with_variables
 from reward_server.connections import KEEP_ALIVE_SECONDS, Connections, raise_descriptor_limit
 from reward_server.errors import SetupError
 from reward_server.protocol import TOKEN_VARIABLE
@@ -44,11 +47,17 @@ def _parser() -> _Parser:
         epilog=f"With {TOKEN_VARIABLE} set, every route but /health needs it as a bearer token.",
     )
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="default: %(default)s")
+    add("--host", default="127.0.0.1", help=f"default: %(default)s; any but loopback needs {TOKEN_VARIABLE}")
     add("--port", type=int, default=8000, help="default: %(default)s")
     choices = f"{', '.join(BUILT_IN)}, NAME=file.py:function or NAME=module:function"
     add("--verifiers", default="math", metavar="A,B", help=f"any of {choices}; default: %(default)s")
-    add("--option", action="append", default=[], metavar="VERIFIER.KEY=VALUE", help="a verifier's setting; repeatable")
+    add(
+        "--option",
+        action="append",
+        default=[],
+        metavar="VERIFIER.KEY=VALUE",
+        help="a verifier's setting, in which ${env:NAME} reads a variable; repeatable",
+    )
     cores = len(os.sched_getaffinity(0))
     add("--workers", type=_positive, default=cores, metavar="N", help="processes per verifier; default: one per core")
     add(
@@ -65,6 +74,7 @@ def _parser() -> _Parser:
 
 
 def main() -> None:
+    rewrite_arguments(_without_option_values)
     parser = _parser()
     args = parser.parse_args()
     logging.basicConfig(format="reward-server: %(message)s")
@@ -72,22 +82,40 @@ def main() -> None:
     if args.exit_with_stdin:
         threading.Thread(target=_terminate_at_end_of_stdin, daemon=True).start()
     try:
-        service = Service(parse_specs(args.verifiers, args.option), args.workers, args.max_queue)
+        specs = parse_specs(args.verifiers, list(map(with_variables, args.option)))
+        service = Service(specs, args.workers, args.max_queue)
         with contextlib.suppress(KeyboardInterrupt):
             uvloop.run(_serve(service, _listener(args), args.access_log))
     except SetupError as error:
         parser.error(str(error))
 
 
+def _without_option_values(words: list[str]) -> list[str]:
+    """Any option may hold a key, or a URL with a password. Numbers and `${env:NAME}` do not."""
+    return [
+        re.sub(r"^((?:--o\w*=)?[\w-]+\.\w+=)(?![\d.]{1,5}$|\$\{env:\w+\}$).*", r"\1***", word, flags=re.DOTALL)
+        for word in words
+    ]
+
+
 def _listener(args: argparse.Namespace) -> socket.socket:
+    place = f"{args.host}:{args.port}" if args.fd is None else f"--fd {args.fd}"
     try:
         if args.fd is not None:
-            return socket.socket(fileno=args.fd)
-        family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
-        return socket.create_server((args.host, args.port), family=family)
+            listener = socket.socket(fileno=args.fd)
+        else:
+            family = socket.AF_INET6 if ":" in args.host else socket.AF_INET
+            listener = socket.create_server((args.host, args.port), family=family)
     except (OSError, OverflowError, ValueError) as error:
-        place = f"{args.host}:{args.port}" if args.fd is None else f"--fd {args.fd}"
         raise SetupError(f"cannot listen on {place}: {error}") from error
+    is_local = listener.family == socket.AF_UNIX or ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    if not is_local and not os.environ.get(TOKEN_VARIABLE, "").strip():
+        listener.close()
+        raise SetupError(
+            f"other machines can reach {place}, and could have programs run here. Set {TOKEN_VARIABLE} to a secret, "
+            "here and for the trainer, or listen on 127.0.0.1"
+        )
+    return listener
 
 
 async def _serve(service: Service, listener: socket.socket, access_log: bool) -> None:

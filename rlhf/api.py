@@ -9,8 +9,6 @@ from pydantic import BaseModel
 
 from rlhf.config import load_recipe, settings_of
 from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import LoraConfig
-from rlhf.config.validation import validate
 from rlhf.run.callbacks import Callbacks
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.user_code import PASSED, passing
@@ -83,10 +81,8 @@ def _completed(recipe: RecipeLike, rewards: Any, data: Any, eval_data: Any) -> t
     if not isinstance(recipe, AnyRecipe):
         raise InputError(f"expected a recipe, a dict of its keys or its file's name, not {type(recipe).__name__}")
     settings: dict[str, Any] = settings_of(recipe) | entries
-    if isinstance(lora := recipe.model.lora, LoraConfig):  # a continued adapter supplies the keys left out
-        settings["model"]["lora"] = lora.model_dump(exclude_unset=True) | lora.model_dump(exclude_defaults=True)
     settings["data"] |= sources
-    return validate(settings), passed
+    return load_recipe(settings), passed
 
 
 def _paths_as_text(value: Any) -> Any:

@@ -10,15 +10,21 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
+from reward_server.arguments import rewrite_arguments
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
+from rlhf.config.registry import load_plugin
 from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, describe_failure
-from rlhf.runtime.launcher import Nodes, follow_launcher, holding_signals, is_fronted, launch
+from rlhf.runtime.launcher import Nodes, follow_launcher, front_arguments, holding_signals, is_fronted, launch
+from rlhf.runtime.network import LOOPBACK, LOOPBACK_INTERFACE, is_one_machine
+from rlhf.runtime.secrets import masked_arguments, redact
 
 _EXIT_SECONDS = 10
 _MOST_GPU_GIB = 2000
@@ -26,7 +32,9 @@ _MOST_GPU_GIB = 2000
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """With no `arguments` it is the program, which ends when this returns."""
-    words = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        rewrite_arguments(masked_arguments)
+    words = (front_arguments() or sys.argv[1:]) if arguments is None else arguments
     options = _parse([word for word in words if not word.startswith("--local_rank=")])  # the launcher adds that
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
@@ -67,26 +75,35 @@ def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
         raise InputError(
             f"train.sequence_parallel={width} does not divide the number of ranks, {ranks}. Change --gpus."
         )
-    nodes = Nodes(options.nodes, options.node_rank, options.master_addr or "127.0.0.1", options.master_port)
+    nodes = Nodes(options.nodes, options.node_rank, options.master_addr or LOOPBACK, options.master_port)
     return launch(words, options.gpus, nodes)
 
 
 def _train(options: argparse.Namespace) -> None:
     recipe = _recipe(options)
+    _keep_nccl_on_loopback(recipe)
     _import_heavy("rlhf.jobs").run_training(recipe)
 
 
 def _eval(options: argparse.Namespace) -> None:
     recipe = _recipe(options)
+    _keep_nccl_on_loopback(recipe)
     _import_heavy("rlhf.jobs").run_evaluation(recipe)
 
 
 def _doctor(options: argparse.Namespace) -> int:
     recipe = _recipe(options) if options.recipe else None
+    _keep_nccl_on_loopback(recipe)
     return _import_heavy("rlhf.doctor").run_doctor(recipe)
 
 
 _ON_RANKS = (_train, _eval, _doctor)
+
+
+def _keep_nccl_on_loopback(recipe: AnyRecipe | None) -> None:
+    """NCCL chooses one interface for the whole process, and a vLLM server elsewhere must reach it for the weights."""
+    if is_one_machine() and not (isinstance(recipe, Recipe) and recipe.rollout.urls):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
 
 
 def _import_heavy(name: str) -> ModuleType:
@@ -145,10 +162,9 @@ def _verify(options: argparse.Namespace) -> int:
 
 def _algorithms(options: argparse.Namespace) -> None:
     from rlhf.reporting.algorithm_table import algorithm_table
-    from rlhf.runtime.user_code import load_module
 
     if options.plugin:
-        load_module(options.plugin, "--plugin")
+        load_plugin(options.plugin, "--plugin")
     print(algorithm_table())
 
 
@@ -172,16 +188,22 @@ def _export(options: argparse.Namespace) -> None:
 
     silence_libraries()
     step = export(options.checkpoint, options.folder, options.base, options.dtype)
-    print(f"Wrote the {'dequantized weights' if step is None else f'weights of step {step}'} to {options.folder}")
+    print(f"Wrote the {'plain weights' if step is None else f'weights of step {step}'} to {options.folder}")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redact(message))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="rlhf", description="Reinforcement learning for language models.")
+    parser = _Parser(prog="rlhf", description="Reinforcement learning for language models.")
+    parser.add_argument("--version", action="version", version=f"rlhf {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
     for command, summary in (
         (_train, "train, or resume"),
-        (_eval, "score model.name on data.eval"),
+        (_eval, "score a model on data.eval: model.name, or the one that rollout.urls serve"),
         (_doctor, "prove on this machine that training is right"),
         (_check, "validate a recipe and print it resolved"),
         (_verify, "list the rows that the verifiers could never score"),
@@ -220,7 +242,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "checkpoint",
         metavar="CHECKPOINT",
         type=Path,
-        help="or a run folder, for its newest; or a quantized model, to dequantize",
+        help="or a run folder, for its newest; a quantized model, to dequantize; or an adapter, to merge",
     )
     parsers[_export].add_argument("folder", metavar="FOLDER", type=Path)
     parsers[_export].add_argument("--base", metavar="MODEL", help="the run's base model, if it has moved")
@@ -230,7 +252,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, rest = parser.parse_known_args(arguments)
     if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
         parser.error(
-            f"unrecognized arguments: {' '.join(rest)}" + " (write recipe keys as key=value)" * ("overrides" in options)
+            f"unrecognized arguments: {' '.join(masked_arguments(rest))}"
+            + " (write recipe keys as key=value)" * ("overrides" in options)
         )
     if rest and options.recipe is None:
         options.recipe = rest.pop(0)
@@ -243,6 +266,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options.command in _ON_RANKS and (mistake := _launch_mistake(options)):
         parser.error(mistake)
     return options
+
+
+def _version() -> str:
+    try:
+        return metadata.version("rlhf")
+    except metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def _add_launch_flags(parser: argparse.ArgumentParser) -> None:

@@ -4,12 +4,17 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import yaml
-
+from rlhf.config.derived import split_derived
 from rlhf.config.files import combine, read_layers
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.presets import NOTE
+from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import LoraConfig
+from rlhf.config.section import Origin
+from rlhf.config.stored import as_written, dump_recipe
 from rlhf.config.validation import validate
+from rlhf.config.variables import leaves, place, references_in, with_variables
+from rlhf.runtime.secrets import remember
+
+__all__ = ["dump_recipe", "load_recipe", "settings_of"]
 
 
 def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: Iterable[str] = ()) -> Any:
@@ -17,19 +22,24 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: I
 
     That is a `Recipe` or, as `algorithm.name` decides, an `OfflineRecipe`.
     """
-    layers = [(dict(source), None)] if isinstance(source, Mapping) else read_layers(os.fspath(source))
-    return validate(combine(layers, overrides))
+    layers = [split_derived(dict(source))] if isinstance(source, Mapping) else read_layers(os.fspath(source))
+    written = combine([settings for settings, _ in layers], overrides)
+    settings = with_variables(written)
+    remember(settings)
+    recipe = validate(settings)
+    references = references_in(written)
+    recipe._origin = Origin(
+        references=references,
+        loaded={place(at): value for at, value in leaves(recipe.model_dump(mode="json")) if place(at) in references},
+        derived={key: value for _, derived in layers for key, value in derived.items()},
+    )
+    return recipe
 
 
 def settings_of(recipe: AnyRecipe) -> dict[str, Any]:
-    """What validates to `recipe` again, with any fields that a program has set since it was loaded."""
-    if isinstance(recipe, OfflineRecipe):
-        return recipe.model_dump(mode="json")
-    return combine([(recipe.model_dump(mode="json"), recipe.algorithm._filled_for)])
-
-
-def dump_recipe(recipe: AnyRecipe) -> str:
-    text = yaml.safe_dump(recipe.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
-    if isinstance(recipe, OfflineRecipe):
-        return text
-    return text.replace("\nalgorithm:\n", f"\n{NOTE.format(recipe.algorithm.name)}\nalgorithm:\n")
+    """Return settings that load as `recipe` again, with any fields that a program has set since it was loaded."""
+    settings = as_written(recipe)
+    if isinstance(lora := recipe.model.lora, LoraConfig):  # a continued adapter supplies the keys left out
+        given = lora.model_dump(exclude_unset=True) | lora.model_dump(exclude_defaults=True)
+        settings["model"]["lora"] = {key: settings["model"]["lora"][key] for key in given}
+    return settings

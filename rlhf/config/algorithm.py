@@ -62,9 +62,9 @@ class AlgorithmConfig(Section):
     sampler_correction: Literal["tis", "icepop", "in_ratio", "none"] = "tis"
     """How the gap between the sampler's and the trainer's probabilities is corrected."""
     sampler_clip_low: float = Field(default=0.0, ge=0, le=1)
-    """Lower bound of that correction."""
+    """Lower bound of `tis` and `icepop`."""
     sampler_clip_high: float = Field(default=2.0, ge=1)
-    """Upper bound of that correction."""
+    """Upper bound of `tis` and `icepop`."""
     seq_logprob_error_threshold: float | None = Field(default=None, ge=1)
     """Mask samples whose sequence logprob error is above this."""
     force_on_policy_ratio: bool | None = None
@@ -110,8 +110,6 @@ class AlgorithmConfig(Section):
     default_teacher: str | None = None
     """The alias for rows that name no known teacher; if null, the only teacher."""
 
-    _filled_for: str | None = None  # `name` when the nulls were filled; a program may set another later
-
     @property
     def spec(self) -> AlgorithmSpec:
         return ALGORITHMS[self.name]
@@ -148,6 +146,8 @@ class AlgorithmConfig(Section):
             "dynamic_sampling": spec.dynamic_sampling,
             "default_teacher": next(iter(self.teachers)) if len(self.teachers) == 1 else None,
         }
-        filled = self.model_copy(update={key: value for key, value in defaults.items() if getattr(self, key) is None})
-        filled._filled_for = self.name
+        filled = self.model_copy()
+        for key, value in defaults.items():
+            if getattr(self, key) is None:
+                filled.fill(key, value)
         return filled

@@ -10,14 +10,18 @@ from typing import Any
 import yaml
 
 from rlhf.config.bounded_yaml import MAX_DEPTH, BoundedLoader, PastLimit, read_yaml
-from rlhf.config.presets import Settings, algorithm_name, noted_name, without_defaults
+from rlhf.config.derived import Settings, split_derived
+from rlhf.config.recipe import OTHER_LENGTH
 from rlhf.config.section import Unquoted
+from rlhf.config.variables import expand
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.secrets import masked
 
 SHIPPED = Path(str(files("rlhf.configs")))
 MAX_RECIPE_BYTES = 2**20
 
-Layer = tuple[Settings, str | None]  # and the algorithm whose defaults it is known to hold
+Layer = tuple[Settings, Settings]  # and the derived defaults that were taken out of it
+_MAY_HOLD_A_SECRET = re.compile(r"key|token|secret|pass|auth|cred|cookie|@", re.IGNORECASE)
 
 
 class _Loader(BoundedLoader):
@@ -56,40 +60,51 @@ def read_layers(name: str, folder: Path = Path(), children: tuple[Path, ...] = (
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold keys and values, such as `model: {{name: ...}}`")
     settings = _with_folder(settings, path.parent)
-    parent = settings.pop("extends", None)
+    parent = expand(settings.pop("extends", None), "extends")
     inherited = read_layers(str(parent), path.parent, (*children, path)) if parent else []
-    return [*inherited, (settings, noted_name(path.read_bytes()))]
+    return [*inherited, split_derived(settings, path.read_bytes())]
 
 
-def combine(layers: Sequence[Layer], overrides: Iterable[str] = ()) -> Settings:
-    """Each layer over those before it, and the overrides over all."""
-    changes = [_parse_override(override) for override in overrides]
-    name = algorithm_name(_stack([settings for settings, _ in layers], changes))
-    return _stack([without_defaults(settings, filled_for, name) for settings, filled_for in layers], changes)
-
-
-def _stack(layers: list[Settings], changes: list[tuple[str, Any]]) -> Settings:
+def combine(layers: Sequence[Settings], overrides: Iterable[str] = ()) -> Settings:
+    """Put each layer over those before it, and the overrides over all."""
     settings = layers[0]
     for layer in layers[1:]:
+        settings = _without_replaced_length(settings, layer)
         # A heading with nothing under it changes nothing.
         settings = settings | {
             key: _merge(settings.get(key), own) for key, own in layer.items() if own not in (None, {})
         }
+    changes = [_parse_override(override) for override in overrides]
+    settings = _without_replaced_length(settings, _overridden({}, changes))
+    return _overridden(settings, changes)
+
+
+def _overridden(settings: Settings, changes: list[tuple[str, Any]]) -> Settings:
     for key, value in changes:
         settings = _set(settings, key.split("."), value, key)
     return settings
 
 
+def _without_replaced_length(settings: Settings, later: Settings) -> Settings:
+    """A later layer that gives steps or epochs says how long the run is, so the earlier one of the two must go."""
+    train, given = settings.get("train"), later.get("train")
+    if not isinstance(train, dict) or not isinstance(given, dict) or not any(map(given.get, OTHER_LENGTH)):
+        return settings
+    return settings | {"train": {key: value for key, value in train.items() if key not in OTHER_LENGTH}}
+
+
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w/-]+)*", key):
-        raise InputError(f"{override!r} is not an override; write key=value, such as train.steps=10")
+        raise InputError(f"{masked(override)!r} is not an override; write key=value, such as train.steps=10")
     try:
         # The key's own levels count, or the run could not read its config.yaml again.
         return key, _Loader(text or "null", depth=key.count(".") + 1).get_single_data()
     except PastLimit as error:
         raise InputError(f"the override of {key:.80} is refused: {error.problem}") from None
     except yaml.YAMLError as error:
+        if _MAY_HOLD_A_SECRET.search(override):  # text that does not parse cannot be masked, so none is quoted
+            raise InputError(f"{key}: the value is not YAML. Put text, and any ${{env:NAME}}, in quotes.") from None
         raise InputError(f"{key}: {text!r} is not YAML. If it is text, put it in quotes.\n{error}") from None
 
 

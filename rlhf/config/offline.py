@@ -7,8 +7,8 @@ from typing import Literal
 from pydantic import Field
 
 from rlhf.config.data import OfflineDataConfig
-from rlhf.config.recipe import EngineConfig, ModelConfig, OptimizerConfig, Recipe
-from rlhf.config.section import Section
+from rlhf.config.recipe import EngineConfig, ModelConfig, OptimizerConfig, Recipe, Tracker
+from rlhf.config.section import Section, WholeRecipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class OfflineAlgorithmConfig(Section):
 
 class OfflineTrainConfig(EngineConfig):
     steps: int | None = Field(default=None, ge=1)
-    """Updates. With `train.epochs` too, the run ends at whichever comes first."""
+    """Updates. With `train.epochs` beside it, the run ends at whichever comes first."""
     epochs: float | None = Field(default=None, gt=0, le=1e6)
     """Passes over the data; one if this and `train.steps` are both null."""
     batch_size: int = Field(default=32, ge=1)
@@ -79,7 +79,7 @@ class OfflineEvalConfig(Section):
     """Steps between evaluations. `data.eval` is always scored before the first step and after the last."""
 
 
-class OfflineRecipe(Section):
+class OfflineRecipe(WholeRecipe):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the order of the data, every sample and the adapters' first values."""
     output_dir: str = Field(default="runs/default", min_length=1)
@@ -90,7 +90,7 @@ class OfflineRecipe(Section):
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     train: OfflineTrainConfig = Field(default_factory=OfflineTrainConfig)
     eval: OfflineEvalConfig = Field(default_factory=OfflineEvalConfig)
-    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    trackers: list[Tracker] = Field(default_factory=list)
     """Where metrics go besides `metrics.jsonl`."""
 
 

@@ -8,12 +8,15 @@ from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.data import DataConfig
 from rlhf.config.evaluation import EvalConfig
 from rlhf.config.rewards import RewardConfig
-from rlhf.config.section import Section
+from rlhf.config.section import Section, WholeRecipe
 from rlhf.config.vllm import VllmConfig
 
 LinearLayer = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+Tracker = Literal["tensorboard", "wandb"]
 
 DEFAULT_STEPS = 100
+LORA_RATE_FACTOR = 10  # LoRA's default learning rate over that of full fine-tuning
+OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}  # of `train`: setting one later replaces the other
 CPU_MICRO_BATCH_TOKENS = 4096
 
 
@@ -110,7 +113,7 @@ class OptimizerConfig(Section):
     name: Literal["adamw", "sgd"] = "adamw"
     """`sgd` is plain: no momentum."""
     lr: float = Field(default=1e-6, ge=0)
-    """The peak learning rate."""
+    """The peak learning rate. SFT and reward models have their own default, and LoRA's is ten times as high."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: float = Field(default=1e-8, gt=0)
@@ -147,6 +150,16 @@ class EngineConfig(Section):
     keep_best: bool = False
     """Also keep the checkpoint that does best on `data.eval`. Its weights are in `best/`."""
 
+    _assigned: frozenset[str] = frozenset()  # the lengths that a program has set since loading
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Steps or epochs that a program sets take the place of the recipe's own length, as an override does."""
+        super().__setattr__(name, value)
+        if name in OTHER_LENGTH and value:
+            self._assigned |= {name}
+            if OTHER_LENGTH[name] not in self._assigned:
+                self.fill(OTHER_LENGTH[name], None)
+
     @field_validator("micro_batch_tokens", mode="wrap")
     @classmethod
     def _one_message(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -165,7 +178,7 @@ class TrainConfig(EngineConfig):
     steps: int | None = Field(default=DEFAULT_STEPS, ge=1)
     """Batches of rollouts to train on. The default holds only without `train.epochs`."""
     epochs: float | None = Field(default=None, gt=0, le=1e6)
-    """Passes over the data. With `train.steps` too, the run ends at whichever comes first."""
+    """Passes over the data. With `train.steps` beside it, the run ends at whichever comes first."""
     updates_per_step: int = Field(default=1, ge=1)
     """Optimizer steps that each batch is cut into."""
     passes_per_step: int = Field(default=1, ge=1)
@@ -174,25 +187,18 @@ class TrainConfig(EngineConfig):
     @model_validator(mode="after")
     def _default_steps_only_without_epochs(self) -> Self:
         if self.steps is None or "steps" not in self.model_fields_set:
-            self.steps = None if self.epochs else DEFAULT_STEPS
-            self.model_fields_set.discard("steps")
+            self.fill("steps", None if self.epochs else DEFAULT_STEPS)
         return self
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Epochs that a program sets after loading also take the place of the default steps."""
-        super().__setattr__(name, value)
-        if name == "epochs" and value and "steps" not in self.model_fields_set:
-            self.steps = None
 
 
 class LogConfig(Section):
     rollouts: Literal["all", "text", "none"] = "all"
     """What `rollouts.jsonl` holds: every sample with its tokens, each step's first 8 groups without, or nothing."""
-    wandb_responses: bool = False
-    """Also send W&B a few prompts and responses. They then leave this machine."""
+    responses_to: list[Tracker] = Field(default_factory=list)
+    """The trackers that also get a few prompts and responses. The others get only metrics and settings."""
 
 
-class Recipe(Section):
+class Recipe(WholeRecipe):
     seed: int = Field(default=0, ge=0, lt=2**63)
     """Decides the order of the data, every sample and the adapters' first values."""
     output_dir: str = Field(default="runs/default", min_length=1)
@@ -206,7 +212,7 @@ class Recipe(Section):
     train: TrainConfig = Field(default_factory=TrainConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
-    trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
+    trackers: list[Tracker] = Field(default_factory=list)
     """Where metrics go besides `metrics.jsonl`."""
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import yaml
 
+from reward_server.registry import known_verifiers
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import OptimizerConfig, Recipe
@@ -123,10 +124,12 @@ def teachers(recipe: Recipe) -> Iterator[str]:
         )
 
 
-def ignored_keys(recipe: Recipe) -> Iterator[str]:
+def unread_keys(recipe: Recipe) -> dict[str, str]:
+    """Return the keys of `algorithm` that this recipe would not read, each with the setting that is the cause."""
     algorithm, spec = recipe.algorithm, recipe.algorithm.spec
     name, reference = _is(recipe, "algorithm.name"), "algorithm.kl_coef=0 and algorithm.log_kl=false"
-    own_objective = callable(spec.objective)
+    own_objective, is_bounded = callable(spec.objective), algorithm.sampler_correction in ("tis", "icepop")
+    has_turns = recipe.rollout.environment or recipe.rollout.engine == "replay"
     uses = (
         ("sapo_tau_pos sapo_tau_neg", spec.objective == "sapo" or own_objective, name),
         ("m2po_budget", spec.objective == "m2po", name),
@@ -142,14 +145,23 @@ def ignored_keys(recipe: Recipe) -> Iterator[str]:
         ("token_budget", algorithm.reduction == "token_budget", _is(recipe, "algorithm.reduction")),
         ("kl_estimator", not algorithm.kl_in_reward, "algorithm.kl_in_reward=true"),
         ("kl_horizon", algorithm.kl_target, "algorithm.kl_target=null"),
-        ("reference_model", algorithm.needs_reference, reference),
+        ("reference_model kl_estimator", algorithm.needs_reference, reference),
+        ("sampler_clip_low sampler_clip_high", is_bounded, _is(recipe, "algorithm.sampler_correction")),
+        ("invalid_tool_call_advantage", has_turns, "rollout.environment=null"),
     )
-    for keys, used, because in uses:
-        for key in () if used else keys.split():
-            value, default = getattr(algorithm, key), AlgorithmConfig.model_fields[key].default
-            switched_off = key in ("kl_in_reward", "overlong_buffer", "dynamic_sampling", "teachers") and not value
-            if value != default and not switched_off:
-                yield f"{_is(recipe, f'algorithm.{key}')} has no effect with {because}. Remove the key."
+    return {f"algorithm.{key}": because for keys, used, because in reversed(uses) if not used for key in keys.split()}
+
+
+def ignored_keys(recipe: Recipe) -> Iterator[str]:
+    for key, because in unread_keys(recipe).items():
+        name = key.removeprefix("algorithm.")
+        value, field = getattr(recipe.algorithm, name), AlgorithmConfig.model_fields[name]
+        switched_off = name in ("kl_in_reward", "overlong_buffer", "dynamic_sampling", "teachers") and not value
+        if value != field.default and not switched_off:
+            yield f"{_is(recipe, key)} has no effect with {because}. Remove the key."
+    for tracker in recipe.log.responses_to:
+        if tracker not in recipe.trackers:
+            yield f"{_is(recipe, 'log.responses_to')} has no effect unless trackers has {tracker}. Add it there."
 
 
 def sources(recipe: Recipe) -> Iterator[str]:
@@ -166,6 +178,11 @@ def sources(recipe: Recipe) -> Iterator[str]:
         yield f"rewards=[] leaves {_is(recipe, 'algorithm.name')} nothing to learn from. Add a verifier or a function."
     names = list(by_name(recipe.rewards))
     for index, entry in enumerate(recipe.rewards):
+        if entry.kind is not None and not entry.url and ":" not in entry.kind and entry.kind not in known_verifiers():
+            yield (
+                f"rewards.{index}.verifier={entry.verifier} is unknown. Choose from {', '.join(known_verifiers())}, "
+                f"write name=file.py:function, or give the rewards.{index}.url of a service that has it."
+            )
         if entry.fallback_for is not None and entry.fallback_for not in names[:index]:
             yield f"rewards.{index}.fallback_for={entry.fallback_for} should name an earlier reward: {names[:index]}."
     if environment and len(environment.kinds) != 1:

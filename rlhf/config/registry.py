@@ -1,8 +1,11 @@
 """Every algorithm as one entry of data. Other code reads an entry's fields and never its name. No torch here."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
+
+from rlhf.runtime.user_code import load_module
 
 Statistic = Literal["group", "batch", "running", "none"]
 Reduction = Literal["sequence_mean", "token_mean", "token_budget"]
@@ -94,7 +97,28 @@ ALGORITHMS = {
 }  # fmt: skip
 
 
+_registrars: dict[str, dict[str, Any]] = {}  # the globals of the module that registered each name
+
+
 def register_algorithm(spec: AlgorithmSpec) -> None:
-    """Makes `spec.name` a value of `algorithm.name`."""
-    if ALGORITHMS.setdefault(spec.name, spec) != spec:
+    """Make `spec.name` a value of `algorithm.name`. A file or a notebook that runs again replaces its own entry."""
+    caller = sys._getframe(1).f_globals
+    is_own = spec.name in _registrars and _source(_registrars[spec.name]) == _source(caller)
+    if is_own or spec.name not in ALGORITHMS:
+        ALGORITHMS[spec.name], _registrars[spec.name] = spec, caller
+    elif ALGORITHMS[spec.name] != spec:
         raise ValueError(f"an algorithm named {spec.name!r} is already registered; choose another name")
+
+
+def load_plugin(source: str, key: str) -> None:
+    """Import a plug-in, and forget the names that it registered only before it was edited."""
+    current = vars(load_module(source, key))
+    for name, registrar in list(_registrars.items()):
+        if _source(registrar) == _source(current) and registrar is not current:
+            ALGORITHMS.pop(name, None)
+            del _registrars[name]
+
+
+def _source(module_globals: dict[str, Any]) -> str | None:
+    source: str | None = module_globals.get("__file__") or module_globals.get("__name__")
+    return source

@@ -25,13 +25,18 @@ class RewardConfig(Section):
     options: FreeForm = Field(default_factory=dict)
     """Settings of a verifier that the run starts, or keyword arguments of a function."""
     timeout: float = Field(default=100.0, gt=0)
-    """The run stops when the verifier has answered nothing for this many seconds. A function's `process` is killed."""
+    """The run stops when the verifier has answered nothing for this many seconds. With `process`, the limit for one call."""
     concurrency: int = Field(default=16, ge=1)
     """Requests in flight to each replica."""
     process: bool = False
     """Run the function in a process of its own, which is killed after `timeout`. For `file.py:name` only."""
     fallback_for: str | None = None
     """The name of an earlier reward. This one is asked only about the samples to which that gave 0 or less."""
+
+    @property
+    def kind(self) -> str | None:
+        """The verifier without the name that it is served under: `math` for `strict=math`."""
+        return self.verifier and self.verifier.split("=", 1)[-1]
 
     @field_validator("url", "data_sources", mode="before")
     @classmethod

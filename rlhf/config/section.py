@@ -2,15 +2,34 @@
 
 import json
 import re
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr
 
 
 class Section(BaseModel):
     """A key's docstring is its entry in the manual."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
+
+    def fill(self, name: str, value: Any) -> None:
+        """Set a derived default, which does not count as the user's choice."""
+        BaseModel.__setattr__(self, name, value)
+        self.model_fields_set.discard(name)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """How a recipe was written, where its values do not show that. It plays no part in comparing two recipes."""
+
+    references: dict[str, str] = field(default_factory=dict, compare=False)  # values with `${env:NAME}`, by place
+    loaded: dict[str, Any] = field(default_factory=dict, compare=False)  # what those came to
+    derived: dict[str, Any] = field(default_factory=dict, compare=False)  # defaults that a stored recipe spelled out
+
+
+class WholeRecipe(Section):
+    _origin: Origin = PrivateAttr(default_factory=Origin)
 
 
 class Unquoted(str):

@@ -9,55 +9,75 @@ from pydantic_core import ErrorDetails
 
 from rlhf.config.hints import hint, known_hint
 from rlhf.config.offline import METHODS, AnyRecipe, OfflineRecipe, offline_refusals
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import LORA_RATE_FACTOR, OptimizerConfig, Recipe
 from rlhf.config.refusals import engine_refusals, refusals
-from rlhf.config.registry import ALGORITHMS
+from rlhf.config.registry import ALGORITHMS, load_plugin
+from rlhf.config.variables import leaves, map_leaves
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.user_code import load_module
+from rlhf.runtime.secrets import MASK, masked
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
 
 def validate(settings: dict[str, Any]) -> AnyRecipe:
-    if is_offline(settings):
-        return _validate_offline(settings)
+    _refuse(list(_masked_secrets(settings)))
     recipe = parse(settings)
+    if "lr" not in recipe.optimizer.model_fields_set:
+        rate = full_rate(recipe)
+        recipe.optimizer.fill("lr", float(f"{rate * LORA_RATE_FACTOR:g}") if recipe.model.lora else rate)
+    if isinstance(recipe, OfflineRecipe):
+        _refuse([*offline_refusals(recipe), *engine_refusals(recipe)])
+        return recipe
     updates = recipe.train.updates_per_step * recipe.train.passes_per_step
     recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, updates)
     _refuse(refusals(recipe))
     return recipe
 
 
-def is_offline(settings: dict[str, Any]) -> bool:
-    """A user's own algorithm may have the name of one of these methods."""
+def parse(settings: dict[str, Any]) -> AnyRecipe:
+    """Check each key alone, and fill in no derived default."""
+    optimizer = settings.get("optimizer")
+    if isinstance(optimizer, dict) and optimizer.get("lr") is None:
+        settings = settings | {"optimizer": {key: value for key, value in optimizer.items() if key != "lr"}}
+    return _typed(OfflineRecipe, settings) if _is_offline(settings) else _typed(Recipe, settings)
+
+
+def full_rate(recipe: AnyRecipe) -> float:
+    """Return the default learning rate without LoRA."""
+    return recipe.algorithm.spec.lr if isinstance(recipe, OfflineRecipe) else OptimizerConfig().lr
+
+
+def _is_offline(settings: dict[str, Any]) -> bool:
+    """The name decides which keys exist, so an unknown one is refused before them. A plug-in may take any name."""
     algorithm = settings.get("algorithm")
-    if not isinstance(algorithm, dict) or not isinstance(name := algorithm.get("name"), str):
+    if not isinstance(algorithm, dict):
         return False
-    if name in METHODS and isinstance(plugin := algorithm.get("plugin"), str):
-        load_module(plugin, "algorithm.plugin")
-    return name in METHODS and name not in ALGORITHMS
-
-
-def parse(settings: dict[str, Any]) -> Recipe:
-    """Checks each key alone, and fills in none of the algorithm's defaults."""
-    recipe = _typed(Recipe, settings)
-    algorithm = recipe.algorithm
-    if algorithm.plugin:
-        load_module(algorithm.plugin, "algorithm.plugin")
-    if algorithm.name not in ALGORITHMS:
+    if isinstance(plugin := algorithm.get("plugin"), str) and plugin:
+        load_plugin(plugin, "algorithm.plugin")
+    if not isinstance(name := algorithm.get("name"), str) or name in ALGORITHMS:
+        return False
+    if name not in METHODS:
         names = [*ALGORITHMS, *METHODS]
-        nearest = get_close_matches(algorithm.name.lower(), names, 1)
+        nearest = get_close_matches(name.lower(), names, 1, cutoff=0.7)
         guess = f"Did you mean {nearest[0]}? " if nearest else ""
-        raise InputError(f"algorithm.name={algorithm.name} is unknown. {guess}Choose from {', '.join(names)}.")
-    return recipe
+        raise InputError(f"algorithm.name={name} is unknown. {guess}Choose from {', '.join(names)}.")
+    return True
 
 
-def _validate_offline(settings: dict[str, Any]) -> OfflineRecipe:
-    recipe = _typed(OfflineRecipe, settings)
-    if "lr" not in recipe.optimizer.model_fields_set:
-        recipe.optimizer.lr = recipe.algorithm.spec.lr
-    _refuse([*offline_refusals(recipe), *engine_refusals(recipe)])
-    return recipe
+def _masked_secrets(settings: dict[str, Any]) -> Iterator[str]:
+    """Yield a message for each secret that a stored recipe holds only as its mask."""
+    hidden = dict(leaves(masked(map_leaves(settings, lambda _, value: _unmasked(value)))))
+    for location, value in leaves(settings):
+        if isinstance(value, str) and MASK in value and hidden.get(location, value) == value:
+            yield (
+                f"{'.'.join(map(str, location))} holds a secret that was masked when the recipe was stored. "
+                f"Write ${{env:NAME}} in place of {MASK}, and export that variable."
+            )
+
+
+def _unmasked(value: Any) -> Any:
+    """Put a word in each mask's place. Masking brings a secret's mask back, but not stars that are only text."""
+    return value.replace(MASK, "x") if isinstance(value, str) else value
 
 
 def _typed(kind: type[Kind], settings: dict[str, Any]) -> Kind:
@@ -97,7 +117,8 @@ def _is_empty_section(key: str, value: Any) -> bool:
 
 
 def _explain(error: ErrorDetails, kind: type[BaseModel], settings: dict[str, Any]) -> str:
-    key, value = ".".join(map(str, error["loc"])), error["input"]
+    key = ".".join(map(str, error["loc"]))
+    value = masked(error["input"], key.rpartition(".")[2])
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if error["type"] == "extra_forbidden":
         if kind is OfflineRecipe and key in dict(recipe_keys()):

@@ -1,11 +1,13 @@
 """The `rollout.vllm` section."""
 
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from pydantic import Field, NonNegativeInt
 
 from rlhf.config.section import Section
+from rlhf.runtime.secrets import masked
 
 if TYPE_CHECKING:
     from rlhf.config.recipe import Recipe
@@ -30,6 +32,26 @@ class VllmConfig(Section):
 
 # The trainer relies on the values that it gives these.
 _FIXED_FLAGS = ("--host", "--port", "--uds", "--model", "--tensor-parallel-size", "-tp", "--weight-transfer-config")
+_CREDENTIALS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
+
+
+def split_credentials(args: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables that stand for the keys among `args`, and the other arguments.
+
+    Any user of the machine can read a process's arguments, and vLLM copies them to its log.
+    """
+    variables: dict[str, str] = {}
+    others, variable = [], None
+    for word in args:
+        value = word
+        if word.startswith("--") or re.fullmatch(r"-[a-zA-Z]{1,3}(=.*)?", word):
+            flag, _, value = word.partition("=")
+            variable = _CREDENTIALS.get(flag.replace("_", "-"))
+        if not variable:
+            others.append(word)
+        elif value:
+            variables.setdefault(variable, value)
+    return variables, others
 
 
 def vllm_refusals(recipe: "Recipe") -> Iterator[str]:
@@ -48,6 +70,12 @@ def vllm_refusals(recipe: "Recipe") -> Iterator[str]:
                 f"rollout.vllm.gpus={config.gpus} must name rollout.vllm.servers × rollout.vllm.tensor_parallel GPUs, "
                 f"which is {max(servers, 1)} × {config.tensor_parallel}."
             )
+    others = split_credentials(config.args)[1]
+    if masked(others) != others:
+        yield (
+            f"rollout.vllm.args holds a secret, which the server's arguments and its log would show: {masked(others)}. "
+            "Give it to vLLM in an environment variable."
+        )
     for argument in config.args:
         if (flag := argument.partition("=")[0].replace("_", "-")) in _FIXED_FLAGS:
             yield f"rollout.vllm.args: the run sets {flag} itself. Remove it, or give your own rollout.urls."

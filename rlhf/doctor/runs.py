@@ -58,8 +58,11 @@ def tiny_recipe(visit: Visit, name: str, **sections: dict[str, Any]) -> Recipe:
 
 def like(recipe: AnyRecipe) -> dict[str, dict[str, Any]]:
     """The sections that make a tiny run take the code paths of `recipe`."""
+    model = recipe.model.model_dump(exclude={"name"})
+    if model["lora"]:
+        model["lora"]["train_tokens"] = []  # the tiny tokenizer lacks the user's tokens
     return {
-        "model": recipe.model.model_dump(exclude={"name"}),
+        "model": model,
         "train": recipe.train.model_dump(
             include={"zero_stage", "sequence_parallel", "activation_checkpointing", "offload"}
         ),

@@ -1,16 +1,24 @@
-"""Optional copies of the metrics, and a few responses, in TensorBoard and Weights & Biases."""
+"""Optional copies of the metrics, and if asked a few responses, in TensorBoard and Weights & Biases."""
 
 import importlib.util
 import re
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import Recipe
+from rlhf.config.stored import recorded_settings
 from rlhf.reporting.excerpts import Excerpt, Excerpts
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.secrets import for_sharing, masked_arguments
 
 Tracker = Callable[[int, dict[str, float], Excerpts], None]
+
+_PROMPT_KEYS = ("system_prompt", "prompt_template", "chat_template_kwargs")
+_PRIVATE_KEYS = ("url", "urls", "options", "vllm", "openenv")  # they may hold a secret under any name
 
 
 def require_trackers(recipe: AnyRecipe) -> None:
@@ -20,10 +28,25 @@ def require_trackers(recipe: AnyRecipe) -> None:
 
 
 def open_trackers(recipe: AnyRecipe, folder: Path, steps_done: int, stack: ExitStack) -> list[Tracker]:
-    return [
-        {"tensorboard": _tensorboard, "wandb": _wandb}[name](recipe, folder, steps_done, stack)
-        for name in recipe.trackers
-    ]
+    trackers = []
+    for name in recipe.trackers:
+        tracker = {"tensorboard": _tensorboard, "wandb": _wandb}[name](recipe, folder, steps_done, stack)
+        trackers.append(tracker if _gets_responses(recipe, name) else _metrics_only(tracker))
+    return trackers
+
+
+def _gets_responses(recipe: AnyRecipe, tracker: str) -> bool:
+    return isinstance(recipe, Recipe) and tracker in recipe.log.responses_to
+
+
+def _metrics_only(tracker: Tracker) -> Tracker:
+    return lambda step, row, _: tracker(step, row, {})
+
+
+def _without(settings: Any, keys: tuple[str, ...]) -> Any:
+    if isinstance(settings, dict):
+        return {key: _without(value, keys) for key, value in settings.items() if key not in keys}
+    return [_without(item, keys) for item in settings] if isinstance(settings, list) else settings
 
 
 def _tensorboard(recipe: AnyRecipe, folder: Path, steps_done: int, stack: ExitStack) -> Tracker:
@@ -54,11 +77,16 @@ def _wandb(recipe: AnyRecipe, folder: Path, steps_done: int, stack: ExitStack) -
     import wandb
 
     name = folder.resolve().name
-    # Addresses, options and arguments may hold secrets.
-    config = recipe.model_dump(
-        mode="json", exclude={"rewards": {"__all__": {"url", "options"}}, "rollout": {"urls", "vllm"}}
-    )
-    run = stack.enter_context(wandb.init(dir=folder, name=name, group=name, config=config, settings={"silent": True}))
+    left_out = _PRIVATE_KEYS if _gets_responses(recipe, "wandb") else _PRIVATE_KEYS + _PROMPT_KEYS
+    config = for_sharing(_without(recorded_settings(recipe), left_out))
+    # The console shows responses, and the program's source and its git diff may hold a key.
+    settings = {"silent": True, "console": "off", "save_code": False}
+    # W&B copies the command line as it starts. The overrides there are in `config`, as far as they may be shown.
+    arguments, sys.argv = sys.argv, [word.partition("=")[0] for word in masked_arguments(sys.argv)]
+    try:
+        run = stack.enter_context(wandb.init(dir=folder, name=name, group=name, config=config, settings=settings))
+    finally:
+        sys.argv = arguments
 
     def log(step: int, row: dict[str, float], shown: Excerpts) -> None:
         columns: list[str | int] = list(Excerpt._fields)

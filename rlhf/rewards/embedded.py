@@ -19,6 +19,8 @@ from reward_server.protocol import TOKEN_VARIABLE
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.gpus import assign_gpus
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.forks import close_in_forks
+from rlhf.runtime.secrets import redact
 
 _MAX_WORKERS = 16
 _RESTARTS = 3
@@ -33,10 +35,14 @@ class EmbeddedServer:
         self.token = secrets.token_urlsafe()  # other users of this machine can reach the port too
         # This process keeps the socket, so that the URL holds across a restart.
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        close_in_forks(self._listener)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.workers = workers = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
         self._command = [sys.executable, "-P", "-m", "reward_server", "--exit-with-stdin", f"--workers={workers}"]
-        self._command += [f"--fd={self._listener.fileno()}", *_flags(entries, options)]
+        self._command += [f"--fd={self._listener.fileno()}", f"--verifiers={_served(entries)}"]
+        for number, (key, value) in enumerate(_settings(options).items()):  # any user can read a process's arguments
+            self._variables[variable := f"REWARD_SERVER_OPTION_{number}"] = value
+            self._command.append(f"--option={key}=${{env:{variable}}}")
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._lock = threading.Lock()
         self._closed = False
@@ -54,7 +60,7 @@ class EmbeddedServer:
             threading.Thread(target=self._restart_when_it_dies, daemon=True).start()
             return
         self._log.seek(0)
-        raise InputError(f"rewards: the run's reward server did not start.\n{self._log.read()[-2000:].strip()}")
+        raise InputError(f"rewards: the run's reward server did not start.\n{redact(self._log.read())[-2000:].strip()}")
 
     def close(self) -> None:
         with self._lock:
@@ -64,7 +70,7 @@ class EmbeddedServer:
         self._log.close()
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
+        process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,
             stdout=self._log,
@@ -73,6 +79,8 @@ class EmbeddedServer:
             pass_fds=[self._listener.fileno()],
             start_new_session=True,  # Ctrl-C is for the trainer, which may still want this step's scores
         )
+        close_in_forks(process.stdin)
+        return process
 
     def _end(self) -> None:
         assert self._process.stdin
@@ -93,7 +101,9 @@ class EmbeddedServer:
                 self._process = self._spawn()
 
 
-def _flags(entries: dict[str, RewardConfig], options: dict[str, dict[str, Any]]) -> list[str]:
-    served = [f"{name}={(entry.verifier or '').split('=', 1)[-1]}" for name, entry in entries.items()]
-    flags = [f"--option={name}.{key}={json.dumps(value)}" for name in entries for key, value in options[name].items()]
-    return [f"--verifiers={','.join(served)}", *flags]
+def _served(entries: dict[str, RewardConfig]) -> str:
+    return ",".join(f"{name}={entry.kind}" for name, entry in entries.items())
+
+
+def _settings(options: dict[str, dict[str, Any]]) -> dict[str, str]:
+    return {f"{name}.{key}": json.dumps(value) for name, own in options.items() for key, value in own.items()}

@@ -3,6 +3,7 @@
 import signal
 import traceback
 
+from rlhf.runtime.secrets import redact
 from rlhf.runtime.text import printable
 
 OUT_OF_MEMORY_ADVICE = (
@@ -11,11 +12,18 @@ OUT_OF_MEMORY_ADVICE = (
 )
 
 
-class InputError(ValueError):
+class _Redacted(Exception):
+    """Masks the secrets in its message, so that whoever raises it may quote a URL or another error."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(redact(part) if isinstance(part, str) else part for part in parts))
+
+
+class InputError(_Redacted, ValueError):
     """A mistake in a recipe, a flag or a data file. Commands exit with 2."""
 
 
-class RunError(RuntimeError):
+class RunError(_Redacted, RuntimeError):
     """A run cannot go on for a known reason, such as a service that stays down. Commands exit with 1."""
 
 
@@ -34,7 +42,7 @@ class Stopped(KeyboardInterrupt):
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return redact(str(error)).strip().partition("\n")[0] or type(error).__name__
 
 
 def describe_failure(error: BaseException) -> tuple[int, str]:
@@ -49,5 +57,5 @@ def describe_failure(error: BaseException) -> tuple[int, str]:
     if isinstance(error, MemoryError) or any(
         words in str(error) for words in ("out of memory", "can't allocate memory")
     ):
-        return 1, f"error: out of memory. {OUT_OF_MEMORY_ADVICE}\n{error}".strip()
-    return 1, printable("".join(traceback.format_exception(error)).rstrip())
+        return 1, redact(f"error: out of memory. {OUT_OF_MEMORY_ADVICE}\n{error}".strip())
+    return 1, printable(redact("".join(traceback.format_exception(error)).rstrip()))

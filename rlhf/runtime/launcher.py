@@ -21,9 +21,10 @@ import psutil
 
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.network import free_ports
+from rlhf.runtime.secrets import masked_arguments
 
 _LAUNCHER = "deepspeed.launcher.launch"
-_FRONT = "RLHF_FRONT"  # set for the ranks, which get the front's own arguments
+_FRONT = "RLHF_FRONT"  # the front's own arguments, for the ranks: any user could read a secret in their command
 _POLL_SECONDS = 0.2
 _FROM_THE_KERNEL = 0x80  # SI_KERNEL
 
@@ -55,11 +56,12 @@ def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
         sys.executable, "-P", "-m", _LAUNCHER, f"--world_info={base64.urlsafe_b64encode(world.encode()).decode()}",
         f"--node_rank={nodes.rank}", f"--master_addr={nodes.master_addr}", f"--master_port={port}",
         "--log_level=critical", "--no_python", "--no_local_rank",
-        sys.executable, "-u", "-P", "-m", "rlhf", *arguments,
+        sys.executable, "-u", "-P", "-m", "rlhf", *masked_arguments(arguments),
     ]  # fmt: skip
     # The launcher inherits the mask. If a signal reached it, it would kill the ranks 30 s into their checkpoint.
     with holding_signals():
-        return _attend(psutil.Popen(command, env=os.environ | {"DS_ACCELERATOR": accelerator, _FRONT: "1"}))
+        variables = {"DS_ACCELERATOR": accelerator, _FRONT: json.dumps(list(arguments))}
+        return _attend(psutil.Popen(command, env=os.environ | variables))
 
 
 @contextmanager
@@ -73,9 +75,13 @@ def holding_signals() -> Iterator[None]:
 
 
 @functools.cache
+def front_arguments() -> list[str] | None:
+    """Return the arguments of the front that started this process as a rank. Processes that it starts are not ranks."""
+    return json.loads(os.environ.pop(_FRONT)) if _FRONT in os.environ else None
+
+
 def is_fronted() -> bool:
-    """Whether a front started this process as a rank. Processes that it starts in turn are not ranks."""
-    return os.environ.pop(_FRONT, None) is not None
+    return front_arguments() is not None
 
 
 @functools.cache

@@ -1,9 +1,24 @@
 """This machine's addresses and ports."""
 
 import contextlib
+import os
 import socket
 
-LOOPBACK = "127.0.0.1"
+LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo"
+
+
+def local_ranks() -> int | None:
+    """Return the number of ranks on this machine, if the launcher says."""
+    count = os.environ.get("LOCAL_SIZE") or os.environ.get("LOCAL_WORLD_SIZE")
+    return int(count) if count else None
+
+
+def is_one_machine() -> bool:
+    """True if all the run's ranks are on this machine."""
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    if local_ranks() is None:
+        return world_size == 1 or os.environ.get("MASTER_ADDR") in (LOOPBACK, "localhost")
+    return local_ranks() == world_size
 
 
 def free_ports(count: int, host: str = LOOPBACK) -> list[int]:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from rlhf.runtime.accelerator import ON_GPU, deepspeed
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.gloo_interface import choose_gloo_interface
+from rlhf.runtime.listening import prepare_to_listen
 
 T = TypeVar("T")
 
@@ -167,9 +167,9 @@ def _start_deepspeed() -> torch.device:
     timeout = collective_timeout(backend)
     if not dist.is_initialized():
         atexit.register(_disconnect)
+        _kept_open = prepare_to_listen(timeout)
     if "RANK" not in os.environ and not dist.is_initialized():  # a world of one needs no port
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-    _kept_open = None if dist.is_initialized() else choose_gloo_interface(timeout)
     deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False, timeout=timeout)
     # DeepSpeed binds no device in a world of one, where that has made `new_group` fail. The current one is right.
     warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")

@@ -46,7 +46,7 @@ async def require_usable(servers: Sequence[Server], check: Callable[[Server], Aw
         await check(server)
 
     await on_each(servers, greet)
-    if problems := dict.fromkeys(f"rollout.urls: {server.url}: {server.fault}." for server in servers if server.fault):
+    if problems := dict.fromkeys(f"rollout.urls: {server.name}: {server.fault}." for server in servers if server.fault):
         raise InputError("\n".join(problems))
 
 

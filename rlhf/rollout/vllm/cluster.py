@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from rlhf.config.recipe import Recipe
+from rlhf.config.vllm import split_credentials
 from rlhf.rollout.vllm import gpu_memory
 from rlhf.rollout.vllm.fleet import ServerProcess, serve_command, serve_environment, still_starting
 from rlhf.rollout.vllm.placement import find_nodes, place_on_nodes
@@ -45,7 +46,8 @@ class Cluster:
         self._processes: list[ServerProcess] = []
         self.shared = placements[0].shared
         self.servers: list[OwnServer] = []
-        self.key = os.environ.get("VLLM_API_KEY")
+        self._credentials = split_credentials(recipe.rollout.vllm.args)[0]
+        self.key = self._credentials.get("VLLM_API_KEY") or os.environ.get("VLLM_API_KEY")
         if not recipe.rollout.urls:
             self.key = topology.from_lead(lambda: self.key or secrets.token_urlsafe())
             idle = [node.name for node, placement in zip(nodes, placements, strict=True) if not placement.servers]
@@ -83,7 +85,8 @@ class Cluster:
             shares = [gpu_memory.shared_utilization(memory) for rank in ranks if (memory := memory_by_rank[rank])]
             utilization = min(shares, default=gpu_memory.OWN_GPU_UTILIZATION)
             command = serve_command(self._recipe, dtype, bool(gpus), self.shared, utilization)
-            environment = serve_environment(command[0], gpus, self.shared, dtype) | {"VLLM_API_KEY": self.key or ""}
+            environment = serve_environment(command[0], gpus, self.shared, dtype)
+            environment |= self._credentials | {"VLLM_API_KEY": self.key or ""}
             folder.mkdir(parents=True, exist_ok=True)
             process = ServerProcess(command, environment, folder / f"server-{number}.log", port, host)
             stack.callback(process.stop)

@@ -17,8 +17,10 @@ import httpx
 
 from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.recipe import Recipe
+from rlhf.config.vllm import split_credentials
 from rlhf.rollout.vllm.gpu_memory import OWN_GPU_UTILIZATION
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.forks import close_in_forks
 from rlhf.runtime.network import LOOPBACK
 
 PLUGIN = Path(__file__).parent / "plugin"
@@ -77,7 +79,7 @@ def serve_command(
     # The GPU kernels for adapters exist in 16 bits only. Without these flags a server gets merged weights.
     if lora and lora.rank <= ADAPTER_RANKS[-1] and not (on_gpu and dtype == "float32"):
         command += ["--enable-lora", f"--max-lora-rank={min(rank for rank in ADAPTER_RANKS if rank >= lora.rank)}"]
-    return command + config.args
+    return command + split_credentials(config.args)[1]
 
 
 def keys_of_config_file(args: list[str]) -> set[str]:
@@ -124,6 +126,7 @@ class ServerProcess:
             self._keeper = subprocess.Popen(
                 ["sh", "-c", KEEPER], stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
             )
+            close_in_forks(self._keeper.stdin)
             try:
                 self.process = subprocess.Popen(
                     [*command, f"--host={host}", f"--port={port}"],

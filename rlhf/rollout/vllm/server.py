@@ -19,6 +19,7 @@ from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait
 from rlhf.rollout.engine import Completion, Request
 from rlhf.rollout.vllm.completions import Choice, read_choices, request_body
 from rlhf.runtime.errors import RunError
+from rlhf.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class ServerFault(Exception):
     """The server failed; another may do the work."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
+        super().__init__(redact(message))
         self.status = status
 
 
@@ -93,7 +94,7 @@ class Server:
     ) -> None:
         """`reusing` keeps its connections alive. It makes a prompt's first attempt, and fresh ones make the others."""
         self.url = url.strip().rstrip("/").removesuffix("/v1")
-        self.name = name or self.url
+        self.name = redact(name or self.url)
         self.ready = False  # it holds the current weights
         self.fault: str | None = None  # why it was dropped
         self.model: str | None = None  # the adapter to sample from, if any

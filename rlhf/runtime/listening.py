@@ -1,0 +1,66 @@
+"""Where the ranks listen: on loopback if they share a machine, and else on the interface that leads to the others."""
+
+import ipaddress
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch.distributed as dist
+
+from rlhf.runtime.errors import RunError
+from rlhf.runtime.network import LOOPBACK, LOOPBACK_INTERFACE, address_toward, is_one_machine, local_ranks
+
+_VARIABLE = "GLOO_SOCKET_IFNAME"
+
+
+def prepare_to_listen(timeout: timedelta) -> dist.Store | None:
+    """Call this before the first process group. Rank 0 must keep the returned store until that group exists."""
+    return _stay_on_loopback(timeout) if is_one_machine() else _choose_interface(timeout)
+
+
+def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
+    """Ranks unpickle what they receive, and PyTorch's own store would listen on every interface.
+
+    Its rendezvous shares a store that this process already hosts on the same port.
+    """
+    os.environ.setdefault(_VARIABLE, LOOPBACK_INTERFACE)
+    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun hosts the store itself
+    if has_agent or not {"RANK", "MASTER_PORT"} <= os.environ.keys():
+        return None
+    os.environ["MASTER_ADDR"], port = LOOPBACK, int(os.environ["MASTER_PORT"])
+    if os.environ["RANK"] != "0":
+        return None
+    try:
+        listener = socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise RunError(f"The ranks cannot meet on port {port}: {error.strerror}. Choose another master port.") from None
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, timeout=timeout, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+
+
+def _choose_interface(timeout: timedelta) -> dist.Store | None:
+    """Gloo takes the host name's address, which many systems map to loopback. Those take the route to a peer instead."""
+    world_size, on_this_machine = int(os.environ["WORLD_SIZE"]), local_ranks()
+    if on_this_machine is None:
+        return None
+    store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+    # On the first machine MASTER_ADDR may itself mean loopback, so that one looks toward the last.
+    if rank == world_size - 1:
+        store.set("rlhf/last_address", address_toward(os.environ["MASTER_ADDR"]))
+    if _VARIABLE not in os.environ and not _host_name_is_reachable():
+        peer = store.get("rlhf/last_address").decode() if rank < on_this_machine else os.environ["MASTER_ADDR"]
+        own = address_toward(peer)
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == own for entry in entries):
+                os.environ[_VARIABLE] = name
+    return store
+
+
+def _host_name_is_reachable() -> bool:
+    try:
+        first = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0]
+    except OSError:
+        return False
+    return not ipaddress.ip_address(first[4][0]).is_loopback
