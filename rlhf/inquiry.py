@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 from rlhf.rollout.environment import Reply
+from rlhf.rollout.thinking import after_thinking
 from rlhf.samples import Prompt
 
 COLORS = ("red", "blue", "green", "yellow", "black", "white", "pink", "brown", "purple", "gray")
@@ -28,5 +29,5 @@ class Inquiry:
 
 
 def _named(message: str, choices: Iterable[str]) -> list[str]:
-    words = set(re.findall(r"[a-z]+", message.lower()))
+    words = set(re.findall(r"[a-z]+", after_thinking(message).lower()))
     return [choice for choice in choices if choice.lower() in words]

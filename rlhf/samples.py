@@ -17,6 +17,7 @@ FinishReason = Literal["stop", "length"]
 # "response": the response may have caused it, by crashing or hanging what scores it, or by filling the context.
 # "outage": it cannot have, as when a service is down, `reset` fails or the row is bad data.
 Failure = Literal["response", "outage"]
+NotTrained = Literal["unscored", "empty", "masked", "overlong", "flat", "surplus"]
 TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Mask = NDArray[np.bool_]
@@ -51,6 +52,13 @@ class Prompt:
     origin: str = ""  # the file and row, for messages
     tools: list[dict[str, Any]] | None = None  # the schemas in the row's `tools` column
     row: int | None = None  # a held-out prompt's place in its source, from 0
+    system_prompt: str | None = None  # put before `content`: the row's `system` column, or else data.system_prompt
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs` column
+
+    @property
+    def messages(self) -> list[Message]:
+        """The chat that the policy sees: `content` after the system prompt."""
+        return with_system(self.content, self.system_prompt)
 
     @cached_property
     def token_ids(self) -> TokenIds:
@@ -60,6 +68,14 @@ class Prompt:
         """For a user's code, which may well append to the messages that a whole group shares."""
         fields = ("content", "reference", "metadata", "tools")
         return replace(self, **{name: copy.deepcopy(getattr(self, name)) for name in fields})
+
+
+def with_system(content: str | list[Message], system_prompt: str | None) -> list[Message]:
+    """Return a prompt as a chat that starts with `system_prompt`, unless it starts with a system message of its own."""
+    chat = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+    if system_prompt and chat[0]["role"] != "system":
+        return [{"role": "system", "content": system_prompt}, *chat]
+    return chat
 
 
 def prefill_of(content: str | list[Message]) -> str:
@@ -110,6 +126,9 @@ class Activity:
     tool_calls: int = 0
     tool_errors: int = 0
     waited: float = 0.0  # seconds, on its environment
+    whole_turns: int = 0  # those that no limit cut short
+    penalties: float = 0.0  # the sum of the negative rewards that its environment gave
+    ended_on_penalty: bool = False  # the environment's latest reward was negative
 
 
 @dataclass(kw_only=True, eq=False)
@@ -120,7 +139,7 @@ class Sample:
     prompt: Prompt
     response_tokens: TokenIds
     finish_reason: FinishReason
-    response: str = ""  # for verifiers and people; never tokenized again
+    response: str = ""  # for verifiers and people, with any reasoning in <think> tags; never tokenized again
     thinking_is_open: bool = False  # the prompt opens a reasoning block, so `response` starts in mid-thought
     action_mask: Mask | None = None  # False on tokens that the policy did not sample; None if it sampled all
     sampler_logprobs: Logprobs | None = None  # one for each of response_tokens
@@ -136,6 +155,7 @@ class Sample:
     reward: float | None = None  # None: unscored
     failure: Failure | None = None  # why its episode or its scoring failed
     correct: bool | None = None  # whether the response is right, whatever bonuses add; None if it is unscored
+    not_trained: NotTrained | None = None  # why the policy learns nothing from it, for the log
     rewards: dict[str, float | None] = field(default_factory=dict)  # unweighted, by the reward's name
     details: dict[str, str] = field(default_factory=dict)  # the reason that each gave
     vote: Vote | None = None  # None unless one of its rewards extracts answers
@@ -175,6 +195,11 @@ class Sample:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def is_right(self) -> bool:
+        """The value of `correct`. A replayed row may lack that, and is then right if its reward is above 0."""
+        return (self.reward or 0.0) > 0 if self.correct is None else self.correct
 
 
 def _stretch(part: Part, turns: list[Turn]) -> Stretch:

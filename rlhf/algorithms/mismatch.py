@@ -44,7 +44,7 @@ def mismatch_metrics(trajectories: Sequence[Trajectory], config: AlgorithmConfig
     """`trajectories` are those that were in the loss before `mask_by_sequence_error`."""
     errors = {t: error for t in trajectories if (error := sequence_error(t)) is not None}
     survivors, masked = in_loss(errors), [t for t in errors if not t.in_loss]
-    correct = sum((t.sample.reward or 0.0) > 0 for t in masked)
+    correct = sum(t.sample.is_right for t in masked)
     metrics = {"num_masked_seqs_by_logprob_error": len(masked), "masked_correct_pct": correct / max(len(masked), 1)}
     for suffix, members in (("", list(errors)), ("_after_mask", survivors)):
         if numbers := [errors[t] for t in members if not math.isnan(errors[t])]:

@@ -84,6 +84,12 @@ class Health:
                 f"{row['num_unscored']:.0f} samples got no reward and were left out. Their `details` in {log} "
                 "say why, and num_unscored counts them at each step."
             )  # fmt: skip
+        if row.get("num_response_failures"):
+            yield "failures", (
+                f"{row['num_response_failures']:.0f} responses crashed or hung their environment or a reward, or "
+                f"filled the context, and rank last in their groups. Their `details` in {log} say why, and "
+                "num_response_failures counts them at each step."
+            )  # fmt: skip
         if row.get("num_overlong_prompts"):
             yield "overlong", "Prompts that are too long are dropped; num_overlong_prompts counts them at each step."
         if row.get("dynamic_sampling/kept_groups", rollout.prompts_per_step) < rollout.prompts_per_step:

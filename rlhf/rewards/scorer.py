@@ -16,23 +16,26 @@ from weakref import WeakKeyDictionary
 from reward_server.protocol import THINKING, TOKEN_VARIABLE, Result
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
+from rlhf.rewards.correctness import ENVIRONMENT, Correctness, Values
 from rlhf.rewards.embedded import EmbeddedServer
 from rlhf.rewards.function_process import FunctionProcess
 from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Scores
 from rlhf.rewards.remote import RemoteVerifier
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
+from rlhf.runtime.secrets import redact
 from rlhf.runtime.user_code import load_object
-from rlhf.samples import MAX_REWARD, Prompt, Sample, Vote, prefill_of
+from rlhf.samples import MAX_REWARD, Message, Prompt, Sample, Vote, prefill_of
 
 log = logging.getLogger(__name__)
 
 _COUNTED = {"error": "errors", "timeout": "timeouts", "invalid_reference": "invalid_references"}
+_READ_ONLY_THE_ROW = ("math", "code", "instructions", "format", "reasoning_gym")
 
 
 def needs_reference(rewards: Iterable[RewardConfig]) -> bool:
     """Whether every row must have an answer. Verifiers other than `math` can read other columns, or need none."""
-    return any(entry.verifier == "math" and not entry.data_sources for entry in rewards)
+    return any(entry.kind == "math" and not entry.data_sources for entry in rewards)
 
 
 def applies(entry: RewardConfig, prompt: Prompt) -> bool:
@@ -96,10 +99,13 @@ class Scorer:
             if sample not in self._started:
                 self._started[sample] = {name: self._ask_about(name, sample) for name in names}
 
-    def ask(self, name: str, prompt: Prompt, response: str, truncated: bool = False) -> Future[Result]:
-        """One verifier's coming verdict."""
+    def ask(
+        self, name: str, prompt: Prompt, response: str, truncated: bool = False, opening: list[Message] | None = None
+    ) -> Future[Result]:
+        """One verifier's coming verdict. `opening` is an outside agent's first request."""
+        seen = opening or (prompt.messages if prompt.system_prompt else prompt.content)
         item = {
-            "prompt": prompt.content,
+            "prompt": seen if _reads_chats(self.entries[name]) else prompt.content,
             "response": response,
             "reference": prompt.reference,
             "metadata": prompt.metadata,
@@ -133,9 +139,17 @@ class Scorer:
             # A fallback sees only rejected responses, and a vote among those would be lost every time.
             if not entry.fallback_for and any(result and result.extracted is not None for result in values):
                 self._extracting.add(name)
-        for sample in samples:
+        own = [{name: result for name in self.entries if (result := results[name].get(sample))} for sample in samples]
+        for sample, verdicts in zip(samples, own, strict=True):
             sample.environment = None  # frees it for another episode
-            self._record(sample, {name: result for name in self.entries if (result := results[name].get(sample))})
+            self._record(sample, verdicts)
+        values = list(map(self._values, samples))
+        correctness = Correctness(self.entries, values, self._extracting, self._recipe.eval.metric)
+        for sample, verdicts, given in zip(samples, own, values, strict=True):
+            if first := next((name for name in verdicts if name in self._extracting), None):
+                sample.vote = Vote(verdicts[first].extracted or "", correctness.accepts(first, given))
+            if sample.failure != "outage":
+                sample.correct = sample.failure is None and correctness.is_right(given)
         for name in self.entries:
             metrics |= _metrics(name, list(filter(None, results[name].values())))
         return metrics
@@ -149,18 +163,19 @@ class Scorer:
         return list(map(wait_for, coming)), {}
 
     def _ask_about(self, name: str, sample: Sample) -> Future[Result]:
-        start = THINKING * sample.thinking_is_open + prefill_of(sample.prompt.content)
-        return self.ask(name, sample.prompt, start + sample.response, sample.truncated)
+        # An empty response must not earn by its prefill.
+        prefill = prefill_of(sample.prompt.content) if sample.response.strip() else ""
+        start = THINKING * sample.thinking_is_open + prefill
+        return self.ask(name, sample.prompt, start + sample.response, sample.truncated, sample.opening)
 
     def _record(self, sample: Sample, results: dict[str, Result]) -> None:
         sample.rewards = {name: result.reward for name, result in results.items()}
-        sample.vote = self._vote(results)
         for name, result in results.items():
             if result.status != "ok":
-                sample.details[name] = f"{result.status}: {result.detail}"
+                sample.details[name] = redact(f"{result.status}: {result.detail}")
             elif result.detail:
                 sample.details[name] = result.detail
-            if result.reward is None:
+            if result.reward is None and not result.caused_by_response:
                 self._warn_once(name, result.status, sample, f"{name} reports {sample.details[name]!r}")
         terms = [None if value is None else self.entries[name].weight * value for name, value in sample.rewards.items()]
         has_other = self._recipe.rollout.environment_gives_rewards or sample.environment_reward
@@ -176,16 +191,15 @@ class Scorer:
                 f"±{MAX_REWARD:g}, or the gradient overflows."
             )
         sample.reward = total if math.isfinite(total) else None
+        replaced = {self.entries[name].fallback_for for name, result in results.items() if result.status == "ok"}
+        if any(_is_caused_by_response(result) for name, result in results.items() if name not in replaced):
+            sample.failure = "response"
+        elif sample.reward is None:
+            sample.failure = sample.failure or "outage"
 
-    def _vote(self, results: dict[str, Result]) -> Vote | None:
-        """The first reward that extracts answers has the say, together with its fallbacks."""
-        if (first := next((name for name in results if name in self._extracting), None)) is None:
-            return None
-        judges = [first]
-        for name in results:  # a fallback comes after the reward that it is for
-            if self.entries[name].fallback_for in judges:
-                judges.append(name)
-        return Vote(results[first].extracted or "", any((results[name].reward or 0) > 0 for name in judges))
+    def _values(self, sample: Sample) -> Values:
+        has_own = self._recipe.rollout.environment_gives_rewards
+        return sample.rewards | ({ENVIRONMENT: sample.environment_reward} if has_own else {})
 
     def _warn_once(self, name: str, status: str, sample: Sample, reason: str) -> None:
         if (name, status) not in self._warned:
@@ -193,6 +207,15 @@ class Scorer:
             log.warning(
                 "%s is unscored: %s. Others like it are only counted.", sample.prompt.origin or "A sample", reason
             )
+
+
+def _reads_chats(entry: RewardConfig) -> bool:
+    """Whether a verifier gets the system prompt. A service may have a judge or a reward model under any name."""
+    return entry.kind not in _READ_ONLY_THE_ROW if entry.url else entry.kind in ("judge", "reward_model")
+
+
+def _is_caused_by_response(result: Result) -> bool:
+    return result.status == "timeout" or result.caused_by_response
 
 
 def _rejects(result: Result | None) -> bool:

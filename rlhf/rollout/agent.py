@@ -9,13 +9,14 @@ from typing import Any
 
 from reward_server.signatures import signature
 from rlhf.config.recipe import EnvironmentConfig
+from rlhf.rollout.abandoned import call_on_thread
 from rlhf.rollout.alarms import refusing_alarms, watch_alarms
+from rlhf.rollout.blame import describe
 from rlhf.rollout.chat_codec import ChatCodec
 from rlhf.rollout.dialogue import Dialogue
 from rlhf.rollout.gateway import HOST, Gateway
 from rlhf.runtime.deadline import Deadline
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.event_loop import on_thread
 from rlhf.runtime.user_code import load_object
 
 KEY = "rollout.environment.agent"
@@ -48,7 +49,7 @@ class Agent:
 
         async with Gateway(dialogue, codec, deadline) as gateway:
             with refusing_alarms(self._function):
-                running = asyncio.create_task(on_thread(run, deadline))
+                running = asyncio.create_task(call_on_thread(run, deadline, "An agent"))
                 try:
                     await asyncio.wait([running, gateway.failure], return_when=asyncio.FIRST_COMPLETED)
                 finally:
@@ -64,7 +65,7 @@ class Agent:
         if isinstance(error, Exception):
             if not (gateway.is_at_limit and has_turns):
                 return 0.0, error
-            dialogue.sample.details["agent"] = f"at a limit, {type(error).__name__}: {error}"
+            dialogue.sample.details["agent"] = f"at a limit, {describe(error)}"
             return 0.0, None  # that is the policy's doing, and is scored
         if not has_turns:
             return 0.0, RunError(f"the agent ended without a turn: {gateway.last_error or 'it never called base_url'}")

@@ -9,8 +9,13 @@ from rlhf.data.chat import ChatFormat, Tools
 from rlhf.data.turns import TurnFinder
 from rlhf.models.pretrained import Pretrained
 from rlhf.rollout.calls import CallForm, call_form
+from rlhf.rollout.calls.channels import Channels
+from rlhf.rollout.calls.shape import REASONING
 from rlhf.rollout.detokenizer import Detokenizer
 from rlhf.rollout.environment import Unsupported
+from rlhf.rollout.reasoning import Reasoning
+from rlhf.rollout.reasoning_forms import reasoning_forms
+from rlhf.rollout.thinking import as_plain_text
 from rlhf.runtime.errors import InputError
 from rlhf.samples import Message
 
@@ -19,7 +24,8 @@ _PLACEHOLDER = "ASSISTANT-TURN-7f3a91"
 
 class ChatCodec:
     def __init__(self, chat: ChatFormat, policy: Pretrained) -> None:
-        self.chat, self._tokenizer, self.detokenizer = chat, chat.tokenizer, Detokenizer(chat.tokenizer)
+        self.chat, self._tokenizer, self.reasoning = chat, chat.tokenizer, Reasoning(reasoning_forms(chat))
+        self.detokenizer = Detokenizer(chat.tokenizer, self.reasoning.tags)
         self._added = added = self._tokenizer.added_tokens_decoder
         controls = [token.content for token in added.values() if token.special]
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
@@ -56,18 +62,29 @@ class ChatCodec:
         except InputError as error:
             return error
 
-    def read(self, text: str, plain: str, tools: Tools) -> tuple[Message, str | None]:
+    def translate(self, text: str, is_open: bool = False) -> str:
+        """Return a turn with its reasoning in `<think>` tags. `is_open`: the prompt opens the model's own form."""
+        return self.detokenizer.without_marks(self.reasoning.translate(text, is_open))
+
+    def read(self, text: str, plain: str, tools: Tools, is_open: bool) -> tuple[Message, str | None]:
         """A turn, with its special tokens and without, as a message; and why its markup is no call, if it is none."""
-        as_it_is = {"role": "assistant", "content": plain}
+        thought, answer = self.reasoning.part(plain, is_open)
+        as_it_is = {"role": "assistant", "content": self.translate(answer)} | ({REASONING: thought} if thought else {})
         if not self.can_read_calls:
             return as_it_is, None
+        if not isinstance(self.form.syntax.read, Channels):  # which reads the header of each message
+            text = self.reasoning.part(text, is_open).rest
         try:
             message = self.form.read(text, tools or [])
         except ValueError as error:
             return as_it_is, str(error) if tools else None
-        if message == as_it_is | {"content": text} or ("tool_calls" in message and not tools):
+        if "tool_calls" in message:
+            if not tools:
+                return as_it_is, None
+        elif thought or REASONING not in message:  # only a response template finds reasoning that we do not
             return as_it_is, None
-        return message | {"content": self.detokenizer.without_specials(message["content"])}, None
+        content = self.detokenizer.without_specials(self.reasoning.translate(message["content"]))
+        return as_it_is | message | {"content": content}, None
 
     def render(self, messages: list[Message], tools: Tools) -> str:
         """The text that a server would sample the next turn from."""
@@ -120,9 +137,7 @@ class ChatCodec:
             if not isinstance(value, str):
                 return list(map(escape, value)) if isinstance(value, list) else value
             text = value.encode(errors="replace").decode()
-            return self._controls.sub(
-                lambda found: found[0] if found[0] in kept else f"{found[0][0]} {found[0][1:]}", text
-            )
+            return self._controls.sub(lambda found: found[0] if found[0] in kept else as_plain_text(found), text)
 
         return escape(message)
 

@@ -1,31 +1,51 @@
 """From sampled tokens to text."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from reward_server.protocol import END_THINKING, THINKING
+from rlhf.rollout.thinking import as_plain_text
 from rlhf.samples import TokenIds
 
-TAIL = 8  # tokens of a context; enough to hold an opening tag and the space after it
+TAIL = 24  # tokens of a context; enough to hold an opening tag and the space after it
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, marks: Collection[str] = (THINKING, END_THINKING)) -> None:
+        """`marks` are the tags that show where reasoning begins and ends."""
         self._tokenizer = tokenizer
         added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
         names = {index: tokenizer.convert_ids_to_tokens(index) for index in {*added, *tokenizer.all_special_ids}}
-        # Verifiers must see where thinking ends, also if its tags are special tokens.
-        self._hidden = {index: name for index, name in names.items() if name not in (THINKING, END_THINKING)}
-        self._hidden_text = re.compile("|".join(map(re.escape, filter(None, self._hidden.values()))) or "(?!)")
+        self._hidden = {index for index, name in names.items() if name not in marks}
+        self._special_text = _any_of(name for name in names.values() if name not in (THINKING, END_THINKING))
+        self._marks = {
+            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.content in marks
+        }
+        self._mark_text = _any_of(self._marks.values())
+        self._own_mark_text = _any_of(set(self._marks.values()) - {THINKING, END_THINKING})
 
     def __call__(self, tokens: TokenIds, after: Sequence[int] = ()) -> tuple[str, str]:
-        """The text with its special tokens, and without."""
+        """Return the text with its special tokens, and with only those that are marks of reasoning."""
         ids = tokens.tolist()
-        whole = self.decode(ids, after)
-        is_plain = self._hidden.keys().isdisjoint(ids)
-        return whole, whole if is_plain else self.decode([token for token in ids if token not in self._hidden], after)
+        whole = self._with_true_marks(ids, after)
+        if self._hidden.isdisjoint(ids):
+            return whole, whole
+        return whole, self._with_true_marks([token for token in ids if token not in self._hidden], after)
+
+    def _with_true_marks(self, ids: list[int], after: Sequence[int]) -> str:
+        """Decode, and break up each mark that has a token of its own but was spelled with other tokens."""
+        text = self.decode(ids, after)
+        found = len(self._mark_text.findall(text))
+        if not found or found == sum(map(ids.count, self._marks)):
+            return text
+        is_true: list[bool] = []
+        for are_marks, run in itertools.groupby(ids, self._marks.__contains__):
+            is_true += [are_marks] * len(self._mark_text.findall(self.decode(list(run))))
+        verdicts = iter(is_true)
+        return self._mark_text.sub(lambda mark: mark[0] if next(verdicts, False) else as_plain_text(mark), text)
 
     def decode(self, ids: list[int], after: Sequence[int] = ()) -> str:
         """`after` is the end of a text that `ids` continue: alone, SentencePiece would drop their first space."""
@@ -36,7 +56,15 @@ class Detokenizer:
         return self._tokenizer.decode(ids)
 
     def without_specials(self, text: str) -> str:
-        return self._hidden_text.sub("", text)
+        return self._special_text.sub("", text)
+
+    def without_marks(self, text: str) -> str:
+        """Replace the model's own marks with a space, so that the two sides cannot join into a tag."""
+        return self._own_mark_text.sub(" ", text)
+
+
+def _any_of(texts: Iterable[str | None]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, filter(None, texts))) or "(?!)")
 
 
 @dataclass(frozen=True)

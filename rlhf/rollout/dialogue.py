@@ -10,15 +10,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reward_server.protocol import THINKING
+from reward_server.protocol import END_THINKING, THINKING
 from rlhf.data.chat import Tools
 from rlhf.data.conversations import read_conversation, without_nulls
 from rlhf.data.messages import BadRow
+from rlhf.rollout.calls.shape import REASONING
 from rlhf.rollout.chat_codec import ChatCodec
 from rlhf.rollout.detokenizer import TAIL, StopStrings
 from rlhf.rollout.engine import Complete, Completion, Request
 from rlhf.rollout.environment import AssistantTurn
-from rlhf.rollout.thinking import has_malformed_thinking, opens_thinking
+from rlhf.rollout.thinking import has_malformed_thinking, is_unfinished, opens_thinking
 from rlhf.rollout.transcript import Transcript
 from rlhf.samples import Activity, Message, Prompt, Sample, TokenIds, prefill_of
 
@@ -95,6 +96,8 @@ class Dialogue:
         self._logged: set[tuple[str, ...]] = set()
         self._requests = self._in_flight = 0
         self._idle_since, self._at_limit = time.monotonic(), False
+        self._ends_in_reasoning = False  # the latest turn
+        self._full_context: int | None = None  # the length of the latest request, if the context ended its turn
 
     def can_go_on(self) -> bool:
         """Asked for one more turn. If the recipe's limits leave none, the sample is truncated."""
@@ -134,10 +137,12 @@ class Dialogue:
     ) -> AssistantTurn | None:
         """None if there is no room for a token. `max_tokens` and `stop` are an agent's own."""
         task, rules = self._task, self._rules
-        room = min(task.max_tokens - self.transcript.sampled, rules.context_length - len(query.tokens))
+        budget = task.max_tokens - self.transcript.sampled
+        room = min(budget, rules.context_length - len(query.tokens))
         strings, stop_tokens = (*rules.stop, *stop), self._codec.stop_tokens(query.tools)
         self.sample.finish_reason = "length"
         if room < 1:
+            self._full_context = len(query.tokens) if budget > 0 else None
             return None
         request = Request(
             group=task.group,
@@ -156,6 +161,8 @@ class Dialogue:
             completion = await self._complete(request)
         finally:
             self._count_waiting(-1)
+        is_short = completion.finish_reason == "length" and len(completion.tokens) < min(budget, max_tokens or budget)
+        self._full_context = len(query.tokens) if is_short else None
         if len(completion.tokens) > (left := task.max_tokens - self.transcript.sampled):  # parallel turns took the rest
             tokens, logprobs = completion.tokens[:left], completion.logprobs[:left]
             completion = Completion(tokens=tokens, logprobs=logprobs, finish_reason="length")
@@ -169,6 +176,11 @@ class Dialogue:
         sample.activity = self.activity if is_dialogue else None
         if self._at_limit:
             sample.finish_reason = "length"
+        if self._full_context and (sample.failure is None or not self.transcript):
+            sample.failure = "response"
+            sample.details["context"] = f"the context was full in a turn that began at {self._full_context} tokens"
+            if not self.transcript:  # there is nothing to score
+                sample.environment_reward = None
         if parts := self.transcript.parts():
             first, *sample.later_parts = parts
             if first.prompt_tokens is not sample.prompt.token_ids:
@@ -181,19 +193,32 @@ class Dialogue:
     def _record(
         self, query: Query, completion: Completion, stop_tokens: frozenset[int], stop: tuple[str, ...]
     ) -> AssistantTurn:
-        detokenize, tokens, is_first = self._codec.detokenizer, completion.tokens, not self._texts
+        codec, detokenize, tokens, is_first = self._codec, self._codec.detokenizer, completion.tokens, not self._texts
         prefill, tail = prefill_of(query.messages), query.tokens[-TAIL:].tolist()
         continues = prefill or not self._codec.chat.tokenizer.chat_template
         text, plain = detokenize(tokens[:-1] if tokens[-1] in stop_tokens else tokens, tail if continues else ())
-        is_open = not prefill and opens_thinking(detokenize.decode(tail))
-        self.transcript.add(query.tokens, completion, query.after, has_malformed_thinking(prefill + text, is_open))
+        prompt_end = detokenize.decode(tail)
+        in_own_form = codec.reasoning.is_left_open(prompt_end, prefill)
+        is_open = in_own_form or (not prefill and opens_thinking(prompt_end))
+        said = codec.translate(plain, in_own_form)
+        self.transcript.add(query.tokens, completion, query.after, has_malformed_thinking(prefill + said, is_open))
         self.sample.thinking_is_open |= is_open and is_first
-        self._texts.append(plain if is_first else THINKING * is_open + prefill + plain)
+        if self._ends_in_reasoning:  # or this turn would be read as more of that one's reasoning
+            self._texts[-1] += END_THINKING
+        self._texts.append(said if is_first else THINKING * is_open + prefill + said)
+        self._ends_in_reasoning = is_unfinished(prefill + said, is_open)
 
-        turn = AssistantTurn(text=text, message={}, truncated=completion.finish_reason == "length", tokens=len(tokens))
+        turn = AssistantTurn(text=said, message={}, truncated=completion.finish_reason == "length", tokens=len(tokens))
+        self.activity.whole_turns += not turn.truncated
         if self._rules.max_turns is None and not query.tools:
             return turn
-        message, error = self._codec.read(_before(text, stop), _before(plain, stop), query.tools)
+        message, error = codec.read(_before(text, stop), _before(plain, stop), query.tools, in_own_form)
+        # A call may hold a tag in an argument, so it counts unless the whole turn lies within the reasoning.
+        is_all_reasoning = is_unfinished(prefill, is_open) and END_THINKING not in said
+        if self._ends_in_reasoning and (is_all_reasoning or "tool_calls" not in message):
+            thought = _before(said, stop).replace(THINKING, "").replace(END_THINKING, "").strip()
+            message, error = {"role": "assistant", "content": "", REASONING: thought}, None
+        turn = replace(turn, text="" if self._ends_in_reasoning else codec.translate(text, in_own_form))
         for call in message.get("tool_calls", ()):
             self.activity.tool_calls += 1
             call["id"] = f"call{self.activity.tool_calls:05d}"  # Mistral's templates want 9 characters

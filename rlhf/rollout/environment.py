@@ -26,15 +26,18 @@ class ToolReply(Reply):
 
 @dataclass(frozen=True, kw_only=True)
 class AssistantTurn:
-    text: str  # as sampled, with its special tokens but not its end token
+    text: str  # without its end token, and with any reasoning in <think> tags; empty if that is unfinished
     message: Message  # with `tool_calls`, if tools were offered and it calls any
     call_error: str | None = None  # why its markup is no valid call
     truncated: bool = False
     tokens: int = 0
 
 
+EMPTY_TURN = AssistantTurn(text="", message={"role": "assistant", "content": ""}, truncated=True)
+
+
 class Unsupported(InputError):
-    """Ends the run, where any other failure of an environment leaves one episode unscored."""
+    """Ends the run, where any other failure of an environment costs only its episode."""
 
 
 class Session:
@@ -49,6 +52,10 @@ class Session:
 
     async def step(self, turn: AssistantTurn) -> Reply:
         raise NotImplementedError
+
+    async def forfeit(self) -> float:
+        """Return the reward for an empty turn, which stands in for one that a limit cut short."""
+        return (await self.step(EMPTY_TURN)).reward or 0.0
 
     async def final_reward(self) -> float | None:
         """Added to the reward of an episode that did not fail, however it ended. None leaves it unscored."""

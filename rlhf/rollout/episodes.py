@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from rlhf.config.recipe import Recipe
@@ -14,6 +14,7 @@ from rlhf.data import ChatFormat
 from rlhf.data.chat import Tools
 from rlhf.models.pretrained import Pretrained
 from rlhf.rollout.agent import Agent
+from rlhf.rollout.blame import blame, describe, record_failure
 from rlhf.rollout.chat_codec import ChatCodec
 from rlhf.rollout.dialogue import Dialogue, Query, Rules, Task
 from rlhf.rollout.engine import Complete, Engine
@@ -79,10 +80,10 @@ class EpisodeRunner:
             dialogue = Dialogue(task, self._rules, complete)
             if self._agent:
                 reward, failure = await self._agent.play(dialogue, self._codec)
-                with _unscored_on_failure(dialogue.sample):
+                with _recording_failure(dialogue):
                     if failure:
                         raise failure
-                    _add_reward(dialogue.sample, reward)
+                    _add_reward(dialogue, reward)
             elif self._environment:
                 session = self._environment.open()
                 dialogue.sample.environment = session.lease
@@ -97,15 +98,21 @@ class EpisodeRunner:
 
     async def _converse(self, dialogue: Dialogue, session: Session) -> None:
         sample, query = dialogue.sample, None
-        with _unscored_on_failure(sample):
+        with _recording_failure(dialogue):
             query = await self._reset(dialogue, session)
-        while query and (turn := await dialogue.speak(query)) and not turn.truncated:
+        while query and (turn := await dialogue.speak(query)):
             asked, query = query, None
-            with _unscored_on_failure(sample):
-                query = await self._step(dialogue, session, asked, turn)
+            if turn.truncated:
+                # Half an action is not safe to take. No action may cost a penalty, but earns nothing.
+                with suppress(Exception):
+                    _add_reward(dialogue, min(0.0, await session.forfeit()))
+            else:
+                with _recording_failure(dialogue):
+                    query = await self._step(dialogue, session, asked, turn)
         if sample.environment_reward is not None:
-            with _unscored_on_failure(sample):
-                _add_reward(sample, await session.final_reward())
+            with _recording_failure(dialogue):
+                if (reward := await session.final_reward()) != 0:
+                    _add_reward(dialogue, reward)
 
     async def _reset(self, dialogue: Dialogue, session: Session) -> Query:
         sample, context = dialogue.sample, self._rules.context_length
@@ -116,6 +123,7 @@ class EpisodeRunner:
             content = sample.prompt.content if opening is None else opening
             tokens = self.chat.encode(content, context, tools)
             if not 0 < len(tokens) < context:
+                sample.failure = "response"  # as any prompt that fills the context
                 raise ValueError(f"reset gave {len(tokens)} tokens; the context holds {context}")
             sample.prompt = dataclasses.replace(sample.prompt, content=content, tokens=tokens)
         return dialogue.opening(tools)
@@ -128,7 +136,7 @@ class EpisodeRunner:
             dialogue.transcript.flag_invalid_call()
         dialogue.sample.mask_sample |= reply.mask_sample
         dialogue.activity.tool_errors += reply.errors if isinstance(reply, ToolReply) else 0
-        _add_reward(dialogue.sample, reply.reward)
+        _add_reward(dialogue, reply.reward)
         if reply.done or not dialogue.can_go_on():
             return None
         content, codec, limit = reply.content, self._codec, self._config.max_reply_tokens
@@ -143,7 +151,7 @@ class EpisodeRunner:
         except Exception as error:  # the episode's reward still stands
             if not self._warned:
                 self._warned = True
-                log.warning("Closing an environment failed: %s", printable(f"{type(error).__name__}: {error}"))
+                log.warning("Closing an environment failed: %s", printable(describe(error)))
 
     def _require_usable(self, tools: Tools) -> None:
         if tools and not self._checked_tools:
@@ -161,20 +169,23 @@ def _can_call(recipe: Recipe, policy: Pretrained, tools: Tools) -> bool:
     return chat.shows(tools or []) and ChatCodec(chat, policy).can_read_calls
 
 
-def _add_reward(sample: Sample, reward: float | None) -> None:
+def _add_reward(dialogue: Dialogue, reward: float | None) -> None:
+    sample, activity = dialogue.sample, dialogue.activity
     if reward is None or sample.environment_reward is None or not math.isfinite(reward):
         sample.environment_reward = None
     else:
         sample.environment_reward += float(reward)
+        activity.penalties += min(0.0, float(reward))
+        activity.ended_on_penalty = bool(reward < 0)
 
 
 @contextmanager
-def _unscored_on_failure(sample: Sample) -> Iterator[None]:
+def _recording_failure(dialogue: Dialogue) -> Iterator[None]:
     """For an environment's work only: an engine's failure ends the run."""
     try:
         yield
     except Unsupported:
         raise
     except Exception as error:
-        sample.environment_reward = None
-        sample.details["environment"] = f"{type(error).__name__}: {error}"
+        failure = blame(error) if dialogue.transcript else "outage"  # before its first turn, a model can cause nothing
+        record_failure(dialogue.sample, error, dialogue.sample.failure or failure)

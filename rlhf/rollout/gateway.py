@@ -14,17 +14,17 @@ from rlhf.data.chat import TemplateFailure
 from rlhf.data.messages import BadRow
 from rlhf.rollout.chat_codec import ChatCodec
 from rlhf.rollout.dialogue import Dialogue, Query
-from rlhf.rollout.environment import AssistantTurn, Unsupported
+from rlhf.rollout.environment import EMPTY_TURN, Unsupported
 from rlhf.rollout.openai_chat import ChatRequest, Choice, answer_body, error_body, event_stream, read_request
 from rlhf.runtime.deadline import Deadline
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.forks import close_in_forks
 
 log = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 32 * 2**20
 EMPTY_ANSWERS = 8  # past a limit. Most agents end at one, and so return their reward; any other then gets an error.
-_NO_TURN = AssistantTurn(text="", message={"role": "assistant", "content": ""}, truncated=True)
 
 
 class Gateway:
@@ -45,6 +45,7 @@ class Gateway:
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
         listener = socket.create_server((HOST, 0))
+        close_in_forks(listener)
         self.url = f"http://{HOST}:{listener.getsockname()[1]}{base}"
         await web.SockSite(self._runner, listener).start()
         return self
@@ -101,7 +102,7 @@ class Gateway:
             self._empty_answers += 1
             if self._empty_answers > EMPTY_ANSWERS:
                 raise _Refusal("the episode has used up rollout.environment.max_turns or rollout.max_new_tokens")
-            return Choice(_NO_TURN.message, "length", 0)
+            return Choice(EMPTY_TURN.message, "length", 0)
         limit = request.max_completion_tokens or request.max_tokens
         turn = await dialogue.speak(query, limit, request.stop_strings)
         if turn:
@@ -109,7 +110,7 @@ class Gateway:
             self._deadline.restart()
         elif dialogue.can_go_on():
             raise _Refusal(f"the messages have {len(query.tokens)} tokens or more, which fill the model's context")
-        turn = turn or _NO_TURN
+        turn = turn or EMPTY_TURN
         reason = "length" if turn.truncated else "tool_calls" if "tool_calls" in turn.message else "stop"
         return Choice(turn.message, reason, turn.tokens)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.rollout.rollout_file import RolloutRow
@@ -24,6 +25,7 @@ class RolloutFile:
     """Checks every row, and keeps only where each step's rows lie."""
 
     def __init__(self, recipe: Recipe, vocabulary: int, first_step: int) -> None:
+        self._recipe = recipe
         self._path = Path(recipe.rollout.replay_path or "").expanduser()
         self._lines: dict[int, list[tuple[int, int]]] = defaultdict(list)  # line number, offset
         self._digests: dict[int, bytes] = defaultdict(bytes)
@@ -61,7 +63,8 @@ class RolloutFile:
                     first.later_parts += sample.parts
                     first.mask_sample |= sample.mask_sample
                     first.finish_reason = "length" if sample.truncated else first.finish_reason
-        return list(episodes.values())
+        mark_untrained(samples := list(episodes.values()), self._recipe)
+        return samples
 
     def rows(self) -> Iterator[Prompt]:
         return (sample.prompt for step in list(self._lines) for sample in self.samples(step))

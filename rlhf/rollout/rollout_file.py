@@ -10,11 +10,11 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-from rlhf.samples import MAX_REWARD, FinishReason, Message, Part, Prompt, Sample, Turn, by_group
+from rlhf.samples import MAX_REWARD, Failure, FinishReason, Message, Part, Prompt, Sample, Turn, by_group
 
 TEXT_GROUPS = 8  # of each step, in a log without tokens
 # Fields that a row and a Sample have alike, and that are left out while they are empty.
-_OPTIONAL = ("rewards", "details", "mask_sample", "messages")
+_OPTIONAL = ("rewards", "details", "mask_sample", "messages", "failure")
 
 
 class RolloutRow(BaseModel):
@@ -40,6 +40,9 @@ class RolloutRow(BaseModel):
     mask_sample: bool | None = None
     rewards: dict[str, float | None] | None = None
     details: dict[str, str] | None = None
+    failure: Failure | None = None
+    correct: bool | None = None
+    not_trained: str | None = None  # for people: a replay works it out again, under its own recipe
 
     @field_validator("reward")
     @classmethod
@@ -75,6 +78,7 @@ class RolloutRow(BaseModel):
             turns=self.turns or [],
             environment_reward=None if self.reward is None and "environment" in details else 0.0,
             reward=self.reward,
+            correct=self.correct,
             **{name: value for name in _OPTIONAL if (value := getattr(self, name))},
         )
 
@@ -108,9 +112,13 @@ def _fields(step: int, sample: Sample, teacher_key: str) -> dict[str, Any]:
     prompt = sample.prompt
     optional = {
         "prompt": sample.opening or prompt.content,
+        "system": None if sample.opening else prompt.system_prompt,
+        "chat_template_kwargs": prompt.template_kwargs or None,
         "response": sample.response,
         "reference": prompt.reference if isinstance(prompt.reference, str | int | float) else None,
         "weights_version": sample.weights_version,
+        "correct": sample.correct,
+        "not_trained": sample.not_trained,
         **{name: getattr(sample, name) or None for name in _OPTIONAL},
         **{key: prompt.metadata.get(key) for key in ("data_source", teacher_key) if key not in RolloutRow.model_fields},
     }

@@ -4,8 +4,10 @@ import math
 from collections import deque
 from dataclasses import dataclass, replace
 
+from rlhf.algorithms.failures import settle_failures
 from rlhf.algorithms.filters import needs_another_round
 from rlhf.algorithms.normalize import is_flat
+from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
 from rlhf.data.record import PromptRecord
@@ -15,7 +17,7 @@ from rlhf.rollout.worker import RolloutWorker, Round, Scored
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.samples import Prompt, Sample, by_group
 
-MAX_STEPS_WITHOUT_A_WORKING_ENVIRONMENT = 3
+MAX_FAILING_STEPS = 3  # in a row, in each of which over half of the episodes fail
 MAX_STEPS_WITHOUT_A_REWARD = 10
 
 
@@ -98,7 +100,8 @@ class LiveSource:
         self._used: list[_Drawn] = []  # by this step
         self._samples: list[Sample] = []
         self._rounds: list[dict[str, float]] = []  # the metrics of each that the step has used
-        self._crashed_steps, self._step = 0, 0
+        self._failed: list[Sample] = []  # of the step, those that a failure left without a reward of their own
+        self._failing_steps, self._step = 0, 0
 
     def last_step(self, steps_done: int) -> int:
         return last_step(self._recipe, self._rows, self.state, steps_done)
@@ -122,6 +125,9 @@ class LiveSource:
         samples, metrics = begun.round.score()
         for sample in samples:
             sample.weights_version = begun.weights_version
+        self._failed += filter(_has_failed, samples)
+        if self._recipe.has_rewards:
+            settle_failures(samples)
         self._samples += samples
         self._rounds.append(metrics | begun.drawn.skipped)
         self._used.append(begun.drawn)
@@ -184,8 +190,10 @@ class LiveSource:
     def _close_step(self, samples: list[Sample], used: list[_Drawn]) -> tuple[DataState, dict[str, float]]:
         assert self._stream is not None
         state, picker = used[-1].state, self._stream.picker
-        self._stop_if_environment_is_broken(samples)
+        failed, self._failed = self._failed, []
+        self._stop_if_episodes_keep_failing(failed, len(samples))
         state = replace(state, unscored_steps=self._stop_if_nothing_is_scored(samples, state), decided=())
+        mark_untrained(samples, self._recipe)
         draws = {group: draw for drawn in used for group, draw in drawn.draws.items()}
         new = {(draw.source, draw.row) for draw in draws.values() if self._record.is_new(draw.source, draw.row)}
         for group in by_group(samples):
@@ -201,28 +209,37 @@ class LiveSource:
             metrics["data/flat_share"] = self._record.flat_share()
         return state, metrics
 
-    def _stop_if_environment_is_broken(self, samples: list[Sample]) -> None:
-        crashed = all("environment" in sample.details and sample.environment_reward is None for sample in samples)
-        self._crashed_steps = self._crashed_steps + 1 if crashed else 0
-        if self._crashed_steps == MAX_STEPS_WITHOUT_A_WORKING_ENVIRONMENT:
+    def _stop_if_episodes_keep_failing(self, failed: list[Sample], total: int) -> None:
+        self._failing_steps = self._failing_steps + 1 if len(failed) > total / 2 else 0
+        if self._failing_steps == MAX_FAILING_STEPS:
+            subject = "The environment" if "environment" in failed[-1].details else "Sampling or scoring"
+            share = "every sample" if len(failed) == total else "most samples"
             raise RunError(
-                f"The environment failed on every sample of {self._crashed_steps} steps in a row, last with "
-                f"{samples[-1].details['environment']}"
+                f"{subject} failed on {share} of {self._failing_steps} steps in a row ({len(failed)} of {total} in "
+                f"the latest), last with {failed[-1].details.get('environment') or _causes(failed[-1])}"
             )
 
     def _stop_if_nothing_is_scored(self, samples: list[Sample], state: DataState) -> int:
         """Returns how many steps in a row have had no reward."""
-        played = [sample for sample in samples if sample.environment_reward is not None]
-        is_unscored = self._recipe.has_rewards and played and all(sample.reward is None for sample in played)
+        played = [sample for sample in samples if not _has_failed(sample)]
+        is_unscored = self._recipe.has_rewards and played and all(sample.reward is None for sample in samples)
         steps = self.state.unscored_steps + 1 if is_unscored else 0
         is_whole_run = steps == self._step == last_step(self._recipe, self._rows, state, self._step)
         if steps >= MAX_STEPS_WITHOUT_A_REWARD or is_whole_run:
-            causes = "; ".join(f"{name}: {detail}" for name, detail in played[-1].details.items())
             raise RunError(
                 f"No sample of {steps} step{'s' * (steps > 1)} in a row has a reward, so nothing was learnt. "
-                f"The last one's cause is: {causes or 'no reward applies to it'}"
+                f"The last one's cause is: {_causes(played[-1]) or 'no reward gave it a number'}"
             )
         return steps
+
+
+def _has_failed(sample: Sample) -> bool:
+    """Whether its environment failed, or its response kept it from being scored."""
+    return sample.reward is None and (sample.failure == "response" or "environment" in sample.details)
+
+
+def _causes(sample: Sample) -> str:
+    return "; ".join(f"{name}: {detail}" for name, detail in sample.details.items())
 
 
 def tasks_of(group: str | int, prompt: Prompt, count: int, temperature: float, max_tokens: int) -> list[Task]:

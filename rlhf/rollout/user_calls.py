@@ -10,10 +10,11 @@ from concurrent.futures import CancelledError
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, NoReturn
 
+from rlhf.rollout.abandoned import Abandoned, Interruptible, call_on_thread
 from rlhf.rollout.alarms import refusing_alarms, watch_alarms
 from rlhf.runtime.deadline import CURRENT, Deadline
 from rlhf.runtime.errors import RunError
-from rlhf.runtime.event_loop import EventLoop, as_error, on_thread
+from rlhf.runtime.event_loop import EventLoop, as_error
 
 
 class UserCode:
@@ -32,29 +33,29 @@ class UserCode:
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Raises TimeoutError. The time runs once the call has begun, and one that is given up frees its place."""
         work, deadline = functools.partial(function, *arguments, **keywords), Deadline(self.timeout)
-        token = CURRENT.set(deadline)
+        token, name = CURRENT.set(deadline), f"A call of {getattr(function, '__name__', 'the environment')}"
         try:
             with refusing_alarms(function):
                 if inspect.iscoroutinefunction(function):
-                    return await self._on_loop(work, deadline)
+                    return await self._on_loop(work, deadline, name)
                 async with self._threads:
                     deadline.restart()
-                    result = await on_thread(work, deadline)
-                return await self._on_loop(lambda: result, deadline) if inspect.isawaitable(result) else result
+                    result = await call_on_thread(work, deadline, name)
+                return await self._on_loop(lambda: result, deadline, name) if inspect.isawaitable(result) else result
         finally:
             CURRENT.reset(token)
 
-    async def _on_loop(self, work: Callable[[], Awaitable[Any]], deadline: Deadline) -> Any:
+    async def _on_loop(self, work: Callable[[], Awaitable[Any]], deadline: Deadline, name: str) -> Any:
         async with self._async_calls:
             loop = self._loop = self._loop or _SharedLoop()
-            call = _Call(work, loop)
+            call = _Call(work, loop, name)
             deadline.restart()
             outcome = loop.submit(call.run())
             try:
                 while not await deadline.wait(outcome):
                     holding = max(0.0, time.monotonic() - loop.holding_since)  # by a call that is running now
                     if self._loop is not loop or holding > self.timeout:
-                        self._abandon(loop)
+                        await self._abandon(loop, call)
                     left = self.timeout - call.own_seconds() + holding + deadline.paused_seconds
                     if left <= 0:
                         raise TimeoutError(f"no answer within {self.timeout:g} s")
@@ -65,11 +66,15 @@ class UserCode:
             finally:
                 outcome.cancel()
 
-    def _abandon(self, loop: "_SharedLoop") -> NoReturn:
+    async def _abandon(self, loop: "_SharedLoop", call: "_Call") -> NoReturn:
         if self._loop is loop:  # later calls get a new one, and this one ends if it ever can
             self._loop = None
             loop.submit(_stop())
-        raise RunError("an async function blocks the event loop that all of them share. Make it a plain function.")
+        message = "an async function blocks the event loop that all of them share. Make it a plain function."
+        if not call.is_running:  # it only waits for the one that does
+            raise RunError(message)
+        await call.stop()
+        raise TimeoutError(message)
 
 
 class _SharedLoop(EventLoop):
@@ -79,10 +84,11 @@ class _SharedLoop(EventLoop):
         self.holding_since = math.inf
 
 
-class _Call:
+class _Call(Interruptible):
     """Keeps count of the time for which other calls hold the loop, which is no fault of this one."""
 
-    def __init__(self, work: Callable[[], Awaitable[Any]], loop: _SharedLoop) -> None:
+    def __init__(self, work: Callable[[], Awaitable[Any]], loop: _SharedLoop, name: str) -> None:
+        super().__init__(name)
         self._work, self._loop = work, loop
         self._start = time.monotonic() - loop.held
 
@@ -92,7 +98,7 @@ class _Call:
     async def run(self) -> Any:
         try:
             return await self
-        except (SystemExit, KeyboardInterrupt) as error:
+        except (SystemExit, KeyboardInterrupt, Abandoned) as error:
             raise as_error(error) from None
 
     def __await__(self) -> Generator[Any, Any, Any]:
@@ -101,7 +107,8 @@ class _Call:
         while True:
             loop.holding_since = time.monotonic()
             try:
-                awaited = resume()
+                with self.running():
+                    awaited = resume()
             except StopIteration as end:
                 return end.value
             finally:

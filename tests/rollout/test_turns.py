@@ -212,6 +212,7 @@ def test_a_call_as_the_template_writes_it_runs_the_tool(name):
     shaped = codec.form.for_template([user("Hi"), call])
     if shaped[1]["content"] is None:  # R1's training templates write calls only then, and SFT's rows always have text
         turn = chat.render(shaped, False).rpartition("<｜Assistant｜>")[2].partition(end)[0] + end
+        turn = said + turn  # a call within unfinished reasoning is not made
     else:
         turn = encoder.turns.turn(shaped, chat.tools)[1]
     sample = stage.run(turn, said + "Done" + end)

@@ -16,6 +16,7 @@ from rlhf.rollout.environments.openenv_client import Connection, ServerError, ac
 from rlhf.rollout.environments.toolbox import invalid_call_reply, tool_message
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.event_loop import EventLoop
+from rlhf.runtime.secrets import redact
 from rlhf.samples import Message, Prompt
 
 log = logging.getLogger(__name__)
@@ -145,13 +146,13 @@ class _Episode(Session):
             if not (fault := _fault_of_action(error, {*action, *self._server.form.fields})):
                 raise
             self._done = error.code == "SESSION_ERROR"
-            return f"Error: the action is not valid: {fault}", True
+            return f"Error: the action is not valid: {redact(fault)}", True
         self._reward += float(answer.get("reward") or 0)
         self._done = bool(answer.get("done"))
         if not self._server.is_mcp:
             return observation_text(answer["observation"]), False
         text, failed = tool_result(answer["observation"])
-        return f"Error: {text}" if failed else text, failed
+        return f"Error: {redact(text)}" if failed else text, failed
 
 
 def _fault_of_action(error: ServerError, fields: set[str]) -> str | None:

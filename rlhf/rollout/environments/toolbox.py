@@ -11,9 +11,11 @@ from typing import Any
 from pydantic import ValidationError, validate_call
 from transformers.utils import get_json_schema
 
+from rlhf.rollout.blame import describe
 from rlhf.rollout.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported
 from rlhf.rollout.user_calls import UserCode
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.secrets import redact
 from rlhf.samples import Message
 
 
@@ -60,9 +62,10 @@ class Toolbox(Environment, Session):
         except (RunError, Unsupported):
             raise  # the tool is broken, and the model is not to learn from that
         except ValidationError as error:
-            return "; ".join(f"{'.'.join(map(str, part['loc']))}: {part['msg']}" for part in error.errors()), True
+            faults = (f"{'.'.join(map(str, part['loc']))}: {part['msg']}" for part in error.errors())
+            return redact("; ".join(faults)), True
         except Exception as error:
-            return f"{type(error).__name__}: {error}", True
+            return describe(error), True
 
 
 def tool_message(call: dict[str, Any], content: str) -> Message:

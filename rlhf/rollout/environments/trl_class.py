@@ -12,6 +12,7 @@ from transformers.utils import get_json_schema
 from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.layout import answer_keys
+from rlhf.rollout.blame import describe
 from rlhf.rollout.environment import AssistantTurn, Environment, Reply, Session, Unsupported
 from rlhf.rollout.environments.lease import Lease
 from rlhf.rollout.environments.seeding import seeded
@@ -52,7 +53,7 @@ class _Pool:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(f"{KEY}: making an instance failed with {type(error).__name__}: {error}") from error
+            raise InputError(f"{KEY}: making an instance failed with {describe(error)}") from None
 
     async def take(self) -> _Made:
         return self.idle.pop() if self.idle else await self._code.call(lambda: self._with_tools(self._factory()))

@@ -86,8 +86,8 @@ class Pool:
         if not self._warned_of_context:
             self._warned_of_context = True
             log.warning(
-                "A sample ends as truncated: the vLLM server %s holds %d tokens, and the turn began at %d. Others "
-                "like it are only counted, in truncated_fraction. Give the server a larger --max-model-len or more "
+                "A sample ends as truncated: the vLLM server %s holds %d tokens, and the turn began at %d. It and "
+                "others like it count as failures. Give the server a larger --max-model-len or more "
                 "memory, or lower data.max_prompt_tokens.",
                 *(server.name, server.max_tokens, len(request.tokens)),
             )
