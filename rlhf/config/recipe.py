@@ -194,8 +194,8 @@ class TrainConfig(EngineConfig):
 class LogConfig(Section):
     rollouts: Literal["all", "text", "none"] = "all"
     """What `rollouts.jsonl` holds: every sample with its tokens, each step's first 8 groups without, or nothing."""
-    responses_to: list[Tracker] = Field(default_factory=list)
-    """The trackers that also get a few prompts and responses. The others get only metrics and settings."""
+    responses_to: list[Tracker] = Field(default=["tensorboard"])
+    """The trackers that also get a few prompts and responses. TensorBoard's files stay in the run folder."""
 
 
 class Recipe(WholeRecipe):

@@ -159,9 +159,8 @@ def ignored_keys(recipe: Recipe) -> Iterator[str]:
         switched_off = name in ("kl_in_reward", "overlong_buffer", "dynamic_sampling", "teachers") and not value
         if value != field.default and not switched_off:
             yield f"{_is(recipe, key)} has no effect with {because}. Remove the key."
-    for tracker in recipe.log.responses_to:
-        if tracker not in recipe.trackers:
-            yield f"{_is(recipe, 'log.responses_to')} has no effect unless trackers has {tracker}. Add it there."
+    if "wandb" in recipe.log.responses_to and "wandb" not in recipe.trackers:
+        yield f"{_is(recipe, 'log.responses_to')} has no effect unless trackers has wandb. Add it there."
 
 
 def sources(recipe: Recipe) -> Iterator[str]:

@@ -25,7 +25,7 @@ class RewardConfig(Section):
     options: FreeForm = Field(default_factory=dict)
     """Settings of a verifier that the run starts, or keyword arguments of a function."""
     timeout: float = Field(default=100.0, gt=0)
-    """The run stops when the verifier has answered nothing for this many seconds. With `process`, the limit for one call."""
+    """The run stops when the verifier has answered nothing for this many seconds. With `process`, one call's limit."""
     concurrency: int = Field(default=16, ge=1)
     """Requests in flight to each replica."""
     process: bool = False

@@ -1,4 +1,4 @@
-"""Optional copies of the metrics, and if asked a few responses, in TensorBoard and Weights & Biases."""
+"""Optional copies of the metrics, and a few responses, in TensorBoard and Weights & Biases."""
 
 import importlib.util
 import re

@@ -41,7 +41,7 @@ def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
 
 
 def _choose_interface(timeout: timedelta) -> dist.Store | None:
-    """Gloo takes the host name's address, which many systems map to loopback. Those take the route to a peer instead."""
+    """Gloo takes the host name's address, which many systems map to loopback. Those take the route to a peer."""
     world_size, on_this_machine = int(os.environ["WORLD_SIZE"]), local_ranks()
     if on_this_machine is None:
         return None

@@ -96,8 +96,10 @@ def masked_arguments(words: Sequence[str]) -> list[str]:
     shown = []
     for word, safe in zip(words, for_sharing(list(words)), strict=True):
         key, equals, value = word.partition("=")
-        names = re.findall(r"[\w-]+", value) if value.lstrip().startswith(("{", "[")) or "\n" in value else []
-        may_hold_one = safe != word or any(is_secret(name, value, doubtful=True) for name in names)
+        is_nested = value.lstrip().startswith(("{", "[")) or re.search(r":\s", value)
+        names = re.findall(r"[\w-]+", word if is_nested else key)
+        is_named = any(is_secret(name, value, doubtful=True) for name in names)
+        may_hold_one = is_named or safe != word or for_sharing(value) != value
         shown.append(f"{key}={MASK}" if equals and may_hold_one and safe.startswith(f"{key}=") else redact(safe))
     return shown
 
@@ -118,7 +120,8 @@ def is_secret(name: Any, value: Any, doubtful: bool = False) -> bool:
     words = [word.lower() for word in _WORD.findall(name)] if isinstance(name, str) else []
     if not words or isinstance(value, bool) or value in (None, "", [], {}) or _HARMLESS.search("_".join(words)):
         return False
-    if words[-1] == "token" and re.fullmatch(r"<[^<>]+>", str(value)):  # a tokenizer's
+    is_a_tokenizers = words[-1] == "token" and re.fullmatch(r"<[^<>]+>", str(value))
+    if is_a_tokenizers or name == "PWD":  # that variable is the working folder
         return False
     if _SECRET_ENDING.search("_".join(words)):
         return True

@@ -97,7 +97,7 @@ ACCEPTED = """
 algorithm.name=dr_grpo algorithm.norm_std=none algorithm.reduction=token_budget algorithm.token_budget=1000
 algorithm.name=ppo rollout.samples_per_prompt=1
 algorithm.norm_mean=batch algorithm.norm_std=running rollout.samples_per_prompt=1
-algorithm.name=ppo algorithm.kl_in_reward=false algorithm.kl_estimator=k2
+algorithm.name=ppo algorithm.kl_coef=0.1 algorithm.kl_in_reward=false algorithm.kl_estimator=k2
 algorithm.name=dapo algorithm.dynamic_sampling=false algorithm.overlong_buffer=0
 train.updates_per_step=3
 train.passes_per_step=20

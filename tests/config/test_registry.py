@@ -23,8 +23,6 @@ def test_no_code_outside_the_registry_spells_or_tests_an_algorithms_name():
                 offences.append((path.name, ast.unparse(node).splitlines()[0]))
     assert sorted(offences) == [
         ("settings.py", "config.name == 'sgd'"),  # the optimizer's
-        ("validation.py", "algorithm.name not in ALGORITHMS"),
-        ("validation.py", "algorithm.name.lower"),
     ]
 
 

@@ -22,6 +22,7 @@ def served(**options):
         process = psutil.Process(server._process.pid)
         wait_for(process.environ)  # the kernel fills it in a moment after the start
         mask, command = process.environ().get("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7"), " ".join(process.cmdline())
+        command = re.sub(r"\$\{env:(\w+)\}", lambda match: process.environ()[match[1]], command)
     finally:
         server._process.kill()
         server.close()

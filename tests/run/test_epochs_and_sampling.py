@@ -46,7 +46,7 @@ def test_the_default_steps_hold_only_without_epochs(keys, steps):
     recipe = rlhf.load_recipe({"model": {"name": "m"}, "data": {"train": "t"}, "train": keys})
     assert recipe.train.steps == rlhf.load_recipe(recipe.model_dump(mode="json")).train.steps == steps
     recipe.train.epochs = 3
-    assert recipe.train.steps == keys.get("steps")
+    assert recipe.train.steps is None
 
 
 def test_epochs_set_the_schedule_and_the_last_evaluation_and_replay_ends_with_them(settings, tmp_path):
