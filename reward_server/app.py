@@ -1,8 +1,9 @@
 """The HTTP routes. All are async: a plain one needs a thread, which the kernel refuses at its limit on processes."""
 
+import asyncio
 from typing import Annotated, Any
 
-from fastapi import FastAPI, HTTPException, Path, Request, Response
+from fastapi import FastAPI, Header, HTTPException, Path, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -10,6 +11,7 @@ from pydantic import BaseModel
 
 from reward_server.compat import compat_routes
 from reward_server.gate import Gate
+from reward_server.progress import TICK_SECONDS, reply_with_progress
 from reward_server.protocol import ScoreReply, ScoreRequest, VerifierList
 from reward_server.service import Service
 
@@ -46,9 +48,21 @@ def create_app(service: Service, token: str) -> FastAPI:
         detail = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}".encode(errors="replace").decode()
         return JSONResponse({"detail": detail}, 413 if fault["type"] == "too_long" else 422)
 
-    @app.post("/v1/verifiers/{name}/score")
-    async def score(name: Annotated[str, Path(examples=names)], request: ScoreRequest) -> ScoreReply:
-        return ScoreReply(results=await service.score(name, request.items))
+    @app.post("/v1/verifiers/{name}/score", response_model=ScoreReply)
+    async def score(
+        name: Annotated[str, Path(examples=names)], request: ScoreRequest, prefer: Annotated[str, Header()] = ""
+    ) -> ScoreReply | Response:
+        if prefer != "progress":
+            return ScoreReply(results=await service.score(name, request.items))
+        scoring = asyncio.create_task(service.score(name, request.items))
+        try:
+            await asyncio.wait([scoring], timeout=TICK_SECONDS)  # a refusal comes at once, and keeps its status
+        except asyncio.CancelledError:
+            scoring.cancel()
+            raise
+        if scoring.done():
+            return ScoreReply(results=scoring.result())
+        return reply_with_progress(scoring, lambda: service.finished(name))
 
     @app.get("/v1/verifiers")
     async def verifiers() -> VerifierList:

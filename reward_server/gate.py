@@ -61,10 +61,9 @@ class Gate:
         return await self._answer(scope, bytes(body), receive, send)
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
-        async def replay() -> Message:
-            return {"type": "http.request", "body": body, "more_body": False}
-
-        answering = asyncio.ensure_future(self._app(scope, replay, send))
+        replay: asyncio.Queue[Message] = asyncio.Queue()
+        replay.put_nowait({"type": "http.request", "body": body, "more_body": False})
+        answering = asyncio.ensure_future(self._app(scope, replay.get, send))
         hung_up = asyncio.ensure_future(receive())  # after the body, the only message left is the disconnect
         try:
             await asyncio.wait([answering, hung_up], return_when=asyncio.FIRST_COMPLETED)

@@ -78,6 +78,7 @@ class WorkerPool:
         self._stranded = 0  # drivers that cannot get a worker
         self._probe: asyncio.Future[Result] | None = None
         self._fault = ""
+        self.finished = 0
 
     async def start(self) -> None:
         try:
@@ -206,6 +207,7 @@ class WorkerPool:
             try:
                 result = await process.receive(self._item_seconds)
             except TimeoutError:
+                self.finished += 1
                 # A sandbox stops a slow program itself, so there it is the service that was late.
                 late = Result.error if self._is_sandboxed else Result.timeout
                 chunk.popleft().finish(late(f"over the time limit of {self._item_seconds:g} s"))
@@ -214,6 +216,7 @@ class WorkerPool:
             except (asyncio.IncompleteReadError, OSError):
                 self._blame(chunk, await self._kill(process))
                 return False
+            self.finished += 1
             if isinstance(result, worker.OverLimit):
                 chunk.popleft().finish(Result.timeout(result))
                 await self._kill(process)

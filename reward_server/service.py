@@ -47,6 +47,10 @@ class Service:
         reasons = await asyncio.gather(*(pool.fault() for pool in pools.values()))
         return {name: reason for name, reason in zip(pools, reasons, strict=True) if reason}
 
+    def finished(self, name: str) -> int:
+        """Return how many items a verifier has judged, those of unfinished requests included."""
+        return self._scorers[name].finished
+
     async def score(self, name: str, items: list[Item]) -> list[Result]:
         if name not in self._scorers:
             raise HTTPException(404, f"no verifier {name!r} here; this service has {', '.join(self._scorers)}")

@@ -95,5 +95,7 @@ def _judge(verifier: Verifier, item: Item | None) -> Result | OverLimit:
         return Result.invalid_reference(str(error))
     except MemoryError:
         return OverLimit("over the memory limit")
-    except Exception as error:
+    except OSError as error:  # of the network or the disk
         return Result.error(f"{type(error).__name__}: {error}")
+    except Exception as error:
+        return Result.failed_on_response(f"{type(error).__name__}: {error}")

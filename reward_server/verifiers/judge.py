@@ -9,11 +9,12 @@ from pydantic import Field, HttpUrl
 from reward_server.errors import InvalidReference, SetupError
 from reward_server.protocol import Item, Result
 from reward_server.verifiers.base import Options
-from reward_server.verifiers.judge_client import Chat, JudgeClient, NoAnswer
+from reward_server.verifiers.conversation import Chat, turns_before, without_reasoning
+from reward_server.verifiers.judge_client import JudgeClient, NoAnswer
 from reward_server.verifiers.rubric import read_rubric
-from reward_server.verifiers.text import after_thinking, messages
 
 _RUBRIC_COLUMNS = ("rubric", "rubrics", "Rubric", "Rubrics")
+_TRUNCATED = "The response was cut off by a length limit. Grade it as unfinished: give no credit for what it might add."
 
 
 class Judge(Options):
@@ -28,6 +29,11 @@ class Judge(Options):
     retries: int = Field(default=2, ge=0)
     _client: JudgeClient | None = None
     _slots: asyncio.Semaphore
+    _finished: int = 0
+
+    @property
+    def finished(self) -> int:
+        return self._finished
 
     async def start(self) -> None:
         try:
@@ -51,23 +57,27 @@ class Judge(Options):
         own = next(filter(None, map((item.metadata or {}).get, _RUBRIC_COLUMNS)), None)
         try:
             rubric = read_rubric(own or self.rubric, self.scale)
-            if not (response := after_thinking(item.response)).strip():
+            if not (response := without_reasoning(item.response)).strip():
                 return Result.ok(0, "the response is empty")
             async with self._slots:
                 verdict = await self._client.complete(_chat(rubric.instructions, item, response))
+            self._finished += 1
         except RecursionError:
             return Result.invalid_reference("the item is nested too deeply")
         except InvalidReference as error:
             return Result.invalid_reference(str(error))
         except NoAnswer as error:
-            return Result.error(str(error))
+            self._finished += 1
+            return Result.failed_on_response(str(error)) if error.is_about_the_chat else Result.error(str(error))
         if (reward := rubric.reward(verdict)) is None:
-            return Result.error(f"the judge ended with no {rubric.ending}: {verdict[-200:]}")
+            return Result.failed_on_response(f"the judge ended with no {rubric.ending}: {verdict[-200:]}")
         return Result.ok(reward, verdict[-200:])
 
 
 def _chat(instructions: str, item: Item, response: str) -> Chat:
-    material = {"conversation": messages(item.prompt), "response": response}
+    material: dict[str, Any] = {"conversation": turns_before(item), "response": response}
+    if item.truncated:
+        instructions = f"{_TRUNCATED}\n\n{instructions}"
     if item.reference is not None:
         material["reference"] = item.reference
     return [

@@ -15,6 +15,7 @@ import httpx
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, retry_if_result, stop_after_attempt
 
 from reward_server.errors import SetupError
+from reward_server.verifiers.conversation import Chat
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +25,13 @@ _BRIEF, _LONG = 512, 16384  # tokens for a verdict, and for a model that reasons
 _LONGEST_WAIT = 120.0
 _REFUSAL = re.compile(r"unsupported|not support|unrecogni|unknown|unexpected|(not|is) (permitted|allowed)|deprecated")
 
-Chat = list[dict[str, str]]
-
 
 class NoAnswer(Exception):
-    def __init__(self, reason: str, status: int | None = None) -> None:
+    def __init__(self, reason: str, status: int | None = None, is_cut_off: bool = False) -> None:
         super().__init__(reason)
         self.status = status
+        # The start-up check has shown that the settings work, so these refusals are of the text: too long, or filtered.
+        self.is_about_the_chat = is_cut_off or status in (400, 413, 422)
 
 
 class JudgeClient:
@@ -38,7 +39,7 @@ class JudgeClient:
         self, url: str, body: dict[str, Any], max_tokens: int | None, connections: int, timeout: float, retries: int
     ) -> None:
         """`body` holds the model's name, and whatever else the user wants in each request."""
-        self._place = httpx.URL(url).copy_with(userinfo=b"")
+        self._place = httpx.URL(url).copy_with(userinfo=b"", query=None)
         self._body, self._retries = body, retries
         self._limit, self._may_grow = max_tokens or _BRIEF, max_tokens is None
         self._refused: set[str] = set()
@@ -82,7 +83,8 @@ class JudgeClient:
             if not is_cut_off:  # a model that only rambles must not raise the limit for all
                 self._limit = _LONG
         if is_cut_off:
-            raise NoAnswer(f"the judge was cut off; raise `max_tokens` or its context, or let it reason less: {text}")
+            advice = "raise `max_tokens` or its context, or let it reason less"
+            raise NoAnswer(f"the judge was cut off; {advice}: {text}", is_cut_off=True)
         return text
 
     async def close(self) -> None:

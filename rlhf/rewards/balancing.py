@@ -7,6 +7,7 @@ import asyncio
 import socket
 import time
 from collections import defaultdict
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import httpx
 _RESOLVE_EVERY_SECONDS = 5
 _RESOLVE_TIMEOUT_SECONDS = 1
 _MAX_REST_SECONDS = 600
+ON_BYTES = "on_bytes"  # a request's extension: called whenever a part of a successful reply arrives
 
 
 @dataclass
@@ -41,6 +43,10 @@ class BalancingTransport(httpx.AsyncHTTPTransport):
         self._resolve_at = 0.0
         self._resolving = asyncio.Lock()
 
+    @property
+    def has_several_addresses(self) -> bool:
+        return len(self._addresses) > 1
+
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         addresses = await self._resolve(request.url.host) if request.url.scheme == "http" else []
         rested = [address for address in addresses if self._loads[address].rests_until <= time.monotonic()]
@@ -50,7 +56,17 @@ class BalancingTransport(httpx.AsyncHTTPTransport):
                 return await self._send_to(address, request)
             except (httpx.ConnectError, httpx.ConnectTimeout):
                 pass  # a machine may listen on only one of its addresses; connecting by name tries them all
-        return await super().handle_async_request(request)
+        return await self._exchange(request)
+
+    async def _exchange(self, request: httpx.Request) -> httpx.Response:
+        """Send a request and read its whole reply, since an address is busy until the body has ended."""
+        body = bytearray()
+        async with aclosing(await super().handle_async_request(request)) as response:
+            async for chunk in response.aiter_raw():
+                body += chunk
+                if response.is_success and (on_bytes := request.extensions.get(ON_BYTES)):
+                    on_bytes()
+        return httpx.Response(response.status_code, headers=response.headers, stream=httpx.ByteStream(bytes(body)))
 
     async def _send_to(self, address: str, request: httpx.Request) -> httpx.Response:
         load = self._loads[address]
@@ -61,7 +77,7 @@ class BalancingTransport(httpx.AsyncHTTPTransport):
             request.method, url, headers=request.headers, stream=request.stream, extensions=request.extensions
         )
         try:
-            response = await super().handle_async_request(direct)
+            response = await self._exchange(direct)
         except (httpx.TransportError, asyncio.CancelledError):  # the caller cancels a request to a silent server
             load.note_failure()
             raise

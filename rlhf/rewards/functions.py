@@ -8,7 +8,7 @@ import statistics
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,9 +20,11 @@ from rlhf.data.formats import fold
 from rlhf.data.layout import answer_keys
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
+from rlhf.runtime.forks import ending_forks
+from rlhf.runtime.process_settings import OwnSettings
+from rlhf.runtime.secrets import redact
 from rlhf.samples import Sample
 
-_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 
 Logged = dict[str, list[float]]
@@ -35,7 +37,7 @@ class Progress(NamedTuple):
 
 
 class FunctionLoop:
-    """Where `async` functions run: on the main thread, so that signals work, unless a notebook's loop has that."""
+    """Runs `async` functions on the main thread, so that signals work, unless a notebook's loop has that thread."""
 
     def __init__(self) -> None:
         self._main, self._beside = asyncio.new_event_loop(), EventLoop("reward-functions")
@@ -56,6 +58,7 @@ class RewardFunction:
     ) -> None:
         self._name, self._function, self._options, self._recipe, self._loop = name, function, options, recipe, loop
         self._lock = threading.Lock()  # users' functions do not expect to be called from two threads at once
+        self._settings = OwnSettings(getattr(getattr(function, "func", function), "__module__", None))
         try:
             self._parameters = signature(function).parameters
         except (TypeError, ValueError):
@@ -81,16 +84,21 @@ class RewardFunction:
 
     @property
     def takes_one(self) -> bool:
-        """A sample at a time, as verl's functions do."""
+        """True if the function is called for each sample, as verl's are."""
         return "solution_str" in self._parameters
+
+    @property
+    def takes_trainer_state(self) -> bool:
+        is_trl = not self._parameters.keys() & {"solution_str", "solution_strs"}
+        return is_trl and (self._takes_anything or "trainer_state" in map(fold, self._parameters))
 
     def score(self, samples: list[Sample], progress: Progress) -> Scores:
         logged: Logged = defaultdict(list)
         if self.takes_one:
-            values = self._call([_verl_arguments(sample) for sample in samples])
+            values = self._call([_verl_arguments(sample) | _about(sample) for sample in samples], samples)
         elif "solution_strs" in self._parameters:
-            rows = [_verl_arguments(sample) for sample in samples]
-            [values] = self._call([{f"{key}s": [row[key] for row in rows] for key in _VERL}])
+            rows = [{f"{key}s": value for key, value in _verl_arguments(one).items()} | _about(one) for one in samples]
+            [values] = self._call([{key: [row[key] for row in rows] for key in rows[0]}])
         else:
             [values] = self._call([self._trl_arguments(samples, progress, logged)])
         values = values.tolist() if hasattr(values, "tolist") else values
@@ -99,20 +107,26 @@ class RewardFunction:
         results = [self._result(value, logged) for value in values]
         return results, {key: statistics.fmean(numbers) for key, numbers in logged.items()}
 
-    def _call(self, calls: list[dict[str, Any]]) -> list[Any]:
+    def _call(self, calls: list[dict[str, Any]], samples: Sequence[Sample] = ()) -> list[Any]:
+        """Call the function with each set of arguments. `samples` has each call's sample, if it has only one."""
         calls = [self._accepted(arguments | self._options) for arguments in calls]
+        values: list[Any] = []
         try:
             # In the caller's thread, because a function that sets an alarm works only in the main one.
-            with self._lock:
-                values = [self._function(**arguments) for arguments in calls]
-            return self._loop.gather(values) if inspect.isawaitable(values[0]) else values
+            with self._lock, self._settings.applied(), ending_forks():
+                for arguments in calls:
+                    values.append(self._function(**arguments))
+                return self._loop.gather(values) if inspect.isawaitable(values[0]) else values
         except RunError:
             raise
         except SystemExit as error:
-            raise RunError(f"the reward {self._name} called sys.exit({error.code!r})") from None
+            raise RunError(redact(f"the reward {self._name} called sys.exit({error.code!r})")) from None
         except Exception as error:
             trace = "".join(traceback.format_exception(error, limit=-3)[1:]).rstrip()
-            raise RunError(f"the reward {self._name} failed:\n{trace}") from error
+            if len(values) < len(samples):
+                sample = samples[len(values)]
+                trace += f"\nIt was scoring the response {sample.response!r:.200} to {sample.prompt.origin or 'a row'}."
+            raise RunError(redact(f"the reward {self._name} failed:\n{trace}")) from error
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         arguments = {name: arguments[fold(name)] for name in self._parameters if fold(name) in arguments} | arguments
@@ -121,11 +135,9 @@ class RewardFunction:
         return {key: value for key, value in arguments.items() if self._takes_anything or key in self._parameters}
 
     def _trl_arguments(self, samples: list[Sample], progress: Progress, logged: Logged) -> dict[str, Any]:
-        from transformers import TrainerState
-
         def log_extra(column: str, values: list[Any]) -> None:
             for sample, value in zip(samples, values, strict=False):
-                sample.details[f"{self._name}/{column}"] = str(value)
+                sample.details[f"{self._name}/{column}"] = redact(str(value))
 
         wants_ids = self._takes_anything or "completion_ids" in map(fold, self._parameters)
         data = self._recipe.data
@@ -133,6 +145,7 @@ class RewardFunction:
         answers = [key.split(".")[-1] for setting in settings if setting for key in answer_keys(setting)]
         rows = [dict.fromkeys(answers, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
         rows = [{fold(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
+        rows = [_about(sample) | row for sample, row in zip(samples, rows, strict=True)]
         self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
         return (
             {key: [row.get(key, row.get(fold(key))) for row in rows] for key in self._columns}
@@ -140,8 +153,7 @@ class RewardFunction:
                 "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
                 "completions": [_completion(sample) for sample in samples],
                 "completion_ids": _token_lists(samples) if wants_ids else None,
-                # TRL counts the steps that are done, so the first batch is scored at 0.
-                "trainer_state": TrainerState(global_step=max(progress.step - 1, 0), max_steps=progress.last_step),
+                "trainer_state": trainer_state(progress) if self.takes_trainer_state else None,
                 "log_metric": lambda name, value: _log(logged, name, value),
                 "log_extra": log_extra,
             }
@@ -163,6 +175,18 @@ class RewardFunction:
         if not math.isfinite(number):
             return Result.error(f"the function returned {number}")
         return Result.ok(number, extracted=extracted)
+
+
+def trainer_state(progress: Progress) -> Any:
+    from transformers import TrainerState
+
+    # TRL counts the steps that are done, so the first batch is scored at 0.
+    return TrainerState(global_step=max(progress.step - 1, 0), max_steps=progress.last_step)
+
+
+def _about(sample: Sample) -> dict[str, Any]:
+    """Return the columns that describe the sample and not its row."""
+    return {"truncated": sample.truncated, "group": sample.group}
 
 
 async def _gather(values: list[Awaitable[Any]]) -> list[Any]:
@@ -192,7 +216,7 @@ def _shown(value: Any) -> str:
 
 
 def _token_lists(samples: list[Sample]) -> list[list[int]]:
-    """Equal tokens are one object, so that each takes 8 bytes and not 40."""
+    """Return the responses' token ids. Equal ids share one object, so that each takes 8 bytes and not 40."""
     responses = [
         np.concatenate([part.response_tokens for part in sample.parts])
         if sample.later_parts

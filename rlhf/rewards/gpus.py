@@ -13,7 +13,7 @@ from rlhf.runtime.errors import InputError
 
 
 def is_reward_model(entry: RewardConfig) -> bool:
-    return (entry.verifier or "").split("=", 1)[-1] == "reward_model" and not entry.url
+    return entry.kind == "reward_model" and not entry.url
 
 
 def _own_gpu(entry: RewardConfig) -> int | None:
@@ -88,7 +88,7 @@ def _peak_bytes(options: dict[str, Any]) -> float:
     except (OSError, ValueError, AttributeError, TypeError) as error:
         reason = " ".join(str(error).split())[:300]
         raise InputError(f"rewards: the reward model {options.get('model')!r} cannot be sized: {reason}") from None
-    one_layer = max(settings.batch_tokens, settings.max_length) * numbers_a_token
+    one_layer = max(settings.batch_tokens, settings.max_length or 0) * numbers_a_token
     return (parameters + one_layer) * (4 if settings.dtype == "float32" else 2)
 
 
@@ -101,7 +101,7 @@ def _sizes(model: str) -> tuple[int, int]:
 
     if adapter := find_adapter_config_file(model):
         model = json.loads(Path(adapter).read_bytes()).get("base_model_name_or_path") or model
-    config = AutoConfig.from_pretrained(model)
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False)
     with torch.device("meta"):
         parameters = AutoModelForSequenceClassification.from_config(config).num_parameters()
     text = config.get_text_config()

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import logging
+import math
 import random
 import socket
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import quote
 
 import httpx
@@ -17,8 +18,9 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 
 from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
 from rlhf.config.rewards import RewardConfig
-from rlhf.rewards.balancing import BalancingTransport
+from rlhf.rewards.balancing import ON_BYTES, BalancingTransport
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 
@@ -48,16 +50,31 @@ class _Unavailable(Exception):
 @dataclass(eq=False)
 class _Replica:
     client: httpx.AsyncClient
+    transport: BalancingTransport
     url: str  # without a password
     in_flight: int = 0
     failures: int = 0  # since its last answer
-    answered_at: float = 0.0
+    answered_at: float = 0.0  # its last reply, or sign that its queue moves
+    newest_served: float = 0.0  # when the newest request that it has answered was sent
     rests_until: float = 0.0
     went_silent: bool = False
 
 
+@dataclass(eq=False)
+class _Post:
+    """One copy of a batch, sent to one replica."""
+
+    replica: _Replica
+    sent_at: float
+    heard_at: float
+    task: asyncio.Task[httpx.Response] = field(init=False)
+
+    def note_progress(self) -> None:
+        self.heard_at = self.replica.answered_at = time.monotonic()
+
+
 class RemoteVerifier:
-    """Lives in one event loop."""
+    """The client of one verifier. All its methods must run in the same event loop."""
 
     def __init__(self, verifier: str, urls: list[str], token: str | None, config: RewardConfig) -> None:
         self._verifier, self._config = verifier, config
@@ -123,15 +140,15 @@ class RemoteVerifier:
 
     async def _score_batch(self, items: list[bytes], began: float) -> list[Result]:
         body = orjson.dumps({"items": [orjson.Fragment(item) for item in items]})
-        reply = await self._post_until_answered(body, len(items), began) if len(body) <= MAX_BODY_BYTES else None
+        reply = await self._post_until_answered(body, began) if len(body) <= MAX_BODY_BYTES else None
         if reply and reply.status_code != 413:
             return _results(reply, len(items))
         if len(items) == 1:
             return [Result.error(f"the item has {len(body)} bytes, which is more than the service takes")]
         return [result for item in items for result in await self._score_batch([item], began)]
 
-    async def _post_until_answered(self, body: bytes, count: int, began: float) -> httpx.Response | None:
-        """None when a batch took too long: it may be all endless loops, which are answered in time one by one."""
+    async def _post_until_answered(self, body: bytes, began: float) -> httpx.Response:
+        """Send a batch until one copy is answered. A slow copy stays open, so that it keeps its place in a queue."""
 
         def pause(state: RetryCallState) -> float:
             jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the run's seeded generator alone
@@ -139,31 +156,61 @@ class RemoteVerifier:
             assert isinstance(error, _Unavailable)
             return min(max(_BACKOFF(state) * jitter, error.retry_after), self._deadline(began) - time.monotonic())
 
-        reply = None
-        async for attempt in AsyncRetrying(retry=retry_if_exception_type(_Unavailable), wait=pause):
-            if attempt.retry_state.attempt_number > 1 and count > 1 and all(r.went_silent for r in self._replicas):
-                break
-            with attempt:
-                reply = await self._post_to_best_replica(body, count, began)
-        return reply
+        posts: list[_Post] = []
+        retrying = AsyncRetrying(retry=retry_if_exception_type(_Unavailable), wait=pause)
+        try:
+            return await retrying(self._post_to_best_replica, body, began, posts)
+        finally:
+            for post in posts:
+                post.task.cancel()
 
-    async def _post_to_best_replica(self, body: bytes, count: int, began: float) -> httpx.Response:
+    async def _post_to_best_replica(self, body: bytes, began: float, posts: list[_Post]) -> httpx.Response:
         if self._failure:
             raise self._failure
+        if reply := _first_reply(posts):
+            return reply
         now = time.monotonic()
-        replica = min(self._replicas, key=lambda r: (max(r.rests_until, now), r.in_flight, r.answered_at))
+        candidates = self._without_a_copy(posts) or self._replicas
+        replica = min(candidates, key=lambda r: (max(r.rests_until, now), r.in_flight, r.answered_at))
+        replica.in_flight += 1
+        post = _Post(replica, sent_at=now, heard_at=now)
+        post.task = asyncio.create_task(self._post(post, body))
+        post.task.add_done_callback(lambda _: setattr(replica, "in_flight", replica.in_flight - 1))
+        posts.append(post)
         try:
-            return await self._post(replica, body, self._patience(replica, count), began)
+            return await self._wait_for_reply(posts, began)
         except _Unavailable as error:
             self._note_failure(replica, error, began)
             raise
 
-    def _patience(self, replica: _Replica, count: int) -> float:
-        """How long a replica may be silent. Where there is something else to try, time is left for that."""
-        has_a_rival = any(not other.went_silent for other in self._replicas if other is not replica)
-        if has_a_rival and replica.went_silent:
-            return self._config.timeout / 10
-        return self._config.timeout / (2 if has_a_rival or count > 1 else 1)
+    async def _wait_for_reply(self, posts: list[_Post], began: float) -> httpx.Response:
+        """Return the first reply to any copy. Raises _Unavailable if the newest one fails or is overdue."""
+        newest = posts[-1]
+        while not (reply := _first_reply(posts)):
+            if newest.task.done():
+                return newest.task.result()  # raises its failure
+            limit = max(min(self._next_copy_at(posts), self._deadline(began)), newest.sent_at + 1)
+            if (left := limit - time.monotonic()) <= 0:
+                newest.replica.went_silent = True
+                raise _Unavailable("timed out")
+            waiting = [post.task for post in posts if not post.task.done()]
+            await asyncio.wait(waiting, timeout=min(left, 1), return_when=asyncio.FIRST_COMPLETED)
+        return reply
+
+    def _next_copy_at(self, posts: list[_Post]) -> float:
+        """Return the time at which a silent batch is sent again: never, if the copy would only queue behind it."""
+        post, timeout = posts[-1], self._config.timeout
+        replica, rivals = post.replica, self._without_a_copy(posts)
+        if replica.newest_served > post.sent_at:  # a later request has overtaken it, so it may be lost
+            return post.heard_at + timeout / 2
+        silent_since = max(post.heard_at, replica.answered_at)
+        if replica.went_silent and any(not rival.went_silent for rival in rivals):
+            return silent_since + timeout / 10
+        return silent_since + timeout / 2 if rivals or replica.transport.has_several_addresses else math.inf
+
+    def _without_a_copy(self, posts: list[_Post]) -> list[_Replica]:
+        holders = [post.replica for post in posts if not post.task.done()]
+        return [replica for replica in self._replicas if replica not in holders]
 
     def _note_failure(self, replica: _Replica, error: _Unavailable, began: float) -> None:
         now = time.monotonic()
@@ -183,30 +230,24 @@ class RemoteVerifier:
         """A request may wait in the service's queue for as long as others are being answered."""
         return max(began, *(replica.answered_at for replica in self._replicas)) + self._config.timeout
 
-    async def _post(self, replica: _Replica, body: bytes, patience: float, began: float) -> httpx.Response:
-        sent = time.monotonic()
-        request = asyncio.create_task(replica.client.post(f"/v1/verifiers/{quote(self._verifier)}/score", content=body))
-        replica.in_flight += 1
+    async def _post(self, post: _Post, body: bytes) -> httpx.Response:
+        replica = post.replica
         try:
-            while not request.done():
-                limit = max(min(max(sent, replica.answered_at) + patience, self._deadline(began)), sent + 1)
-                if time.monotonic() >= limit:
-                    replica.went_silent = True
-                    raise _Unavailable("timed out")
-                await asyncio.wait([request], timeout=limit - time.monotonic())
-            reply = request.result()
+            reply = await replica.client.post(
+                f"/v1/verifiers/{quote(self._verifier)}/score",
+                content=body,
+                headers={"Prefer": "progress"},
+                extensions={ON_BYTES: post.note_progress},
+            )
         except httpx.HTTPError as error:
             raise _Unavailable(_describe(error)) from None
-        finally:
-            replica.in_flight -= 1
-            request.cancel()
         if reply.status_code in (408, 429) or reply.is_server_error:
             retry_after = reply.headers.get("Retry-After", "")
             raise _Unavailable(_refusal(reply), float(retry_after) if retry_after.isdecimal() else 0.0)
         if not reply.is_success and reply.status_code != 413:
             raise RunError(f"the verifier {self._verifier!r} at {replica.url} answers {_refusal(reply)}")
         replica.failures, replica.rests_until, replica.went_silent = 0, 0.0, False
-        replica.answered_at = time.monotonic()
+        replica.answered_at, replica.newest_served = time.monotonic(), max(replica.newest_served, post.sent_at)
         return reply
 
     def _watch_errors(self, results: list[Result]) -> None:
@@ -220,7 +261,7 @@ class RemoteVerifier:
         if self._errors >= _ERRORS_OF_AN_OUTAGE and time.monotonic() - self._errors_since >= self._config.timeout:
             raise RunError(
                 f"the verifier {self._verifier!r} at {self._urls} has failed on every item for "
-                f"{self._config.timeout:g} s: {results[-1].detail!r}"
+                f"{self._config.timeout:g} s: {redact(results[-1].detail)!r}"
             )
 
     @property
@@ -231,36 +272,41 @@ class RemoteVerifier:
 def _connect(text: str, token: str | None) -> _Replica:
     url = httpx.URL(text)
     bare = url.copy_with(userinfo=b"")
+    transport = BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None))
     client = httpx.AsyncClient(
         base_url=bare,
         auth=(url.username, url.password) if url.userinfo else None,
         headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {token}"} if token else {}),
         timeout=httpx.Timeout(None, connect=_CHECK_SECONDS),
-        transport=BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None)),
+        transport=transport,
     )
-    return _Replica(client, str(bare))
+    return _Replica(client, transport, str(bare))
+
+
+def _first_reply(posts: list[_Post]) -> httpx.Response | None:
+    return next((post.task.result() for post in posts if post.task.done() and not post.task.exception()), None)
 
 
 def _results(reply: httpx.Response, count: int) -> list[Result]:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         if isinstance(results := reply.json()["results"], list) and len(results) == count:
             return [_result(result) for result in results]
-    return [Result.error(f"the reply does not hold {count} results: {reply.text[:200]}")] * count
+    return [Result.error(f"the reply does not hold {count} results: {redact(reply.text)[:200]}")] * count
 
 
 def _result(raw: object) -> Result:
     with contextlib.suppress(ValidationError):
         result = Result.model_validate(raw)
         if result.status in ("error", "invalid_reference"):
-            return result.model_copy(update={"reward": None})
+            return result.model_copy(update={"reward": None, "detail": redact(result.detail)})
         if result.reward is not None:
             return result
-    return Result.error(f"the reply holds no finite reward: {raw}")
+    return Result.error(f"the reply holds no finite reward: {redact(str(raw))}")
 
 
 def _describe(error: httpx.HTTPError) -> str:
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def _refusal(reply: httpx.Response) -> str:
-    return f"{reply.status_code} {reply.text[:300]!r}"
+    return f"{reply.status_code} {redact(reply.text)[:300]!r}"

@@ -3,7 +3,9 @@
 import os
 import signal
 import socket
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
@@ -37,6 +39,24 @@ def handling_signals(
         _signal_undos.append(undo)
         undo.callback(_signal_undos.remove, undo)
         yield
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """End a child of `os.fork` whose `sys.exit` or exception leaves the block, before it runs the trainer's clean-up."""
+    parent = os.getpid()
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() == parent:
+            raise
+        if isinstance(error, SystemExit) and isinstance(error.code, int | None):
+            status = error.code or 0
+        else:
+            traceback.print_exc()
+            status = 1
+        sys.stdout.flush()
+        os._exit(status)
 
 
 def _block_signals() -> None:
