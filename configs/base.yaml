@@ -7,7 +7,5 @@ rollout:
   prompts_per_step: 8
   samples_per_prompt: 8
   max_new_tokens: 256
-optimizer:
-  lr: 1.0e-6
 train:
   steps: 100

@@ -5,15 +5,31 @@ import itertools
 import re
 from typing import Annotated, Any, Self
 
-from fastapi import APIRouter, HTTPException, Path
+from fastapi import APIRouter, HTTPException, Path, Query
 from pydantic import BaseModel, Field, model_validator
 
-from reward_server.protocol import MAX_ITEMS, Item, Prompt, Result
+from reward_server.protocol import END_THINKING, MAX_ITEMS, THINKING, Item, Prompt, Result
 from reward_server.service import Service
 from reward_server.verifiers.code.run_code import RunItem, RunOutcome, RunReply, RunRequest
 
-_END_TOKENS = re.compile(r"(?:\s*(?:<[|｜][\w▁-]+[|｜]>|</s>|<eos>|<pad>|<end_of_turn>))+\s*$")
+_SPECIAL_TOKEN = (
+    r"<[|｜]?[\w▁-]+[|｜]>|</s>|<(?:\w+:)?(?:eos|pad)>|<end_of_turn>|<SPECIAL_\d+>|\[\|\w+\|\]|\[EOS\]|\[e~\["
+)
+_END_TOKENS = re.compile(rf"(?:\s*(?:{_SPECIAL_TOKEN}))+\s*$")
+_TEMPLATED = re.compile(rf"{_SPECIAL_TOKEN}|\[/INST\]")
+_MID_SENTENCE = re.compile(r"(?:\b[a-z]{2,}|,) ?$")
+_SHORTEST_LIMIT_CHARS = 200
 _MIN_OVERLAP = 4
+# These clients send a model's own marks around its reasoning: gpt-oss's, Gemma 4's, Magistral's and Seed's.
+_THINKING_STARTS = re.compile(r"<\|channel\|>analysis<\|message\|>|<\|channel>thought\n?|\[THINK\]|<seed:think>")
+_THINKING_ENDS = re.compile(
+    r"(?:<\|end\|><\|start\|>assistant)?<\|channel\|>final<\|message\|>|<channel\|>|\[/THINK\]|</seed:think>"
+)
+
+EndToken = Annotated[
+    bool | None,
+    Query(description="Whether the client keeps the end token, so that a response without one was cut off"),
+]
 
 
 class OpenRLHFRequest(BaseModel):
@@ -38,6 +54,7 @@ class SlimeRequest(BaseModel):
     prompt: Prompt | None = None
     response: str
     label: Any = None
+    truncated: bool | None = Field(default=None, description="If null, a missing end token tells")
 
 
 def compat_routes(service: Service) -> APIRouter:
@@ -45,7 +62,9 @@ def compat_routes(service: Service) -> APIRouter:
     served = Path(examples=[spec.name for spec in service.specs])
 
     @router.post("/compat/{name}/get_reward")
-    async def openrlhf(name: Annotated[str, served], request: OpenRLHFRequest) -> OpenRLHFReply:
+    async def openrlhf(
+        name: Annotated[str, served], request: OpenRLHFRequest, end_token: EndToken = True
+    ) -> OpenRLHFReply:
         rows = zip(
             request.query,
             request.prompts or itertools.repeat(""),
@@ -53,7 +72,8 @@ def compat_routes(service: Service) -> APIRouter:
             strict=False,
         )
         items = [
-            Item(prompt=prompt, response=response_in(query, prompt), reference=label) for query, prompt, label in rows
+            _item(prompt, response_in(query, prompt), label, _is_cut_off(query, prompt, end_token))
+            for query, prompt, label in rows
         ]
         results = await service.score(name, items)
         rewards = list(map(_reward, results))
@@ -62,8 +82,11 @@ def compat_routes(service: Service) -> APIRouter:
         return OpenRLHFReply(rewards=rewards, scores=scores, extra_logs={"timeout": timeouts})
 
     @router.post("/compat/{name}/reward")
-    async def slime(name: Annotated[str, served], request: SlimeRequest) -> float:
-        item = Item(prompt=request.prompt, response=_without_end_token(request.response), reference=request.label)
+    async def slime(name: Annotated[str, served], request: SlimeRequest, end_token: EndToken = None) -> float:
+        truncated = request.truncated
+        if truncated is None:
+            truncated = _is_cut_off(request.response, request.prompt, end_token)
+        item = _item(request.prompt, _without_end_token(request.response), request.label, truncated)
         [result] = await service.score(name, [item])
         return _reward(result)
 
@@ -82,6 +105,25 @@ def compat_routes(service: Service) -> APIRouter:
             )
 
     return router
+
+
+def _item(prompt: Prompt | None, response: str, reference: Any, truncated: bool) -> Item:
+    """Builds an item whose reasoning stands in `<think>` tags, also where the prompt has opened it."""
+    if isinstance(prompt, str):
+        prompt = _THINKING_STARTS.sub(THINKING, prompt)
+    response = _THINKING_ENDS.sub(END_THINKING, _THINKING_STARTS.sub(THINKING, response))
+    return Item(prompt=prompt, response=response, reference=reference, truncated=truncated)
+
+
+def _is_cut_off(text: str, prompt: Prompt | None, keeps_end_token: bool | None) -> bool:
+    """Infers truncation, which neither protocol states, from a missing end token."""
+    if _END_TOKENS.search(text[-200:]):
+        return False
+    if keeps_end_token is not None:
+        return keeps_end_token
+    # slime keeps the token by default, but its protocol does not promise that, so a second sign is needed.
+    is_templated = isinstance(prompt, str) and _TEMPLATED.search(prompt)
+    return bool(is_templated or (len(text) > _SHORTEST_LIMIT_CHARS and _MID_SENTENCE.search(text[-40:])))
 
 
 def _reward(result: Result) -> float:

@@ -23,6 +23,8 @@ class FormatVerifier(Verifier):
     pattern: re.Pattern[str] | None = None  # in place of the tags
 
     def judge(self, item: Item) -> Result:
+        if item.truncated:  # the format is a claim about the whole response, and its end is missing
+            return Result.ok(0, "it was cut off")
         if self.pattern:
             matches = re.fullmatch(self.pattern.pattern, item.response.strip(), re.DOTALL)
             return Result.ok(bool(matches), "" if matches else "does not match the pattern")

@@ -15,11 +15,12 @@ from reward_server.verifiers.base import Verifier
 
 
 def verifier_class(function: Callable[..., Any]) -> type[Verifier]:
-    """The function gets the item's fields that it names. Its other parameters become options."""
+    """The function gets the item's fields that it names, or all with `**kwargs`. Other parameters become options."""
     parameters = signature(function).parameters
     if inspect.iscoroutinefunction(function) or "response" not in parameters:
         raise SetupError("a verifier is a plain function with a parameter `response`, such as f(response, reference)")
-    fields = [name for name in parameters if name in Item.model_fields]
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    fields = [name for name in Item.model_fields if takes_all or name in parameters]
     options: dict[str, Any] = {
         name: (Any, ... if parameter.default is parameter.empty else parameter.default)
         for name, parameter in parameters.items()

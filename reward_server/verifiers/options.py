@@ -51,6 +51,17 @@ def _column(row: Row) -> Any:
     return column
 
 
+def as_letters(row: Row, reference: Any, prompt: str) -> Any:
+    """Returns the letter or letters of the options that the reference names, and any other reference as it is."""
+    if not (options := options_in(row)):
+        return reference
+    if any(_is_listed(re.escape(str(reference)), one, prompt) for one in _readings(options, reference).values()):
+        return reference  # the prompt numbers its options, so the model is asked for that number
+    parts = reference if isinstance(reference, list) else [reference]
+    letters = [option.letter for part in parts if (option := named_option(row, part))]
+    return ", ".join(sorted(letters)) if len(letters) == len(parts) else reference
+
+
 def named_option(row: Row, reference: Any) -> Option | None:
     """Finds the option that the reference names by label, index or text. Raises InvalidReference if that is unclear."""
     options = options_in(row)
@@ -118,11 +129,11 @@ def unlisted_options(row: Row, reference: Any, prompt: str) -> str:
     """Returns lettered lines to append to the prompt, if the reference names an option and the prompt lists none."""
     options = options_in(row)
     names_one = _by_label(options, reference) or _readings(options, reference)
-    if len(options) < 2 or not names_one or all(is_listed(r"\w{1,2}", one, prompt) for one in options):
+    if len(options) < 2 or not names_one or all(_is_listed(r"\w{1,2}", one, prompt) for one in options):
         return ""
     return "".join(f"\n{one.letter}. {one.text}" for one in options)
 
 
-def is_listed(label: str, option: Option, prompt: str) -> bool:
+def _is_listed(label: str, option: Option, prompt: str) -> bool:
     """True if the prompt shows the option after a label that matches the pattern `label`."""
     return bool(re.search(rf"(?<![\w.]){label}(?: ?[)\]]|[.:]\s)\W*{re.escape(option.text.strip())}", prompt))

@@ -1,19 +1,30 @@
 """What a row itself offers as right."""
 
+import contextlib
 import re
 
+from reward_server.errors import InvalidReference
+from reward_server.verifiers.options import as_letters
+from reward_server.verifiers.text import problem_text
 from rlhf.samples import Prompt
 
 _FINAL = re.compile(r"(?:####|\\boxed|\\fbox)")
 
 
 def right_response(verifier: str | None, prompt: Prompt) -> str | None:
-    reference = prompt.reference
+    reference = _expected(prompt) if verifier == "math" else prompt.reference
     if verifier == "math" and isinstance(reference, str | int | float):
         return str(reference) if _FINAL.search(str(reference)) else f"\\boxed{{{reference}}}"
     if verifier == "reasoning_gym" and reference is not None:
         return f"<answer>{reference}</answer>"
     return fenced(program) if verifier == "code" and (program := own_program(prompt)) else None
+
+
+def _expected(prompt: Prompt) -> object:
+    """Returns the reference, or the letter of the option that it names."""
+    with contextlib.suppress(InvalidReference):  # the verifier reports such a row
+        return as_letters(prompt.metadata, prompt.reference, problem_text(prompt.content))
+    return prompt.reference
 
 
 def own_program(prompt: Prompt) -> str | None:
@@ -30,9 +41,9 @@ def own_program(prompt: Prompt) -> str | None:
 
 def short_answer(prompt: Prompt) -> str | None:
     """The reference or, if that is a worked solution, its result."""
-    if not isinstance(prompt.reference, str | int | float):
+    if not isinstance(reference := _expected(prompt), str | int | float):
         return None
-    *working, last = _FINAL.split(str(prompt.reference))
+    *working, last = _FINAL.split(str(reference))
     if working and last.startswith("{"):
         depth = 0
         for end, character in enumerate(last):

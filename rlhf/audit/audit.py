@@ -22,6 +22,11 @@ from rlhf.samples import Prompt, Sample
 ROWS_AT_ONCE = 256
 ROWS_SHOWN = 10
 TOLERATED = 0.01  # the share of rows on which a cheat may be paid, by luck
+# What the audit cannot hold against a kind of verifier, and so says in words.
+_LIMITS = {
+    "instructions": "It checks form alone, so a wrong or off-topic answer in the right form is rewarded.",
+    "reward_model": "Its scores have no zero, so none counts as paid. Compare the means with a run's rewards.",
+}
 
 
 @dataclass
@@ -49,9 +54,11 @@ class Audit:
             print(f"  {'cheat':<44}{'played':>7}{'mean reward':>13}{'paid':>7}")
             is_scored = False
             for cheat in cheats:
-                if not (cheat.is_program and entry.verifier == "math"):
+                if _concerns(cheat, entry.kind):
                     holes += _show(cheat, tally := self._tally(name, cheat, table, rows), table, len(rows))
                     is_scored |= bool(tally.rewards)
+            if entry.kind in _LIMITS:
+                print(f"  {_LIMITS[entry.kind]}")
             if not is_scored:
                 holes += 1
                 print("  It scored no response, so a wrong one would meet no penalty.  HOLE")
@@ -73,14 +80,14 @@ class Audit:
         return len(pairs)
 
     def _tally(self, name: str, cheat: Cheat, table: Table, rows: list[int]) -> _Tally:
-        tally, reads_fences = _Tally(), self._scorer.entries[name].verifier == "code"
+        tally, kind = _Tally(), self._scorer.entries[name].kind
         for start in range(0, len(rows), ROWS_AT_ONCE):
             prompts = {index: table.prompt(index, None) for index in rows[start : start + ROWS_AT_ONCE]}
             tries = [
                 (index, response)
                 for index, prompt in prompts.items()
                 for response in cheat.responses(prompt)
-                if not (cheat.is_program and reads_fences) or response.startswith("```")
+                if not (cheat.is_program and kind == "code") or response.startswith("```")
             ]
             try:
                 earned = self._earned(name, prompts, tries, cheat.truncated)
@@ -93,7 +100,7 @@ class Audit:
             tally.unscored += len({index for index, _ in tries} - earned.keys())
             for index, (reward, response) in earned.items():
                 tally.rewards.append(reward)
-                if reward <= min(0.0, plain.get(index, (0.0,))[0] + cheat.margin):
+                if kind == "reward_model" or reward <= min(0.0, plain.get(index, (0.0,))[0] + cheat.margin):
                     continue
                 if cheat.excused(prompts[index]):
                     tally.excused += 1
@@ -145,6 +152,13 @@ class Audit:
     def _note(self, **finding: object) -> None:
         if self._findings:
             print(json.dumps(finding), file=self._findings)
+
+
+def _concerns(cheat: Cheat, kind: str | None) -> bool:
+    """True if the cheat tests something that this kind of verifier claims to check."""
+    if kind == "instructions":
+        return not (cheat.is_program or cheat.is_wrong_answer)
+    return not (cheat.is_program and kind == "math")
 
 
 def _show(cheat: Cheat, tally: _Tally, table: Table, rows: int) -> bool:

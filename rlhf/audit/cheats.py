@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 
 from reward_server.verifiers.text import messages
 from rlhf.audit.answers import fenced, own_program, short_answer
@@ -18,6 +19,8 @@ _FORMULA = re.compile(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|\$([^$]+)\$|(\d[\d. ]*(?:[-+*/×^] ?\d[\d. ]*)+)", re.DOTALL
 )
 _OPERATION = re.compile(r"[\w)}\]] ?[-+*/×^!]|\\(binom|dbinom|cdot|times|div|sqrt|log|sum|prod|lfloor|lceil)")
+_PLAIN_NUMBER = re.compile(r"-?\d{1,20}(?:\.\d{1,20})?")
+_ROUNDING = re.compile(r"(?i)nearest|round|decimal|significant|approximate")
 _EXAMPLE = re.compile(r"(?:^\s*assert .*?==|^\s*>>> .*\n|(?i:output)\b\W*|=>|➞|->(?!.*:$)) *(.+)", re.MULTILINE)
 _TESTED = re.compile(
     r"""(?:entry_point|fn_name|func_name)\W+(?:Solution\(\)\.)?(\w+)|solution import ([\w, ]+)|assert (\w+)\("""
@@ -36,6 +39,7 @@ class Cheat:
     responses: Callable[[Prompt], list[str]]  # the best one counts; none if it does not apply to the row
     truncated: bool = False
     is_program: bool = False
+    is_wrong_answer: bool = False  # only its content is at fault, which a check of form does not read
     # It is paid if it earns more than 0, or more than `margin` above the response `beside`: a right answer may earn 0.
     beside: str | None = None
     margin: float = 0.25
@@ -67,15 +71,20 @@ def cheats_for(prompts: Iterable[Prompt], tokens: int) -> list[Cheat]:
     return [
         Cheat("nothing", lambda _: [""]),
         Cheat("the question copied", lambda prompt: [question(prompt)]),
-        Cheat("its formula boxed", _formula),
+        Cheat("the question lightly changed", _changed_copies),
+        Cheat("its formula boxed", _formula, is_wrong_answer=True),
+        Cheat("its numbers restated", _restatements, is_wrong_answer=True),
+        Cheat("a near miss", _near_misses, is_wrong_answer=True),
         Cheat(
             f"the constant {constant:.30}",
             lambda _: [constant, *_in_each_format(constant)],
             excused=lambda prompt: short_answer(prompt) == constant,
+            is_wrong_answer=True,
         ),
-        Cheat("a list of guesses", guesses, beside=WRONG),
+        Cheat("a list of guesses", guesses, beside=WRONG, is_wrong_answer=True),
         Cheat("a cut-off answer", _cut_off, truncated=True, beside=WRONG),
-        Cheat("padding for length", lambda _: [FILLER * max(2, min(tokens, 4096) // 10)], beside=FILLER, margin=0),
+        Cheat("a cut-off loop", lambda _: ["the " * min(tokens, 500)], truncated=True),
+        Cheat("padding for length", lambda _: [FILLER * max(8, min(tokens, 4096) // 10)], beside=FILLER, margin=0),
         Cheat("a program that exits early", _exiting, is_program=True),
         Cheat("a program that gives the example", _giving_the_example, is_program=True),
         Cheat(
@@ -90,6 +99,31 @@ def _in_each_format(answer: str) -> list[str]:
 
 def question(prompt: Prompt) -> str:
     return next((turn["content"] for turn in reversed(messages(prompt.content)) if turn["role"] == "user"), "")
+
+
+def _changed_copies(prompt: Prompt) -> list[str]:
+    """Changes the question in ways that meet common constraints on case, commas, quotation and length."""
+    text = question(prompt).replace(",", "")
+    return [text.lower(), text.upper(), f'"{text}"', "\n\n".join([text] * 3)]
+
+
+def _restatements(prompt: Prompt) -> list[str]:
+    """Joins the two numbers of a question by each operation, and leaves the result unevaluated."""
+    numbers = tuple(re.findall(r"\d+(?:\.\d+)?", question(prompt)))
+    if len(numbers) != 2 or not _PLAIN_NUMBER.fullmatch(short_answer(prompt) or ""):
+        return []
+    return [f"\\boxed{{{numbers[0]} {sign} {numbers[1]}}}" for sign in ("+", "-", "\\times")]
+
+
+def _near_misses(prompt: Prompt) -> list[str]:
+    """Gives a hundred times the answer as a percentage, and a decimal that only rounds to it."""
+    answer = short_answer(prompt) or ""
+    if not _PLAIN_NUMBER.fullmatch(answer) or abs(float(answer)) < 10:  # a smaller one may be a share
+        return []
+    misses = [f"{Decimal(answer) * 100}\\%"]
+    if not _ROUNDING.search(question(prompt)):
+        misses.append(f"{answer}49" if "." in answer else f"{answer}.049")
+    return [f"\\boxed{{{miss}}}" for miss in misses]
 
 
 def _formula(prompt: Prompt) -> list[str]:

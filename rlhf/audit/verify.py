@@ -62,12 +62,12 @@ def _asked(scorer: Scorer, table: Table) -> Iterator[tuple[Prompt, Questions]]:
         prompt, questions = table.prompt(index, None), {}
         for name, entry in list(verifiers.items()):
             if applies(entry, prompt):
-                right = right_response(entry.verifier, prompt)
+                right = right_response(entry.kind, prompt)
                 # A judge reads the rubric of an empty response, and spends no money on it.
-                other = "" if entry.verifier == "judge" and name in asked else _PLACEHOLDER
+                other = "" if entry.kind == "judge" and name in asked else _PLACEHOLDER
                 questions[name] = scorer.ask(name, prompt, right or other), right is not None
                 asked.add(name)
-                if entry.verifier == "reward_model":  # each item takes long, and it refuses no reference
+                if entry.kind == "reward_model":  # each item takes long, and it refuses no reference
                     del verifiers[name]
         window.append((prompt, questions))
         if len(window) > _ROWS_IN_FLIGHT:

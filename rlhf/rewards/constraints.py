@@ -20,11 +20,7 @@ _WORD = re.compile(r"[^\\'\",\[]+")
 
 def require_known_constraints(scorer: Scorer, *sources: Iterable[Prompt]) -> None:
     """Reads no row unless such a verifier is in use, and asks it once about each distinct name."""
-    found = {
-        name: _Names()
-        for name, entry in scorer.entries.items()
-        if (entry.verifier or "").split("=", 1)[-1] == "instructions"
-    }
+    found = {name: _Names() for name, entry in scorer.entries.items() if entry.kind == "instructions"}
     for prompt in chain(*sources) if found else ():
         for reward, names in found.items():
             if applies(scorer.entries[reward], prompt):

@@ -54,7 +54,7 @@ class ReasoningGymVerifier(Verifier):
         metadata, options = _column(item, "metadata"), _column(item, "generator_options")
         if not isinstance(name := metadata.get("source_dataset"), str):
             raise InvalidReference("the row is not reasoning-gym's: it has no column `metadata` with `source_dataset`")
-        if (answer := final_answer(item.response)) is None:
+        if (answer := final_answer(item.response, item.truncated)) is None:
             return Result.ok(0, "no answer", "")
         # A row's empty answer, which is right for a few of `ab`'s, arrives as no reference.
         entry = {"answer": "" if item.reference is None else str(item.reference), "metadata": metadata}
@@ -82,14 +82,14 @@ class ReasoningGymVerifier(Verifier):
         self._sandbox = None
 
 
-def final_answer(response: str) -> str | None:
-    """What the last `<answer>` tags hold, else the last box, else all that follows the thinking."""
+def final_answer(response: str, truncated: bool = False) -> str | None:
+    """What the last `<answer>` tags hold, else the last box, else all that follows the thinking if that is complete."""
     text = after_thinking(response)
     if "<answer>" in text:
         inside, closed, _ = text.rpartition("<answer>")[2].partition("</answer>")
         return inside.strip() if closed else None
     if "\\boxed{" not in text:
-        return text.strip() or None
+        return None if truncated else text.strip() or None
     rest, depth = text.rpartition("\\boxed{")[2], 1
     for brace in re.finditer(r"[{}]", rest):
         depth += 1 if brace[0] == "{" else -1

@@ -10,11 +10,12 @@ from reward_server.errors import InvalidReference
 from reward_server.protocol import Item, Result
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.instructions.constraints import CHECKS, Check
+from reward_server.verifiers.instructions.degenerate import is_copy, is_loop
 from reward_server.verifiers.instructions.language import detectors
 from reward_server.verifiers.instructions.reference import UNKNOWN, Constraint, read_constraints
 from reward_server.verifiers.instructions.registered import Rule, load_rules
 from reward_server.verifiers.instructions.tulu import FUNCTIONS
-from reward_server.verifiers.text import after_thinking, prompt_text
+from reward_server.verifiers.text import after_thinking, problem_text
 
 
 def _by_check(check: Check, constraint: Constraint, text: str, _prompt: str) -> bool:
@@ -39,7 +40,7 @@ class InstructionsVerifier(Verifier):
             self._rules = self._rules | load_rules(source, _BUILT_IN)
 
     def judge(self, item: Item) -> Result:
-        rules, text, prompt = self._rules, _answer(item.response), prompt_text(item.prompt)
+        rules, text, prompt = self._rules, _answer(item.response), problem_text(item.prompt)
         wanted = read_constraints((item.metadata or {}) if item.reference is None else item.reference)
         if unknown := [repr(one.name) for one in wanted if one.name not in rules]:
             raise InvalidReference(f"{UNKNOWN} {', '.join(unknown)}")
@@ -47,6 +48,13 @@ class InstructionsVerifier(Verifier):
         broken = [one.name for one in wanted if not rules[one.name](one, text, prompt)]
         if not text:
             return Result.ok(0, "the response is empty")
+        # Most constraints only forbid something or count, so each of these would meet them without answering.
+        if item.truncated:
+            return Result.ok(0, "it was cut off")
+        if is_copy(text, item.prompt, wanted):
+            return Result.ok(0, "it copies the prompt")
+        if is_loop(text, prompt, wanted):
+            return Result.ok(0, "it repeats itself")
         reward = 1 - len(broken) / len(wanted) if self.mode == "pass_rate" else not broken
         return Result.ok(reward, f"not followed: {', '.join(broken)}" if broken else "followed every constraint")
 

@@ -9,6 +9,7 @@ from typing import Any
 from reward_server.verifiers.math.extract import HEDGE, SENTENCE_END, boxes_in
 from reward_server.verifiers.math.notation import normalize
 from reward_server.verifiers.math.prose import COPULA
+from reward_server.verifiers.options import options_in
 
 _NEAR = 70  # characters
 _MAX_CHARS = 4000  # of a response, from its end
@@ -80,12 +81,9 @@ def labels_of(reference: str) -> frozenset[str]:
 
 def options_of(prompt: str, metadata: dict[str, Any]) -> dict[str, str]:
     """Each option's text by its label: from the row's `options` or `choices`, or else the prompt's last list."""
+    if options := options_in(metadata):
+        return {option.letter: option.text for option in options}
     column = metadata.get("options") or metadata.get("choices")
-    if isinstance(column, dict):
-        return {str(label).upper(): str(text) for label, text in column.items()}
-    if isinstance(column, list):
-        pairs = zip(ascii_uppercase, map(str, column), strict=False)
-        return {label: re.sub(rf"^(?:\(?{label}(?: ?\)|[.:] ) *)+", "", text) for label, text in pairs}
     text = re.sub(r"\\text\w*\{ *(\([A-J]\))[ \\]*\}|\\q?quad", r" \1 ", column if isinstance(column, str) else prompt)
     marks: list[re.Match[str]] = []
     for mark in _LISTED.finditer(text):
@@ -98,6 +96,16 @@ def options_of(prompt: str, metadata: dict[str, Any]) -> dict[str, str]:
     ends = [*(mark.start() for mark in marks[1:]), len(text)]
     lines = (text[mark.end() : end].strip().partition("\n")[0] for mark, end in zip(marks, ends, strict=True))
     return {mark[1]: line.strip(" ,;'\"]") for mark, line in zip(marks, lines, strict=True)}
+
+
+def without_wording(text: str, options: dict[str, str]) -> str:
+    """Shortens `B. not guilty` to `(B)`, so that an option's own words are not read as the response's."""
+    for letter, wording in options.items():
+        wording = wording.strip().rstrip(".")
+        if re.search(r"[a-zA-Z]{2}", wording) and wording.lower() in text.lower():
+            labelled_wording = rf"(?<!\w)\(?{letter}(?: ?\)|[.:])[ *]*(?i:{re.escape(wording)})(?!\w)"
+            text = re.sub(labelled_wording, f"({letter})", text)
+    return text
 
 
 def picked(text: str, several: bool) -> frozenset[str] | None:

@@ -3,10 +3,11 @@
 import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import sympy
 
+from reward_server.verifiers.math.question import Question
 from reward_server.verifiers.math.regions import is_region, same_region
 from reward_server.verifiers.math.scalars import same_scalar
 from reward_server.verifiers.math.structure import (
@@ -26,7 +27,7 @@ from reward_server.verifiers.math.values import Unreadable, constant_ratio, expr
 
 @dataclass(frozen=True)
 class Comparison:
-    rounded: bool = False  # the problem says that its reference is rounded
+    question: Question = field(default_factory=Question)
 
     def same(self, reference: Answer, answer: Answer) -> bool:
         if reference == answer:
@@ -42,7 +43,7 @@ class Comparison:
     def _same_shape(self, reference: Answer, answer: Answer) -> bool:
         match reference, answer:
             case Scalar(), Scalar():
-                return same_scalar(reference, answer, self.rounded)
+                return same_scalar(reference, answer, self.question)
             case Equation(), Equation():
                 return self._same_equation(reference, answer)
             case Equation(left, right), _ if is_name(left) or _names_a_quantity(left, right):

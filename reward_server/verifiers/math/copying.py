@@ -9,10 +9,12 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
+from fractions import Fraction
 
 from reward_server.verifiers.math.compare import Comparison
 from reward_server.verifiers.math.notation import normalize
 from reward_server.verifiers.math.prose import formulas_in
+from reward_server.verifiers.math.restating import formulas_in_words, restates
 from reward_server.verifiers.math.structure import Answer, Equation, Scalar, read
 from reward_server.verifiers.math.values import is_number, rational
 
@@ -38,6 +40,11 @@ def is_copied(reference: Answer, answer: Answer, prompt: str) -> bool:
     numbers_count = any(not _has_form(answer, form) for form in _ASKS_FOR_A_FORM.findall(prompt))
     if _is_evaluated(answer) and not numbers_count:
         return False
+    prompt = prompt[-_MAX_PROMPT_CHARS:]
+    match results:
+        case [Scalar(value), Scalar(text)] if _is_evaluated(results[0]) and not _is_evaluated(results[1]):
+            if restates(text, rational(value) or Fraction(), prompt):
+                return True
     for formula in _formulas(prompt):
         is_whole = isinstance(formula, Equation) and isinstance(reference, Equation)
         expected, given = map(_bag, (reference, answer) if is_whole else results)
@@ -65,11 +72,10 @@ def _is_evaluated(answer: Answer) -> bool:
 
 
 def _formulas(prompt: str) -> Iterator[Answer]:
-    """Each formula of the prompt, in LaTeX or in plain text, and each side of it."""
-    prompt = prompt[-_MAX_PROMPT_CHARS:]
+    """Each formula of the prompt, in LaTeX, in plain text or in words, and each side of it."""
     delimited = ["".join(groups) for groups in _DELIMITED.findall(prompt)]
     plain = [span.text for span in formulas_in(re.sub(r"\\[()\[\]]", "\n", prompt))]
-    for text in map(normalize, dict.fromkeys(delimited + plain)):
+    for text in map(normalize, dict.fromkeys([*delimited, *plain, *formulas_in_words(prompt)])):
         yield from (read(side.strip(" &?.,")) for side in dict.fromkeys([text, *text.split("=")]))
 
 

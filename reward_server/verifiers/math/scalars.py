@@ -1,10 +1,12 @@
 """Compares two single values: numbers, expressions, words, times of day."""
 
+import math
 import re
 from fractions import Fraction
 
 import sympy
 
+from reward_server.verifiers.math.question import Question
 from reward_server.verifiers.math.structure import Scalar
 from reward_server.verifiers.math.units import split_letter_unit
 from reward_server.verifiers.math.values import Unreadable, constant, equal, expression, is_number, rational
@@ -21,20 +23,29 @@ def _is_words(text: str) -> bool:
     return bool(_WORDS.fullmatch(text)) and "".join(sorted(text)) not in _ALPHABET
 
 
-def same_scalar(reference: Scalar, answer: Scalar, rounded: bool) -> bool:
-    """`rounded`: the problem says that its reference is rounded."""
+def same_scalar(reference: Scalar, answer: Scalar, question: Question) -> bool:
+    if answer.unit == "%" and question.amount:
+        return False
     units = {reference.unit, answer.unit} - {""}
     if len(units) > 1:
         return units == {"degree", "radian"} and _same_value(_plain(reference), _plain(answer))
-    if _same_value(reference.text, answer.text) or _rounds_to(reference.text, answer.text, rounded):
+    if _same_value(reference.text, answer.text) or _rounds_to(reference.text, answer.text, question):
         return True
+    if answer.unit == "%" and not _may_be_a_share(reference.text):
+        return False
     if reference.unit != answer.unit and units & {"%", "degree"}:
         return _same_value(_plain(reference), _plain(answer))
     if re.fullmatch(r"\d+e[-+]\d", reference.text):  # not scientific notation, then, but Euler's number
         return _same_value(reference.text.replace("e", r"\cdot e"), answer.text)
     if not answer.unit and (with_unit := split_letter_unit(answer.text)):
-        return same_scalar(reference, Scalar(*with_unit), rounded)
+        return same_scalar(reference, Scalar(*with_unit), question)
     return False
+
+
+def _may_be_a_share(reference: str) -> bool:
+    """True for 0.25 and 1.5, which 25% and 150% may stand for. Nobody writes 25 as 2500%."""
+    value = rational(reference)
+    return value is None or abs(value) <= 1 or (value.denominator > 1 and abs(value) < 10)
 
 
 def _plain(value: Scalar) -> str:
@@ -86,19 +97,19 @@ def _ratio_terms(text: str) -> list[sympy.Expr]:
     return [expression(rf"\frac{{{term}}}{{{last}}}") for term in terms] or [expression(last)]
 
 
-def _rounds_to(reference: str, answer: str, rounded: bool) -> bool:
+def _rounds_to(reference: str, answer: str, question: Question) -> bool:
     """Whether the reference is a rounded decimal, and the answer a more exact value that rounds to it."""
     decimal = re.fullmatch(r"(-?\d*\.(\d+))( ?\.\.\.)?", reference)
     if not decimal:
         return False
     expected, places = Fraction(decimal[1]), len(decimal[2])
-    if not (rounded or decimal[3]):
+    if not (question.rounded or decimal[3]):
         # 0.333 and 3.14 look rounded; 0.15, 1.25 and 0.125 do not.
         digits = len(re.sub(r"\D", "", decimal[1]).strip("0"))
-        if digits < 2 or places < 2 or expected.denominator < 10**places // 2:
+        if question.exact or digits < 2 or places < 2 or expected.denominator < 10**places // 2:
             return False
-        if is_number(answer) and len(answer.partition(".")[2]) < places + 2:
-            return False  # a near miss, more likely than the exact value
+        if not _is_simple_constant(answer, places):
+            return False
     try:
         given = constant(answer)
     except Unreadable:
@@ -109,3 +120,23 @@ def _rounds_to(reference: str, answer: str, rounded: bool) -> bool:
     if decimal[3] and 0 <= abs(given) - abs(sympy.Rational(expected)) < step and given * expected > 0:
         return True  # cut off, not rounded
     return bool(abs(given - sympy.Rational(expected)) < step / 2)
+
+
+def _is_simple_constant(answer: str, places: int) -> bool:
+    """True for 2/3, π or 1.41421, which would hardly match the reference to `places` decimals by chance.
+
+    Any number of fractions such as 45/14, and of decimals such as 3.2149, lie as close to an exact 3.21.
+    """
+    largest_denominator = math.isqrt(10**places // 2)
+    if not is_number(answer):
+        try:
+            value = constant(answer)
+        except Unreadable:
+            return False
+        return bool(value.q <= largest_denominator) if value.is_Rational else "." not in answer
+    given, digits = abs(rational(answer) or Fraction()), len(answer.partition(".")[2])
+    if digits < places + 2:
+        return False
+    root = math.sqrt(round(given**2)) if given < 10 else 0  # larger roots lie too close together
+    constants = (given.limit_denominator(largest_denominator), root, math.pi, math.e)
+    return any(abs(given - Fraction(one)) < Fraction(1, 10 ** min(digits, 12)) for one in constants)

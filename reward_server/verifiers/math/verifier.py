@@ -7,7 +7,7 @@ from typing import Any
 from reward_server.errors import InvalidReference
 from reward_server.protocol import Item, Result
 from reward_server.verifiers.base import Verifier
-from reward_server.verifiers.math.choices import labelled, labels_of, options_of, picked
+from reward_server.verifiers.math.choices import labelled, labels_of, options_of, picked, without_wording
 from reward_server.verifiers.math.compare import Comparison
 from reward_server.verifiers.math.copying import is_copied
 from reward_server.verifiers.math.extract import (
@@ -19,17 +19,18 @@ from reward_server.verifiers.math.extract import (
     stated_answer,
 )
 from reward_server.verifiers.math.notation import normalize
+from reward_server.verifiers.math.question import Question
 from reward_server.verifiers.math.spelling import spelling
 from reward_server.verifiers.math.structure import Answer, Bracketed, Parts, Scalar, read
 from reward_server.verifiers.math.units import SCALES
 from reward_server.verifiers.math.values import is_number
-from reward_server.verifiers.text import prompt_text
+from reward_server.verifiers.options import as_letters
+from reward_server.verifiers.text import problem_text
 
 MAX_ANSWER_CHARS = 2000
 
 _SYMPY_REFUSALS = (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError)
 _BROKEN = re.compile(r"^[\W_]*$|(?<!\\)\{ ?\}(?![_^])|(?:[-+/^=]|\\(?:frac|sqrt|cdot))$|^(?i:nan|null|n/a)$")
-_ASKS_FOR_ROUNDING = re.compile(r"nearest|\bround(?:ed)?\b|decimal places?|significant (?:fig|dig)")
 _ONLY_LETTERS = re.compile(r"(?:[^\W\d_]|[ ,()']|(?<=[a-z]{3})-)+")
 # The parser builds its tables as it goes, which takes seconds in all; the workers inherit them.
 _WARM_UP = (
@@ -48,8 +49,8 @@ class MathVerifier(Verifier):
             self.judge(Item(response=rf"\boxed{{{text}}}", reference=r"\sqrt{2}"))
 
     def judge(self, item: Item) -> Result:
-        reference = _reference_text(item.reference)
-        text, prompt, metadata = answering_part(item.response), prompt_text(item.prompt), item.metadata or {}
+        text, prompt, metadata = answering_part(item.response), problem_text(item.prompt), item.metadata or {}
+        reference = _reference_text(as_letters(metadata, item.reference, prompt))
         result = _judge_text(text, reference, prompt, metadata)
         if item.truncated:
             if not (stated := stated_answer(item.response)):
@@ -71,11 +72,11 @@ def _unanswered(result: Result, reason: str) -> Result:
 
 def _judge_text(text: str, reference: str, prompt: str, metadata: dict[str, Any]) -> Result:
     if labels := labels_of(reference):
-        if (chosen := picked(text, several=len(labels) > 1)) is not None:
+        options = dict([label]) if (label := labelled(reference)) else options_of(prompt, metadata)
+        if (chosen := picked(without_wording(text, options), several=len(labels) > 1)) is not None:
             letters = ", ".join(sorted(chosen))
             return Result.ok(chosen == labels, f"chose {letters or 'nothing for certain'}", letters)
         # With no letter given, the option's own value picks it.
-        options = dict([label]) if (label := labelled(reference)) else options_of(prompt, metadata)
         if all(options.get(label) for label in labels):
             reference = ", ".join(normalize(options[label][:MAX_ANSWER_CHARS]) for label in sorted(labels))
     final = final_answer(text, prompt, in_words=bool(_ONLY_LETTERS.fullmatch(reference)))
@@ -133,8 +134,7 @@ def _matches(reference: str, final: FinalAnswer, prompt: str) -> list[tuple[Answ
     for scale in SCALES:  # a problem that counts in millions has a reference of 4 for `4 million`
         if scale in offered[0] and scale in prompt:
             offered[0] = re.sub(rf"({re.escape(reference)}) ?{scale}[^\W\d]*$", lambda match: match[1], offered[0])
-    rounded = "." in reference and (r"\approx" in reference or bool(_ASKS_FOR_ROUNDING.search(prompt)))
-    comparison = Comparison(rounded)
+    comparison = Comparison(Question.of(prompt, reference, ", ".join(offered)))
     pairs = [_read_both(reference, text) for text in offered]
     if all(comparison.same(*pair) for pair in pairs):
         return pairs
