@@ -2,14 +2,13 @@
 
 import ctypes
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from reward_server.errors import SetupError
+from reward_server.secrets import REFERENCE
 
-REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
 _ARG_START = 45  # field 48 of /proc/PID/stat, counted from the one after the program's name
 
 

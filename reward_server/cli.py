@@ -6,7 +6,6 @@ import contextlib
 import ipaddress
 import logging
 import os
-import re
 import signal
 import socket
 import sys
@@ -22,6 +21,7 @@ from reward_server.connections import KEEP_ALIVE_SECONDS, Connections, raise_des
 from reward_server.errors import SetupError
 from reward_server.protocol import TOKEN_VARIABLE
 from reward_server.registry import BUILT_IN, parse_specs
+from reward_server.secrets import masked_arguments, redact, remember
 from reward_server.service import Service
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ SHUTDOWN_SECONDS = 30
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {' '.join(message.split())}\n")
+        self.exit(2, f"{self.prog}: {' '.join(redact(message).split())}\n")
 
 
 def _positive(text: str) -> int:
@@ -74,7 +74,8 @@ def _parser() -> _Parser:
 
 
 def main() -> None:
-    rewrite_arguments(_without_option_values)
+    rewrite_arguments(masked_arguments)
+    remember(sys.argv[1:])
     parser = _parser()
     args = parser.parse_args()
     logging.basicConfig(format="reward-server: %(message)s")
@@ -88,14 +89,6 @@ def main() -> None:
             uvloop.run(_serve(service, _listener(args), args.access_log))
     except SetupError as error:
         parser.error(str(error))
-
-
-def _without_option_values(words: list[str]) -> list[str]:
-    """Any option may hold a key, or a URL with a password. Numbers and `${env:NAME}` do not."""
-    return [
-        re.sub(r"^((?:--o\w*=)?[\w-]+\.\w+=)(?![\d.]{1,5}$|\$\{env:\w+\}$).*", r"\1***", word, flags=re.DOTALL)
-        for word in words
-    ]
 
 
 def _listener(args: argparse.Namespace) -> socket.socket:

@@ -28,9 +28,10 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: I
     remember(settings)
     recipe = validate(settings)
     references = references_in(written)
+    values = leaves(recipe.model_dump(mode="json")) if references else ()
     recipe._origin = Origin(
         references=references,
-        loaded={place(at): value for at, value in leaves(recipe.model_dump(mode="json")) if place(at) in references},
+        loaded={place(at): value for at, value in values if place(at) in references},
         derived={key: value for _, derived in layers for key, value in derived.items()},
     )
     return recipe

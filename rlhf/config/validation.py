@@ -77,7 +77,7 @@ def _masked_secrets(settings: dict[str, Any]) -> Iterator[str]:
 
 def _unmasked(value: Any) -> Any:
     """Put a word in each mask's place. Masking brings a secret's mask back, but not stars that are only text."""
-    return value.replace(MASK, "x") if isinstance(value, str) else value
+    return value.replace(f"://{MASK}@", "://x:x@").replace(MASK, "x") if isinstance(value, str) else value
 
 
 def _typed(kind: type[Kind], settings: dict[str, Any]) -> Kind:
