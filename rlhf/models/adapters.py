@@ -1,27 +1,23 @@
-"""LoRA: which of a family's layers get an adapter, and the adapter that a model folder may already hold."""
+"""LoRA: which of a family's layers get an adapter, and how a trained adapter is written for PEFT."""
 
-import functools
-import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from safetensors.torch import save, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rlhf.config.recipe import LoraConfig
 from rlhf.models.backbones import layers_of
 from rlhf.models.experts import expert_weights
 from rlhf.models.families import FAMILIES, family_of
-from rlhf.models.rounding import cast_trained, rounding_key
-from rlhf.runtime.checksums import checksum
-from rlhf.runtime.errors import InputError, first_line
+from rlhf.models.merged_adapter import Factors, StartingAdapter, is_within
+from rlhf.models.tensors import usual_permissions
+from rlhf.runtime.errors import InputError
 
-log = logging.getLogger(__name__)
-
-Factors = dict[str, tuple[Tensor, Tensor]]  # (A, B) by the layer's name
+SCORE = "score"  # a reward model's head, which is trained whole
+TOKEN_ROWS = "token_adapter.trainable_tokens_delta"  # PEFT's name for a module's trained rows
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Targets:
     linear: list[str]
     experts: list[str]
 
-    def peft_config(self, rank: int, alpha: float, base_name: str | None = None, scores: bool = False) -> Any:
+    def peft_config(self, rank: int, alpha: float, **settings: Any) -> Any:
         from peft import LoraConfig as PeftConfig
 
         return PeftConfig(
@@ -39,8 +35,7 @@ class Targets:
             lora_alpha=alpha,  # type: ignore[arg-type]
             target_modules=self.linear,
             target_parameters=self.experts or None,
-            task_type="SEQ_CLS" if scores else "CAUSAL_LM",
-            base_model_name_or_path=base_name,
+            **{"task_type": "CAUSAL_LM"} | settings,
         )
 
 
@@ -67,85 +62,59 @@ def find_targets(backbone: Any, lora: LoraConfig) -> Targets:
 
 
 @dataclass(frozen=True)
-class StartingAdapter:
-    """One that was merged into the weights as they were loaded."""
+class Adapter:
+    """A trained adapter as PEFT stores it. Names are the whole model's."""
 
-    factors: Factors | None  # B is scaled. None if it is more than plain LoRA on linear layers.
+    factors: Factors
+    targets: Targets
+    rank: int
+    alpha: float
+    token_ids: list[int]
+    token_rows: dict[str, Tensor]  # of `token_ids`, by the module's name
+    replaced: dict[str, dict[str, Tensor]]  # the state of each module that is stored whole
 
+    def including(self, start: StartingAdapter, weights: dict[str, Tensor]) -> Self:
+        """Return one adapter for the bare base that does what `start` and then this one do.
 
-def merge_stored_adapter(model: Any, name: str, dtype: torch.dtype) -> tuple[Any, StartingAdapter]:
-    """Merge the PEFT adapter in the folder or hub repository `name` into a model that will compute in `dtype`."""
-    from peft import PeftConfig, PeftModel
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import load_peft_weights
-
-    try:
-        config = PeftConfig.from_pretrained(name)
-        if config.task_type == "CAUSAL_LM":  # `model` may be a classifier that starts from it
-            config.task_type = None
-        adapted = PeftModel.from_pretrained(
-            model, name, config=config, torch_device="cpu", strict_adapter_check="error"
-        )
-        stored = load_peft_weights(name, "cpu")
-        factors = {
-            path: (layer.lora_A["default"].weight.data, layer.lora_B["default"].weight.data * layer.scaling["default"])
-            for path, layer in model.named_modules()
-            if "default" in getattr(layer, "lora_A", ()) and isinstance(layer.base_layer, nn.Linear)
+        `weights` are the trained model's, for the modules that `start` replaced.
+        """
+        assert start.terms is not None
+        whole = list(start.replaced)
+        own = {name: (a, b.float() * self.alpha / self.rank) for name, (a, b) in self.factors.items()}
+        factors = {name: pair for name, pair in _joined(*start.terms, own).items() if not is_within(name, whole)}
+        rank = max(len(a) for a, _ in factors.values())
+        replaced = {
+            module: {name: weights.get(f"{module}.{name}", tensor) for name, tensor in state.items()}
+            for module, state in start.replaced.items()
         }
-        if dtype == torch.bfloat16:
-            # The key is the adapter's own, so the policy, the reference and an export all get the same weights.
-            key = rounding_key([checksum(save({part: stored[part].contiguous()})) for part in sorted(stored)])
-            for path, layer in model.named_modules():
-                if isinstance(layer, BaseTunerLayer):
-                    merge = functools.partial(_merge_in_float32, layer.merge, layer.get_base_layer(), key, path)
-                    layer.merge = merge  # type: ignore[method-assign]
-        merged = adapted.merge_and_unload()
-    except (OSError, ValueError, RuntimeError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(f"the adapter in {name} cannot be merged into its model: {first_line(error):.300}") from None
-    return merged.requires_grad_(True), StartingAdapter(factors if len(stored) == 2 * len(factors) else None)
+        return replace(
+            self,
+            factors=factors,
+            targets=Targets(list(factors), []),
+            rank=rank,
+            alpha=rank,
+            token_rows={module: rows for module, rows in self.token_rows.items() if module not in whole},
+            replaced=replaced | self.replaced,
+        )
 
-
-def _merge_in_float32(merge: Callable[..., None], base: nn.Module, key: str, path: str, **options: Any) -> None:
-    """Run PEFT's `merge` of one layer on float32 copies of its weights, and round them to bfloat16 without bias."""
-    for parameter in base.parameters():
-        parameter.data = parameter.data.bfloat16().float()
-    merge(**options)
-    for name, parameter in base.named_parameters():
-        parameter.data = cast_trained(parameter.data, torch.bfloat16, key, f"{path}.{name}")
-
-
-def write_adapter(
-    folder: Path,
-    factors: Factors,
-    targets: Targets,
-    lora: LoraConfig,
-    base_name: str,
-    start: StartingAdapter | None,
-    score: Tensor | None = None,
-) -> None:
-    """Names are the whole model's. The folder applies to the bare base model, so it includes `start`.
-
-    `score` is a reward model's head, which is trained whole.
-    """
-    rank, alpha = lora.rank, lora.effective_alpha
-    if start:
-        if start.factors is None or targets.experts:
-            log.warning(
-                "No adapter is written, as it cannot be joined to the one in %s. Use the merged model.", base_name
+    def write(self, folder: Path, base_name: str) -> None:
+        self.targets.peft_config(
+            self.rank,
+            self.alpha,
+            base_model_name_or_path=base_name,
+            task_type="SEQ_CLS" if SCORE in self.replaced else "CAUSAL_LM",
+            modules_to_save=[module for module in self.replaced if module != SCORE] or None,
+            trainable_token_indices=dict.fromkeys(self.token_rows, self.token_ids) or None,
+        ).save_pretrained(folder)
+        tensors = {f"{module}.{TOKEN_ROWS}": rows for module, rows in self.token_rows.items()}
+        for layer, (a, b) in self.factors.items():
+            tensors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
+        for module, state in self.replaced.items():  # copies, as safetensors stores no tied tensors
+            tensors |= {f"{module}.{name}": tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        with usual_permissions(folder / "adapter_model.safetensors") as path:
+            save_file(
+                {f"base_model.model.{name}": t.contiguous() for name, t in tensors.items()}, path, {"format": "pt"}
             )
-            return
-        factors = _joined(start.factors, {name: (a, b.float() * alpha / rank) for name, (a, b) in factors.items()})
-        alpha = rank = len(next(iter(factors.values()))[0])
-        targets = Targets(list(factors), [])
-    targets.peft_config(rank, alpha, base_name, score is not None).save_pretrained(folder)
-    tensors = {
-        f"base_model.model.{name}.lora_{half}.weight": tensor.contiguous()
-        for name, pair in factors.items()
-        for half, tensor in zip("AB", pair, strict=True)
-    }
-    if score is not None:
-        tensors["base_model.model.score.weight"] = score
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
 def _joined(*adapters: Factors) -> Factors:

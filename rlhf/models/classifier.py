@@ -1,13 +1,13 @@
 """A reward model is transformers' sequence classifier with one output. This describes a pretrained model as one."""
 
 import copy
-import json
 from dataclasses import replace
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
-from transformers.utils import CHAT_TEMPLATE_FILE, CONFIG_NAME
+from transformers.utils import CONFIG_NAME
 
 from rlhf.models.families import FAMILIES
+from rlhf.models.model_files import TOKENIZER_CONFIG, editing, set_chat_template
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError
 
@@ -25,18 +25,21 @@ def as_classifier(source: Pretrained) -> Pretrained:
     if source.is_classifier and source.config.num_labels != 1:
         raise InputError(f"{named} is a classifier of {source.config.num_labels} labels. A reward model has one.")
     # The classifier reads the last token that is not padding. TRL takes that token from the tokenizer.
-    tokenizer = source.tokenizer
+    tokenizer, files = source.tokenizer, dict(source.files)
     if tokenizer.pad_token_id is None or tokenizer.pad_token_id >= source.vocabulary:
         tokenizer.pad_token = tokenizer.eos_token
-    changes = {"architectures": [CLASSIFIERS[kind]], "pad_token_id": tokenizer.pad_token_id}
-    config, stored = copy.deepcopy(source.config), json.loads(source.files[CONFIG_NAME])
+        for name in (TOKENIZER_CONFIG, *files.keys() & {"special_tokens_map.json"}):
+            with editing(files, name) as settings:
+                settings["pad_token"] = tokenizer.pad_token
+    config = copy.deepcopy(source.config)
     # Only the export gets the pad token: a model that is built with one gives that token's embedding no gradient.
-    config.update({"architectures": changes["architectures"], "num_labels": 1})
-    stored |= changes | {"id2label": config.id2label, "label2id": config.label2id}
-    stored.pop("num_labels", None)
-    stored.get("text_config", stored)["pad_token_id"] = tokenizer.pad_token_id
-    files = source.files | {CONFIG_NAME: json.dumps(stored).encode()}
+    config.update({"architectures": [CLASSIFIERS[kind]], "num_labels": 1})
+    with editing(files, CONFIG_NAME) as stored:
+        labels = {str(number): label for number, label in config.id2label.items()}
+        stored |= {"architectures": config.architectures, "id2label": labels, "label2id": config.label2id}
+        stored.pop("num_labels", None)
+        stored["pad_token_id"] = stored.get("text_config", stored)["pad_token_id"] = tokenizer.pad_token_id
     if not tokenizer.chat_template:  # whatever scores a chat must then see the plain text that was trained on
         adds_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-        files[CHAT_TEMPLATE_FILE] = ("{{ bos_token }}" * adds_bos + _JOINED).encode()
+        set_chat_template(files, "{{ bos_token }}" + _JOINED if adds_bos else _JOINED)
     return replace(source, config=config, files=files)

@@ -7,12 +7,16 @@ from torch import Tensor, nn
 
 from rlhf.models.compiling import fused
 from rlhf.models.cpu.linear import product
+from rlhf.models.trained_tokens import TrainedTokens
 
 CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**28}  # logits that exist at a time, whatever the number of tokens
 
 
 class LogprobHead(nn.Module):
     """Rows of (logprob, entropy). All chunks run inside one call, because ZeRO-3 needs equal calls on all ranks."""
+
+    trained_tokens: TrainedTokens | None = None
+    token_rows: nn.Parameter  # of those tokens, in place of the weight's
 
     def __init__(
         self, weight: nn.Parameter, temperature: float, entropy_gradient: bool, cap: float | None = None
@@ -24,7 +28,10 @@ class LogprobHead(nn.Module):
         self.marks_likeliest = False  # in the entropy's place: 1 where no token is likelier than the target
 
     def forward(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return _ChunkedLogprobs.apply(hidden, self.weight, targets[:, None], self)
+        ids = rows = None
+        if self.trained_tokens and self.trained_tokens.enabled:
+            ids, rows = self.trained_tokens.index(hidden.device), self.token_rows
+        return _ChunkedLogprobs.apply(hidden, self.weight, rows, ids, targets[:, None], self)
 
 
 class ValueHead(nn.Module):
@@ -42,26 +49,29 @@ class _ChunkedLogprobs(torch.autograd.Function):
     """The backward pass reuses the last chunk's logits and computes the others again."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, head: LogprobHead) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, token_rows: Any, ids: Any, targets: Tensor, head: LogprobHead
+    ) -> Tensor:
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // len(weight))
         ctx.chunks = [slice(max(0, end - rows), end) for end in range(len(hidden), 0, -rows)]
         ctx.head, summarize = head, fused(_summarize_likeliest if head.marks_likeliest else _summarize, head.compiled)
         outputs = hidden.new_empty(len(hidden), 2, dtype=torch.promote_types(hidden.dtype, torch.float32))
         for chunk in reversed(ctx.chunks):
             ctx.logits = None  # freed before the next are made
-            ctx.logits = product(hidden[chunk], weight)
+            ctx.logits = _logits(hidden[chunk], weight, token_rows, ids)
             for part in _parts(ctx.logits):
                 outputs[chunk][part] = summarize(ctx.logits[part], targets[chunk][part], head.temperature, head.cap)
-        ctx.save_for_backward(hidden, weight, targets)
+        ctx.save_for_backward(hidden, weight, token_rows, ids, targets)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets = ctx.saved_tensors
+        hidden, weight, token_rows, ids, targets = ctx.saved_tensors
         head, for_hidden = ctx.head, torch.empty_like(hidden)
         for_weight: Tensor | None = None
+        for_rows: Any = None if ids is None else gradient.new_zeros(token_rows.shape)
         for index, chunk in enumerate(ctx.chunks):
-            logits, ctx.logits = product(hidden[chunk], weight) if index else ctx.logits, None
+            logits, ctx.logits = _logits(hidden[chunk], weight, token_rows, ids) if index else ctx.logits, None
             of_logits = fused(_logit_gradient, head.compiled)
             settings = head.temperature, head.cap, head.entropy_gradient
             if logits.is_cuda:  # in one part, which needs no copying back
@@ -69,7 +79,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
             else:
                 for part in _parts(logits):
                     logits[part] = of_logits(logits[part], targets[chunk][part], gradient[chunk][part], *settings)
-            for_hidden[chunk] = product(logits, weight.t())
+            if ids is None:
+                for_hidden[chunk] = product(logits, weight.t())
+            else:
+                of_tokens = logits[:, ids].to(gradient.dtype)
+                through_weight = product(logits.index_fill_(1, ids, 0), weight.t())
+                for_hidden[chunk] = through_weight + of_tokens @ token_rows.to(gradient.dtype)
+                for_rows += of_tokens.t() @ hidden[chunk].to(gradient.dtype)
             if ctx.needs_input_grad[1]:
                 # On a CPU it is this way round so that the logits are not copied.
                 share = logits.t() @ hidden[chunk] if logits.is_cuda else product(hidden[chunk].t(), logits.t()).t()
@@ -77,7 +93,12 @@ class _ChunkedLogprobs(torch.autograd.Function):
             del logits
         if ctx.needs_input_grad[1]:
             for_weight = torch.zeros_like(weight) if for_weight is None else for_weight.to(weight.dtype)
-        return for_hidden, for_weight, None, None
+        return for_hidden, for_weight, None if ids is None else for_rows.to(token_rows.dtype), None, None, None
+
+
+def _logits(hidden: Tensor, weight: Tensor, token_rows: Tensor, ids: Tensor | None) -> Tensor:
+    logits = product(hidden, weight)
+    return logits if ids is None else logits.index_copy_(1, ids, product(hidden, token_rows))
 
 
 def _summarize(logits: Tensor, targets: Tensor, temperature: float, cap: float | None) -> Tensor:

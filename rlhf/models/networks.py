@@ -1,6 +1,7 @@
 """A transformers backbone and an output head, as one module over packed micro-batches."""
 
 import copy
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,21 +11,25 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.adapters import StartingAdapter, Targets, find_targets, merge_stored_adapter
+from rlhf.models.adapters import Targets, find_targets
 from rlhf.models.attention import packed_attention
 from rlhf.models.backbones import kernels, model_class
 from rlhf.models.experts import Routing
 from rlhf.models.families import FAMILIES
 from rlhf.models.heads import LogprobHead, ValueHead
+from rlhf.models.merged_adapter import StartingAdapter, is_within, merge_stored_adapter
 from rlhf.models.packing import MicroBatch
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.published import PublishedLayout
 from rlhf.models.recurrence import accept_recurrence
 from rlhf.models.shape import ModelShape
 from rlhf.models.stored_adapter import load_stored_adapter
+from rlhf.models.trained_tokens import TrainedTokens, token_ids
 from rlhf.models.tree_recurrence import packed_recurrence
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.runtime.errors import InputError, first_line
+
+log = logging.getLogger(__name__)
 
 
 class Network(nn.Module):
@@ -33,6 +38,7 @@ class Network(nn.Module):
     layout: PublishedLayout  # of all but a critic
     starting_adapter: StartingAdapter | None = None
     targets: Targets  # once it has adapters
+    trained_tokens: TrainedTokens | None = None
     rounding_key = ""  # the run's, which decides how trained weights round to bfloat16
 
     def __init__(self, backbone: Any, head: nn.Module, source: Pretrained) -> None:
@@ -71,8 +77,28 @@ class Network(nn.Module):
         self.model.enable_input_require_grads()  # or ZeRO-3 releases the first layer before its backward pass
         if isinstance(self.lm_head, ValueHead):
             self.lm_head.requires_grad_(True)
+        if lora.train_tokens:
+            ids = token_ids(self.source.tokenizer, lora.train_tokens, self.source.vocabulary)
+            head = self.lm_head if isinstance(self.lm_head, LogprobHead) else None
+            self.trained_tokens = TrainedTokens(ids, self.model.get_input_embeddings(), head)
         if not self.source.merges_adapter:
-            load_stored_adapter(self.source.name, self.model, self.lm_head)
+            load_stored_adapter(self.source.name, self.model, self.lm_head, self.trained_tokens)
+        if not self.has_portable_adapter:
+            log.warning(
+                "No adapter is written, only the merged model: LoRA cannot express the sum of the new adapter and the "
+                "one in %s. To get one, merge that first with `rlhf export`, and train from the result.",
+                self.source.name,
+            )
+
+    @property
+    def has_portable_adapter(self) -> bool:
+        """Whether one PEFT adapter on the bare base can give this network."""
+        start = self.starting_adapter
+        if start is None:
+            return True
+        linear = (self.layout.whole_name(f"model.{name}") for name in self.targets.linear)
+        has_lora = any(not is_within(name, list(start.replaced)) for name in linear)
+        return start.terms is not None and has_lora and not self.targets.experts
 
     @property
     def adapted_layers(self) -> dict[str, Any]:
@@ -80,14 +106,17 @@ class Network(nn.Module):
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
-        layers = self.adapted_layers.values()
-        for layer in layers:
-            layer.enable_adapters(False)
+        self._enable_adapters(False)
         try:
             yield
         finally:
-            for layer in layers:
-                layer.enable_adapters(True)
+            self._enable_adapters(True)
+
+    def _enable_adapters(self, enabled: bool) -> None:
+        for layer in self.adapted_layers.values():
+            layer.enable_adapters(enabled)
+        if self.trained_tokens:
+            self.trained_tokens.enabled = enabled
 
 
 def language_model(
@@ -136,6 +165,7 @@ def load_model(
     """
     config = copy.deepcopy(source.config)
     config.dtype = config.get_text_config().dtype = None  # the weights say what they are
+    config.get_text_config().vocab_size = source.base_vocabulary
     try:
         model, report = (kind or model_class(config)).from_pretrained(
             source.weights, config=config, dtype=dtype or "auto", output_loading_info=True, **keywords

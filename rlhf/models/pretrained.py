@@ -12,16 +12,25 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
-from rlhf.models.backbones import is_wrapper
 from rlhf.models.families import Family, family_of
 from rlhf.models.hub import described_in
+from rlhf.models.merged_adapter import read_adapter, stored_vocabulary
+from rlhf.models.model_files import (
+    TOKENIZER_CONFIG,
+    Files,
+    editing,
+    find_file,
+    read_files,
+    set_chat_template,
+    with_adapters_files,
+    write_files,
+)
 from rlhf.models.support import context_length, refuse_unsupported
 from rlhf.runtime.errors import InputError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 @dataclass(frozen=True)
@@ -31,17 +40,14 @@ class Pretrained:
     config: Any
     tokenizer: Any
     generation_config: GenerationConfig
-    files: dict[str, bytes]  # config.json as it is written, and a vision tower's settings
+    files: Files  # what an export copies, with the recipe's changes
+    base_name: str  # what an adapter that is trained on this model applies to
+    base_vocabulary: int  # of `weights`; an adapter may have added tokens
     merges_adapter: bool = True  # at loading; otherwise that adapter is trained further
 
     @property
     def has_adapter(self) -> bool:
         return self.weights != self.name
-
-    @property
-    def base_name(self) -> str:
-        """What an adapter that is trained on this model applies to."""
-        return self.name if Path(self.name, CONFIG_NAME).exists() else self.weights
 
     @property
     def is_classifier(self) -> bool:
@@ -77,19 +83,32 @@ class Pretrained:
         if (number := self.tokenizer.convert_tokens_to_ids(token)) not in (own if isinstance(own, list) else [own]):
             self.generation_config.eos_token_id = sorted({number, *self.stop_tokens})
             self.generation_config._from_model_config = False  # or transformers takes config.json's in its place
+            self.files.setdefault(GENERATION_CONFIG_NAME, self.generation_config.to_json_string().encode())
+            with editing(self.files, GENERATION_CONFIG_NAME) as settings:
+                settings["eos_token_id"] = self.generation_config.eos_token_id
+                settings.pop("_from_model_config", None)
 
-    def save_description(self, folder: Path, dtype: torch.dtype) -> None:
-        """Everything of a model folder but its weights. The config keeps its keys, for whatever read the base."""
-        name, config = str(dtype).removeprefix("torch."), json.loads(self.files[CONFIG_NAME])
-        if "torch_dtype" not in config:
-            config["dtype"] = name
-        for section in (config, *(config.get(key) or {} for key in self.config.sub_configs)):
-            section |= {key: name for key in ("dtype", "torch_dtype") if key in section}
-        config.pop("quantization_config", None)
-        for file, content in (self.files | {CONFIG_NAME: f"{json.dumps(config, indent=2)}\n".encode()}).items():
-            (folder / file).write_bytes(content)
-        self.generation_config.to_json_file(folder / GENERATION_CONFIG_NAME)
-        self.tokenizer.save_pretrained(folder)
+    def use_chat_template(self, template: str | None) -> None:
+        if template != self.tokenizer.chat_template:
+            self.tokenizer.chat_template = template
+            set_chat_template(self.files, template)
+
+    def save_description(self, folder: Path, dtype: torch.dtype, untied: bool = False) -> None:
+        """Write everything of a model folder but its weights. `untied` says that those include a separate head."""
+        name, files = str(dtype).removeprefix("torch."), dict(self.files)
+        with editing(files, CONFIG_NAME) as config:
+            if "torch_dtype" not in config:
+                config["dtype"] = name
+            for section in (config, *(config.get(key) or {} for key in self.config.sub_configs)):
+                section |= {key: name for key in ("dtype", "torch_dtype") if key in section}
+            config.pop("quantization_config", None)
+            if untied and any(getattr(one, "tie_word_embeddings", False) for one in (self.config, self.text_config)):
+                config["tie_word_embeddings"] = config.get("text_config", config)["tie_word_embeddings"] = False
+        write_files(files, folder)
+
+    def save_beside_adapter(self, folder: Path) -> None:
+        """Write the tokenizer and the end tokens that an adapter was trained with. A config would mark a model."""
+        write_files({name: content for name, content in self.files.items() if name != CONFIG_NAME}, folder)
 
 
 def open_pretrained(name: str, key: str, unlisted: bool = False) -> Pretrained:
@@ -130,39 +149,50 @@ def open_companion(name: str, key: str, policy: Pretrained, unlisted: bool = Fal
 
 
 def locate_weights(name: str) -> str:
-    if not (adapter := _file(name, ADAPTER_CONFIG)):
-        return name
-    if not Path(name, CONFIG_NAME).exists():
-        if not (base := json.loads(adapter.read_bytes()).get("base_model_name_or_path")) or base == name:
-            raise ValueError(f"it holds only an adapter, and base_model_name_or_path in {ADAPTER_CONFIG} is {base!r}")
+    """Return a folder or hub name that has the weights of `name` and no adapter."""
+    base = _base_of(name)
+    if not find_file(base, ADAPTER_CONFIG):
         return base
+    if not Path(base, CONFIG_NAME).exists():
+        raise ValueError(f"its base, {base}, is itself an adapter. Merge that with `rlhf export`, and name the result")
     # Transformers and vLLM each read a folder's adapter files in their own way, so they get a view without them.
     view = Path(tempfile.mkdtemp(prefix="rlhf-model-"))
     atexit.register(shutil.rmtree, view, ignore_errors=True)
-    for path in Path(name).absolute().iterdir():
+    for path in Path(base).absolute().iterdir():
         if not path.name.startswith("adapter_"):
             (view / path.name).symlink_to(path)
     return str(view)
 
 
+def _base_of(name: str) -> str:
+    """Return the model that the adapter in `name` applies to, or `name` if that is a whole model."""
+    if not (adapter := find_file(name, ADAPTER_CONFIG)) or Path(name, CONFIG_NAME).exists():
+        return name
+    if not (base := json.loads(adapter.read_bytes()).get("base_model_name_or_path")) or base == name:
+        raise ValueError(f"it holds only an adapter, and base_model_name_or_path in {ADAPTER_CONFIG} is {base!r}")
+    return base
+
+
 def _open(name: str, weights: str) -> Pretrained:
     config = AutoConfig.from_pretrained(weights, trust_remote_code=False)
-    # An adapter's folder may have a tokenizer of its own, with the chat template that it was trained on.
+    text_config, files = config.get_text_config(), read_files(weights, CONFIG_NAME)
+    base_vocabulary, own = text_config.vocab_size, Files()
+    if name != weights:
+        own = read_files(name, ADAPTER_CONFIG)
+        files = with_adapters_files(files, own) | {CONFIG_NAME: files[CONFIG_NAME]}
+        if (vocabulary := stored_vocabulary(read_adapter(name)[1])) not in (None, base_vocabulary):
+            text_config.vocab_size = vocabulary
+            with editing(files, CONFIG_NAME) as settings:
+                settings.get("text_config", settings)["vocab_size"] = vocabulary
+    # An adapter's folder may have the chat template and the end tokens that it was trained with.
     tokenizer = AutoTokenizer.from_pretrained(
-        name if name == weights or _file(name, "tokenizer_config.json") else weights, trust_remote_code=False
+        name if TOKENIZER_CONFIG in own else weights, config=config, trust_remote_code=False
     )
-    has_own = _file(weights, GENERATION_CONFIG_NAME)
-    generation = GenerationConfig.from_pretrained(weights) if has_own else GenerationConfig.from_model_config(config)
-    kept = (CONFIG_NAME, *_PROCESSOR_FILES * is_wrapper(config))
-    files = {file: path.read_bytes() for file in kept if (path := _file(weights, file))}
-    return Pretrained(name, weights, config, tokenizer, generation, files)
-
-
-def _file(name: str, file: str) -> Path | None:
-    found = cached_file(
-        name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return Path(found) if found else None
+    if GENERATION_CONFIG_NAME in files:
+        generation = GenerationConfig.from_pretrained(name if GENERATION_CONFIG_NAME in own else weights)
+    else:
+        generation = GenerationConfig.from_model_config(config)
+    return Pretrained(name, weights, config, tokenizer, generation, files, _base_of(name), base_vocabulary)
 
 
 @contextmanager

@@ -7,10 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.adapters import find_targets
+from rlhf.models.adapters import TOKEN_ROWS, find_targets
 from rlhf.models.backbones import skeleton
+from rlhf.models.merged_adapter import read_adapter
 from rlhf.models.pretrained import Pretrained
-from rlhf.runtime.errors import InputError, first_line
+from rlhf.models.trained_tokens import TrainedTokens, token_ids
+from rlhf.runtime.errors import InputError
 
 _HEAD = "score.weight"  # a reward model's, which is trained whole
 _NOT_PLAIN = "it is more than LoRA of one rank and alpha on the same layers of every block"
@@ -20,7 +22,7 @@ def settings_to_train_on(source: Pretrained, asked: LoraConfig) -> LoraConfig | 
     """The adapter's own settings, or why it cannot be continued. Keys that the recipe sets must agree with them."""
     from peft import inject_adapter_in_model
 
-    config, stored = _read(source.name)
+    config, stored = read_adapter(source.name)
     is_plain = config.peft_type == "LORA" and config.init_lora_weights in (True, False, "gaussian")
     if not is_plain or config.alpha_pattern or config.alora_invocation_tokens:
         return _NOT_PLAIN
@@ -34,36 +36,59 @@ def settings_to_train_on(source: Pretrained, asked: LoraConfig) -> LoraConfig | 
     own = LoraConfig.model_validate({"rank": config.r, "alpha": alpha, "target_modules": roles, "reuse": True})
     backbone = skeleton(source.config).get_decoder()
     targets = find_targets(backbone, own)
-    for key, value in asked.model_dump(exclude_unset=True, exclude_none=True, exclude={"reuse"}).items():
+    for key, value in asked.model_dump(
+        exclude_unset=True, exclude_none=True, exclude={"reuse", "train_tokens"}
+    ).items():
         if find_targets(backbone, asked) != targets if key == "target_modules" else value != getattr(own, key):
             return f"model.lora.{key} is {value}, and its own is {getattr(own, key)}"
     if "target_modules" in asked.model_fields_set:  # as they were written, which a resume compares
         own.target_modules = asked.target_modules
+    own.train_tokens = asked.train_tokens
+    if rows := _token_rows(config, stored):
+        ids = sorted(next(iter(rows.values())))
+        has_own_head = "head" in rows and getattr(source.config, "tie_word_embeddings", False)
+        tokens = source.tokenizer.convert_ids_to_tokens(ids)
+        if has_own_head or None in tokens or any(sorted(each) != ids for each in rows.values()):
+            return _NOT_PLAIN
+        if asked.train_tokens is None:
+            own.train_tokens = tokens
+        elif not set(ids) <= set(token_ids(source.tokenizer, asked.train_tokens, source.vocabulary)):
+            return f"model.lora.train_tokens is {asked.train_tokens}, and its own is {tokens}"
     inject_adapter_in_model(targets.peft_config(own.rank, alpha), backbone, low_cpu_mem_usage=True)
-    shapes = [(_in_block(name), tensor.shape) for name, tensor in stored.items() if not name.endswith(_HEAD)]
+    shapes = [
+        (_in_block(name), tensor.shape) for name, tensor in stored.items() if not name.endswith((_HEAD, TOKEN_ROWS))
+    ]
     fits = sorted(shapes) == sorted((name, factor.shape) for name, factor in _factors(backbone).items())
     return own if fits else _NOT_PLAIN
 
 
-def load_stored_adapter(name: str, backbone: nn.Module, head: Any) -> None:
+def load_stored_adapter(name: str, backbone: Any, head: Any, tokens: TrainedTokens | None) -> None:
     """`backbone` has new adapters with the settings that `settings_to_train_on` gave."""
-    stored = {_HEAD if key.endswith(_HEAD) else _in_block(key): tensor for key, tensor in _read(name)[1].items()}
+    config, tensors = read_adapter(name)
+    stored = {_HEAD if key.endswith(_HEAD) else _in_block(key): tensor for key, tensor in tensors.items()}
     trained = _factors(backbone) | ({_HEAD: head.weight} if head.weight.requires_grad and _HEAD in stored else {})
     for key, parameter in trained.items():
         if key not in stored or stored[key].shape != parameter.shape:
             raise InputError(f"{name} no longer holds the adapter that the run began with: its {key} differs.")
         parameter.data.copy_(stored[key])
+    for place, rows in _token_rows(config, tensors).items():
+        if not tokens or not rows.keys() <= set(tokens.ids):
+            raise InputError(f"{name} no longer holds the adapter that the run began with: it trains other tokens.")
+        module = head if place == "head" else backbone.get_input_embeddings()
+        if hasattr(module, "token_rows"):  # a reward model has no head over the vocabulary
+            for token, row in rows.items():
+                module.token_rows.data[tokens.ids.index(token)] = row
 
 
-def _read(name: str) -> tuple[Any, dict[str, Tensor]]:
-    from peft import PeftConfig
-    from peft.utils import load_peft_weights
-    from safetensors import SafetensorError
-
-    try:
-        return PeftConfig.from_pretrained(name), load_peft_weights(name, "cpu")
-    except (OSError, ValueError, TypeError, SafetensorError) as error:
-        raise InputError(f"the adapter in {name} cannot be read: {first_line(error):.300}") from None
+def _token_rows(config: Any, stored: dict[str, Tensor]) -> dict[str, dict[int, Tensor]]:
+    """Return the adapter's trained rows by token id, for the "embedding" and the "head"."""
+    rows = {}
+    for key in (key for key in stored if key.endswith(TOKEN_ROWS)):
+        module, ids = key.removesuffix(f".{TOKEN_ROWS}"), config.trainable_token_indices or []
+        if isinstance(ids, dict):
+            ids = next((each for layer, each in ids.items() if module.endswith(layer)), [])
+        rows["head" if module.endswith("lm_head") else "embedding"] = dict(zip(ids, stored[key], strict=False))
+    return rows
 
 
 def _factors(backbone: nn.Module) -> dict[str, nn.Parameter]:

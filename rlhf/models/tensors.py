@@ -1,6 +1,8 @@
-"""Which dtype a model's weights have, and how they travel: a bucket at a time."""
+"""Which dtype a model's weights have, and how they travel: a bucket at a time, and into files."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,3 +30,13 @@ def buckets(named: Iterable[tuple[str, Any]], limit: int) -> Iterator[list[tuple
             bucket, size = [], 0
     if bucket:
         yield bucket
+
+
+@contextmanager
+def usual_permissions(path: Path) -> Iterator[Path]:
+    """Give the file written to `path` the mode of any new file. safetensors makes its own for their owner alone."""
+    path.touch()
+    mode = path.stat().st_mode
+    yield path
+    if path.stat().st_mode != mode:  # a file system without modes may refuse the call
+        path.chmod(mode)

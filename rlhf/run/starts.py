@@ -6,17 +6,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import LoraConfig, Recipe
+from rlhf.data.chat import read_chat_template
 from rlhf.models.hub import is_checkpoint
-from rlhf.models.pretrained import ADAPTER_CONFIG, open_pretrained
+from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, open_pretrained
 from rlhf.models.stored_adapter import settings_to_train_on
+from rlhf.models.trained_tokens import token_ids
+from rlhf.models.untrained_tokens import untrained_tokens
 from rlhf.run.bases import base_names
 from rlhf.run.checkpoints import list_checkpoints, read_state
 from rlhf.run.export import export, exported_start
-from rlhf.run.folder import RunFolder, partial, write_whole
+from rlhf.run.folder import RunFolder, write_whole
 from rlhf.run.resume import saved_settings
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
 
 Kind = TypeVar("Kind", bound=AnyRecipe)
@@ -36,7 +40,6 @@ def export_starts(recipe: AnyRecipe, into: Path, keys: tuple[str, ...] = ("",), 
         if key == first and again and (is_checkpoint(name) or not _stands_for(folder, name)):
             shutil.rmtree(folder, ignore_errors=True)
         if is_checkpoint(name) and not folder.exists():
-            shutil.rmtree(partial(folder), ignore_errors=True)
             export(Path(name), folder, dtype_name=None if recipe.model.dtype == "auto" else recipe.model.dtype)
             write_whole(folder / ORIGIN, name)
         if folder.exists():
@@ -71,7 +74,7 @@ def with_models(recipe: Kind, folders: dict[str, str]) -> Kind:
 
 
 def saved_lora(recipe: AnyRecipe, folder: RunFolder) -> LoraConfig | None:
-    """`model.lora`, with what the run in `folder` once took from its starting adapter."""
+    """`model.lora`, with what the run in `folder` once took from its starting model."""
     lora, checkpoints = recipe.model.lora, list_checkpoints(folder)
     if not lora or not (checkpoints or folder.has_logged_steps()):
         return lora
@@ -79,15 +82,34 @@ def saved_lora(recipe: AnyRecipe, folder: RunFolder) -> LoraConfig | None:
         read_state(checkpoints[-1])  # names a damaged file, and the checkpoint to go back to
     saved = saved_settings(folder, checkpoints[-1] if checkpoints else None)["model"].get("lora") or {}
     given = lora.model_dump(exclude_unset=True, exclude_none=True)
-    return LoraConfig.model_validate((saved if saved.get("reuse") else {"reuse": saved.get("reuse")}) | given)
+    taken = saved if saved.get("reuse") else {key: saved.get(key) for key in ("reuse", "train_tokens")}
+    return LoraConfig.model_validate(taken | given)
 
 
 def starting_lora(recipe: AnyRecipe) -> tuple[LoraConfig | None, str | None]:
-    """`model.lora` for a new run, with a line for the console if `model.name` holds an adapter."""
-    lora, name = recipe.model.lora, recipe.model.name
-    if not lora or lora.reuse is False:
+    """Settle `model.lora` for a new run: which adapter and which tokens it trains. Also returns a console note."""
+    if not recipe.model.lora:
+        return None, None
+    source = open_pretrained(recipe.model.name, "model.name", recipe.model.unlisted)
+    lora, adapter_note = _choose_adapter(source, recipe.model.lora)
+    notes = [adapter_note] if adapter_note else []
+    if lora.train_tokens:
+        token_ids(source.tokenizer, lora.train_tokens, source.vocabulary)  # refuses a wrong one before weights load
+    is_reward_model = isinstance(recipe, OfflineRecipe) and recipe.algorithm.spec.scores
+    if lora.train_tokens is None and not is_reward_model:
+        if recipe.data.chat_template:
+            source.use_chat_template(read_chat_template(recipe.data.chat_template))
+        if tokens := untrained_tokens(source, recipe.data):
+            lora = lora.model_copy(update={"train_tokens": tokens})
+            notes.append(f"Also training the tokens that the base never did: {printable(' '.join(tokens))}")
+    return lora, "\n".join(notes) or None
+
+
+def _choose_adapter(source: Pretrained, lora: LoraConfig) -> tuple[LoraConfig, str | None]:
+    """Decide whether an adapter in `source` trains on, or is merged under a new one."""
+    name = source.name
+    if lora.reuse is False:
         return lora, None
-    source = open_pretrained(name, "model.name", recipe.model.unlisted)
     own = settings_to_train_on(source, lora) if source.has_adapter else f"it has no {ADAPTER_CONFIG}"
     if isinstance(own, LoraConfig):
         return own, f"Continuing the adapter of rank {own.rank} in {name}"

@@ -1,12 +1,12 @@
 """The models that a recipe needs: which they are, and loading them."""
 
-import logging
 from dataclasses import dataclass, replace
 
 import torch
 
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
+from rlhf.config.recipe import LoraConfig
 from rlhf.data.chat import ChatFormat, read_chat_template
 from rlhf.data.turns import TurnFinder
 from rlhf.models.classifier import as_classifier
@@ -16,13 +16,10 @@ from rlhf.models.pretrained import Pretrained, open_companion, open_pretrained
 from rlhf.models.shape import ModelShape
 from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
 from rlhf.samples import Prompt
 from rlhf.training.engine import ShardedModel
 from rlhf.training.unlisted import check_on_loading
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ def open_policy(recipe: AnyRecipe) -> Pretrained:
     """The model that is trained, with the recipe's chat template."""
     policy = open_pretrained(recipe.model.name, "model.name", recipe.model.unlisted)
     if template := recipe.data.chat_template:
-        policy.tokenizer.chat_template = read_chat_template(template)
+        policy.use_chat_template(read_chat_template(template))
     if isinstance(recipe, OfflineRecipe) and recipe.algorithm.spec.scores:
         return as_classifier(policy)
     if isinstance(recipe, OfflineRecipe) and policy.is_classifier:
@@ -61,13 +58,7 @@ def open_policy(recipe: AnyRecipe) -> Pretrained:
             f"model.name={policy.name} is a classifier, and {recipe.algorithm.name} needs a language model."
         )
     if template and policy.tokenizer.chat_template:
-        end = TurnFinder(ChatFormat(policy.tokenizer, recipe.data), policy.stop_tokens).end
-        if recipe.model.lora and policy.tokenizer.convert_tokens_to_ids(end) not in policy.stop_tokens:
-            log.warning(
-                "data.chat_template ends a turn with %s, which is new to this model as an end token. model.lora leaves "
-                "embeddings as they are, so if that one is untrained, the model cannot learn to stop.", printable(end),
-            )  # fmt: skip
-        policy.stop_at(end)
+        policy.stop_at(TurnFinder(ChatFormat(policy.tokenizer, recipe.data), policy.stop_tokens).end)
     return policy
 
 
@@ -108,19 +99,21 @@ def shape_of(source: Pretrained) -> ModelShape:
 def load_models(recipe: AnyRecipe, sources: ModelSources, topology: Topology) -> Models:
     dtype = compute_dtype(recipe, topology.device)
 
-    def trained(network: Network) -> ShardedModel:
-        if recipe.model.lora:
+    def trained(network: Network, lora: LoraConfig | None) -> ShardedModel:
+        if lora:
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(recipe.seed)
-                network.add_adapters(recipe.model.lora)
+                network.add_adapters(lora)
         topology.barrier()  # one machine's download may take longer than NCCL would wait
         return ShardedModel(network, topology, recipe.train, recipe.optimizer, dtype)
 
-    policy = replace(sources.policy, merges_adapter=not (recipe.model.lora and recipe.model.lora.reuse))
+    lora = recipe.model.lora
+    critics_lora = lora and lora.model_copy(update={"train_tokens": None})
+    policy = replace(sources.policy, merges_adapter=not (lora and lora.reuse))
     return Models(
-        policy=check_on_loading(trained(_network(recipe, policy, dtype, is_trained=True))),
+        policy=check_on_loading(trained(_network(recipe, policy, dtype, is_trained=True), lora)),
         reference=load_frozen(recipe, sources.reference, topology) if sources.reference else None,
-        critic=trained(value_model(sources.critic, _loading_dtype(dtype))) if sources.critic else None,
+        critic=trained(value_model(sources.critic, loading_dtype(dtype)), critics_lora) if sources.critic else None,
         teachers={name: load_frozen(recipe, source, topology) for name, source in sources.teachers.items()},
     )
 
@@ -135,15 +128,22 @@ def load_frozen(recipe: AnyRecipe, source: Pretrained, topology: Topology) -> Sh
 def _network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype, is_trained: bool) -> Network:
     if not isinstance(recipe, OfflineRecipe):
         entropy_gradient = is_trained and recipe.algorithm.entropy_coef > 0
-        return language_model(source, _loading_dtype(dtype), recipe.rollout.temperature, entropy_gradient)
+        network = language_model(source, loading_dtype(dtype), recipe.rollout.temperature, entropy_gradient)
+        is_served = recipe.rollout.engine == "vllm" and source.name == recipe.model.name
+        if is_served and network.starting_adapter and network.starting_adapter.reshapes:
+            raise InputError(
+                f"the adapter in {source.name} resizes the vocabulary or unties the head, so its weights do not fit a "
+                f"vLLM server of its base. Merge it with `rlhf export {source.name} FOLDER`, and set model.name=FOLDER."
+            )
+        return network
     if recipe.algorithm.spec.scores:
-        return reward_model(source, _loading_dtype(dtype))
-    network = language_model(source, _loading_dtype(dtype))
+        return reward_model(source, loading_dtype(dtype))
+    network = language_model(source, loading_dtype(dtype))
     network.lm_head.marks_likeliest = True  # type: ignore[assignment]
     return network
 
 
-def _loading_dtype(dtype: torch.dtype) -> torch.dtype | None:
+def loading_dtype(dtype: torch.dtype) -> torch.dtype | None:
     """Narrowing waits until each layer is partitioned. Widening cannot: a file of mixed dtypes would lose bits."""
     return None if dtype == torch.bfloat16 else dtype
 

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlhf.models.tensors import buckets
+from rlhf.models.tensors import buckets, usual_permissions
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.checksums import file_checksum
 from rlhf.training.engine import ShardedModel, Work
@@ -99,7 +99,8 @@ def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tens
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> str:
-    save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
+    with usual_permissions(path):
+        save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
     checksum = file_checksum(path)  # while the file is still in the system's cache
     with path.open("rb") as file:
         os.fsync(file.fileno())

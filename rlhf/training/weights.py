@@ -12,11 +12,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.adapters import Targets, write_adapter
+from rlhf.models.adapters import SCORE, Adapter, Targets
+from rlhf.models.heads import LogprobHead
+from rlhf.models.merged_adapter import is_within
 from rlhf.models.networks import Network
 from rlhf.models.published import Named
 from rlhf.models.rounding import cast_trained
-from rlhf.models.tensors import buckets
+from rlhf.models.tensors import buckets, usual_permissions
+from rlhf.models.trained_tokens import ROWS
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.samples import Sample
 from rlhf.training.dispatch import Dispatcher
@@ -50,7 +53,7 @@ class NetworkWeights:
         weights = self.named_weights(merge_adapter)
         if self._writes:
             folder.mkdir(parents=True, exist_ok=True)
-            self._network.source.save_description(folder, self._dtype)
+            self._network.source.save_description(folder, self._dtype, self._is_untied)
             write_weights(self._network.layout.completed(weights), folder)
         else:
             for _ in weights:  # joins the gathers
@@ -63,32 +66,62 @@ class NetworkWeights:
         linear, experts = ([whole(f"model.{name}") for name in names] for names in vars(network.targets).values())
         if network.source.family.vllm_adapters:  # no other layer has these short names
             linear = list(self._lora.target_modules)
-        head = dict(self._gathered((n, p) for n, p in network.lm_head.named_parameters("lm_head") if p.requires_grad))
+        rows = {whole(name).removesuffix(".weight"): rows for name, rows in self._token_rows().items()}
+        ids = network.trained_tokens.ids if network.trained_tokens else []
+        replaced = {}
+        if network.lm_head.weight.requires_grad:
+            replaced[SCORE] = dict(self._gathered([("weight", network.lm_head.weight)]))  # type: ignore[list-item]
+        lora = self._lora
+        adapter = Adapter(factors, Targets(linear, experts), lora.rank, lora.effective_alpha, ids, rows, replaced)
+        if start := network.starting_adapter:
+            adapter = adapter.including(start, self._weights_within(list(start.replaced)))
         if self._writes:
-            base, start = network.source.base_name, network.starting_adapter
-            score = head.get("lm_head.weight")
-            write_adapter(folder, factors, Targets(linear, experts), self._lora, base, start, score)
+            adapter.write(folder, network.source.base_name)
 
     def export(self, folder: Path) -> None:
-        """The model folder that a user takes away."""
+        """Write the model folder that a user takes away."""
         self.save(folder)
-        if self._lora:
+        if self._lora and self._network.has_portable_adapter:
             self.save_adapter(folder / "adapter")
-        if self._writes and (folder / "adapter").exists():  # it goes with the chat template that it was trained on
-            self._network.source.tokenizer.save_pretrained(folder / "adapter")
+            if self._writes:
+                self._network.source.save_beside_adapter(folder / "adapter")
+
+    @property
+    def _is_untied(self) -> bool:
+        network = self._network
+        return "lm_head.weight" in dict(network.named_parameters()) and isinstance(network.lm_head, LogprobHead)
+
+    def _weights_within(self, modules: list[str]) -> dict[str, Tensor]:
+        """Return the merged weights of some of the whole model's modules. A tied head is among them."""
+        if not modules:
+            return {}
+        network, whole = self._network, self._network.layout.whole_name
+        weights = {whole(name): weight.cpu() for name, weight in self._parameters() if is_within(whole(name), modules)}
+        for name, parameter in network.named_parameters():
+            if parameter is network.lm_head.weight and whole(name) in weights:
+                weights[whole("lm_head.weight")] = weights[whole(name)]
+        return weights
+
+    def _token_rows(self) -> dict[str, Tensor]:
+        """Return the rows of the trained tokens, by the name of the weight that they belong in."""
+        rows = self._gathered((name, p) for name, p in self._network.named_parameters() if name.endswith(ROWS))
+        return {f"{name.removesuffix(ROWS)}weight": tensor for name, tensor in rows}
 
     def _parameters(self, merge_adapter: bool = True) -> Iterator[Named]:
-        factors = self._factors() if merge_adapter else {}
+        factors, rows = (self._factors(), self._token_rows()) if merge_adapter else ({}, {})
         # PEFT wraps a layer once for each of its weights that has an adapter.
         adapted = {
             f"{_plain(name)}.{getattr(layer, 'parameter_name', 'weight')}": (layer, factors[name])
             for name, layer in self._network.adapted_layers.items()
             if name in factors
         }
-        bases = ((_plain(name), p) for name, p in self._network.named_parameters() if ".lora_" not in name)
+        parameters, tokens = self._network.named_parameters(), self._network.trained_tokens
+        bases = ((_plain(name), p) for name, p in parameters if ".lora_" not in name and not name.endswith(ROWS))
         for name, weight in self._gathered(bases):
             if name in adapted:
                 weight = self._cast(name, weight + _change(*adapted[name]))
+            if tokens and name in rows:
+                weight = weight.index_copy(0, tokens.index(weight.device), rows[name])
             yield name, weight
 
     def _cast(self, name: str, weight: Tensor) -> Tensor:
@@ -140,7 +173,8 @@ def write_weights(weights: Iterable[Named], folder: Path) -> None:
     files: dict[str, str] = {}
     for number, bucket in enumerate(buckets(weights, FILE_BYTES), 1):
         file = f"model-{number:05}.safetensors"
-        save_file({name: tensor.contiguous() for name, tensor in bucket}, folder / file, {"format": "pt"})
+        with usual_permissions(folder / file) as path:
+            save_file({name: tensor.contiguous() for name, tensor in bucket}, path, {"format": "pt"})
         files |= {name: file for name, _ in bucket}
     if len(set(files.values())) == 1:
         (folder / file).replace(folder / "model.safetensors")
