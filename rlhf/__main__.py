@@ -4,4 +4,5 @@ import sys
 
 from rlhf.cli import main
 
-sys.exit(main())
+if __name__ == "__main__":  # a process that a user's code spawns imports this file too
+    sys.exit(main())

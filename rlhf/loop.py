@@ -4,19 +4,20 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlhf.rollout.evaluation import as_metrics
 from rlhf.run.assembly import Run
-from rlhf.run.best import Best, describe_best, discard_old_checkpoints, is_new_best
+from rlhf.run.best import best_steps, describe_best, new_best
 from rlhf.run.callbacks import Callbacks, Event, Wishes
-from rlhf.run.checkpoints import checkpoint_path, save_checkpoint
-from rlhf.run.folder import drafting, publish
+from rlhf.run.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
+from rlhf.run.folder import drafting, publish, saved_steps
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
 from rlhf.training.release import clear_frames
 
 T = TypeVar("T")
+MAX_NONFINITE_STREAK = 5
 
 
 def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
@@ -44,11 +45,12 @@ def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
         _checkpoint(run)
         console.say(f"A callback stopped the run after step {state.step}.")
     if state.step:
+        run.topology.from_lead(lambda: _discard_old_checkpoints(run, has_ended=True))
         _export(run, run.folder.model)
         run.method.source.finish(state.step)
         run.logger.finish(state.step)
     if run.recipe.train.keep_best and run.topology.is_lead:
-        console.say(describe_best(run.folder, run.logger.headlines()))
+        console.say(describe_best(run.folder, run.logger.evaluation_rows()))
     _on_lead(run, callbacks.end)
 
 
@@ -70,7 +72,23 @@ def _take_step(run: Run, step: int) -> None:
         metrics |= run.method.learner.learn(step, samples)
     run.state.step, run.state.data = step, source.state
     with _saving_on_failure(run):
-        run.supervisor.together(lambda: logger.end_step(step, run.last_step, samples, metrics, clock))
+        run.supervisor.together(lambda: _end_step(run, samples, metrics, clock))
+
+
+def _end_step(run: Run, samples: list[Any], metrics: dict[str, float], clock: Clock) -> None:
+    run.logger.end_step(run.state.step, run.last_step, samples, metrics, clock)
+    if not run.topology.is_lead:
+        return
+    for model, streak in run.state.learner.nonfinite_streaks.items():
+        if streak >= MAX_NONFINITE_STREAK:
+            healthy = last_healthy(run.folder, run.state.learner)
+            way_back = f" If the weights have diverged, move away the checkpoints after {healthy}." if healthy else ""
+            raise RunError(
+                f"The {model}'s gradient was not finite in {streak} updates in a row. None of them was applied. "
+                f"Look for extreme rewards or rows, or lower optimizer.lr and resume.{way_back}"
+            )
+    if run.recipe.train.keep_checkpoints == 1:  # this step may have shown that the newest is healthy
+        _discard_old_checkpoints(run)
 
 
 def _evaluate_if_due(run: Run, callbacks: Callbacks, is_wished: bool = False) -> bool:
@@ -95,11 +113,13 @@ def _evaluate_if_due(run: Run, callbacks: Callbacks, is_wished: bool = False) ->
 
 
 def _keep_if_best(run: Run) -> None:
-    folder, step, headlines = run.folder, run.state.step, run.logger.headlines()
-    if run.recipe.train.keep_best and run.topology.from_lead(lambda: is_new_best(folder, step, headlines)):
+    if not run.recipe.train.keep_best:
+        return
+    if found := run.topology.from_lead(lambda: new_best(run.folder, run.state.step, run.logger.evaluation_rows())):
+        place, best = found
         _checkpoint(run)
-        _export(run, folder.best, lambda draft: Best.of(step, run.logger.metric(), headlines[step]).write(draft))
-        run.topology.from_lead(lambda: discard_old_checkpoints(folder, run.recipe.train.keep_checkpoints))
+        _export(run, place, best.write)
+        run.topology.from_lead(lambda: _discard_old_checkpoints(run))
 
 
 def _tell(run: Run, callbacks: Callbacks, event: Event) -> Wishes:
@@ -155,7 +175,19 @@ def _checkpoint(run: Run) -> None:
     if run.state.step and not exists:
         save_checkpoint(run.folder, run.recipe, run.state, run.models, run.policy)
         if run.topology.is_lead:
-            discard_old_checkpoints(run.folder, run.recipe.train.keep_checkpoints)
+            _discard_old_checkpoints(run)
+
+
+def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
+    """Keep the newest and the best, and a healthy one for as long as the newest weights may have diverged."""
+    keep, learner = run.recipe.train.keep_checkpoints, run.state.learner
+    if len(saved_steps(run.folder.checkpoints)) <= keep:
+        return
+    spared = [checkpoint_path(run.folder, step) for step in best_steps(run.folder)]
+    is_in_doubt = any(learner.nonfinite_streaks.values()) or (keep == 1 and not has_ended)
+    if is_in_doubt and (healthy := last_healthy(run.folder, learner)):
+        spared.append(healthy)
+    discard_checkpoints(run.folder, keep, spared)
 
 
 def _export(run: Run, folder: Path, label: Callable[[Path], None] = lambda _: None) -> None:

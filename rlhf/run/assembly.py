@@ -3,8 +3,8 @@
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from rlhf.config import dump_recipe
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
+from rlhf.config.stored import keep_derived
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.tensors import compute_dtype
 from rlhf.reporting.console import Console
@@ -14,13 +14,14 @@ from rlhf.run.auto import choose_engine, choose_micro_batch
 from rlhf.run.bases import confirm_bases
 from rlhf.run.best import require_held_out_rows
 from rlhf.run.checkpoints import RunState, checkpoint_path, load_checkpoint
-from rlhf.run.folder import RunFolder, write_whole
+from rlhf.run.folder import RunFolder
+from rlhf.run.inputs import input_fingerprints
 from rlhf.run.integrity import verify_tensors
 from rlhf.run.logger import RunLogger
 from rlhf.run.method import Method
 from rlhf.run.offline import Offline
 from rlhf.run.online import Online
-from rlhf.run.resume import state_to_resume
+from rlhf.run.resume import Change, changed_inputs, record_changes, settings_so_far, state_to_resume
 from rlhf.run.room import require_room
 from rlhf.run.starts import export_starts, saved_lora, starting_lora, with_models
 from rlhf.runtime.errors import InputError
@@ -56,6 +57,8 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     if is_lead:
         stack.enter_context(folder.claimed())
     recipe = recipe.model_copy(deep=True)
+    if saved := topology.from_lead(lambda: settings_so_far(folder)):
+        keep_derived(recipe, saved)
     recipe.model.lora = topology.from_lead(lambda: saved_lora(recipe, folder))
     state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
     if not folder.is_marked():
@@ -79,6 +82,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         )
     else:
         setup, samples = Online(loaded, sources.policy, state, topology, stack), f"{loaded.rollout.engine} rollouts"
+    changes += topology.from_lead(lambda: _update_inputs(folder, recipe, state, state.step >= setup.steps))
     if is_lead:
         require_room(recipe, sources, dtype.itemsize, setup.steps)
     if state.step:
@@ -90,24 +94,36 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, "
         f"{samples}, micro-batches of {loaded.train.micro_batch_budget:,} tokens, in {folder.path}"
     )
+    if not isinstance(recipe, OfflineRecipe) and recipe.has_rewards and not recipe.algorithm.spec.reads_rewards:
+        console.say(f"{recipe.algorithm.name} learns from its teacher alone. The rewards only measure.")
     if adapter_note:
         console.say(adapter_note)
     models = load_models(loaded, sources, topology)
-    state.bases = topology.from_lead(
-        lambda: confirm_bases(loaded, state.bases, models.policy.network.layout.is_all_trained)
-    )
+    state.bases = topology.from_lead(lambda: confirm_bases(loaded, state.bases))
     for model in models.trained.values():
         model.network.rounding_key = state.settle_rounding_key(recipe.seed)
     if state.step:
-        console.say("\n  ".join([f"Resuming after step {state.step}", *changes]))
+        console.say("\n  ".join([f"Resuming after step {state.step}", *(change.description for change in changes)]))
         load_checkpoint(folder, state, models)
     throughput = Throughput(shape, bool(recipe.model.lora), dtype, topology.device, topology.world_size)
     logger = stack.enter_context(closing(RunLogger(recipe, folder, console, throughput, is_lead)))
     if is_lead:
-        write_whole(folder.config, dump_recipe(recipe))
-        folder.rewind(state.step)
+        if earlier := folder.rewind(state.step):
+            console.say(f"What was logged {f'after step {state.step}' if state.step else 'before'} is now in {earlier}")
+        folder.write_recipe(recipe)
+        if state.step and changes and state.step < setup.steps:
+            record_changes(folder, state.step + 1, changes)
         logger.trackers = open_trackers(recipe, folder.path, state.step, stack)
 
     weights = PolicyWeights(models.policy, recipe.model.lora, models.others)
     method = setup.start(models, weights, supervisor)
+    logger.row_fingerprints = method.evaluator.fingerprints if method.evaluator else {}
     return Run(recipe, topology, supervisor, folder, logger, state, sources.policy, weights, models, method)
+
+
+def _update_inputs(folder: RunFolder, recipe: AnyRecipe, state: RunState, finished: bool) -> list[Change]:
+    """Bring `state.inputs` up to date, once the user's code is loaded, and return what has changed."""
+    now = input_fingerprints(recipe)
+    changes = changed_inputs(folder, recipe, state.inputs, now, finished)
+    state.inputs |= now
+    return changes

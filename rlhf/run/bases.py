@@ -8,7 +8,6 @@ from typing import Any
 from transformers import AutoConfig
 
 from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
 from rlhf.models.hub import local_folder, weight_files
 from rlhf.models.shape import ModelShape
 from rlhf.runtime.errors import InputError
@@ -52,19 +51,16 @@ def describe_move(key: str, old: str, new: str, recorded: str | None, checkpoint
     return None
 
 
-def confirm_bases(recipe: AnyRecipe, recorded: dict[str, str], is_all_trained: bool) -> dict[str, str]:
-    """The fingerprints of the models that were just loaded, by their keys."""
+def confirm_bases(recipe: AnyRecipe, recorded: dict[str, str]) -> dict[str, str]:
+    """Return the fingerprints of the models that were just loaded, by their keys, and refuse any that has changed."""
     names = base_names(recipe.model_dump(mode="json"))
     found = {key: value for key, name in names.items() if (value := fingerprint(name))}
-    # Otherwise the checkpoint replaces every weight that was loaded.
-    has_teachers = isinstance(recipe, Recipe) and recipe.algorithm.teachers
-    if not is_all_trained or recipe.model.lora or recipe.algorithm.needs_reference or has_teachers:
-        for key, value in found.items():
-            if recorded.get(key, value) != value:
-                raise InputError(
-                    f"{key}={names[key]} holds other weights than the run in {recipe.output_dir} began with. "
-                    "Name a copy of the old ones, or choose another output_dir for a new run."
-                )
+    for key, value in found.items():
+        if recorded.get(key, value) != value:
+            raise InputError(
+                f"{key}={names[key]} holds other weights than the run in {recipe.output_dir} began with. "
+                "Name a copy of the old ones, or choose another output_dir for a new run."
+            )
     return found | recorded
 
 

@@ -1,28 +1,37 @@
 """Checkpoints: folders that appear whole or not at all. docs/checkpoints.md describes the format."""
 
 import json
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save_file
 
-from rlhf.config import dump_recipe
 from rlhf.config.offline import AnyRecipe
+from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.data.record import PromptRecord
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.rounding import rounding_key
+from rlhf.models.tensors import usual_permissions
 from rlhf.offline.objective import Sums
 from rlhf.rollout.source import DataState
-from rlhf.run.folder import RunFolder, drafting, publish, saved_steps
+from rlhf.run.folder import RunFolder, discard, drafting, publish, saved_steps, set_aside
+from rlhf.run.inputs import Inputs
 from rlhf.run.integrity import FORMAT_VERSION, blaming, read_manifest, seal
 from rlhf.runtime.checksums import file_checksum
+from rlhf.runtime.errors import InputError
 from rlhf.training.learner import LearnerState
 from rlhf.training.model_set import Models
 from rlhf.training.snapshot import load_snapshot, save_snapshot
 
+log = logging.getLogger(__name__)
+
 REFERENCE = "reference.safetensors"
 PROMPTS = "prompts.parquet"
+_CONTENTS = {"state.json", CONFIG, VARIABLES, "policy", "critic", REFERENCE, PROMPTS}
 
 
 @dataclass
@@ -33,6 +42,7 @@ class RunState:
     data: DataState = field(default_factory=DataState)
     learner: LearnerState = field(default_factory=LearnerState)
     bases: dict[str, str] = field(default_factory=dict)  # each pretrained model's fingerprint, by its recipe key
+    inputs: Inputs = field(default_factory=dict)  # the fingerprints of the code and files that the recipe names
     rounding_key: str | None = None  # of float32 weights to bfloat16; formats 1 and 2 have none
     micro_batch_tokens: int | None = None  # what `auto` chose on a GPU, which a resume keeps
 
@@ -73,12 +83,32 @@ def save_checkpoint(folder: RunFolder, recipe: AnyRecipe, state: RunState, model
         if topology.is_lead:
             policy.save_description(draft / "policy", models.policy.dtype)
             if state.reference:
-                save_file(state.reference, draft / REFERENCE)
+                with usual_permissions(draft / REFERENCE) as path:
+                    save_file(state.reference, path)
             if state.prompts:
                 state.prompts.save(draft / PROMPTS)
             _write_state(draft, recipe, state, list(models.trained), checksums)
             folder.flush_logs()
             publish(checkpoint)
+            folder.note_saved(state.step)
+
+
+def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path]) -> None:
+    """Delete all but the newest `keep` checkpoints and the `spared`. What the user has put into one is set aside."""
+    for old in set(list_checkpoints(folder)[:-keep]).difference(spared):
+        if foreign := [path for path in old.iterdir() if path.name not in _CONTENTS and path.name[0] != "."]:
+            log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, foreign))
+        discard(old)
+
+
+def last_healthy(folder: RunFolder, learner: LearnerState) -> Path | None:
+    """Return the newest checkpoint whose weights have given a finite gradient, as a later update shows."""
+    for checkpoint in reversed(list_checkpoints(folder)):
+        with suppress(InputError):
+            then = read_state(checkpoint).learner.updates
+            if all(then.get(model, 0) < count for model, count in learner.updates.items()):
+                return checkpoint
+    return None
 
 
 def load_checkpoint(folder: RunFolder, state: RunState, models: Models) -> None:
@@ -94,7 +124,8 @@ def _write_state(draft: Path, recipe: AnyRecipe, state: RunState, models: list[s
     """`tensors` has the checksums of the large files, from the ranks that wrote them."""
     for model in models:
         (draft / model / "step").write_text(str(state.step))
-    (draft / "config.yaml").write_text(dump_recipe(recipe), encoding="utf-8")
+    for name, text in recipe_files(recipe).items():
+        (draft / name).write_text(text, encoding="utf-8")
     # Hidden files are the file system's, or a file browser's.
     names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("[!.]*") if path.is_file())
     stored = {

@@ -1,6 +1,8 @@
 """The run folder: who may write to it, and how its files stay whole."""
 
 import fcntl
+import filecmp
+import logging
 import math
 import os
 import re
@@ -13,22 +15,31 @@ from typing import BinaryIO
 
 from safetensors import SafetensorError
 
+from rlhf.config.offline import AnyRecipe
+from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.forks import close_in_forks
+
+log = logging.getLogger(__name__)
 
 LOCK = ".lock"  # also marks the folder as a run's
 PASS_RATES = "pass_rates.jsonl"
 BESIDE_EVAL = (EVAL_SAMPLES, EVAL_SETTINGS)  # their rows of a step count once eval.jsonl has its own
-LOGS = ("metrics.jsonl", "rollouts.jsonl", "eval.jsonl", *BESIDE_EVAL)
+CHANGES = "changes.jsonl"
+LOGS = ("metrics.jsonl", "rollouts.jsonl", CHANGES, "eval.jsonl", *BESIDE_EVAL)
 OF_RLHF_EVAL = (PASS_RATES, EVAL_SETTINGS, EVAL_SAMPLES)  # beside its eval.json
 PARTIAL = ".partial"
 EARLIER = "earlier"  # what would otherwise have been overwritten
+_LAST_SAVED = ".last-saved"  # the step of the newest checkpoint, which shows that one has been moved away
+_EXPORT = r"model|best(-\d+)?"
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|best\.json")
 
 
 class RunFolder:
     def __init__(self, output_dir: str) -> None:
-        self.path = Path(output_dir).expanduser()
-        self.config = self.path / "config.yaml"
+        self.path = Path(output_dir).expanduser().absolute()  # a tool may change the working directory
+        self.config = self.path / CONFIG
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.best = self.path / "best"
@@ -45,6 +56,7 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"output_dir={self.path} cannot be used: {error.strerror}") from None
         with lock:
+            close_in_forks(lock)
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -55,9 +67,9 @@ class RunFolder:
                 with suppress(OSError):
                     draft_in(self.path).unlink()
 
-    def append(self, log: str, rows: Iterable[bytes]) -> None:
+    def append(self, name: str, rows: Iterable[bytes]) -> None:
         """Adds all the rows or none."""
-        path = self.path / log
+        path = self.path / name
         size = path.stat().st_size if path.exists() else 0
         try:
             with path.open("ab") as file:
@@ -82,22 +94,57 @@ class RunFolder:
 
     def leftovers(self) -> list[Path]:
         """The folders that a killed run left half written or half deleted."""
-        exports = [path for folder in (self.model, self.best) for path in self.path.glob(f"{folder.name}*{PARTIAL}")]
-        return [*self.checkpoints.glob(f"*{PARTIAL}"), *exports]
+        return [*self.checkpoints.glob(f"step-*{PARTIAL}"), *self._matching(rf"({_EXPORT})(\.old)?\{PARTIAL}")]
 
-    def rewind(self, step: int) -> None:
-        """Drops what was written after the checkpoint of `step`, which the run is about to do again."""
+    def rewind(self, step: int) -> Path | None:
+        """Drop what was written after the checkpoint of `step`, which the run is about to do again.
+
+        Results that a kill did not cut short, but whose checkpoints were moved away, go to the folder that is returned.
+        """
         for leftover in self.leftovers():
             shutil.rmtree(leftover)
+        for old in self._matching(rf"\.({_EXPORT})\.replaced"):
+            _finish_replacing(old.with_name(old.stem[1:]))
         self._set_eval_aside()
-        for log in (log for log in LOGS if (self.path / log).exists()):
-            last = self._last_evaluation() if log in BESIDE_EVAL else step or None
-            with (self.path / log).open("r+b") as file:
-                file.truncate(0 if last is None else _end_of_step(file, last))
+        place = None
+        if not step and (self.has_logged_steps() or self.best.exists()):
+            files = (self.path / name for name in (*LOGS, VARIABLES, CONFIG))
+            place = set_aside(self.path, [*self._matching(_EXPORT), *files])
+        elif step and step < self._last_saved():
+            place = _new_earlier(self.path)
+        for path in (self.path / name for name in LOGS if (self.path / name).exists()):
+            last = self._last_evaluation() if path.name in BESIDE_EVAL else step or None
+            with path.open("r+b") as file:
+                end = file.seek(0 if last is None else _end_of_step(file, last))
+                if place and file.peek(1):
+                    place.mkdir(parents=True, exist_ok=True)
+                    with (place / path.name).open("wb") as kept:
+                        shutil.copyfileobj(file, kept)
+                file.truncate(end)
+        if place:
+            self.note_saved(step)
+        return place if place and place.exists() else None
+
+    def write_recipe(self, recipe: AnyRecipe) -> None:
+        (self.path / VARIABLES).unlink(missing_ok=True)
+        for name, text in recipe_files(recipe).items():
+            write_whole(self.path / name, text)
+
+    def note_saved(self, step: int) -> None:
+        write_whole(self.path / _LAST_SAVED, str(step))
 
     def flush_logs(self) -> None:
-        for path in (self.path / log for log in LOGS if (self.path / log).exists()):
+        for path in (self.path / name for name in LOGS if (self.path / name).exists()):
             sync(path)
+
+    def _matching(self, pattern: str) -> list[Path]:
+        return [path for path in self.path.glob("*") if re.fullmatch(pattern, path.name)]
+
+    def _last_saved(self) -> float:
+        """A folder of an earlier release does not say, so none of its rows is given up."""
+        with suppress(OSError, ValueError):
+            return int((self.path / _LAST_SAVED).read_text())
+        return math.inf
 
     def _last_evaluation(self) -> int | None:
         path = self.path / "eval.jsonl"
@@ -125,21 +172,21 @@ class RunFolder:
             )
 
 
-def _end_of_step(log: BinaryIO, step: int) -> int:
+def _end_of_step(file: BinaryIO, step: int) -> int:
     """Where the whole rows up to `step` end. A log is in order of step, and may be too large to read."""
 
     def line_from(offset: int) -> int:
-        log.seek(max(offset - 1, 0))
-        return offset and offset - 1 + len(log.readline())
+        file.seek(max(offset - 1, 0))
+        return offset and offset - 1 + len(file.readline())
 
     def is_past(offset: int) -> bool:
         line_from(offset)
-        for line in log:
+        for line in file:
             if line.endswith(b"\n") and (logged := re.search(rb'"step": ?(\d+)', line)):
                 return int(logged[1]) > step
         return True
 
-    return line_from(bisect_left(range(log.seek(0, os.SEEK_END)), True, key=is_past))
+    return line_from(bisect_left(range(file.seek(0, os.SEEK_END)), True, key=is_past))
 
 
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
@@ -185,13 +232,56 @@ def _unwritten(path: Path, error: Exception, advice: str = "") -> RunError:
 
 
 def publish(folder: Path) -> None:
-    """Renames the finished `partial(folder)` to `folder`, once all of it is on the disk."""
+    """Rename the finished `partial(folder)` to `folder`, once all of it is on the disk.
+
+    Files that the user has put into an earlier `folder` stay in it.
+    """
     for path in (*partial(folder).rglob("*"), partial(folder)):
         sync(path)
-    if folder.exists():
-        discard(folder)
+    _finish_replacing(folder)
+    if os.path.lexists(folder):
+        folder.rename(_replaced(folder))
     partial(folder).rename(folder)
+    _finish_replacing(folder)
     sync(folder.parent)
+
+
+def _replaced(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.replaced")
+
+
+def _finish_replacing(folder: Path) -> None:
+    """Take the user's files from the folder that `folder` has replaced, and delete the rest. A kill may repeat it."""
+    old = _replaced(folder)
+    if not os.path.lexists(old):
+        return
+    if not folder.exists():
+        old.rename(folder)
+    elif old.is_symlink():
+        old.unlink()
+    else:
+        if edited := list(_carry_over(old, folder)):
+            place = _new_earlier(folder.parent) / folder.name
+            for path in edited:
+                (place / path.relative_to(old)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, place / path.relative_to(old))
+            names = ", ".join(str(path.relative_to(old)) for path in edited)
+            log.warning("%s was written anew. Its %s differed, and can be found in %s.", folder, names, place)
+        shutil.rmtree(old)
+
+
+def _carry_over(old: Path, new: Path) -> Iterator[Path]:
+    """Move what only `old` has into `new`, but for weights. Yield the other files that `new` has in another form."""
+    for path in sorted(old.iterdir()):
+        twin = new / path.name
+        if _WEIGHTS.fullmatch(path.name):
+            continue
+        if not os.path.lexists(twin):
+            path.rename(twin)
+        elif path.is_dir() and not path.is_symlink() and twin.is_dir():
+            yield from _carry_over(path, twin)
+        elif not (path.is_file() and twin.is_file() and filecmp.cmp(path, twin, shallow=False)):
+            yield path
 
 
 def set_aside(run: Path, paths: Iterable[Path]) -> Path:
@@ -209,7 +299,7 @@ def _new_earlier(run: Path) -> Path:
 
 
 def discard(folder: Path) -> None:
-    """Renames it first, so that a half-deleted folder never passes for a whole one."""
+    """Delete a folder. It is renamed first, so that a half-deleted folder never passes for a whole one."""
     shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}")))
 
 

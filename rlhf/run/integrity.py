@@ -9,12 +9,12 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from rlhf.config.bounded_yaml import read_yaml
+from rlhf.config.stored import read_stored
 from rlhf.run.folder import saved_steps
 from rlhf.runtime.checksums import checksum, file_checksum
 from rlhf.runtime.errors import InputError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _READERS = 4  # on each rank
 
 
@@ -69,7 +69,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     """A recipe that a run saved. Raises OSError or ValueError if it is not whole."""
     path.stat()
     try:
-        settings = read_yaml(path)
+        settings = read_stored(path)
     except InputError as error:
         reason = str(error).removeprefix(f"{path} ").splitlines()[0]
         raise ValueError(f"it {reason.rstrip('.')}") from None

@@ -47,6 +47,8 @@ class Learns(Protocol):
 
 
 class Evaluates(Protocol):
+    fingerprints: dict[str, str]  # of each held-out set's rows
+
     def evaluate(self, steps_done: int) -> Results:
         """Scores the held-out sets. Every rank gets the results."""
 

@@ -1,7 +1,8 @@
 """Decides whether a recipe may continue the run that its folder already holds."""
 
+import json
 import math
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ from pydantic import BaseModel
 from rlhf.config.data import column_changes
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
+from rlhf.config.stored import settings_to_compare
+from rlhf.models.hub import is_checkpoint
 from rlhf.run.bases import base_names, describe_move
 from rlhf.run.checkpoints import RunState, list_checkpoints, read_state
-from rlhf.run.folder import RunFolder
+from rlhf.run.folder import CHANGES, RunFolder
+from rlhf.run.inputs import Inputs, edited_files
 from rlhf.run.integrity import read_settings
 from rlhf.runtime.errors import InputError
 
@@ -33,8 +37,27 @@ _FREE = (
 )  # fmt: skip
 
 
-def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, list[str]]:
-    """The newest checkpoint's state, or a fresh one, and the settings that change from here on."""
+@dataclass(frozen=True)
+class Change:
+    """A setting, or the code or files that it names, that differs from the run's so far."""
+
+    key: str
+    before: Any
+    after: Any
+    description: str
+
+
+def settings_so_far(folder: RunFolder) -> dict[str, Any] | None:
+    """Return the recipe of the run in `folder`, or None if it has not taken a step."""
+    checkpoints = list_checkpoints(folder)
+    if checkpoints:
+        read_state(checkpoints[-1])  # names a damaged file, and the checkpoint to go back to
+        return saved_settings(folder, checkpoints[-1])
+    return saved_settings(folder, None) if folder.has_logged_steps() else None
+
+
+def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, list[Change]]:
+    """Return the newest checkpoint's state, or a fresh one, and the settings that change from here on."""
     replayed = recipe.rollout.replay_path if isinstance(recipe, Recipe) else None
     if replayed and Path(replayed).expanduser().resolve() == (folder.path / "rollouts.jsonl").resolve():
         raise InputError(f"rollout.replay_path={replayed} is this run's own log. Choose another output_dir.")
@@ -46,25 +69,19 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, lis
 
     checkpoint = checkpoints[-1] if checkpoints else None
     state = read_state(checkpoint) if checkpoint else RunState()
-    before, now = _with_defaults(saved_settings(folder, checkpoint), recipe), recipe.model_dump(mode="json")
+    before, now = settings_to_compare(_with_defaults(saved_settings(folder, checkpoint), recipe), recipe)
     changes, moves = _changes(before, now), []
     old, new = base_names(before), base_names(now)
     for key in (key for key in new if key in old and key in changes):
         if move := describe_move(key, old[key], new[key], state.bases.get(key), checkpoint):
-            moves.append(move)
-            del changes[key]
+            moves.append(replace(changes.pop(key), description=move))
     if replayed:
         changes = {key: change for key, change in changes.items() if not key.startswith(("data.", "rewards"))}
     steps = recipe.train.steps or math.inf
     epochs = recipe.train.epoch_limit if isinstance(recipe, OfflineRecipe) else recipe.train.epochs
     epochs = math.inf if replayed or not epochs else epochs
     finished = state.step >= steps or state.data.epoch >= epochs
-    if refused := [change for key, change in changes.items() if finished or _is_fixed(key)]:
-        raise InputError(
-            f"output_dir={folder.path} holds a {'finished ' * finished}run with other settings:\n  "
-            + "\n  ".join(refused)
-            + "\nChoose another output_dir for a new run."
-        )
+    _refuse(folder, [change for key, change in changes.items() if finished or _is_fixed(key)], finished, "settings")
     if state.data.epoch > epochs and epochs < (
         before["train"]["epochs"] or (math.inf if before["train"]["steps"] else 1)
     ):
@@ -75,6 +92,34 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, lis
         # They decide which rows fit and where a round ends, so a pick made ahead could land in another source.
         state.data = replace(state.data, decided=())
     return state, [*moves, *changes.values()]
+
+
+def changed_inputs(folder: RunFolder, recipe: AnyRecipe, before: Inputs, now: Inputs, finished: bool) -> list[Change]:
+    """Compare the code and files that the recipe names with the checkpoint's. Only a run with steps left may go on."""
+    changes = [
+        Change(key, before[key], files, f"{key}: {', '.join(edited)} {'has' if len(edited) == 1 else 'have'} changed")
+        for key, files in now.items()
+        if key in before and (edited := edited_files(before[key], files))
+    ]
+    starts = [key for key, name in base_names(recipe.model_dump(mode="json")).items() if is_checkpoint(name)]
+    fixed = ("data.chat_template", *starts)
+    _refuse(folder, [change for change in changes if finished or change.key in fixed], finished, "code or files")
+    return changes
+
+
+def record_changes(folder: RunFolder, step: int, changes: list[Change]) -> None:
+    """Log what changes from `step` on."""
+    rows = ({"step": step, **asdict(change)} for change in changes)
+    folder.append(CHANGES, (json.dumps(row).encode() for row in rows))
+
+
+def _refuse(folder: RunFolder, changes: list[Change], finished: bool, what: str) -> None:
+    if changes:
+        raise InputError(
+            f"output_dir={folder.path} holds a {'finished run' if finished else 'run'} with other {what}:\n"
+            + "".join(f"  {change.description}\n" for change in changes)
+            + "Choose another output_dir for a new run."
+        )
 
 
 def too_few_epochs(epochs: float, output_dir: Path | str, trained: float) -> InputError:
@@ -103,13 +148,16 @@ def saved_settings(folder: RunFolder, checkpoint: Path | None) -> dict[str, Any]
         ) from None
 
 
-def _changes(before: Any, now: Any, key: str = "") -> dict[str, str]:
+def _changes(before: Any, now: Any, key: str = "") -> dict[str, Change]:
     if key.startswith(_FREE):
         return {}
     other_teachers = key == "algorithm.teachers" and set(before) != set(now)
     if isinstance(before, dict) and isinstance(now, dict) and not other_teachers:
         inner = [_changes(before[name], now[name], f"{key}.{name}".lstrip(".")) for name in now if name in before]
-        inner += [column_changes(before, now)] if key == "data" else []
+        if key == "data":
+            inner += [{name: Change(name, None, None, text)} for name, text in column_changes(before, now).items()]
         return {name: change for changes in inner for name, change in changes.items()}
     same_folder = key == "model.name" and Path(before).resolve() == Path(now).resolve()
-    return {} if before == now or same_folder else {key: f"{key} was {before}, and is now {now}"}
+    if before == now or same_folder:
+        return {}
+    return {key: Change(key, before, now, f"{key} was {before}, and is now {now}")}

@@ -15,6 +15,7 @@ from typing import Any
 from rlhf.runtime.code_files import Imports, import_graph
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.fingerprints import callable_fingerprint, digest, file_fingerprint
+from rlhf.runtime.process_settings import importing
 
 PASSED = "<passed>"  # stands where a file would, for an object that a Python program handed over
 _passed: dict[str, Any] = {}
@@ -64,8 +65,9 @@ def load_module(source: str, key: str) -> ModuleType:
     try:
         if source.endswith(".py"):
             return _run_file(Path(source).expanduser().resolve())
-        return importlib.import_module(source)
-    except Exception as error:
+        with importing(source):
+            return importlib.import_module(source)
+    except (Exception, SystemExit) as error:
         raise InputError(f"{key}: importing {source} failed with {type(error).__name__}: {error}") from error
     finally:
         for path, imports in import_graph(source).items():  # only now, as the code may have extended sys.path
@@ -106,6 +108,8 @@ def _run_file(path: Path) -> ModuleType:
     _prefer_neighbours(path)
     if path in _modules:
         return _modules[path]
+    if path in _loaded and _file_of(sys.modules.get(path.stem)) == path:  # a neighbour has imported it
+        return sys.modules[path.stem]
     # Under its own name, a process that it spawns can import it. But a user's `math.py` must not replace `math`.
     found = PathFinder.find_spec(path.stem)
     is_free = path.stem.isidentifier() and path.stem not in sys.modules and path.stem not in sys.stdlib_module_names
@@ -114,7 +118,12 @@ def _run_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))  # never from stale bytecode
+    try:
+        with importing(name):
+            exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))  # never from stale bytecode
+    except BaseException:
+        del sys.modules[name]
+        raise
     _modules[path] = module
     return module
 

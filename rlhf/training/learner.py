@@ -31,7 +31,6 @@ from rlhf.training.model_set import Models, teacher_of
 from rlhf.training.settings import schedule_factor, updates_of_a_step
 from rlhf.training.unlisted import check_on_samples
 
-MAX_NONFINITE_STREAK = 5
 _COUNTS = (
     "num_loss_samples",
     "num_loss_tokens",
@@ -56,11 +55,6 @@ class LearnerState:
         applied = math.isfinite(update.grad_norm)
         self.updates[model] = self.updates.get(model, 0) + applied
         self.nonfinite_streaks[model] = 0 if applied else self.nonfinite_streaks.get(model, 0) + 1
-        if self.nonfinite_streaks[model] >= MAX_NONFINITE_STREAK:
-            raise RunError(
-                f"The {model}'s gradient was not finite in {MAX_NONFINITE_STREAK} updates in a row. None of them was "
-                "applied. Look for extreme rewards or rows, or lower optimizer.lr and resume."
-            )
         return applied
 
 

@@ -92,7 +92,7 @@ def replay_settings(model, rollouts, output, **sections):
     )  # fmt: skip
 
 
-def live_settings(model, folder, output="run", **sections):
+def live_settings(model, /, folder, output="run", **sections):
     """A toy task: the reward is the share of a response's words that are w5 to w12."""
     rows = [{"prompt": f"w{5 + index} w{20 + index % 7}", "answer": str(index)} for index in range(11)]
     return merge(
