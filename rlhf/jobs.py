@@ -4,21 +4,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
 from rlhf.loop import train_to_the_end
 from rlhf.reporting.console import Console, silence_libraries
+from rlhf.reporting.eval_settings import eval_settings, measure_fingerprint
 from rlhf.reporting.headline import MODES, choose_metric, headlines
 from rlhf.rollout.eval_samples import EVAL_SAMPLES
 from rlhf.rollout.evaluation import Results, as_metrics
 from rlhf.run.assembly import assemble
 from rlhf.run.auto import choose_engine
 from rlhf.run.callbacks import Callbacks, Event
-from rlhf.run.eval_output import write_figures, write_responses
+from rlhf.run.eval_output import FIGURES, set_last_aside, write_figures, write_responses
 from rlhf.run.folder import PASS_RATES, RunFolder
-from rlhf.run.generation import open_evaluator, servers_scored
+from rlhf.run.generation import open_scored_model, servers_scored
+from rlhf.run.inputs import input_fingerprints
 from rlhf.run.offline import evaluate_offline
 from rlhf.run.pass_rates import PassRates
 from rlhf.run.starts import for_scoring
@@ -43,39 +46,57 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
     if not recipe.data.eval:
         raise InputError("data.eval is missing. Name a file of held-out rows.")
     recipe = recipe.model_copy(deep=True)
-    recipe.model.lora = None  # model.name is scored as it is
+    recipe.model.lora = None  # the model is scored as it is
     folder = RunFolder(recipe.output_dir)
     with _job(recipe) as (topology, supervisor, stack):
         if topology.is_lead:
             stack.enter_context(folder.claimed())
         console = Console(topology.is_lead)
+        settings = eval_settings(recipe, input_fingerprints(recipe)) if topology.is_lead else {}
+        record: dict[str, Any] = {"model": recipe.model.name}
+        title, metric, pass_rates = recipe.model.name, "loss", None
         if isinstance(recipe, OfflineRecipe):
-            results, metric = evaluate_offline(for_scoring(recipe, topology, stack), topology), "loss"
-            console.evaluation(recipe.model.name, results)
-            if topology.is_lead:
-                write_figures(folder, {"model": recipe.model.name, "sets": results})
+            results = evaluate_offline(for_scoring(recipe, topology, stack), topology)
         else:
             choose_engine(recipe, topology)
-            hosts = servers_scored(recipe)
-            loaded = recipe if hosts else for_scoring(recipe, topology, stack)
-            evaluator = open_evaluator(loaded, topology, supervisor, stack)
+            scored = open_scored_model(recipe, topology, supervisor, stack)
             pass_rates = PassRates(recipe) if topology.is_lead else None
-            results = evaluator.evaluate(0)
-            del evaluator  # or its models would outlast the job's clean-up
+            results, title, settings = scored.evaluator.evaluate(0), scored.name, settings | scored.settings
+            del scored  # or its models would outlast the job's clean-up
             metric = choose_metric(recipe.eval.metric, [results])
-            console.evaluation(f"As served at {', '.join(hosts)}" if hosts else recipe.model.name, results, metric)
-            if pass_rates:
-                figures = {"model": recipe.model.name, "metric": metric, "sets": results}
-                write_responses(folder, recipe, pass_rates, figures | ({"served_at": hosts} if hosts else {}))
-                place = folder.place_for_eval()
-                console.say(f"The responses are in {place / EVAL_SAMPLES}, and the pass rates in {place / PASS_RATES}")
-        console.say(f"The figures are in {folder.path / 'eval.json'}")
+            record = {"model": title, "metric": metric}
+            if hosts := servers_scored(recipe):
+                record |= {"served_at": hosts} | ({} if recipe.eval.endpoint else {"tokenizer": recipe.model.name})
+                title += f" as served at {', '.join(hosts)}"
+        console.evaluation(title, results, metric)
+        if topology.is_lead:
+            _file_evaluation(folder, record, results, settings, pass_rates, console)
     if isinstance(recipe, Recipe) and recipe.eval.endpoint and recipe.has_rewards:
         _require_a_score(results, folder)
     if callbacks and topology.is_lead:
         headline = headlines([{"step": 0, "metric": metric, "sets": results}]).get(0)
         callbacks.tell(Event("evaluation", 0, as_metrics(results), folder.path, headline))
     return results
+
+
+def _file_evaluation(
+    folder: RunFolder,
+    record: dict[str, Any],
+    results: Results,
+    settings: dict[str, Any],
+    pass_rates: PassRates | None,
+    console: Console,
+) -> None:
+    """Write the files of `rlhf eval`, and say where they are. An offline method has no `pass_rates`."""
+    if earlier := set_last_aside(folder):
+        console.say(f"The evaluation that was in this folder has moved to {earlier}")
+    if pass_rates:
+        write_responses(folder, settings, pass_rates)
+        place = folder.place_for_eval()
+        console.say(f"The responses are in {place / EVAL_SAMPLES}, and the pass rates in {place / PASS_RATES}")
+    fingerprint = measure_fingerprint(settings, {name: result["fingerprint"] for name, result in results.items()})
+    write_figures(folder, record | {"fingerprint": fingerprint, "sets": results})
+    console.say(f"The figures are in {folder.path / FIGURES}")
 
 
 def _require_a_score(results: Results, folder: RunFolder) -> None:

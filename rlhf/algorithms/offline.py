@@ -11,6 +11,8 @@ from torch.nn.functional import logsigmoid
 from rlhf.algorithms.losses import Loss, placed_like
 from rlhf.config.offline import OfflineAlgorithmConfig
 
+TIE = 1e-6  # two rewards this close differ only by float32's rounding
+
 
 @dataclass(frozen=True, kw_only=True)
 class PairInputs:
@@ -71,9 +73,10 @@ def _sums(batch: PairInputs, outputs: Tensor) -> Tensor:
 
 def _figures(batch: PairInputs, rewards: Tensor) -> dict[str, Tensor]:
     chosen, rejected = rewards.unbind(1)
+    margin = chosen - rejected
     each = {
-        "accuracy": chosen > rejected,
-        "margin": chosen - rejected,
+        "accuracy": torch.where(margin.abs() <= TIE, 0.5, (margin > 0).double()),
+        "margin": margin,
         "reward/chosen": chosen,
         "reward/rejected": rejected,
     }

@@ -2,21 +2,32 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from rlhf.data.examples import ExampleTable
 from rlhf.offline.objective import Objectives, figures
-from rlhf.rollout.evaluation import Results, wilson_interval
+from rlhf.rollout.evaluation import Results, with_verdict
+from rlhf.rollout.intervals import wilson_interval
 from rlhf.samples import Example
 from rlhf.training.engine import ShardedModel
 
-HeldOut = dict[str, tuple[list[Example], int]]  # examples, and how many rows were dropped
+
+@dataclass(frozen=True)
+class HeldOutSet:
+    examples: list[Example]
+    dropped: int  # rows
+    fingerprint: str
+
+
+HeldOut = dict[str, HeldOutSet]
 
 
 def held_out(tables: Mapping[str, ExampleTable]) -> HeldOut:
     sets = {}
     for name, table in tables.items():
         examples = [drawn for drawn in map(table.draw, range(len(table))) if isinstance(drawn, Example)]
-        sets[name] = examples, len(table) - len(examples)
+        sets[name] = HeldOutSet(examples, len(table) - len(examples), table.fingerprint)
     return sets
 
 
@@ -25,20 +36,25 @@ class OfflineEvaluator:
 
     def __init__(self, sets: HeldOut, model: ShardedModel, objectives: Objectives) -> None:
         self._sets, self._model, self._objectives = sets, model, objectives
+        self.fingerprints = {name: one.fingerprint for name, one in sets.items()}
 
     def evaluate(self, steps_done: int) -> Results:
-        results = self._objectives.ranks.lead(lambda: {name: self._score(*one) for name, one in self._sets.items()})
+        results = self._objectives.ranks.lead(lambda: {name: self._score(one) for name, one in self._sets.items()})
         return self._model.topology.from_lead(lambda: results or {})
 
-    def _score(self, examples: list[Example], dropped: int) -> dict[str, object]:
-        objective = self._objectives.of(examples)
+    def _score(self, rows: HeldOutSet) -> dict[str, Any]:
+        objective = self._objectives.of(rows.examples)
         found = figures(self._objectives.ranks.measure(self._model, objective))
-        interval = (
-            {"interval": wilson_interval(min(found["accuracy"], 1), len(examples))} if "accuracy" in found else {}
-        )
-        counts: dict[str, object] = {
-            "rows": len(examples),
-            "dropped_rows": dropped,
+        result: dict[str, Any] = {
+            "rows": len(rows.examples),
+            "dropped_rows": rows.dropped,
+            "fingerprint": rows.fingerprint,
             "tokens/response": sum(one.length for one in objective.sequences),
         }
-        return counts | {name: value for name, value in found.items() if math.isfinite(value)} | interval
+        result |= {name: value for name, value in found.items() if math.isfinite(value)}
+        whole = len(rows.examples) + rows.dropped
+        for name in result.keys() & {"accuracy", "token_accuracy"}:  # a dropped row counts as wrong
+            result[name] *= len(rows.examples) / whole
+        if "accuracy" in result:
+            result["interval"] = wilson_interval(min(result["accuracy"], 1), whole)
+        return with_verdict(result)

@@ -12,7 +12,8 @@ from typing import Any, TextIO
 from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
-from rlhf.reporting.headline import MODES, interval_of, written
+from rlhf.reporting.headline import MODES, interval_of, on_one_floor, why_no_headline, written
+from rlhf.runtime.secrets import redact
 from rlhf.runtime.text import printable
 from rlhf.samples import Message, Sample, by_group
 
@@ -64,7 +65,7 @@ class Console:
         self._seconds: list[float] = []
 
     def say(self, text: str, style: str | None = None) -> None:
-        self._terminal.print(printable(text), style=style)
+        self._terminal.print(printable(redact(text)), style=style)
 
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}", "yellow")
@@ -97,24 +98,28 @@ class Console:
     def evaluation(self, title: str, results: dict[str, dict[str, Any]], metric: str = "accuracy") -> None:
         for name, result in results.items():
             if "rows" in result:
-                figures = ", ".join(form.format(result[key]) for key, form in _FIGURES if key in result)
-                dropped = f", {result['dropped_rows']} dropped" * bool(result["dropped_rows"])
-                self.say(f"{title}, {name} ({result['rows']} rows{dropped}): {figures}", "cyan")
-                continue
-            modes = [f"{mode} {_headline(result[mode], metric)}" for mode in MODES if mode in result]
-            self.say(f"{title}, {name} ({result['prompts']} prompts): {', '.join(modes)}", "cyan")
+                figures = [form.format(result[key]) for key, form in _FIGURES if key in result]
+            else:
+                figures = [f"{mode} {_headline(result[mode], metric)}" for mode in MODES if mode in result]
+            self.say(f"{title}, {name} ({_size(result)}): {', '.join(figures)}", "cyan")
+            if reason := result.get("no_headline"):
+                self.warn(f"This evaluation has no headline, and cannot be the best: in {name}, {reason}.")
 
     def before_and_after(
         self, before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]], metric: str = "accuracy"
     ) -> None:
         for name in (name for name in after if name in before):
+            if reason := why_no_headline(after[name]) or why_no_headline(before[name]):
+                when = "end" if why_no_headline(after[name]) else "start"
+                self.say(f"The start and the end are not compared on {name}: at the {when}, {reason}.")
+                continue
             if "loss" in before[name] and "loss" in after[name]:
                 self.say(
                     f"Held-out loss ({name}): {before[name]['loss']:.4f} before, {after[name]['loss']:.4f} after",
                     "bold",
                 )
             for mode in MODES:
-                first, last = (results[name].get(mode, {}).get(metric) for results in (before, after))
+                first, last = on_one_floor([results[name].get(mode, {}) for results in (before, after)], metric)
                 if first is not None and last is not None:
                     change = f"{written(first, metric)} before, {written(last, metric)} after"
                     self.say(f"Held-out {mode} {metric} ({name}): {change}", "bold")
@@ -141,17 +146,26 @@ def silence_libraries() -> None:
     warnings.filterwarnings("ignore", r".*using Triton's bundled libdevice")
 
 
+def _size(result: dict[str, Any]) -> str:
+    unit = "rows" if "rows" in result else "prompts"
+    if dropped := result[f"dropped_{unit}"]:
+        return f"{result[unit] + dropped} {unit}, {dropped} dropped and counted as wrong"
+    return f"{result[unit]} {unit}"
+
+
 def _headline(figures: dict[str, Any], metric: str) -> str:
+    causes = {"failed": figures["failed"], "met an outage": figures["outages"]}
+    counts = [f"{count} of {figures['samples']} responses {cause}" for cause, count in causes.items() if count]
     if metric not in figures:
-        return "unscored"
+        return f"unscored ({', '.join(counts)})" if counts else "unscored"
     text, interval = written(figures[metric], metric), interval_of(figures, metric)
+    if metric != "accuracy":
+        text = f"{metric} {text}"
     if interval:
         low, high = (f"{end:.0%}" if metric == "accuracy" else written(end, metric) for end in interval)
         text += f" [{low}, {high}]"
-    votes = "".join(f", {key} {value:.1%}" for key, value in figures.items() if key.startswith("maj@"))
-    unscored = figures.get("unscored")
-    left_out = f" ({unscored} of {figures['samples']} responses unscored)" if unscored else ""
-    return f"{metric} " * (metric != "accuracy") + text + votes + left_out
+    text += "".join(f", {key} {value:.1%}" for key, value in figures.items() if key.startswith("maj@"))
+    return f"{text} ({', '.join(counts)}; unscored, and counted as wrong)" if counts else text
 
 
 def gist(content: str | list[Message]) -> str:

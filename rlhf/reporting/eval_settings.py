@@ -2,36 +2,80 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from typing import Any
 
+from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
+from rlhf.runtime.fingerprints import digest
+from rlhf.runtime.secrets import masked
 
-_DATA = {"system_prompt", "chat_template", "chat_template_kwargs"}
+Inputs = Mapping[str, Mapping[str, str]]  # by recipe key: the hash of each file that it names
+
+_DATA = {"system_prompt", "chat_template", "chat_template_kwargs", "max_prompt_tokens", "max_tokens"}
 _ENVIRONMENT = {"tools", "factory", "agent", "max_turns", "max_reply_tokens"}
 
 
-def eval_settings(recipe: Recipe) -> dict[str, Any]:
-    """By recipe key, each with the value that is in effect. Addresses are left out, as they may hold secrets."""
+def eval_settings(recipe: AnyRecipe, inputs: Inputs) -> dict[str, Any]:
+    """Return the value in effect of each recipe key that matters.
+
+    Code and templates stand for their content, since a file may move. URLs are left out, as they may hold secrets.
+    """
+    data = recipe.data.model_dump(mode="json", include=_DATA)
+    data["chat_template"] = _content(inputs, "data.chat_template") or data["chat_template"]
+    settings = {f"data.{key}": masked(value, key) for key, value in data.items()}
+    if isinstance(recipe, OfflineRecipe):
+        algorithm = recipe.algorithm.model_dump(mode="json", exclude={"reference_model"})
+        return settings | {f"algorithm.{key}": value for key, value in algorithm.items()}
+    settings |= _sampling(recipe) | {"rollout.environment": _environment(recipe)}
+    code = {"rollout.environment": _content(inputs, "rollout.environment.")}
+    for index, (name, entry) in enumerate(by_name(recipe.rewards).items()):
+        settings[f"rewards.{name}"] = _reward(entry)
+        code[f"rewards.{name}"] = _content(inputs, f"rewards.{index}.")
+    return settings | {f"the code of {key}": value for key, value in code.items() if value}
+
+
+def measure_fingerprint(settings: Mapping[str, Any], rows: Mapping[str, str]) -> str:
+    """Hash all that an evaluation measures: its settings, and the fingerprint of each set's rows."""
+    return digest([json.dumps([settings, rows], sort_keys=True)])
+
+
+def _sampling(recipe: Recipe) -> dict[str, Any]:
     config, rollout = recipe.eval, recipe.rollout
-    settings: dict[str, Any] = {
+    settings = {
         "eval.samples_per_prompt": config.samples_per_prompt,
         "eval.max_new_tokens": config.max_new_tokens or rollout.max_new_tokens,
-        "eval.temperature": config.temperature or rollout.temperature,
-        "eval.top_p": config.top_p,
-        "eval.top_k": config.top_k,
         "rollout.stop": rollout.stop,
-        "rollout.environment": rollout.environment and rollout.environment.model_dump(include=_ENVIRONMENT),
     }
-    settings |= {f"data.{key}": value for key, value in recipe.data.model_dump(mode="json", include=_DATA).items()}
-    return settings | {f"rewards.{name}": _reward(entry) for name, entry in by_name(recipe.rewards).items()}
+    if not config.samples_per_prompt:
+        return settings
+    temperature = config.temperature or rollout.temperature
+    return settings | {"eval.temperature": temperature, "eval.top_p": config.top_p, "eval.top_k": config.top_k}
+
+
+def _environment(recipe: Recipe) -> dict[str, Any] | None:
+    if not recipe.rollout.environment:
+        return None
+    fields = recipe.rollout.environment.model_dump(include=_ENVIRONMENT)
+    fields["tools"] = list(map(_object_name, fields["tools"]))
+    return fields | {key: _object_name(fields[key]) for key in ("factory", "agent") if fields[key]}
 
 
 def _reward(entry: RewardConfig) -> dict[str, Any]:
-    kept = {"verifier", "weight", "data_sources", "fallback_for", "options"}
+    kept = {"verifier", "function", "weight", "data_sources", "fallback_for", "options"}
     fields = entry.model_dump(mode="json", include=kept, exclude_defaults=True)
-    if entry.function:
-        fields["function"] = entry.function.rpartition(":")[2]  # its file may have moved
-    if "options" in fields:  # they may hold a key
-        fields["options"] = "#" + hashlib.sha256(json.dumps(fields["options"], sort_keys=True).encode()).hexdigest()[:8]
+    fields |= {key: _object_name(fields[key]) for key in ("verifier", "function") if key in fields}
+    if "options" in fields:  # masked, so that a rotated key is the same setting
+        text = json.dumps(masked(fields["options"]), sort_keys=True)
+        fields["options"] = "#" + hashlib.sha256(text.encode()).hexdigest()[:8]
     return fields
+
+
+def _object_name(address: str) -> str:
+    return address.rpartition(":")[2]
+
+
+def _content(inputs: Inputs, prefix: str) -> str | None:
+    hashes = [value for key, files in inputs.items() if key.startswith(prefix) for value in files.values()]
+    return "#" + digest(hashes) if hashes else None

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rlhf.rollout.eval_figures import is_scored
+from rlhf.runtime.secrets import redact
 from rlhf.samples import Prompt, Sample
 
 EVAL_SAMPLES, EVAL_SETTINGS = "eval_samples.jsonl", "eval_settings.jsonl"
@@ -28,7 +30,9 @@ def encode_group(step: int, name: str, row: int, greedy: bool, prompt: Prompt, g
             "prompt": prompt.content,
             "response": sample.response,
             "reward": sample.reward,
-            "details": sample.details,
+            "correct": is_scored(sample) and bool(sample.correct),
+            "failure": sample.failure,
+            "details": {name: redact(text) for name, text in sample.details.items()},
             "reference": reference,
             "rewards": sample.rewards,
             "length": sample.length,

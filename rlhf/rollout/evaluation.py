@@ -3,55 +3,89 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from rlhf.config.data import SourcesConfig
 from rlhf.config.recipe import Recipe
+from rlhf.config.rewards import by_name
+from rlhf.data.store import RowStore
+from rlhf.data.table import Table
+from rlhf.rewards.scorer import applies
 from rlhf.rollout.dialogue import Task
-from rlhf.rollout.eval_figures import Tally, pass_at_k, summarize
+from rlhf.rollout.eval_figures import MODES, Tally, lowered_floors, why_no_headline
 from rlhf.rollout.eval_samples import draft_in, encode_group
-from rlhf.rollout.intervals import wilson_interval
 from rlhf.rollout.worker import RolloutWorker
 from rlhf.runtime.errors import RunError
+from rlhf.runtime.fingerprints import digest
 from rlhf.samples import Prompt, Sample, by_group
-
-__all__ = ["EvalSets", "Evaluator", "Results", "as_metrics", "pass_at_k", "summarize", "wilson_interval"]
 
 PROMPTS_A_ROUND = 256
 Results = dict[str, dict[str, Any]]  # by the set's name
-EvalSets = dict[str, tuple[Sequence[Prompt], int]]  # prompts, and how many were dropped as overlong
+
+
+@dataclass(frozen=True)
+class EvalSet:
+    table: Table
+    prompts: Sequence[Prompt]  # those that fit
+    dropped: Sequence[int] = ()  # the rows that are too long
+
+
+EvalSets = dict[str, EvalSet]
 
 
 class Evaluator:
     """Rank 0 alone has the `sets`. It holds one round of samples at a time."""
 
-    def __init__(self, recipe: Recipe, sets: EvalSets, worker: RolloutWorker) -> None:
+    def __init__(self, recipe: Recipe, sets: EvalSets, worker: RolloutWorker, can_be_greedy: bool = True) -> None:
         self._recipe, self._sets, self._worker = recipe, sets, worker
-        self._sizes = worker.topology.from_lead(lambda: {name: len(prompts) for name, (prompts, _) in sets.items()})
+        self._sizes = worker.topology.from_lead(lambda: {name: len(one.prompts) for name, one in sets.items()})
         self._draft = draft_in(recipe.output_dir)
+        sizes = {"greedy": int(can_be_greedy), "sampled": recipe.eval.samples_per_prompt}
+        self._group_sizes = {mode: size for mode, size in sizes.items() if size}
+        self._rewards = {name: entry for name, entry in by_name(recipe.rewards).items() if not entry.fallback_for}
+        self._floors: dict[str, dict[str, float]] = {}  # by set; they outlast an evaluation
+        self.fingerprints = {name: rows_fingerprint(one.table, recipe.data) for name, one in sets.items()}
 
     def evaluate(self, steps_done: int) -> Results:
-        """The responses are left in `draft_in(output_dir)`, for the caller to file."""
+        """Score every set. The responses are left in `draft_in(output_dir)`, for the caller to file."""
         from_lead: Callable[..., Any] = self._worker.topology.from_lead
-        results: Results = {
-            name: {"prompts": len(prompts), "dropped_prompts": dropped}
-            for name, (prompts, dropped) in self._sets.items()
-        }
-        modes = ["greedy", "sampled"] if self._recipe.eval.samples_per_prompt else ["greedy"]
         from_lead(lambda: self._write([], "wb"))
         self._worker.load(steps_done)
-        for name, mode in itertools.product(self._sizes, modes):
-            tally = Tally()
-            for start in range(0, self._sizes[name], PROMPTS_A_ROUND):
-                self._play_round(steps_done, name, mode == "greedy", start, tally)
-            if self._sets and self._sizes[name]:
-                results[name][mode] = tally.figures()
+        results: Results = {}
+        for name, size in self._sizes.items():
+            tallies = {mode: Tally(group_size) for mode, group_size in self._group_sizes.items()}
+            for mode, start in itertools.product(tallies, range(0, size, PROMPTS_A_ROUND)):
+                self._play_round(steps_done, name, mode == "greedy", start, tallies[mode])
+            if self._sets:
+                results[name] = self._result(name, tallies)
         self._worker.engine.release()
         return from_lead(lambda: results)
 
+    def _result(self, name: str, tallies: dict[str, Tally]) -> dict[str, Any]:
+        held_out = self._sets[name]
+        result = {
+            "prompts": len(held_out.prompts),
+            "dropped_prompts": len(held_out.dropped),
+            "fingerprint": self.fingerprints[name],
+        }
+        if not held_out.prompts:
+            return with_verdict(result)
+        if not self._recipe.has_rewards:
+            return result | {mode: tally.counts() for mode, tally in tallies.items()}
+        for row in held_out.dropped:
+            rewards = self._rewards_for(held_out.table.prompt(row, None))
+            for tally in tallies.values():
+                tally.add([], rewards)
+        floors = self._floors[name] = lowered_floors(self._floors.get(name, {}), tallies.values())
+        return with_verdict(result | {mode: tally.figures(floors) for mode, tally in tallies.items()})
+
+    def _rewards_for(self, prompt: Prompt) -> list[str]:
+        return [name for name, entry in self._rewards.items() if applies(entry, prompt)]
+
     def _play_round(self, step: int, name: str, greedy: bool, start: int, tally: Tally) -> None:
-        prompts = self._sets[name][0][start : start + PROMPTS_A_ROUND] if self._sets else []
+        prompts = self._sets[name].prompts[start : start + PROMPTS_A_ROUND] if self._sets else []
         asked = {f"{name}/{index}": (index, prompt) for index, prompt in enumerate(prompts, start)}
         tasks = [task for group, (_, prompt) in asked.items() for task in self._tasks(group, prompt, greedy)]
         coming = self._worker.begin(tasks, step + 1)
@@ -61,8 +95,8 @@ class Evaluator:
         def record(group: list[Sample]) -> Iterator[bytes]:
             if not self._recipe.has_rewards:
                 group = [replace(sample, reward=None) for sample in group]
-            tally.add(group)
             index, prompt = asked[str(group[0].group)]
+            tally.add(group, self._rewards_for(prompt))
             return encode_group(step, name, index if prompt.row is None else prompt.row, greedy, prompt, group)
 
         lines = itertools.chain.from_iterable(map(record, by_group(samples)))
@@ -90,13 +124,25 @@ class Evaluator:
             raise RunError(f"{self._draft} could not be written: {error.strerror}.") from None
 
 
+def rows_fingerprint(table: RowStore, data: SourcesConfig) -> str:
+    """Hash a set's rows and the keys that choose their columns, wherever its file lies."""
+    keys = ("prompt_key", "answer_key", "prompt_template")
+    return digest([table.fingerprint, *(str(getattr(table.source, key) or getattr(data, key)) for key in keys)])
+
+
+def with_verdict(result: dict[str, Any]) -> dict[str, Any]:
+    """Add `no_headline` to a set's result if too little of it was scored."""
+    reason = why_no_headline(result)
+    return result | {"no_headline": reason} if reason else result
+
+
 def as_metrics(results: Results) -> dict[str, float]:
     figures = {name: result for name, result in results.items() if "rows" in result}  # those of an offline method
-    for mode in ("greedy", "sampled"):
+    for mode in MODES:
         figures |= {f"{name}/{mode}": result[mode] for name, result in results.items() if mode in result}
     return {
         f"eval/{name}/{key}": value
         for name, result in figures.items()
         for key, value in result.items()
-        if key not in ("interval", "intervals", "samples")
+        if isinstance(value, int | float) and key != "samples"
     }

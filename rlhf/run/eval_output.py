@@ -1,4 +1,4 @@
-"""The files of `rlhf eval`. Each time replaces the last, whole, and touches no file of a training run."""
+"""The files of `rlhf eval`. Those of the last one move to `earlier/`, and no file of a training run is touched."""
 
 import json
 from collections.abc import Iterator
@@ -6,39 +6,49 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rlhf.config.recipe import Recipe
-from rlhf.reporting.eval_settings import eval_settings
-from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in, lines_of
-from rlhf.run.folder import OF_RLHF_EVAL, PASS_RATES, RunFolder, sync, write_whole
+from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in
+from rlhf.run.folder import OF_RLHF_EVAL, PASS_RATES, RunFolder, set_aside, sync, write_whole
 from rlhf.run.pass_rates import PassRates
 from rlhf.runtime.errors import RunError
 
-
-def write_figures(folder: RunFolder, figures: dict[str, Any]) -> None:
-    """For an evaluation that generates nothing."""
-    with _replacing(folder, figures):
-        pass
+FIGURES = "eval.json"
 
 
-def write_responses(folder: RunFolder, recipe: Recipe, pass_rates: PassRates, figures: dict[str, Any]) -> None:
-    draft = draft_in(folder.path)
-    with _replacing(folder, figures) as place:
+def set_last_aside(folder: RunFolder) -> Path | None:
+    """Move the files of the last `rlhf eval`, if there was one, and return their new folder.
+
+    The figures go first and the new ones are written last, so that a kill never leaves two models' side by side.
+    """
+    place, top = folder.place_for_eval(), folder.path / FIGURES
+    figures = place / FIGURES if (place / FIGURES).exists() else top
+    with _writing(place):
+        if figures != top and top.exists():
+            if top.read_bytes() == figures.read_bytes():
+                top.unlink()
+            else:
+                set_aside(folder.path, [top])
+        found = [path for path in (figures, *(place / name for name in OF_RLHF_EVAL)) if path.exists()]
+        return set_aside(folder.path, found) if found else None
+
+
+def write_responses(folder: RunFolder, settings: dict[str, Any], pass_rates: PassRates) -> None:
+    draft, place = draft_in(folder.path), folder.place_for_eval()
+    with _writing(place):
         place.mkdir(exist_ok=True)
-        write_whole(place / PASS_RATES, pass_rates.rows(lines_of(draft)))
-        write_whole(place / EVAL_SETTINGS, json.dumps({"step": 0, "settings": eval_settings(recipe)}) + "\n")
+        write_whole(place / PASS_RATES, pass_rates.rows(draft))
+        write_whole(place / EVAL_SETTINGS, json.dumps({"step": 0, "settings": settings}) + "\n")
         sync(draft)
         draft.replace(place / EVAL_SAMPLES)
 
 
+def write_figures(folder: RunFolder, figures: dict[str, Any]) -> None:
+    for place in filter(Path.is_dir, dict.fromkeys((folder.place_for_eval(), folder.path))):
+        write_whole(place / FIGURES, json.dumps(figures, indent=1) + "\n")
+
+
 @contextmanager
-def _replacing(folder: RunFolder, figures: dict[str, Any]) -> Iterator[Path]:
-    """The old files go first and the figures come last, so that a kill never leaves two models' side by side."""
-    place = folder.place_for_eval()
+def _writing(place: Path) -> Iterator[None]:
     try:
-        for path in (folder.path / "eval.json", place / "eval.json", *(place / name for name in OF_RLHF_EVAL)):
-            path.unlink(missing_ok=True)
-        yield place
+        yield
     except OSError as error:
         raise RunError(f"{place} could not be written: {error.strerror}.") from None
-    for each in filter(Path.is_dir, dict.fromkeys((place, folder.path))):
-        write_whole(each / "eval.json", json.dumps(figures, indent=1) + "\n")

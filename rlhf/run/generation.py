@@ -2,6 +2,8 @@
 
 import os
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
 import psutil
@@ -18,13 +20,14 @@ from rlhf.rewards import Scorer, needs_reference
 from rlhf.rewards.constraints import require_known_constraints
 from rlhf.rollout import endpoint, vllm
 from rlhf.rollout.episodes import EpisodeRunner
-from rlhf.rollout.evaluation import EvalSets, Evaluator
+from rlhf.rollout.evaluation import EvalSet, EvalSets, Evaluator
 from rlhf.rollout.local import LocalEngine
 from rlhf.rollout.urls import is_http
 from rlhf.rollout.worker import BackgroundWorker, RolloutWorker
 from rlhf.run.auto import choose_micro_batch, gpu_memory
 from rlhf.run.fit.job import Job
 from rlhf.run.fit.moments import local_cache_bytes
+from rlhf.run.starts import for_scoring
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology
@@ -47,7 +50,7 @@ class Generation:
         self._needs_reference = needs_reference(recipe.rewards)
         if as_served:
             self._served = vllm.ServedEngine(recipe)
-            topology.from_lead(lambda: self._served.connect(*_eval_budget(recipe), stack))
+            topology.from_lead(lambda: self._served.connect(*_eval_budget(recipe), policy.tokenizer, stack))
         elif recipe.rollout.engine == "vllm":
             topology.from_lead(lambda: vllm.preflight(recipe))
         else:
@@ -59,11 +62,13 @@ class Generation:
     def open_stream(self) -> PromptStream:
         recipe = self._recipe
         room = self._prompt_room("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
-        return PromptStream(recipe.data, self._runner.chat, recipe.seed, room, self._needs_reference)
+        stream = PromptStream(recipe.data, self._runner.chat, recipe.seed, room, self._needs_reference)
+        stream.check_held_out({name: one.table for name, one in self.eval_sets.items()})
+        return stream
 
     def check_constraints(self, stream: PromptStream) -> None:
         assert self._scorer
-        require_known_constraints(self._scorer, stream.rows(), *(prompts for prompts, _ in self.eval_sets.values()))
+        require_known_constraints(self._scorer, stream.rows(), *(one.prompts for one in self.eval_sets.values()))
 
     def expect_steps(self, last_step: int) -> None:
         assert self._scorer
@@ -85,6 +90,9 @@ class Generation:
         Console(self._topology.is_lead).say(self._served.describe())
         return BackgroundWorker(self._served, self._runner, self._scorer, self._topology, supervisor)
 
+    def served_model(self) -> str:
+        return self._topology.from_lead(self._served.model)
+
     def _local_cache_bytes(self, trains: bool) -> float:
         recipe, topology, shape = self._recipe, self._topology, ModelShape.of(self._policy.config)
         memory = _memory_of_a_rank(topology.device)
@@ -95,7 +103,8 @@ class Generation:
         """The recipe with the model that vLLM starts from. Without `model.lora`, servers get merged weights."""
         recipe, policy = self._recipe.model_copy(deep=True), self._policy
         recipe.model.name = policy.weights
-        if policy.has_adapter or not policy.family.vllm_adapters:
+        trains_tokens = recipe.model.lora and recipe.model.lora.train_tokens  # vLLM's LoRA has no such rows
+        if policy.has_adapter or trains_tokens or not policy.family.vllm_adapters:
             recipe.model.lora = None
         if is_wrapper(policy.config):  # the tower is never sent, and a sleeping server forgets it
             recipe.rollout.vllm.args.insert(0, "--language-model-only")
@@ -106,7 +115,11 @@ class Generation:
         if not recipe.data.eval:
             return {}
         room = self._prompt_room(*_eval_budget(recipe))
-        return eval_sets(recipe.data, self._runner.chat, room, self._needs_reference)
+        sets = eval_sets(recipe.data, self._runner.chat, room, self._needs_reference)
+        return {
+            name: EvalSet(kept.table, kept, sorted(set(range(len(kept.table))) - set(kept.rows)))
+            for name, (kept, _) in sets.items()
+        }
 
     def _prompt_room(self, key: str, new_tokens: int) -> int:
         context = self._policy.context
@@ -117,6 +130,15 @@ class Generation:
         return context - new_tokens
 
 
+@dataclass(frozen=True)
+class ScoredModel:
+    """The model that `rlhf eval` scores."""
+
+    name: str  # of the weights that answer, which on a server need not be `model.name`
+    evaluator: Evaluator
+    settings: dict[str, Any] = field(default_factory=dict)  # those that are not as the recipe has them
+
+
 def servers_scored(recipe: Recipe) -> list[str]:
     """The hosts whose own weights `rlhf eval` scores, in place of those in `model.name`."""
     leaves_weights = recipe.rollout.engine == "vllm" and not recipe.eval.load_weights
@@ -125,30 +147,34 @@ def servers_scored(recipe: Recipe) -> list[str]:
     return [urlsplit(url).netloc.rpartition("@")[2] if is_http(url) else "" for url in urls]
 
 
-def open_evaluator(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Evaluator:
-    """For a model as it is, with no training: an endpoint's, the one that `rollout.urls` serve, or `model.name`."""
+def open_scored_model(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> ScoredModel:
+    """Open an endpoint's model, the one that `rollout.urls` serve, or `model.name`."""
     if recipe.eval.endpoint is not None:
         return _open_endpoint(recipe, topology, supervisor, stack)
-    policy = open_policy(recipe)
-    choose_micro_batch(recipe, ModelShape.of(policy.config), topology)
     as_served = bool(servers_scored(recipe))
-    generation = Generation(recipe, policy, topology, stack, as_served)
+    loaded = recipe if as_served else for_scoring(recipe, topology, stack)
+    policy = open_policy(loaded)
+    choose_micro_batch(loaded, ModelShape.of(policy.config), topology)
+    generation = Generation(loaded, policy, topology, stack, as_served)
     if as_served:
-        worker = generation.start_as_served(supervisor)
+        name, worker = generation.served_model(), generation.start_as_served(supervisor)
     else:
-        weights = PolicyWeights(load_frozen(recipe, policy, topology), None)
-        worker = generation.start(weights, supervisor, trains=False)
-    return Evaluator(recipe, generation.eval_sets, worker)
+        weights = PolicyWeights(load_frozen(loaded, policy, topology), None)
+        name, worker = recipe.model.name, generation.start(weights, supervisor, trains=False)
+    return ScoredModel(name, Evaluator(loaded, generation.eval_sets, worker))
 
 
-def _open_endpoint(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Evaluator:
+def _open_endpoint(recipe: Recipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> ScoredModel:
     sets: EvalSets = {}
     topology.from_lead(lambda: sets.update(endpoint.open_sets(recipe)))
     scorer = stack.enter_context(Scorer(recipe)) if topology.is_lead else None
     engine = endpoint.EndpointEngine(recipe)
     topology.from_lead(lambda: engine.connect(stack))
     Console(topology.is_lead).say(engine.describe())
-    return Evaluator(recipe, sets, endpoint.EndpointWorker(engine, scorer, topology, supervisor))
+    worker = endpoint.EndpointWorker(engine, scorer, topology, supervisor)
+    refused = topology.from_lead(engine.modes_without_temperature)
+    evaluator = Evaluator(recipe, sets, worker, can_be_greedy="greedy" not in refused)
+    return ScoredModel(recipe.model.name, evaluator, {"eval.temperature": None} if "sampled" in refused else {})
 
 
 def _eval_budget(recipe: Recipe) -> tuple[str, int]:

@@ -10,9 +10,9 @@ from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.reporting import excerpts
 from rlhf.reporting.console import Console
-from rlhf.reporting.eval_settings import eval_settings
+from rlhf.reporting.eval_settings import eval_settings, measure_fingerprint
 from rlhf.reporting.hacks import HackWatch
-from rlhf.reporting.headline import choose_metric, headlines, metric_of
+from rlhf.reporting.headline import are_comparable, choose_metric, headlines, metric_of
 from rlhf.reporting.health import Health
 from rlhf.reporting.metrics import sample_metrics
 from rlhf.reporting.throughput import Throughput
@@ -21,6 +21,7 @@ from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in, lin
 from rlhf.rollout.evaluation import Results, as_metrics
 from rlhf.rollout.rollout_file import encode_rows
 from rlhf.run.folder import BESIDE_EVAL, RunFolder, finite, sync
+from rlhf.run.inputs import input_fingerprints
 from rlhf.runtime.clock import Clock
 from rlhf.samples import Sample
 
@@ -37,10 +38,14 @@ class RunLogger:
     throughput: Throughput
     is_lead: bool
     trackers: list[Tracker] = field(default_factory=list)
+    row_fingerprints: dict[str, str] = field(default_factory=dict)  # of the held-out sets, by name
 
     def __post_init__(self) -> None:
         self._health, self._hacks = Health(self.recipe), HackWatch()
         self.last_metrics: dict[str, float] = {}
+        # Taken once, as the code that runs is the code that was loaded, whatever is edited later.
+        is_evaluated = self.is_lead and self.recipe.data.eval
+        self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if is_evaluated else {}
         self._writer = ThreadPoolExecutor(1, "rollout-log")
 
     def begin_step(self, step: int, samples: Sequence[Any]) -> None:
@@ -75,12 +80,18 @@ class RunLogger:
     def evaluation(self, step: int, results: Results) -> None:
         if not self.is_lead:
             return
-        evaluations = self.evaluations() | {step: results}
-        row: dict[str, Any] = {"step": step}
+        earlier, comparable = self.evaluation_rows(), self._comparable_rows()
+        if earlier and earlier[-1] not in comparable:
+            self.console.say(
+                f"Step {earlier[-1]['step']} was evaluated on other held-out rows, settings or rewards, or by an "
+                "older release. The figures that follow are not compared with it."
+            )
+        evaluations = {row["step"]: row["sets"] for row in comparable} | {step: results}
+        row: dict[str, Any] = {"step": step, **self._measure()}
         shown: excerpts.Excerpts = {}
         if isinstance(self.recipe, Recipe):
             row["metric"] = choose_metric(self.recipe.eval.metric, evaluations.values())
-            shown = self._file_responses(step, self.recipe)
+            shown = self._file_responses(step)
         metric = metric_of([row])
         self.folder.append("eval.jsonl", [json.dumps(row | {"sets": results}).encode()])
         self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
@@ -95,32 +106,45 @@ class RunLogger:
         """Those in the run folder, by step."""
         return {row["step"]: row["sets"] for row in self._rows("eval.jsonl")}
 
-    def headlines(self) -> dict[int, float]:
-        """Each evaluation's one figure, by step. Higher is better."""
-        return headlines(list(self._rows("eval.jsonl")))
+    def evaluation_rows(self) -> list[dict[str, Any]]:
+        return list(self._rows("eval.jsonl"))
 
-    def metric(self) -> str:
-        """The headline's name."""
-        return metric_of(list(self._rows("eval.jsonl"))) if isinstance(self.recipe, Recipe) else "loss"
+    def headlines(self) -> dict[int, float]:
+        """Return the headline of each step that was measured as this run measures. Higher is better."""
+        return headlines(self._comparable_rows())
 
     def finish(self, step: int) -> None:
         self.console.say(f"The trained model is in {self.folder.model}")
-        results, metric = self.evaluations(), self.metric()
-        self.console.before_and_after(results.get(0, {}), results.get(step, {}), metric)
+        every = {row["step"] for row in self.evaluation_rows()}
+        rows = {row["step"]: row for row in self._comparable_rows()}
+        if 0 in rows and step in rows:
+            self.console.before_and_after(rows[0]["sets"], rows[step]["sets"], metric_of([rows[step]]))
+        elif self.row_fingerprints and (unlike := sorted({0, step} & every - rows.keys())):
+            self.console.say(
+                f"The start and the end are not compared: step {unlike[-1]} was evaluated on other held-out rows, "
+                "settings or rewards, or by an older release. `rlhf eval` scores a model on those of this recipe."
+            )
 
     def close(self) -> None:
         """Before the folder is unlocked, so that no row lands in the next run's log."""
         self._writer.shutdown()
 
+    def _measure(self) -> dict[str, str]:
+        return {"fingerprint": measure_fingerprint(self._settings, self.row_fingerprints)}
+
+    def _comparable_rows(self) -> list[dict[str, Any]]:
+        measure = self._measure()
+        return [row for row in self._rows("eval.jsonl") if are_comparable(row, measure)]
+
     def _rows(self, name: str) -> Iterator[dict[str, Any]]:
         path = self.folder.path / name
         return map(json.loads, path.read_bytes().splitlines() if self.is_lead and path.exists() else [])
 
-    def _file_responses(self, step: int, recipe: Recipe) -> excerpts.Excerpts:
+    def _file_responses(self, step: int) -> excerpts.Excerpts:
         """They reach the disk before the row of `eval.jsonl`, which marks the evaluation as done."""
         draft = draft_in(self.folder.path)
         self.folder.append(EVAL_SAMPLES, lines_of(draft))
-        self.folder.append(EVAL_SETTINGS, [json.dumps({"step": step, "settings": eval_settings(recipe)}).encode()])
+        self.folder.append(EVAL_SETTINGS, [json.dumps({"step": step, "settings": self._settings}).encode()])
         for log in BESIDE_EVAL:
             sync(self.folder.path / log)
         shown = excerpts.of_evaluation(lines_of(draft)) if self.trackers else {}

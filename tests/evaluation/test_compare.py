@@ -48,7 +48,7 @@ def run(capsys):
 def test_a_worked_example_in_another_order_and_under_another_name(folder, run):
     """The differences 1, 0.5, 0, -0.5 and 1 have the mean 0.4, and their deviations' squares add up to 1.7."""
     first = folder("a", responses({"p": [0, 0], "q": [0, 1], "r": [1, 1], "s": [1, 0], "t": [0, 0], "gone": [1, 1]}))
-    second = folder("b", responses({"t": [1, 1], "s": [0, 0], "r": [1, None], "q": [1, 1], "p": [1, 1]}, name="new"))
+    second = folder("b", responses({"t": [1, 1], "s": [0, 0], "r": [1, 1], "q": [1, 1], "p": [1, 1]}, name="new"))
     comparison = run(first, second, "--json")
     radius = 2.7764 * (1.7 / 4 / 5) ** 0.5  # Student's t for 4 degrees of freedom
     assert comparison["differences"] == [{
@@ -155,7 +155,7 @@ def test_unlike_settings_and_rewards_are_named_and_secrets_are_not(folder, run):
                eval={"temperature": 0.7, "top_k": 5}),
     )  # fmt: skip
     folders = [
-        folder(str(at), responses({"p": [1]}), eval_settings=[{"step": 0, "settings": eval_settings(one)}])
+        folder(str(at), responses({"p": [1]}), eval_settings=[{"step": 0, "settings": eval_settings(one, {})}])
         for at, one in enumerate(recipes)
     ]
     sampling, rewards = run(*folders, "--json")["warnings"]
@@ -164,7 +164,7 @@ def test_unlike_settings_and_rewards_are_named_and_secrets_are_not(folder, run):
 
 
 def test_mistakes_get_clear_errors(folder, run, tmp_path):
-    good = folder("good", responses({"p": [1], "q": [None]}))
+    good = folder("good", responses({"p": [1], "q": [0]}))
     (tmp_path / "old").mkdir()
     write_rows(tmp_path / "old/eval.jsonl", [{"step": 0, "sets": {}}])
     cases = {
@@ -174,7 +174,7 @@ def test_mistakes_get_clear_errors(folder, run, tmp_path):
         "no finished evaluation": [folder("empty", [])],
         "share no held-out prompt": [folder("other", responses({"z": [1]}))],
         "no scored response": [folder("unscored", responses({"p": [None]}))],
-        "no prompt that has accuracy in both": [folder("crossed", responses({"p": [None], "q": [1]}))],
+        "outages left 1 of 2 sampled responses unscored": [folder("crossed", responses({"p": [None], "q": [1]}))],
         "Choose from accuracy, reward, reward/judge": [good, "--metric", "loss"],
     }
     for message, arguments in cases.items():

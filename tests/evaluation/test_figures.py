@@ -14,9 +14,9 @@ from rlhf.reporting import excerpts
 from rlhf.reporting.hacks import HackWatch
 from rlhf.reporting.headline import choose_metric, headlines
 from rlhf.reporting.trackers import as_markdown
-from rlhf.rollout.eval_figures import summarize
 from rlhf.rollout.eval_samples import encode_group
 from rlhf.rollout.intervals import mean_interval
+from tests.evaluation.tallies import summarize
 from tests.support.samples import sample
 
 
@@ -34,7 +34,7 @@ def test_an_interval_holds_95_percent_of_students_density(count):
 
 
 def test_a_rewards_interval_counts_prompts_and_one_prompt_has_none():
-    rewards = {"a": (0.0, 2.0), "b": (3.0, None), "c": (None, None)}
+    rewards = {"a": (0.0, 2.0), "b": (6.0, None)}
     samples = [sample(one, group=group, rewards={"judge": one}) for group, two in rewards.items() for one in two]
     figures = summarize(samples)
     assert figures["reward"] == figures["reward/judge"] == 2

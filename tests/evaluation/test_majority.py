@@ -10,8 +10,9 @@ from reward_server.verifiers.math.spelling import spelling
 from reward_server.verifiers.math.values import expression
 from reward_server.verifiers.math.verifier import MathVerifier
 from rlhf.rewards import Scorer
-from rlhf.rollout.eval_figures import majority_score, summarize
+from rlhf.rollout.eval_figures import majority_score
 from rlhf.samples import Vote
+from tests.evaluation.tallies import summarize
 from tests.rewards.rig import recipe, sample
 
 ALIKE = [
@@ -107,7 +108,7 @@ def test_the_real_verifier_decides_whatever_the_bonus():
         ("math", ["No idea."] * 4),  # wrong
         ("prose", ["Hello."] * 4),  # left out
     )
-    assert (found["maj@4"], found["accuracy"]) == (1.5 / 4, 1)
+    assert (found["maj@4"], found["accuracy"]) == (1.5 / 4, (2 + 1 + 2 + 0 + 0) / 20)
 
 
 def test_a_function_votes_only_if_it_names_its_answer():

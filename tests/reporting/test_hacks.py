@@ -2,7 +2,7 @@ import pytest
 
 import rlhf
 from rlhf.reporting.hacks import HackWatch
-from rlhf.rollout.evaluation import wilson_interval
+from rlhf.rollout.intervals import wilson_interval
 from tests.rewards.rig import sample
 from tests.support.runs import live_settings, write_rows
 

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from rlhf.reporting.console import Console
 from rlhf.reporting.health import Health
 from rlhf.reporting.metrics import sample_metrics
-from rlhf.rollout.evaluation import pass_at_k, summarize, wilson_interval
+from rlhf.rollout.eval_figures import pass_at_k
+from rlhf.rollout.intervals import wilson_interval
 from rlhf.samples import Prompt
 from rlhf.training.settings import schedule_factor
 from tests.support.samples import recipe, sample
@@ -73,12 +74,6 @@ def test_pass_at_k_is_the_mean_over_all_subsets(verdicts, data):
 def test_wilsons_interval():
     assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
     assert wilson_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
-
-
-def test_an_unscored_sample_is_not_a_wrong_one():
-    rewards = {"a": (1, None), "b": (1, 0), "c": (None, None)}
-    summary = summarize([sample(reward, group=group) for group, pair in rewards.items() for reward in pair])
-    assert [summary[key] for key in ("accuracy", "pass@1", "pass@2", "unscored")] == [0.75, 0.75, 1, 3]
 
 
 @pytest.mark.parametrize(

@@ -32,13 +32,19 @@ def train(tiny, tmp_path):
     return run
 
 
+def record(run):
+    best = json.loads((run / "best/best.json").read_text())
+    assert best.pop("fingerprint") == read_rows(run / "eval.jsonl")[-1]["fingerprint"]
+    return best
+
+
 def kept(run):
     return [int(path.name[5:]) for path in sorted((run / "checkpoints").iterdir())]
 
 
 def test_the_best_outlives_newer_checkpoints_and_resumes_until_it_is_beaten(train, tmp_path, capsys):
     run = train(5)
-    assert json.loads((run / "best/best.json").read_text()) == {"step": 2, "metric": "reward", "value": 0.7}
+    assert record(run) == {"step": 2, "metric": "reward", "value": 0.7}
     assert kept(run) == [2, 5] and "The best step is 2 (held-out reward 0.7)" in capsys.readouterr().out
     assert main(["export", str(run / "checkpoints/step-000002"), str(tmp_path / "out")]) == 0
     assert weights_of(run / "best").equal(weights_of(tmp_path / "out"))
@@ -66,7 +72,7 @@ def test_an_offline_run_keeps_its_lowest_loss_and_is_evaluated_at_its_checkpoint
     losses = {row["step"]: row["sets"]["eval"]["loss"] for row in read_rows(run / "eval.jsonl")[1:]}
     step = min(losses, key=losses.get)
     assert list(losses) == [2, 4, 6]
-    assert json.loads((run / "best/best.json").read_text()) == {"step": step, "metric": "loss", "value": losses[step]}
+    assert record(run) == {"step": step, "metric": "loss", "value": losses[step]}
 
 
 def test_it_needs_held_out_rows(tiny, tmp_path):
@@ -78,5 +84,12 @@ def test_the_start_is_compared_by_the_metric_that_now_decides(tmp_path):
     folder = RunFolder(str(tmp_path))
     folder.best.mkdir()
     Best(2, "accuracy", 0.5).write(folder.best)
-    assert "no better" in describe_best(folder, {0: -0.1, 2: -0.2})
-    assert "no better" not in describe_best(folder, {0: 0.6, 2: 0.7})
+
+    def rows(start, then):
+        return [
+            {"step": step, "metric": "reward", "sets": {"eval": {"greedy": {"reward": reward}}}}
+            for step, reward in ((0, start), (2, then))
+        ]
+
+    assert "no better" in describe_best(folder, rows(-0.1, -0.2))
+    assert "no better" not in describe_best(folder, rows(0.6, 0.7))

@@ -1,7 +1,7 @@
 """Which prompts of two evaluations are the same, wherever they stand and whatever their sets are called."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from rlhf.reporting.compare.reading import Answered, Evaluation
 
@@ -34,6 +34,13 @@ def matching_prompts(first: Collection[Answered], second: Collection[Answered]) 
         for other in others:
             waiting[other.reference].append(other)
         yield from ((one, waiting[one.reference].popleft()) for one in copies if waiting[one.reference])
+
+
+def matching_rows(first: Mapping[int, Answered], second: Mapping[int, Answered], rows: int) -> Iterator[Pair]:
+    """Pair every row of one and the same set. A prompt that was dropped has no responses."""
+    for row in range(rows):
+        dropped = Answered(row, b"", b"")
+        yield first.get(row, dropped), second.get(row, dropped)
 
 
 def _by_prompt(answers: Collection[Answered]) -> dict[bytes, list[Answered]]:

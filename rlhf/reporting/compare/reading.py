@@ -2,12 +2,12 @@
 
 import hashlib
 import json
+import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from rlhf.reporting.headline import MODES
 from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Message
+from rlhf.samples import Failure, Message
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -32,6 +32,8 @@ class Response(BaseModel):
     prompt: str | list[Message]
     response: str
     reward: float | None
+    correct: bool | None = None  # older releases did not say
+    failure: Failure | None = None
     reference: Any = None
     rewards: dict[str, float | None] = Field(default_factory=dict)
 
@@ -40,6 +42,7 @@ class _Figures(BaseModel):
     """A row of `eval.jsonl`, or `eval.json`."""
 
     step: int = 0
+    model: str | None = None
     metric: str | None = None
     sets: dict[str, dict[str, Any]]
 
@@ -57,10 +60,20 @@ class Answered:
     prompt: bytes  # digests
     reference: bytes
     scores: list[tuple[int, dict[str, float]]] = field(default_factory=list)  # a row's offset, and its figures
+    unscored: list[int] = field(default_factory=list)  # the offsets of the other rows
+    outages: int = 0
 
-    def mean(self, metric: str) -> float | None:
-        values = [figures[metric] for _, figures in self.scores if metric in figures]
-        return fmean(values) if values else None
+    @property
+    def responses(self) -> int:
+        return len(self.scores) + len(self.unscored)
+
+    def has(self, metric: str) -> bool:
+        return any(metric in figures for _, figures in self.scores)
+
+    def mean(self, metric: str, floor: float) -> float:
+        """Return the mean, with each unscored response at `floor`. A dropped prompt has no response at all."""
+        values = [figures[metric] for _, figures in self.scores if metric in figures] + [floor] * len(self.unscored)
+        return math.fsum(values) / len(values) if values else floor
 
 
 class Evaluation:
@@ -77,8 +90,11 @@ class Evaluation:
         self.step = steps[-1] if step is None else step
         self.sets: dict[str, dict[str, dict[int, Answered]]] = {}  # by name, mode and row
         self.metrics: dict[str, None] = {}  # those that it has, in order
+        self.floors: dict[tuple[str, str], float] = defaultdict(float)  # by set and metric: the least value, or 0
         self._rewards: set[float] = set()  # a few of them
         self._read()
+        self.results = figures[self.step].sets if figures else {}
+        self.model = figures[self.step].model if figures else None
         if figures:
             self._require_all_rows(figures[self.step])
         told = figures[steps[-1]].metric if figures else None
@@ -92,15 +108,25 @@ class Evaluation:
             file.seek(offset)
             return _parsed(file.readline(), Response, str(self._path))
 
+    def dropped(self, name: str) -> int:
+        return _count(self.results.get(name, {}).get("dropped_prompts"))
+
     def _read(self) -> None:
         for offset, row in _rows(self._path, Response, lambda step: step == self.step):
             if row.step != self.step:
                 continue
             prompts = self.sets.setdefault(row.set, {}).setdefault("greedy" if row.greedy else "sampled", {})
             answered = prompts.setdefault(row.row, Answered(row.row, _digest(row.prompt), _digest(str(row.reference))))
-            scores = {} if row.reward is None else {"accuracy": float(row.reward > 0), "reward": row.reward}
+            is_right = row.correct if row.correct is not None else (row.reward or 0) > 0
+            scores = {} if row.reward is None else {"accuracy": float(is_right), "reward": row.reward}
             scores |= {f"reward/{name}": value for name, value in row.rewards.items() if value is not None}
-            answered.scores.append((offset, scores))
+            if row.reward is None or row.failure:
+                answered.unscored.append(offset)
+                answered.outages += row.failure != "response"
+            else:
+                answered.scores.append((offset, scores))
+            for metric, value in scores.items():
+                self.floors[row.set, metric] = min(self.floors[row.set, metric], value)
             self.metrics |= dict.fromkeys(scores)
             if row.reward is not None and len(self._rewards) < 3:
                 self._rewards.add(row.reward)
@@ -113,7 +139,7 @@ class Evaluation:
     def _require_all_rows(self, figures: _Figures) -> None:
         found: Counter[tuple[str, str]] = Counter()
         for name, modes in self.sets.items():
-            found.update({(name, mode): sum(len(one.scores) for one in modes[mode].values()) for mode in modes})
+            found.update({(name, mode): sum(one.responses for one in modes[mode].values()) for mode in modes})
         for name, result in figures.sets.items():
             for mode in (mode for mode in MODES if isinstance(result.get(mode), dict)):
                 if (expected := result[mode].get("samples", found[name, mode])) != found[name, mode]:
@@ -121,6 +147,10 @@ class Evaluation:
                         f"{self._path} is damaged: step {self.step} had {expected} {mode} responses to {name}, "
                         f"and it holds {found[name, mode]}."
                     )
+
+
+def _count(value: Any) -> int:
+    return value if isinstance(value, int) else 0
 
 
 def _require_responses(folder: Path) -> None:

@@ -12,7 +12,7 @@ FEW_CHANGES = 10  # below which the differences are too far from normal for the 
 
 def describe(comparison: dict[str, Any]) -> str:
     runs = zip(("first: ", "second:"), comparison["runs"], strict=True)
-    lines = [f"{label} {run['folder']}, step {run['step']}" for label, run in runs]
+    lines = [f"{label} {run['folder']}, {run.get('model') or 'step ' + str(run['step'])}" for label, run in runs]
     lines += [f"warning: {warning}" for warning in comparison["warnings"]]
     for found in comparison["differences"]:
         lines += ["", *_difference(found, comparison["metric"])]
@@ -37,7 +37,7 @@ def _difference(found: dict[str, Any], metric: str) -> Iterator[str]:
         first, second = example["first"], example["second"]
         yield f"  row {second['row']}, {change(first['value'], second['value'])}: {gist(example['prompt'])}"
         yield f"    first:  {gist(first['response'])}"
-        yield f"    second: {gist(second['response'])}"
+        yield f"    second: {'(the prompt was dropped)' if second['response'] is None else gist(second['response'])}"
 
 
 def _verdict(changed: int, interval: tuple[float, float] | None) -> str:

@@ -21,6 +21,7 @@ from reward_server.verifiers.judge_client import NoAnswer, is_local, is_worth_re
 from rlhf.rollout.endpoint.replies import Reply, read_reply
 from rlhf.rollout.urls import is_http, without_secrets
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.secrets import redact
 
 KEY_VARIABLE = "RLHF_EVAL_API_KEY"  # a name of our own, so that one provider's key never goes to another unasked
 ATTEMPTS = 8  # their pauses outlast a rate limit that is counted by the minute
@@ -34,7 +35,7 @@ class ChatClient:
             raise InputError("eval.endpoint is not a URL. Write it as http://host:port/v1.")
         self._url, self.name = httpx.URL(url), without_secrets(url)
         if self._url.userinfo:
-            raise InputError(f"eval.endpoint holds a user or a password, which would be stored. Use {KEY_VARIABLE}.")
+            raise InputError(f"eval.endpoint holds a user or a password. Put the API's key in {KEY_VARIABLE}.")
         self._key = key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch("[!-~]*", key):  # httpx would refuse the header, and quote it
             raise InputError(f"{KEY_VARIABLE} holds a space, a line break or a character that is not ASCII.")
@@ -90,7 +91,8 @@ class ChatClient:
         return self._url.copy_with(path=f"{self._url.path.rstrip('/').removesuffix('/chat/completions')}/{name}")
 
     def _quoted(self, text: str) -> str:
-        return " ".join((text.replace(self._key, "***") if self._key else text).split())[:300].rstrip(".")
+        text = redact(text.replace(self._key, "***") if self._key else text)
+        return " ".join(text.split())[:300].rstrip(".")
 
 
 def _complaint(response: httpx.Response) -> str:

@@ -22,7 +22,7 @@ from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
-from rlhf.samples import Sample
+from rlhf.samples import Failure, Sample
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +51,27 @@ class EndpointEngine:
         self._loop = stack.enter_context(closing(EventLoop("endpoint")))
         stack.callback(self._loop.call, self._close)
         self._loop.call(self._try_out)
+        refused = self.modes_without_temperature()
+        if "greedy" in refused and not config.samples_per_prompt:
+            raise InputError(
+                f"eval.endpoint={self._name} refuses temperature 0, so it gives no greedy response, and "
+                "eval.samples_per_prompt=0 asks for no other. Raise that key."
+            )
+        if "greedy" in refused:
+            log.warning("eval.endpoint refuses temperature 0, so there are no greedy responses.")
+        if "sampled" in refused:
+            log.warning("eval.endpoint refuses rollout.temperature, so it samples at its own default.")
 
     def describe(self) -> str:
         return f"Scoring {self._recipe.model.name} at {self._name}"
+
+    def modes_without_temperature(self) -> list[str]:
+        """Name the modes whose temperature the API refuses."""
+        refused = []
+        for is_sampled, dialect in self._dialects.items():
+            if "temperature" not in request_body(self._recipe, trial_task(self._recipe, is_sampled), dialect):
+                refused.append("sampled" if is_sampled else "greedy")
+        return refused
 
     def play(self, tasks: Sequence[Task], on_finished: Callable[[Sample], None]) -> Callable[[], list[Sample]]:
         """Returns a function that waits for the samples, which are in the order of `tasks`."""
@@ -110,15 +128,18 @@ class EndpointEngine:
             try:
                 reply = await self._ask(task)
             except NoAnswer as error:
-                if error.status not in REFUSED:
-                    await self._require_alive()
-                return self._unscored(sample, str(error), error.status)
+                await self._require_alive()
+                # A prompt that is refused, as when it fills the context, is one that the model cannot answer.
+                failure: Failure = "response" if error.status in REFUSED else "outage"
+                return self._unscored(sample, failure, str(error), error.status)
         if reply.length is None:
             self._warn_once("usage", "eval.endpoint does not count a response's tokens, so its length is given as 0.")
         sample.response, sample.finish_reason = reply.text, reply.finish_reason
         sample.response_tokens = np.zeros(reply.length or 0, np.int32)  # only their number is known
         if reply.interruption:
-            return self._unscored(sample, f"it ended the response with {reply.interruption!r}", reply.interruption)
+            reason = f"it ended the response with {reply.interruption!r}"
+            failure = "response" if reply.interruption == "content_filter" else "outage"
+            return self._unscored(sample, failure, reason, reply.interruption)
         on_finished(sample)
         return sample
 
@@ -133,8 +154,8 @@ class EndpointEngine:
         except NoAnswer as error:
             raise RunError(f"eval.endpoint={self._name} has stopped answering: {error}.") from None
 
-    def _unscored(self, sample: Sample, reason: str, kind: object) -> Sample:
-        sample.details[FAILURE], sample.environment_reward = reason, None
+    def _unscored(self, sample: Sample, failure: Failure, reason: str, kind: object) -> Sample:
+        sample.details[FAILURE], sample.environment_reward, sample.failure = reason, None, failure
         self._warn_once(
             kind,
             f"{sample.prompt.origin} is unscored, as eval.endpoint failed: {reason}. Others like it are only counted.",

@@ -7,9 +7,9 @@ from rlhf.config.recipe import Recipe
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.table import Table
 from rlhf.rewards import needs_reference
-from rlhf.rollout.evaluation import EvalSets
+from rlhf.rollout.evaluation import EvalSet, EvalSets
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Message, Prompt
+from rlhf.samples import Prompt
 
 log = logging.getLogger(__name__)
 
@@ -31,18 +31,13 @@ def open_sets(recipe: Recipe) -> EvalSets:
     sets: EvalSets = {}
     for name, source in recipe.data.eval.items():
         table = Table(source, recipe.data, EVAL_SPLITS, needs_reference(recipe.rewards))
-        sets[name] = [_askable(replace(table.prompt(row, None), row=row)) for row in range(len(table))], 0
+        table.report_unused(None)
+        sets[name] = EvalSet(table, [_askable(replace(table.prompt(row, None), row=row)) for row in range(len(table))])
     return sets
 
 
-def chat_of(prompt: Prompt, system_prompt: str | None) -> list[Message]:
-    chat = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
-    lacks_one = system_prompt and all(message["role"] != "system" for message in chat)
-    return [{"role": "system", "content": system_prompt}, *chat] if lacks_one else chat
-
-
 def _askable(prompt: Prompt) -> Prompt:
-    if chat_of(prompt, None)[-1]["role"] == "assistant":
+    if prompt.messages[-1]["role"] == "assistant":
         reason = "ends with the start of an answer, which a chat API would not continue"
     elif prompt.tools:
         reason = "has tools, and a chat API does not return a call as the model wrote it"

@@ -1,6 +1,5 @@
 """The fields of a request. APIs differ in which they take, so each is tried before any prompt is sent."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,14 +8,11 @@ from reward_server.verifiers.judge_client import NoAnswer
 from rlhf.config.recipe import Recipe
 from rlhf.rollout.dialogue import Task, derived_seed
 from rlhf.rollout.endpoint.client import ChatClient
-from rlhf.rollout.endpoint.prompts import chat_of
 from rlhf.rollout.endpoint.replies import Reply
 from rlhf.samples import Prompt
 
-log = logging.getLogger(__name__)
-
 REFUSED = (400, 413, 422)  # the request is at fault, and not the server or the key
-_TRIAL = Prompt(content="Reply with the word OK.", tokens=[])
+_TRIAL = "Reply with the word OK."
 
 
 @dataclass(frozen=True)
@@ -31,12 +27,12 @@ class Dialect:
 def request_body(recipe: Recipe, task: Task, dialect: Dialect) -> dict[str, Any]:
     body = {
         "model": recipe.model.name,
-        "messages": chat_of(task.prompt, recipe.data.system_prompt),
+        "messages": task.prompt.messages,
         dialect.limit: task.max_tokens,
     }
     body |= {name: value for name, value in _optional(recipe, task).items() if name not in dialect.left_out}
     asked_for: dict[str, Any] = {
-        "chat_template_kwargs": recipe.data.chat_template_kwargs,
+        "chat_template_kwargs": recipe.data.chat_template_kwargs | task.prompt.template_kwargs,
         "stop": dialect.sends_stop and recipe.rollout.stop,
     }
     if task.temperature:
@@ -59,7 +55,7 @@ def trial_task(recipe: Recipe, is_sampled: bool) -> Task:
     return Task(
         group="trial",
         member=0,
-        prompt=_TRIAL,
+        prompt=Prompt(content=_TRIAL, tokens=[], system_prompt=recipe.data.system_prompt),
         temperature=(config.temperature or rollout.temperature) if is_sampled else 0.0,
         max_tokens=config.max_new_tokens or rollout.max_new_tokens,
         top_p=config.top_p,
@@ -81,11 +77,6 @@ async def find_dialect(client: ChatClient, recipe: Recipe, task: Task) -> Dialec
     # A stop string is part of the response. A server leaves it out, so it gets them only if it says which it met.
     if recipe.rollout.stop and reply.names_stops:
         dialect = await _if_taken(client, body, replace(dialect, sends_stop=True)) or dialect
-    if "temperature" not in body(dialect):
-        log.warning(
-            "eval.endpoint refuses temperature=%g, so the %s responses are sampled at its own default.",
-            *(task.temperature, "other" if task.temperature else '"greedy"'),
-        )
     return dialect
 
 

@@ -100,15 +100,15 @@ def test_a_server_needs_no_routes_for_weights_to_be_scored(served, proxy, respon
     assert responses(rollout=on(public.url))[0] == responses()[0]
 
 
-def test_weights_that_change_in_mid_evaluation_bring_a_warning(served, proxy, responses, caplog):
+def test_weights_that_change_in_mid_evaluation_leave_no_figures(served, proxy, responses):
     def relabel(path, body):
-        if body and body["temperature"]:
+        if body and body.get("temperature"):
             httpx.post(f"{served}/update_weight_version", json={"new_version": "later"}, trust_env=False)
 
     watched = proxy(served)
     watched.fault = relabel
-    responses(rollout=on(watched.url))
-    assert caplog.text.count("changed during the evaluation, from 'default' to 'later'") == 1
+    with pytest.raises(rlhf.RunError, match="changed during the evaluation, from 'default' to 'later'"):
+        responses(rollout=on(watched.url))
 
 
 def test_a_server_without_room_for_a_response_is_refused(served, responses):
