@@ -1,16 +1,25 @@
 """From a prompt to the tokens that the model sees."""
 
+import contextlib
+import copy
+import functools
+import json
 import math
 import re
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, Self, TypeGuard
 
 from reward_server.protocol import END_THINKING, THINKING
 from rlhf.config.data import SourcesConfig
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Message
+from rlhf.samples import Message, Prompt, with_system
 
 Tools = list[dict[str, Any]] | None  # OpenAI's schemas
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_PROBE = "probe_5c1e"
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "-"}}, "required": ["a"]}
+PROBE_TOOL = {"type": "function", "function": {"name": _PROBE, "description": "-", "parameters": _PARAMETERS}}
 
 _LAST_THOUGHT = re.compile(rf"{THINKING}\s*({END_THINKING}\s*)?$")
 _FIRST_CHARS = 2**16  # of a long text, to see whether the rest is worth tokenizing
@@ -38,6 +47,20 @@ def read_chat_template(setting: str) -> str | None:
     return text
 
 
+def plain_with_system(text: str, system: str | None) -> str:
+    """Put a row's system prompt before its text, for a model that has no chat template."""
+    return f"{system}\n\n{text}" if system else text
+
+
+def with_arguments_as_text(message: Message) -> Message:
+    calls = []
+    for call in message.get("tool_calls") or ():
+        if not isinstance(arguments := call["function"]["arguments"], str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls} if calls else message
+
+
 class ChatFormat:
     def __init__(
         self,
@@ -50,6 +73,8 @@ class ChatFormat:
         self.tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._config = config
+        self._row_system: str | None = None
+        self._template_kwargs: dict[str, Any] = config.chat_template_kwargs
         self.tools = tools or None
         self.given_template: str = (tokenizer.chat_template or "") if config.chat_template else ""
         needing_a_template = {
@@ -64,6 +89,17 @@ class ChatFormat:
         adds_bos = self.ids("a")[:1] != [bos] and tokenizer.encode("a")[:1] == [bos]
         self._plain_start = [bos] if adds_bos else []
 
+    def for_row(self, system: str | None, template_kwargs: dict[str, Any]) -> Self:
+        """Return the format with a row's own system prompt and template arguments, which outrank the recipe's."""
+        if not template_kwargs and system in (None, self._config.system_prompt):
+            return self
+        own = copy.copy(self)
+        own._row_system, own._template_kwargs = system, self._template_kwargs | template_kwargs
+        return own
+
+    def for_prompt(self, prompt: Prompt) -> Self:
+        return self.for_row(prompt.system_prompt, prompt.template_kwargs)
+
     def require_template(self, subject: str) -> None:
         if not self.tokenizer.chat_template:
             raise InputError(
@@ -72,7 +108,7 @@ class ChatFormat:
             )
 
     def messages(self, content: str | list[Message]) -> list[Message]:
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+        messages = with_system(content, self._row_system)
         if self._config.system_prompt and not any(message["role"] == "system" for message in messages):
             return [{"role": "system", "content": self._config.system_prompt}, *messages]
         return messages
@@ -85,10 +121,69 @@ class ChatFormat:
                 tools=tools or self.tools,
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
-                **self._config.chat_template_kwargs | options,
+                **self._template_kwargs | options,
             )
         except Exception as error:  # a template can fail in every way that Python can
             raise TemplateFailure(f"the model's chat template refuses the messages: {error!s:.300}") from error
+
+    def render_chat(
+        self, messages: list[Message], add_generation_prompt: bool, tools: Tools = None, **options: Any
+    ) -> str:
+        """Render messages whose calls have mappings as arguments. DeepSeek's templates take those as JSON text."""
+        try:
+            return self.render(messages, add_generation_prompt, tools, **options)
+        except TemplateFailure:
+            if not any("tool_calls" in message for message in messages):
+                raise
+        return self.render(list(map(with_arguments_as_text, messages)), add_generation_prompt, tools, **options)
+
+    def reads(self, variable: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(variable)}\b", str(self.tokenizer.chat_template or "")))
+
+    def require_shown(self, messages: list[Message], tools: Tools) -> None:
+        """Raise TemplateFailure if neither the template nor a message tells the model of a row's tools."""
+        if not tools or self._lists_tools:
+            return
+        told = "\n".join(message["content"] for message in messages if message["role"] in ("system", "user"))
+        if hidden := [name for tool in tools if (name := tool["function"]["name"]) not in told]:
+            raise TemplateFailure(
+                f"the row has the tool {hidden[0]!r:.60}, and the chat template does not show tools. Describe each in "
+                "the system prompt, name another template in data.chat_template, or remove the column."
+            )
+
+    @functools.cached_property
+    def _lists_tools(self) -> bool:
+        asked = [{"role": "user", "content": "?"}]
+        if not self.tokenizer.chat_template:
+            return False
+        if _PROBE in self.render(asked, True, [PROBE_TOOL]):
+            return True
+        return _PROBE in self.render(with_system(asked, "."), True, [PROBE_TOOL])
+
+    @property
+    def has_reasoning(self) -> bool:
+        return bool(self._reasoning_field) or END_THINKING in str(self.tokenizer.chat_template)
+
+    @functools.cached_property
+    def _reasoning_field(self) -> str | None:
+        """The field of a message from which the template writes reasoning."""
+        for field in filter(self.reads, REASONING_FIELDS):
+            probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "!", field: _PROBE}]
+            with contextlib.suppress(TemplateFailure):
+                if _PROBE in self.render(probe, False):
+                    return field
+        return None
+
+    def with_own_reasoning(self, message: Message) -> Message:
+        """Move a message's reasoning to where this template takes it: its own field, or else the text."""
+        thought = next(filter(None, map(message.get, REASONING_FIELDS)), None)
+        if not isinstance(thought, str) or not self.has_reasoning:
+            return message
+        if field := self._reasoning_field:
+            return message | {field: message.get(field) or thought}
+        if END_THINKING in message["content"] or message["role"] != "assistant":
+            return message
+        return message | {"content": f"{THINKING}\n{thought.strip()}\n{END_THINKING}\n\n{message['content']}"}
 
     def shows(self, tools: list[dict[str, Any]]) -> bool:
         """By the template, or by `data.system_prompt`, which is where DeepSeek V3's are described."""
@@ -98,17 +193,19 @@ class ChatFormat:
     def prompt_text(self, messages: list[Message], tools: Tools = None) -> str:
         """What the model continues. An assistant's message at the end is the start of its answer."""
         if messages[-1]["role"] != "assistant":
-            return self.render(messages, True, tools)
+            return self.render_chat(messages, True, tools)
         start = messages[-1]["content"]
         is_thinking = start.lstrip().startswith(THINKING) and END_THINKING not in start
         if start.strip() and not is_thinking:
-            return self.render(messages, False, tools, continue_final_message=True)
+            return self.render_chat(messages, False, tools, continue_final_message=True)
         # A template would put an empty thought before an unfinished one.
-        text = self.render(messages[:-1], True, tools)
+        text = self.render_chat(messages[:-1], True, tools)
         return (_LAST_THOUGHT.sub("", text) if is_thinking else text) + start
 
     def text(self, content: str | list[Message], tools: Tools = None) -> str:
-        return content if self._is_plain(content) else self.prompt_text(self.messages(content), tools)
+        if self._is_plain(content):
+            return plain_with_system(content, self._row_system)
+        return self.prompt_text(self.messages(content), tools)
 
     def encode(self, content: str | list[Message], limit: float = math.inf, tools: Tools = None) -> list[int]:
         """Of a prompt that is far over `limit`, only enough tokens to show that."""

@@ -7,11 +7,36 @@ from typing import Any, NotRequired, TypedDict
 
 import jinja2
 
+from reward_server.errors import InvalidReference
+from reward_server.verifiers import options
 from rlhf.config.data import OfflineDataConfig, SourceConfig
-from rlhf.data.conversations import is_transcript, read_conversation, read_tools, read_transcript, start_of_last_answer
-from rlhf.data.formats import SpelledNumber, fold
-from rlhf.data.layout import Renamer, Row, answer_keys, compile_template, render_template
-from rlhf.data.messages import ONLY_TEXT, BadRow, decoded, is_chat, is_empty, refuse_media
+from rlhf.config.offline import OfflineAlgorithmConfig
+from rlhf.data.chat import plain_with_system
+from rlhf.data.conversations import (
+    drop_foreign_nulls,
+    is_transcript,
+    read_conversation,
+    read_template_kwargs,
+    read_tools,
+    read_transcript,
+    start_of_last_answer,
+    without_nulls,
+)
+from rlhf.data.formats import PaddedRow, SpelledNumber, fold
+from rlhf.data.layout import (
+    KWARGS,
+    OPTION_COLUMNS,
+    Renamer,
+    answer_keys,
+    compile_template,
+    render_template,
+    said_in,
+    system_of,
+    with_options,
+)
+from rlhf.data.masks import is_masked, is_trained, refuse_masked_row
+from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
+from rlhf.data.unused import Unused, holds_the_turn
 from rlhf.samples import Message
 
 Content = str | list[Message]
@@ -19,7 +44,6 @@ _COMPLETIONS = answer_keys(OfflineDataConfig.model_fields["answer_key"].default)
 _CHATS = ("messages", "conversations", "conversation")
 _LEADING = (*_CHATS, "instruction", "text", "chosen")  # one of these, or the prompt, marks a table's header
 _COLUMNS = (*_LEADING, "rejected", "margin", "question", "input", "context", "output", "history", "system", "tools")
-_PICTURE = re.compile(r"\.(jpe?g|png|webp|gif|bmp)$", re.IGNORECASE)
 
 
 class Document(TypedDict):
@@ -29,10 +53,19 @@ class Document(TypedDict):
     completions: list[Any]
     tools: NotRequired[list[dict[str, Any]]]
     margin: NotRequired[float]
+    chat_template_kwargs: NotRequired[dict[str, Any]]
+
+
+class Row(dict[str, Any]):
+    """A row that remembers which of its columns were used."""
+
+    used: set[str]
 
 
 class DocumentLayout:
-    def __init__(self, source: SourceConfig, config: OfflineDataConfig, pairs: bool, has_template: bool) -> None:
+    def __init__(
+        self, source: SourceConfig, config: OfflineDataConfig, algorithm: OfflineAlgorithmConfig, has_template: bool
+    ) -> None:
         """With a chat template, a text prompt is a user's message, as it is in RL."""
         text = source.prompt_template or (None if source.prompt_key else config.prompt_template)
         self._prompt_key = source.prompt_key or config.prompt_key
@@ -41,39 +74,54 @@ class DocumentLayout:
         self._completion_keys = answer_keys(source.answer_key or config.answer_key)
         # Columns that the recipe names are never passed over for another layout's.
         self._is_named = bool(text) or self._prompt_key != "prompt" or self._completion_keys != _COMPLETIONS
-        self._pairs, self._has_template = pairs, has_template
+        self._algorithm, self._pairs, self._has_template = algorithm, algorithm.spec.reads_pairs, has_template
         self.header_columns = {fold(name) for name in (*_LEADING, *self._inputs)}
-        self._renamed = Renamer([*_COLUMNS, *self._inputs, *self._completion_keys])
+        self._renamed = Renamer([*_COLUMNS, KWARGS, *OPTION_COLUMNS, *self._inputs, *self._completion_keys])
+        self._answer_kind = options.AnswerKind()
+        self.unused = Unused()
 
-    def document(self, row: Any) -> Document | None:
-        """None for a blank row."""
-        row = self._renamed(row)
+    def checked(self, raw: Any) -> Document | None:
+        """Return a row's document, or None if the row is blank."""
+        if isinstance(raw, PaddedRow):
+            raw = raw | {name: without_nulls(raw[name]) for name in raw.padded}
+        row = Row(self._renamed(raw))
+        row.used = set()
         if all(map(is_empty, row.values())):
             return None
-        refuse_media(row)
-        if isinstance(image := row.get("image"), str) and _PICTURE.search(image):  # as in LLaVA's files
-            raise BadRow(ONLY_TEXT)
+        refuse_media(row, (*self._inputs, *self._completion_keys))
         document = self._pair(row) if self._pairs else self._single(row)
         if isinstance(document["prompt"], list):
             self._finish_chat(document, row)
-        elif not is_empty(row.get("system")) and document["prompt"]:
-            document["prompt"] = f"{row['system']}\n\n{document['prompt']}"
+        elif document["prompt"]:
+            document["prompt"] = plain_with_system(document["prompt"], _system(row, []))
+        if len(row) > len(row.used):
+            # Beside a plain `text`, a label is its class. Beside an answer, it says whether that is a good one.
+            reads_labels = not self._pairs and document["prompt"] != ""
+            refuse_masked_row(row, [name for name in row if name not in row.used], reads_labels)
+            self.unused.note_columns(row, row.used)
         return document
+
+    def identity(self, document: Document) -> list[str]:
+        """Return all that a document says, without its system messages."""
+        parts = [document["prompt"], *document["completions"]]
+        return parts if isinstance(parts[0], str) else [text for part in parts for text in said_in(part)]
 
     def _single(self, row: Row) -> Document:
         for key in self._completion_keys:
             if not is_empty(row.get(key)):
-                return self._joined(self._prompt(row), [_content(row, key)])
+                return self._answered(self._prompt(row), row, key)
         if self._is_named:
             keys = [*self._completion_keys, *["output"] * (self._completion_keys == _COMPLETIONS)]
             return self._joined(self._prompt(row), [_content(row, next((k for k in keys if k in row), keys[0]))])
         for key in _CHATS:
             if not is_empty(row.get(key)):
+                row.used.add(key)
                 return {"prompt": [], "completions": [read_conversation(row[key], key)]}
         if not is_empty(row.get("output")) or not is_empty(row.get("instruction")):
             return self._joined(self._prompt(row), [_content(row, "output")])
         if not is_empty(row.get("chosen")):
-            pair = self._pair({"rejected": row["chosen"]} | row)
+            pair = self._pair(row, "rejected" if "rejected" in row else "chosen")
+            row.used.discard("rejected")
             return {"prompt": pair["prompt"], "completions": pair["completions"][:1]}
         if not is_empty(row.get("text")) and is_empty(row.get(self._prompt_key)):
             return {"prompt": "", "completions": [_text(row, "text")]}
@@ -84,8 +132,22 @@ class DocumentLayout:
             "instruction and output; or name yours with data.prompt_key and data.answer_key."
         )
 
-    def _pair(self, row: Row) -> Document:
-        sides = [_content(row, "chosen"), _content(row, "rejected")]
+    def _answered(self, prompt: Content, row: Row, key: str) -> Document:
+        """A multiple-choice row shows its options, as in RL, and an index among them becomes that option's letter."""
+        answer = _content(row, key)
+        if row.used.isdisjoint(options.COLUMNS) and (shown := with_options(prompt, row, row[key])) != prompt:
+            self._answer_kind.observe(row, row[key])
+            try:
+                option = options.named_option(row | self._answer_kind.column(row), row[key])
+            except InvalidReference as error:
+                raise BadRow(str(error)) from None
+            if option:
+                row.used.update(name for name in OPTION_COLUMNS if name in row)
+                prompt, answer = shown, answer if answer == option.text else option.letter
+        return self._joined(prompt, [answer])
+
+    def _pair(self, row: Row, other: str = "rejected") -> Document:
+        sides = [_content(row, "chosen"), _content(row, other)]
         prompt = self._prompt(row, required=False)
         if all(map(is_transcript, sides)):
             document = self._implied(list(map(read_transcript, sides)) if self._has_template else sides)  # type: ignore[arg-type]
@@ -95,12 +157,18 @@ class DocumentLayout:
             document = self._implied(sides)
         else:
             document = self._joined(prompt, sides)
+        is_passed_over = isinstance(prompt, str) and isinstance(document["prompt"], list) and not is_transcript(prompt)
+        if is_passed_over and prompt.strip() not in (message["content"].strip() for message in document["prompt"]):
+            row.used.difference_update(self._inputs)  # the chats bring another prompt
         if not is_empty(margin := row.get("margin")):
             document["margin"] = _number(margin)
+            if self._algorithm.spec.scores:
+                row.used.add("margin")
         return document
 
     def _prompt(self, row: Row, required: bool = True) -> Any:
         if self._template:
+            row.used.update(name for name in self._inputs if name in row)
             return render_template(self._template, self._inputs, row)
         if not is_empty(row.get(self._prompt_key)):
             return _content(row, self._prompt_key)
@@ -108,6 +176,7 @@ class DocumentLayout:
             return self._alpaca(row)
         for key in (key for key in _CHATS if not is_empty(row.get(key))):
             if (chat := read_conversation(row[key], key))[-1]["role"] != "assistant":
+                row.used.add(key)
                 return chat
         if self._pairs and self._prompt_key not in row and not self._is_named:
             for key in (key for key in ("question", "input") if key in row):
@@ -124,6 +193,7 @@ class DocumentLayout:
             return prompt if self._has_template else f"{prompt}\n\n"
         if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
             raise BadRow("'history' should be a list of [instruction, output]")
+        row.used.add("history")
         earlier = [
             _said(role, text) for turn in history for role, text in zip(("user", "assistant"), turn, strict=True)
         ]
@@ -163,20 +233,53 @@ class DocumentLayout:
             if not document["prompt"] and turns and turns[0] is completion[0]:
                 del turns[0]  # a greeting follows no prompt
             # Preference data sets have empty answers, which are fair to reject.
-            if not turns or not (
-                self._pairs or any(not is_empty(turn["content"]) or "tool_calls" in turn for turn in turns)
-            ):
+            if not turns or not (self._pairs or any(map(_says_something, turns))):
                 raise BadRow("there is nothing to train: no assistant message with content follows a prompt")
-        first = (document["prompt"] or document["completions"][0])[0]
-        if "system" in row and not is_empty(row["system"]) and first["role"] != "system":
-            document["prompt"] = [_said("system", _text(row, "system")), *document["prompt"]]
-        if (listed := row.get("tools") or row.get("functions")) and (tools := read_tools(listed)):
+        if "system" in row and (system := _system(row, document["prompt"] or document["completions"][0])):
+            document["prompt"] = [_said("system", system), *document["prompt"]]
+        column = "tools" if row.get("tools") else "functions"
+        if row.get(column) and (tools := read_tools(row[column])):
+            row.used.add(column)
             document["tools"] = tools
+            for part in (document["prompt"], *document["completions"]):
+                drop_foreign_nulls(part, tools)
+        if KWARGS in row and (template_kwargs := read_template_kwargs(row[KWARGS])):
+            document["chat_template_kwargs"] = template_kwargs
+        row.used.update(row.keys() & {KWARGS})
+        for completion in document["completions"]:
+            self.unused.note_chat(document["prompt"] + completion, document.get("chat_template_kwargs", {}))
+            self._check_masks(document["prompt"], completion)
+
+    def _check_masks(self, prompt: list[Message], completion: list[Message]) -> None:
+        """Note the masks that ask for what the method does not do, such as to train a user's message."""
+        for index, message in enumerate(prompt + completion):
+            if len(message) == 2:
+                continue
+            if self._algorithm.spec.scores:  # a reward model reads the whole chat
+                self.unused.note_masks(message)
+            elif self._algorithm.train_on == "all":
+                is_masked(message)  # raises now what it would raise in mid-run
+            elif (index < len(prompt) or message["role"] != "assistant") and _asks_to_be_trained(message):
+                self.unused.note_masks(message)
 
 
-def is_trained(message: Message) -> bool:
-    """OpenAI's files leave a turn out with a weight of 0."""
-    return message["role"] == "assistant" and message.get("weight") != 0
+def _asks_to_be_trained(message: Message) -> bool:
+    try:
+        return not is_masked(message)
+    except BadRow:
+        return True
+
+
+def _says_something(turn: Message) -> bool:
+    return not is_empty(turn["content"]) or "tool_calls" in turn or any(holds_the_turn(turn, name) for name in turn)
+
+
+def _system(row: Row, chat: list[Message]) -> str | None:
+    """Return the row's system prompt, unless the recipe has already put that column into the prompt."""
+    if "system" in row.used or not (system := system_of(row, chat)):
+        return None
+    row.used.add("system")
+    return system
 
 
 def _said(role: str, text: str) -> Message:
@@ -186,10 +289,12 @@ def _said(role: str, text: str) -> Message:
 def _content(row: Row, key: str) -> Content:
     if is_empty(value := row.get(key)):
         raise BadRow(f"{key!r} is empty" if key in row else f"there is no column {key!r}. The columns are {list(row)}.")
+    row.used.add(key)
     return read_conversation(value, key) if isinstance(value, dict) or is_chat(value) else _text(row, key)
 
 
 def _text(row: Row, key: str) -> str:
+    row.used.add(key)
     if isinstance(value := row[key], dict | list | bytes):
         raise BadRow(f"{key!r} should be text, not {value!r:.60}")
     return value.text if isinstance(value, SpelledNumber) else str(value)

@@ -1,6 +1,7 @@
 """From a document to the token sequences that are trained."""
 
 import functools
+import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ import numpy as np
 
 from rlhf.config.offline import OfflineAlgorithmConfig
 from rlhf.data.chat import ChatFormat, TemplateFailure, Tools
-from rlhf.data.documents import Document, is_trained
+from rlhf.data.documents import Document
+from rlhf.data.masks import is_masked, is_trained
 from rlhf.data.turns import TurnFinder
 from rlhf.samples import Message, TokenSequence
 
@@ -32,6 +34,7 @@ class Encoder:
         self.chat, self.limit, self._algorithm, self._stop_tokens = chat, limit, algorithm, stop_tokens
         self._tokenizer = chat.tokenizer
         self.has_met_a_chat = False
+        self._with_kwargs = functools.lru_cache(64)(self._another)
 
     @functools.cached_property
     def turns(self) -> TurnFinder:
@@ -39,15 +42,29 @@ class Encoder:
 
     def encode(self, document: Document) -> list[list[TokenSequence]]:
         """Each completion's sequences. It has several if the template rewrites the turns before a later one."""
-        prompt, tools, scores = document["prompt"], document.get("tools"), self._algorithm.spec.scores
+        prompt, completions = document["prompt"], document["completions"]
         if isinstance(prompt, str):
-            sides = [[self._plain(prompt, completion)] for completion in document["completions"]]
+            sides = [[self._plain(prompt, completion)] for completion in completions]
         else:
             self.has_met_a_chat = True
-            tokenize = functools.partial(self._by_turns, functools.cache(self._ids))
-            chats = [(self.chat.messages(prompt + said), len(said)) for said in document["completions"]]
-            sides = [self._chat(messages, len(messages) - own, tools, tokenize) for messages, own in chats]
-        return [[self._scored(one) if scores else self._predicted(one) for one in side] for side in sides]
+            template_kwargs = document.get("chat_template_kwargs")
+            encoder = self._with_kwargs(json.dumps(template_kwargs)) if template_kwargs else self
+            sides = encoder._chats(prompt, completions, document.get("tools"))
+        finish = self._scored if self._algorithm.spec.scores else self._predicted
+        return [list(map(finish, side)) for side in sides]
+
+    def _another(self, template_kwargs: str) -> "Encoder":
+        """Make an encoder for a row's template arguments, given as JSON. They may change how a turn starts and ends."""
+        chat = self.chat.for_row(None, json.loads(template_kwargs))
+        return Encoder(chat, self._algorithm, self._stop_tokens, self.limit)
+
+    def _chats(self, prompt: list[Message], completions: list[list[Message]], tools: Tools) -> list[list[_Marked]]:
+        tokenize, sides = functools.partial(self._by_turns, functools.cache(self._ids)), []
+        for said in completions:
+            messages = self.chat.messages(prompt + said)
+            self.chat.require_shown(messages, tools)
+            sides.append(self._chat(messages, len(messages) - len(said), tools, tokenize))
+        return sides
 
     def _plain(self, prompt: str, completion: str) -> _Marked:
         if not (end := self._tokenizer.eos_token):
@@ -62,20 +79,44 @@ class Encoder:
     def _chat(self, messages: list[Message], start: int, tools: Tools, tokenize: Tokenize) -> list[_Marked]:
         train_on, scores = self._algorithm.train_on, self._algorithm.spec.scores
         if scores or train_on == "all":
+            messages = list(map(self.chat.with_own_reasoning, messages))
             whole = self.turns.whole(messages, tools)
             lacks_an_end = not scores and messages[-1]["role"] == "assistant" and not self.turns.writes_its_end
             tokens = tokenize(whole + self.turns.end * lacks_an_end)
-            return [_Marked(tokens, [True] * len(tokens))]
+            marked = _Marked(tokens, [True] * len(tokens))
+            if not scores:
+                self._mask_messages(marked, messages, tools, tokenize)
+            return [marked]
         trained = [index for index in range(max(start, 1), len(messages)) if is_trained(messages[index])]
         sequences: list[_Marked] = []
         for index in trained[-1:] if train_on == "last" else trained:
-            context, said = self._split(*self.turns.turn(messages[: index + 1], tools), tokenize)
+            answer = self.chat.with_own_reasoning(messages[index])
+            context, said = self._split(*self.turns.turn([*messages[:index], answer], tools), tokenize)
             goes_on = sequences and context[: len(sequences[-1].tokens)] == sequences[-1].tokens
             earlier = sequences.pop().trained if goes_on else []
             sequences.append(
                 _Marked(context + said, earlier + [False] * (len(context) - len(earlier)) + [True] * len(said))
             )
         return sequences
+
+    def _mask_messages(self, marked: _Marked, messages: list[Message], tools: Tools, tokenize: Tokenize) -> None:
+        """Under `train_on: all`, take out of the loss the tokens of each message that says so."""
+
+        def tokens_before(index: int) -> int:
+            if index in (0, len(messages)):
+                return len(marked.tokens) if index else 0
+            tokens = tokenize(self.chat.render_chat(messages[:index], False, tools))
+            if marked.tokens[: len(tokens)] != tokens:
+                raise TemplateFailure(
+                    "the chat template rewrites earlier turns, so a masked message cannot be found in the whole chat. "
+                    "Set algorithm.train_on=assistant."
+                )
+            return len(tokens)
+
+        for index, message in enumerate(messages):
+            if is_masked(message):
+                start, end = tokens_before(index), tokens_before(index + 1)
+                marked.trained[start:end] = [False] * (end - start)
 
     def _split(self, context: str, said: str, tokenize: Tokenize) -> tuple[list[int], list[int]]:
         """The context has the tokens that it has when it is served, even if its last would merge with the next."""

@@ -1,5 +1,6 @@
 """The rows of SFT, reward models and DPO: read at start-up, and tokenized when they are drawn."""
 
+import hashlib
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from rlhf.config.data import SourceConfig
 from rlhf.config.offline import OfflineRecipe
 from rlhf.data.chat import TemplateFailure
-from rlhf.data.documents import DocumentLayout
+from rlhf.data.conversations import without_nulls
+from rlhf.data.documents import Document, DocumentLayout
 from rlhf.data.encoding import Encoder, Overlong
 from rlhf.data.formats import Rows
 from rlhf.data.logged import from_log, is_logged
 from rlhf.data.sources import read_source
-from rlhf.data.store import RowStore
+from rlhf.data.store import RowStore, as_record
 from rlhf.data.trial import MOST_FAILURES, ROWS_RENDERED, ROWS_TRIED, random_rows
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
@@ -27,21 +29,37 @@ _FAILURES_SHOWN = 10
 class ExampleTable(RowStore):
     def __init__(self, source: SourceConfig, splits: Sequence[str], recipe: OfflineRecipe, encoder: Encoder) -> None:
         pairs, chat = recipe.algorithm.spec.reads_pairs, encoder.chat
-        layout = DocumentLayout(source, recipe.data, pairs, bool(chat.tokenizer.chat_template))
+        layout = DocumentLayout(source, recipe.data, recipe.algorithm, bool(chat.tokenizer.chat_template))
+        opened = read_source(source, splits, layout.header_columns)
+        self._former_digest = hashlib.sha256(chat.given_template.encode())
         self.is_log = False
 
         def parts() -> Iterator[tuple[str, Rows]]:
-            for place, rest in read_source(source, splits, layout.header_columns):
+            for place, rest in opened.parts:
                 first = list(itertools.islice(rest, 1))
                 rows: Rows = itertools.chain(first, rest)
                 if first and is_logged(first[0][1]):
                     self.is_log, rows = True, from_log(rows, place, pairs, recipe.data.min_reward)
                 yield place, rows
 
-        super().__init__(source, parts(), layout.document, chat.given_template)
+        super().__init__(source, opened._replace(parts=parts()), layout, chat.given_template)
         self._encoder, self._failures = encoder, 0
         self._dropped: dict[int, str] = {}  # so that no epoch pays for such a row again
+        layout.unused.report(source.path, chat, self.origin, is_rl=False)
         self._try_rows()
+
+    @property
+    def former_fingerprint(self) -> str:
+        """The fingerprint in checkpoints of releases that kept neither template arguments nor nulls of a row."""
+        return self._former_digest.hexdigest()
+
+    def _append(self, row: Document, number: int) -> bytes:
+        record = super()._append(row, number)
+        former = record
+        if b":null" in record or "chat_template_kwargs" in row:
+            former = as_record(without_nulls(row | {"chat_template_kwargs": None}))  # type: ignore[operator]
+        self._former_digest.update(former)
+        return record
 
     def draw(self, index: int) -> Example | str:
         """The row, or why it is dropped. It is not refused, since mending it would change the rows and bar a resume."""

@@ -5,7 +5,6 @@ import functools
 import gzip
 import itertools
 import json
-import logging
 import re
 import zlib
 from collections import Counter
@@ -14,8 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 
 from rlhf.runtime.errors import InputError
-
-log = logging.getLogger(__name__)
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -27,6 +24,7 @@ _DELIMITERS = ",;\t|"
 _TITLE_LINES = 20
 _CHUNK_CHARS = 2**20
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_PADDED_TYPE = re.compile(r"\b(arguments|args|input|parameters|input_schema): struct<")
 _QUOTING = ". A cell that starts with a double quote must end with one, and each that it holds must be doubled."
 _SPACE = re.compile(r"[\s\ufeff]*")
 
@@ -43,6 +41,16 @@ class ShortRow(dict[str, Any]):
     left_off: list[str]
 
 
+class CommaNumber(str):
+    """A cell such as 1,50 in a file that is separated by semicolons, where the comma may be a decimal point."""
+
+
+class PaddedRow(dict[str, Any]):
+    """An Arrow row. In the columns `padded`, each call or tool schema has nulls for the keys of all the others."""
+
+    padded: list[str]
+
+
 def _number(text: str) -> float:
     if repr(number := float(text)) != text:
         number = SpelledNumber(text)
@@ -53,6 +61,7 @@ def _number(text: str) -> float:
 _JSON = json.JSONDecoder(parse_float=_number, strict=False)
 
 
+@functools.lru_cache(1024)
 def fold(column: str) -> str:
     """What is left of a column's name without its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())
@@ -162,7 +171,7 @@ def _delimited(path: Path, columns: Collection[str]) -> Rows:
         is_spaced = f"{delimiter} " in "".join(top[skipped : skipped + 1])  # else a leading space is the cell's own
         lines = itertools.chain(top[skipped:], rest)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
-        line, may_have_decimal_commas = skipped + 1, delimiter == ";"
+        line = skipped + 1
         try:
             header = [name.strip() for name in next(reader, [])]
             if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
@@ -171,9 +180,6 @@ def _delimited(path: Path, columns: Collection[str]) -> Rows:
             for cells in reader:
                 if any(map(str.strip, cells)) and cells != header:
                     yield line, _named(cells, header, delimiter)
-                if may_have_decimal_commas and (cell := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
-                    may_have_decimal_commas = False
-                    log.warning("%s, line %d: %r stays as it is. If it is a decimal, write a point.", path, line, cell)
                 line = skipped + reader.line_num + 1
         except csv.Error as error:
             if "field limit" in str(error):
@@ -206,6 +212,8 @@ def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, Any
             f"the row has {len(cells)} cells and the header has {len(header)}. "
             f"Put a cell that holds {delimiter!r} in double quotes."
         )
+    if delimiter == ";":
+        cells = [CommaNumber(cell) if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in cells]
     row = {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
     if len(cells) < len(header):
         row = ShortRow(row)
@@ -239,8 +247,14 @@ def _python_rows(batch: Any) -> list[dict[str, Any]]:
     for index, column in enumerate(batch.schema):
         if column.type == "float32":  # widened as it is, 0.1 would become 0.10000000149
             batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
-    has_maps = any("map<" in str(column.type) for column in batch.schema)  # asking for dicts is five times slower
-    return batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
+    types = {column.name: str(column.type) for column in batch.schema}
+    has_maps = any("map<" in text for text in types.values())  # asking for dicts is five times slower
+    rows = batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
+    if padded := [name for name, text in types.items() if _PADDED_TYPE.search(text)]:
+        rows = list(map(PaddedRow, rows))
+        for row in rows:
+            row.padded = padded
+    return rows
 
 
 READERS: dict[str, Callable[[Path, Collection[str]], Rows]] = {

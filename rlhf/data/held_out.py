@@ -18,30 +18,31 @@ class HeldOutPrompts(Sequence[Prompt]):
     """Those that fit. Each is made when it is asked for, so a large set stays on the disk."""
 
     def __init__(self, table: Table, chat_format: ChatFormat, limit: float) -> None:
-        self._table, self._chat_format = table, chat_format
+        self.table, self._chat_format = table, chat_format
         rows = range(len(table))
-        self._rows = array("q", (row for row in rows if len(table.prompt(row, chat_format, limit).tokens) <= limit))
+        self.rows = array("q", (row for row in rows if len(table.prompt(row, chat_format, limit).tokens) <= limit))
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.rows)
 
     def __getitem__(self, at: Any) -> Any:
-        return list(map(self._prompt, self._rows[at])) if isinstance(at, slice) else self._prompt(self._rows[at])
+        return list(map(self._prompt, self.rows[at])) if isinstance(at, slice) else self._prompt(self.rows[at])
 
     def _prompt(self, row: int) -> Prompt:
-        return replace(self._table.prompt(row, self._chat_format), row=row)
+        return replace(self.table.prompt(row, self._chat_format), row=row)
 
 
 def eval_sets(
     config: DataConfig, chat_format: ChatFormat, max_prompt_tokens: int | None, require_reference: bool
-) -> dict[str, tuple[Sequence[Prompt], int]]:
+) -> dict[str, tuple[HeldOutPrompts, int]]:
     """Each set's prompts, and how many more were dropped as overlong."""
     limit = min(config.max_prompt_tokens or math.inf, max_prompt_tokens or math.inf)
-    sets: dict[str, tuple[Sequence[Prompt], int]] = {}
+    sets: dict[str, tuple[HeldOutPrompts, int]] = {}
     for name, source in config.eval.items():
         table = Table(source, config, EVAL_SPLITS, require_reference)
         require_working_templates(table, chat_format)
         require_a_usable_row(table, chat_format, limit)
+        table.report_unused(chat_format)
         kept = HeldOutPrompts(table, chat_format, limit)
         sets[name] = kept, len(table) - len(kept)
     return sets

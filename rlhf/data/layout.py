@@ -8,13 +8,23 @@ import jinja2
 import jinja2.meta
 import jinja2.sandbox
 
+from reward_server.verifiers import options
 from rlhf.config.data import DataConfig, SourceConfig
 from rlhf.data.chat import Tools
-from rlhf.data.conversations import read_tools
-from rlhf.data.formats import ShortRow, SpelledNumber, fold
-from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, read_message, refuse_media
+from rlhf.data.conversations import (
+    drop_foreign_nulls,
+    read_system,
+    read_template_kwargs,
+    read_tools,
+    standard_message,
+    without_nulls,
+)
+from rlhf.data.formats import CommaNumber, PaddedRow, ShortRow, SpelledNumber, fold
+from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
+from rlhf.data.prefill import is_finished_answer
+from rlhf.data.unused import Unused
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Message
+from rlhf.samples import Message, Prompt
 
 Row = dict[str, Any]
 
@@ -25,6 +35,8 @@ _KNOWN_COLUMNS = {
     *("code_prompt", "fn_name", "checker", "input_output", "test_cases", "tests"),
     *("instruction_id_list", "kwargs"),
 }
+KWARGS = "chat_template_kwargs"
+OPTION_COLUMNS = (*options.COLUMNS, options.KIND_COLUMN)
 _SCHEMAS_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](function|parameters)["']\s*:""", re.DOTALL)
 _VERL_REFERENCE = ["reward_model", "ground_truth"]
 
@@ -67,11 +79,24 @@ class Layout:
         self.prompt_columns = {fold(name) for name in inputs}
         self._used = [*inputs, *self._answer_keys]
         self._renamed = Renamer([*_KNOWN_COLUMNS, *self._used, *(path[0] for path in self._nested_answers)])
+        # These are renamed only as a row is drawn, as its stored form decides the fingerprint of the data.
+        named = set(map(fold, self._used))
+        self._settings = [name for name in ("system", KWARGS, *OPTION_COLUMNS) if name not in named]
+        self._renamed_settings = Renamer(self._settings)
+        self._always_used = {*inputs, "data_source", KWARGS, options.KIND_COLUMN}
+        self._system_prompt = config.system_prompt
+        self._answer_kind = options.AnswerKind()
+        self._padded: set[str] = set()
+        self.unused = Unused()
+        self.first_chat: int | None = None
+        self._identity: list[str] = []
 
     def checked(self, row: Any) -> Row | None:
         """The row with its columns named as the recipe names them; None if it is blank."""
         if isinstance(row, ShortRow):
             self._require_cells(row)
+        if isinstance(row, PaddedRow):
+            self._padded.update(map(fold, row.padded))
         row = self._renamed(row)
         for key in self._used:
             if isinstance(value := row.get(key), SpelledNumber):
@@ -82,27 +107,87 @@ class Layout:
         is_complete = not any(map(is_empty, map(row.get, self._inputs)))
         if not is_complete and all(map(is_empty, row.values())):
             return None
+        content = None
         if not (is_complete and self._template):  # a template is slow, and can wait if it has all that it reads
-            self._content(row)
-        refuse_media(row)
-        tools_of(row)
-        if self._require_reference and self._reference(row) is None:
+            content = self._content(row)
+        refuse_media(row, self._used)
+        reference = None if is_empty(value := holder.get(key)) else value
+        if isinstance(reference, CommaNumber):
+            raise BadRow(
+                f"the answer {reference!r} may be a decimal, a number with thousands or a list. Write "
+                f"{reference.replace(',', '.')}, {reference.replace(',', '')} or {reference.replace(',', ', ')}."
+            )
+        if self._require_reference and reference is None:
             raise BadRow(_absent(row, self._answer_keys[0], "answer_key"))
+        answer_column = key if holder is row else next(path[0] for path in self._nested_answers if path[-1] == key)
+        self._survey(self._renamed_settings(row), content, reference, answer_column)
         if self._data_source:
             row["data_source"] = self._data_source
         return row
 
-    def is_chat(self, row: Row) -> bool:
-        return not self._template and is_chat(row[self._prompt_key])
+    def _survey(self, row: Row, content: str | list[Message] | None, reference: Any, answer_column: str) -> None:
+        """Check the columns that shape the prompt, and note what the model will not see."""
+        used = {answer_column, *self._always_used}
+        template_kwargs = read_template_kwargs(row[KWARGS]) if KWARGS in row else {}
+        chat = content if isinstance(content, list) else []
+        if "system" in row and self._row_system(row, chat):
+            used.add("system")
+        if "tools" in row and tools_of(row):
+            used.add("tools")
+        if chat:
+            asked = _without_finished_answer(chat, reference)
+            self.unused.finished_answers += len(asked) < len(chat)
+            self.first_chat = self.unused.row if self.first_chat is None else self.first_chat
+            self._identity = said_in(asked)
+            chat = asked
+        else:
+            self._identity = [str(row.get(name)) for name in self._inputs]
+        if not row.keys().isdisjoint(options.COLUMNS):
+            self._answer_kind.observe(row, reference)
+            if listed := options.unlisted_options(row, reference, ""):
+                used.update(options.COLUMNS)
+                self._identity.append(listed)
+        self.unused.note_chat(chat, template_kwargs)
+        self.unused.note_columns(row, used)
 
-    def split(self, row: Row) -> tuple[str | list[Message], Any, Row]:
-        """A checked row's prompt, reference and other columns. The row is used up."""
-        content, reference = self._content(row), self._reference(row)
+    def identity(self, row: Row) -> list[str]:
+        """Return the prompt of the row that was just checked, without its system messages."""
+        return self._identity
+
+    def prompt(self, row: Row, origin: str) -> Prompt:
+        """Make a checked row into a prompt without tokens. The row is used up."""
+        row = self._renamed_settings(row)
+        for name in (self._prompt_key, "tools"):
+            if name in row and fold(name) in self._padded:
+                row[name] = without_nulls(row[name])
+        content, reference, tools = self._content(row), self._reference(row), tools_of(row)
+        chat: list[Message] = []
+        if isinstance(content, list):
+            content = chat = _without_finished_answer(content, reference)
+            drop_foreign_nulls(chat, tools or [])
+        row |= self._answer_kind.column(row)
+        if all(name in self._settings for name in options.COLUMNS):  # else the recipe shows them in its own way
+            content = with_options(content, row, reference)
+        system = self._row_system(row, chat)
+        if not system and all(message["role"] != "system" for message in chat):
+            system = self._system_prompt
         holder, key = self._place_of_reference(row)
         holder.pop(key, None)
         if not self._template:
             row.pop(self._prompt_key, None)
-        return content, reference, row
+        return Prompt(
+            content=content,
+            tokens=[],
+            reference=reference,
+            metadata=row,
+            origin=origin,
+            tools=tools,
+            system_prompt=system,
+            template_kwargs=read_template_kwargs(row.get(KWARGS)),
+        )
+
+    def _row_system(self, row: Row, chat: list[Message]) -> str | None:
+        return system_of(row, chat) if "system" in self._settings else None
 
     def _require_cells(self, row: ShortRow) -> None:
         """Of several columns that may hold the answer, one is enough."""
@@ -144,13 +229,43 @@ class Layout:
         return None if is_empty(reference := holder.get(key)) else reference
 
 
+def system_of(row: Row, chat: list[Message]) -> str | None:
+    """Return the row's `system` column, unless its chat starts with a system message, which outranks it."""
+    return None if chat and chat[0]["role"] == "system" else read_system(row.get("system"))
+
+
+def said_in(chat: list[Message]) -> list[str]:
+    return [message["content"] for message in chat if message["role"] != "system"]
+
+
+def with_options(content: str | list[Message], row: Row, reference: Any) -> str | list[Message]:
+    """Append a multiple-choice row's options to its question, unless it lists them."""
+    if isinstance(content, str):
+        return content + options.unlisted_options(row, reference, content)
+    questions = [index for index, message in enumerate(content) if message["role"] == "user"]
+    if not questions or not (listed := options.unlisted_options(row, reference, content[questions[-1]]["content"])):
+        return content
+    last = questions[-1]
+    return [*content[:last], content[last] | {"content": content[last]["content"] + listed}, *content[last + 1 :]]
+
+
+def _without_finished_answer(chat: list[Message], reference: Any) -> list[Message]:
+    """Verifiers get a prefill before the response, so a finished answer in its place would earn the reward."""
+    while len(chat) > 1 and chat[-1]["role"] == "assistant" and is_finished_answer(chat[-1], reference):
+        chat = chat[:-1]
+    return chat
+
+
 def tools_of(row: Row) -> Tools:
     """A column of that name that holds anything but schemas, such as tools' names, is only metadata."""
     value = row.get("tools")
     if isinstance(value, str):
         return read_tools(value) if _SCHEMAS_AS_TEXT.match(value) else None
-    first = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
-    return read_tools(value) if "function" in first or {"name", "parameters"} <= first.keys() else None
+    first = value[0] if isinstance(value, list) and value else None
+    if isinstance(first, str):  # Arrow holds each item of a `Json` feature as text
+        return read_tools(value) if _SCHEMAS_AS_TEXT.match(f"[{first}") else None
+    is_schema = isinstance(first, dict) and ("function" in first or {"name", "parameters"} <= first.keys())
+    return read_tools(value) if is_schema else None
 
 
 def answer_keys(setting: str) -> list[str]:
@@ -194,7 +309,7 @@ def _absent(row: Row, key: str, setting: str) -> str:
 
 
 def _chat(value: str | list[Any]) -> list[Message]:
-    messages = list(map(read_message, decoded(value, "the prompt looks like a list of chat messages")))
+    messages = list(map(standard_message, decoded(value, "the prompt looks like a list of chat messages")))
     if messages[-1]["role"] == "assistant" and (len(messages) == 1 or messages[-1].get("tool_calls")):
         raise BadRow("an assistant's message at the end is the start of the answer: it needs a question, and no calls.")
     return messages

@@ -10,6 +10,7 @@ from rlhf.data.layout import Row
 from rlhf.runtime.errors import InputError
 
 _MARKS = {"step", "group", "reward", "finish_reason"}
+_CONTEXT = ("prompt", "system", "chat_template_kwargs")
 
 
 def from_log(rows: Rows, place: str, pairs: bool, min_reward: float | None) -> Rows:
@@ -22,7 +23,8 @@ def from_log(rows: Rows, place: str, pairs: bool, min_reward: float | None) -> R
         stands_out = best["reward"] > worst["reward"] or (not pairs and best["reward"] > 0)
         if stands_out and (min_reward is None or best["reward"] >= min_reward):
             found = True
-            yield number, {"prompt": best["prompt"], "chosen": _said(best), "rejected": _said(worst if pairs else best)}
+            context = {key: best[key] for key in _CONTEXT}
+            yield number, context | {"chosen": _said(best)} | ({"rejected": _said(worst)} if pairs else {})
     if not found:
         raise InputError(
             f"{place.rpartition(',')[0]}: no group has a whole response that earned more than another"
@@ -45,7 +47,7 @@ def _groups(rows: Rows, place: str) -> Iterator[list[tuple[int, Row]]]:
         episodes[episode] += 1  # its first row has the whole conversation
         is_scored = row["reward"] is not None and math.isfinite(row["reward"]) and not row.get("mask_sample")
         if is_scored and row["response"].strip() and episodes[episode] == 1:
-            kept = {key: row.get(key) for key in ("prompt", "response", "messages", "reward", "finish_reason")}
+            kept = {key: row.get(key) for key in (*_CONTEXT, "response", "messages", "reward", "finish_reason")}
             groups.setdefault(repr(row["group"]), []).append((number, kept))
     yield from groups.values()
 

@@ -3,13 +3,15 @@
 import json
 import re
 import unicodedata
+from collections.abc import Collection
 from typing import Any
 
+from rlhf.data.media import PART_TYPE, media_in
 from rlhf.samples import Message
 
-ONLY_TEXT = "the row holds images or videos, and only text is supported"
 ROLES = {"system", "user", "assistant", "tool"}
-_MEDIA = re.compile("image|video")
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_PART_KEYS = {"type", "text", "annotations", "cache_control", "logprobs"}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -27,11 +29,12 @@ def is_chat(value: Any) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and _CHAT_AS_TEXT.match(value) is not None)
 
 
-def refuse_media(row: dict[str, Any]) -> None:
-    # A text in `image` may be a caption or a container's name. Datasets stores a picture as a mapping.
-    has_lists = any(row.get(key) and row[key] != "[]" for key in ("images", "videos"))
-    if has_lists or ((image := row.get("image")) and isinstance(image, dict | bytes)):
-        raise BadRow(ONLY_TEXT)
+def refuse_media(fields: dict[str, Any], used: Collection[str] = ()) -> None:
+    if name := media_in(fields, used):
+        raise BadRow(
+            f"{name!r} holds an image, audio or video, and only text is supported. Remove such rows or, if the model "
+            "does not need it, remove it or give it another name, such as 'source'."
+        )
 
 
 def decoded(value: Any, subject: str) -> Any:
@@ -49,13 +52,12 @@ def read_message(message: Any) -> Message:
         raise BadRow(f"a chat message needs a 'role' and a 'content', and this is {message!r:.80}")
     # Parquet gives each message the keys of all the others, and templates test for a key's presence.
     message = {key: value for key, value in message.items() if value is not None}
-    content = message.get("content", "" if "tool_calls" in message else None)
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if isinstance(content, list) and any(
-        isinstance(part, dict) and _MEDIA.search(str(part.get("type"))) for part in content
-    ):
-        raise BadRow(ONLY_TEXT)
+    may_lack_text = "tool_calls" in message or (message["role"] == "assistant" and len(message) > 1)
+    content = message.get("content", "" if may_lack_text else None)
+    if len(message) > 2:
+        refuse_media(message)
+    if isinstance(content, list):
+        content = "".join(map(_text_of_part, content))
     if not isinstance(content, str):
         raise BadRow(f"the 'content' of a chat message should be text, not {content!r:.80}")
     message["content"] = content
@@ -63,6 +65,22 @@ def read_message(message: Any) -> Message:
         role = plain_role(message["role"])
         message["role"] = role if role in ROLES else message["role"]
     return message
+
+
+def _text_of_part(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if PART_TYPE.search(str(kind)) or (isinstance(part, dict) and media_in(part)):
+        raise BadRow("a message holds an image, audio or video, and only text is supported. Remove such rows.")
+    if not isinstance(part, dict) or kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        raise BadRow(
+            f"the 'content' of a chat message should be text, not {part!r:.80}. "
+            "Put calls in 'tool_calls', and reasoning in 'reasoning_content'."
+        )
+    if others := [key for key, value in part.items() if key not in _PART_KEYS and not is_empty(value)]:
+        raise BadRow(
+            f"a part of a message's 'content' has {others[0]!r}, and only its text can be used. Remove the key."
+        )
+    return part["text"]
 
 
 def plain_role(role: str) -> str:

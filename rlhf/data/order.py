@@ -19,8 +19,13 @@ class Order:
         weights = [Fraction(len(table) if by_size else str(table.source.weight or 1)) for table in tables]
         self._shares = [weight / sum(weights) for weight in weights]
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
-        mix = [(table.fingerprint, str(share)) for table, share in zip(tables, self._shares, strict=True)]
-        self.fingerprint = hashlib.sha256((repr(mix) + salt).encode()).hexdigest()[:16]
+        self._salt = salt
+        self.fingerprint = self.fingerprint_of([table.fingerprint for table in tables])
+
+    def fingerprint_of(self, fingerprints: Sequence[str]) -> str:
+        """Return the mix's fingerprint, given those of its tables."""
+        mix = [(fingerprint, str(share)) for fingerprint, share in zip(fingerprints, self._shares, strict=True)]
+        return hashlib.sha256((repr(mix) + self._salt).encode()).hexdigest()[:16]
 
     def after(self, position: int) -> Iterator[tuple[int, int]]:
         """Each draw's table and row."""

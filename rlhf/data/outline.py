@@ -3,11 +3,10 @@
 from typing import NamedTuple
 
 from reward_server.protocol import END_THINKING, THINKING
-from rlhf.data.chat import TemplateFailure
+from rlhf.data.chat import REASONING_FIELDS, TemplateFailure
 from rlhf.samples import Message
 
 OTHER_TEMPLATE = "Name another in data.chat_template."
-_REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
 class Shape(NamedTuple):
@@ -27,7 +26,7 @@ def outline_of(messages: list[Message]) -> Outline:
             message["role"],
             bool(message["content"].strip()),
             END_THINKING in message["content"] and message["role"] == "assistant",
-            tuple(key for key in _REASONING if message.get(key)),
+            tuple(key for key in REASONING_FIELDS if message.get(key)),
             len(message.get("tool_calls", ())),
         )
         for message in messages
@@ -52,23 +51,18 @@ def stand_ins(outline: Outline) -> list[Message]:
     return messages
 
 
-def losses(outline: Outline, context: str, said: str, is_turn: bool) -> set[str]:
-    """Of the rendered stand-ins: what is lost and can be done without. Anything worse raises."""
-    lost, last = set(), len(outline) - 1
+def require_whole(outline: Outline, context: str, said: str, is_turn: bool) -> None:
+    """Raise TemplateFailure if the rendered stand-ins lack a message or a call, or have one in the wrong turn."""
+    last = len(outline) - 1
     for index, shape in enumerate(outline):
         text, calls, place = _mark("text", index), _call_marks(shape, index), said if index == last else context
         if any(call not in place for call in calls):
             several = " when there are several" * (calls[0] in place)
             raise TemplateFailure(f"the chat template does not write tool calls{several}. {OTHER_TEMPLATE}")
-        if shape.has_text and text not in place:
-            if not shape.calls:
-                raise TemplateFailure(f"the chat template leaves out a message of the {shape.role}. {OTHER_TEMPLATE}")
-            lost |= {"text beside a tool call"} if index == last else set()
+        if shape.has_text and text not in place and not shape.calls:
+            raise TemplateFailure(f"the chat template leaves out a message of the {shape.role}. {OTHER_TEMPLATE}")
         if is_turn and index < last and any(mark in said for mark in (text, *calls)):
             raise TemplateFailure(f"the chat template writes an earlier message inside a later turn. {OTHER_TEMPLATE}")
-    if is_turn and outline[-1].reasoning_keys and _mark("reasoning", last) not in said:
-        lost.add(f"a message's {outline[-1].reasoning_keys[0]!r}")
-    return lost
 
 
 def _mark(kind: str, index: int) -> str:

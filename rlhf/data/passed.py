@@ -1,7 +1,7 @@
 """Rows that a Python program hands over: a `datasets.Dataset`, or a list."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pydantic_core
@@ -19,10 +19,16 @@ def passed_rows(data: Any, name: str) -> Rows:
             # Arrow holds the values of a `Json` feature as text.
             names = [column.name for column in data.data.schema if "arrow.json" in str(column.type)]
             decode = datasets.Features({name: data.features[name] for name in names}).decode_example
-            return ((n, row | decode({name: row[name] for name in names})) for n, row in rows) if names else rows
+            return _with_decoded(rows, names, decode) if names else rows
     elif not isinstance(data, Sequence) or isinstance(data, bytes):
         raise InputError(f"{name} should be a datasets.Dataset or a list of rows, not {_advice(data)}")
     return ((number, _plain(row, f"{name}, row {number}")) for number, row in enumerate(data, 1))
+
+
+def _with_decoded(rows: Rows, names: list[str], decode: Callable[[dict[str, Any]], dict[str, Any]]) -> Rows:
+    for number, row in rows:
+        row.update(decode({name: row[name] for name in names}))
+        yield number, row
 
 
 def _advice(data: Any) -> str:

@@ -1,8 +1,9 @@
 """Finds what a source names: a file, the files of one split of a folder, a data set or a generator."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rlhf.config.data import SourceConfig
 from rlhf.data.formats import ARROW_BATCH_ROWS, READERS, Rows, arrow_rows, counts_rows, kind, read_file
@@ -17,27 +18,37 @@ _USUAL_SPLITS = (*TRAIN_SPLITS, *EVAL_SPLITS)
 _NOT_DATA = {"dataset_info.json", "dataset_infos.json"}
 
 
-def read_source(source: SourceConfig, splits: Sequence[str], columns: Collection[str]) -> Iterator[tuple[str, Rows]]:
-    """Each part's rows, with the words that go before a row's number. `splits` are tried if the source names none."""
+class Opened(NamedTuple):
+    parts: Iterable[tuple[str, Rows]]  # each one's rows, with the words that go before a row's number
+    split: str | None = None  # that was chosen, if the source has splits
+
+
+def read_source(source: SourceConfig, splits: Sequence[str], columns: Collection[str]) -> Opened:
+    """Open a source, whose rows are read as they are asked for. `splits` are tried if the source names none."""
     if source.is_generated:
         split = _choose_split(source, splits, list(_USUAL_SPLITS))
-        yield f"{source.path}, row", generated_rows(source, held_out=split in EVAL_SPLITS)
-        return
+        return Opened([(f"{source.path}, row", generated_rows(source, held_out=split in EVAL_SPLITS))], split)
     if source.path.startswith(PASSED):
         argument = source.path.partition(":")[2]
-        yield f"{argument}, row", passed_rows(passed_object(source.path, argument), argument)
-        return
+        return Opened([(f"{argument}, row", passed_rows(passed_object(source.path, argument), argument))])
+    try:
+        return _on_disk_or_hub(source, splits, columns)
+    except OSError as error:
+        raise InputError(f"{source.path} cannot be read: {error}") from None
+
+
+def _on_disk_or_hub(source: SourceConfig, splits: Sequence[str], columns: Collection[str]) -> Opened:
     path = Path(source.path).expanduser()
     is_saved_data_set = (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
     if is_saved_data_set or (not path.exists() and _looks_like_a_hub_name(path)):
-        yield f"{source.path}, row", _data_set(source, splits, is_saved_data_set)
-        return
+        return _data_set(source, splits, is_saved_data_set)
     if not path.exists():
         raise InputError(f"there is no file or folder {path.absolute()}")
     if not path.is_dir() and (source.split or source.subset):
         raise InputError(f"{path} is one file, so it has no split or subset. Remove the key.")
-    for file in _files(path / (source.subset or ""), source, splits) if path.is_dir() else [path]:
-        yield f"{file}, {'row' if counts_rows(file) else 'line'}", read_file(file, columns)
+    files, split = _files(path / (source.subset or ""), source, splits) if path.is_dir() else ([path], None)
+    parts = ((f"{file}, {'row' if counts_rows(file) else 'line'}", read_file(file, columns)) for file in files)
+    return Opened(parts, split)
 
 
 def _looks_like_a_hub_name(path: Path) -> bool:
@@ -45,7 +56,7 @@ def _looks_like_a_hub_name(path: Path) -> bool:
     return bool(has_the_form) and kind(path) not in READERS and not path.parent.exists()
 
 
-def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> list[Path]:
+def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> tuple[list[Path], str | None]:
     names = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if kind(path) in READERS and path.is_file()]
     names = [name for name in names if name.name not in _NOT_DATA and not re.search(r"(^|/)(\.|__)", name.as_posix())]
     if not names:
@@ -67,9 +78,8 @@ def _files(folder: Path, source: SourceConfig, splits: Sequence[str]) -> list[Pa
             f"{folder} has files of the split {next(iter(found))!r}, and others of no split, such as {min(others)}. "
             f"List the files to read, or choose with {{path: {source.path}, split: NAME}}."
         )
-    if source.split or found:
-        names = found[_choose_split(source, splits, list(found))]
-    return [folder / name for name in names]
+    chosen = _choose_split(source, splits, list(found)) if source.split or found else None
+    return [folder / name for name in (found[chosen] if chosen else names)], chosen
 
 
 def _splits_of(name: Path, asked: str | None) -> list[str]:
@@ -98,7 +108,7 @@ def _choose_split(source: SourceConfig, splits: Sequence[str], found: list[str])
     )
 
 
-def _data_set(source: SourceConfig, splits: Sequence[str], is_saved: bool) -> Rows:
+def _data_set(source: SourceConfig, splits: Sequence[str], is_saved: bool) -> Opened:
     import datasets
 
     if is_saved and source.subset:
@@ -112,6 +122,7 @@ def _data_set(source: SourceConfig, splits: Sequence[str], is_saved: bool) -> Ro
         what = "cannot be loaded" if is_saved else "is not a file or folder, and cannot be loaded as a hub data set"
         raise InputError(f"{source.path} {what}: {error}") from None
     by_split = loaded if isinstance(loaded, dict) else {str(loaded.split or "train"): loaded}
-    return arrow_rows(
-        by_split[_choose_split(source, splits, list(by_split))].with_format("arrow").iter(ARROW_BATCH_ROWS)
-    )
+    split = _choose_split(source, splits, list(by_split))
+    rows = arrow_rows(by_split[split].with_format("arrow").iter(ARROW_BATCH_ROWS))
+    # A lone Dataset's split says little: both halves of `train_test_split` keep the name "train".
+    return Opened([(f"{source.path}, row", rows)], split if isinstance(loaded, dict) else None)

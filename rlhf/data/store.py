@@ -9,34 +9,45 @@ import re
 import tempfile
 import weakref
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import pydantic_core
 
 from rlhf.config.data import SourceConfig
 from rlhf.data.chat import TemplateFailure
-from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE, Rows
+from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.data.messages import BadRow
+from rlhf.data.sources import Opened
+from rlhf.data.unused import Unused
 from rlhf.runtime.errors import InputError, RunError
 
-Parts = Iterable[tuple[str, Rows]]
+
+class RowLayout(Protocol):
+    unused: Unused
+
+    def checked(self, row: Any) -> Any:
+        """Return what is kept of a row, or None if it is blank. Raises BadRow."""
+
+    def identity(self, row: Any) -> list[str]:
+        """Return the texts by which a checked row is recognized in another source."""
 
 
 class RowStore:
-    """Rows wait in a nameless temporary file: they cost 16 bytes of memory each, and no later edit reaches the run."""
+    """Rows wait in a nameless temporary file: they cost 24 bytes of memory each, and no later edit reaches the run."""
 
-    def __init__(self, source: SourceConfig, parts: Parts, checked: Callable[[Any], Any], salt: str = "") -> None:
-        """`checked` gives what is kept of a row, or None. `salt` is whatever else the fingerprint must cover."""
-        self.source = source
+    def __init__(self, source: SourceConfig, opened: Opened, layout: RowLayout, salt: str = "") -> None:
+        """`salt` is whatever else the fingerprint must cover."""
+        self.source, self.split = source, opened.split
+        self.keys = array("q")  # a hash of each row's identity, valid in this process
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.raw.close)  # not `close`, which would flush to a disk that may be full
         self._offsets, self._numbers = array("q", [0]), array("q")
         self._parts: list[tuple[int, str]] = []
         self._digest = hashlib.sha256(salt.encode())
         try:
-            self._read(parts, checked)
+            self._read(opened, layout)
             self._file.flush()
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -76,22 +87,29 @@ class RowStore:
         except InputError as error:
             raise InputError(f"{self.origin(index)}: {error}") from None
 
-    def _read(self, parts: Parts, checked: Callable[[Any], Any]) -> None:
-        for place, rows in parts:
+    def _read(self, opened: Opened, layout: RowLayout) -> None:
+        for place, rows in opened.parts:
             self._parts.append((len(self), place))
             for number, raw in rows:
                 try:
-                    if row := checked(raw):
+                    if row := layout.checked(raw):
                         self._append(row, number)
+                        self.keys.append(hash(" ".join(layout.identity(row)).strip().lower()))
+                        layout.unused.row += 1
                 except (BadRow, pydantic_core.PydanticSerializationError) as error:
                     raise InputError(f"{place} {number}: {error}") from None
                 if len(self._numbers) == self.source.limit:
                     return
 
-    def _append(self, row: Any, number: int) -> None:
-        record = pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)
+    def _append(self, row: Any, number: int) -> bytes:
+        record = as_record(row)
         if len(record) > MAX_ROW_BYTES:
             raise BadRow(ROW_TOO_LARGE)
         self._digest.update(record)
         self._offsets.append(self._offsets[-1] + self._file.write(record))
         self._numbers.append(number)
+        return record
+
+
+def as_record(row: Any) -> bytes:
+    return pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)

@@ -3,13 +3,14 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from rlhf.config.data import DataConfig
 from rlhf.data.chat import ChatFormat, TemplateFailure
 from rlhf.data.informative import Picker
 from rlhf.data.order import Order
+from rlhf.data.overlap import check_held_out
 from rlhf.data.record import PromptRecord
 from rlhf.data.sources import TRAIN_SPLITS
 from rlhf.data.table import Table
@@ -62,9 +63,13 @@ class PromptStream:
             require_working_templates(table, chat_format)
             require_a_usable_row(table, chat_format, self._limit)
             require_embedded_tokens(table, chat_format, self._limit)
+            table.report_unused(chat_format)
         self._faults = [bytearray(len(table)) for table in self._tables]  # so that no epoch pays for a bad row again
         self._order = Order(self._tables, seed, config.shuffle, chat_format.given_template)
         self.fingerprint, self.sizes = self._order.fingerprint, self._order.sizes
+
+    def check_held_out(self, held_out: Mapping[str, Table]) -> None:
+        check_held_out(self._tables, held_out)
 
     def pick_by(self, record: PromptRecord, cursors: Sequence[int], decided: Sequence[int]) -> None:
         """From `position` on. With no `cursors`, each source goes on from where the plain order stands."""

@@ -1,18 +1,12 @@
 """Tries a source on the model at start-up, at a cost that hardly grows with its size."""
 
 import contextlib
-import logging
 import random
-from collections.abc import Iterator
 
 from rlhf.data.chat import ChatFormat, TemplateFailure
 from rlhf.data.store import RowStore
 from rlhf.data.table import Table
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.text import printable
-from rlhf.samples import Prompt
-
-log = logging.getLogger(__name__)
 
 ROWS_TRIED = 2000  # for one that is short enough, before a source is refused
 ROWS_RENDERED = 200
@@ -30,15 +24,6 @@ def require_working_templates(table: Table, chat_format: ChatFormat) -> None:
             failures.append(str(failure))
     if len(failures) > MOST_FAILURES * len(rows):
         raise InputError(f"{failures[0]}\nA template fails on {len(failures)} of the {len(rows)} rows that were tried.")
-    prompt = next((prompt for prompt in _prompts(table, rows) if prompt.tools), None)
-    if prompt and prompt.tools and not chat_format.tools and not chat_format.shows(prompt.tools):
-        log.warning("%s has tools, and the model's chat template does not show them.", printable(prompt.origin))
-
-
-def _prompts(table: Table, rows: list[int]) -> Iterator[Prompt]:
-    for index in rows:
-        with contextlib.suppress(TemplateFailure):
-            yield table.prompt(index, None)
 
 
 def require_a_usable_row(table: Table, chat_format: ChatFormat, limit: float) -> None:

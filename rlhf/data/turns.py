@@ -2,23 +2,16 @@
 
 import bisect
 import functools
-import json
-import logging
 import re
 from collections.abc import Collection
 
 from reward_server.protocol import END_THINKING, THINKING
-from rlhf.data.chat import ChatFormat, TemplateFailure, Tools
-from rlhf.data.outline import OTHER_TEMPLATE, Outline, losses, outline_of, stand_ins
+from rlhf.data.chat import PROBE_TOOL, ChatFormat, TemplateFailure, Tools
+from rlhf.data.outline import OTHER_TEMPLATE, Outline, outline_of, require_whole, stand_ins
 from rlhf.samples import Message
-
-log = logging.getLogger(__name__)
 
 _QUESTION, _ANSWER, _NEXT = "QUESTION-5c1e", "ANSWER-5c1e", "NEXT-5c1e"
 _PIECES = re.compile(r"<[^<>\s]+>|.", re.DOTALL)  # a tag is never split
-_TOOL_NAME = "tool_5c1e"
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "-"}}, "required": ["a"]}
-_TOOL = {"type": "function", "function": {"name": _TOOL_NAME, "description": "-", "parameters": _PARAMETERS}}
 
 
 class TurnFinder:
@@ -30,7 +23,7 @@ class TurnFinder:
         self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
         self._stops = {added[token].content for token in stop_tokens if token in added}
 
-        self._check, self._warned = functools.lru_cache(4096)(self._try_outline), set[str]()
+        self._render, self._check = chat.render_chat, functools.lru_cache(4096)(self._try_outline)
 
         probe = [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _ANSWER}]
         prompt, whole = self._render(probe[:1], True), self._render(probe, False)
@@ -69,14 +62,9 @@ class TurnFinder:
 
     def _try_outline(self, outline: Outline, has_tools: bool, is_turn: bool) -> None:
         """Templates drop what they do not know, and some move text between turns. Marked stand-ins show either."""
-        messages, tools = stand_ins(outline), [_TOOL] if has_tools else None
+        messages, tools = stand_ins(outline), [PROBE_TOOL] if has_tools else None
         context, said = self._turn(messages, tools) if is_turn else (self._render(messages, False, tools),) * 2
-        lost = losses(outline, context, said, is_turn)
-        if has_tools and _TOOL_NAME not in context:
-            lost.add("the row's tools")
-        for loss in sorted(lost - self._warned):
-            log.warning("The chat template leaves out %s, so the model is trained without.", loss)
-        self._warned |= lost
+        require_whole(outline, context, said, is_turn)
 
     def _end_of_turn(self, between: str) -> str:
         """`between` is what stands between an answer and the next question."""
@@ -123,15 +111,6 @@ class TurnFinder:
                 return said + opening[0]
         return said.removesuffix(self._closing) + self.end
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool, tools: Tools = None) -> str:
-        try:
-            return self._chat.render(messages, add_generation_prompt, tools)
-        except TemplateFailure:
-            if not any("tool_calls" in message for message in messages):
-                raise
-        # DeepSeek's templates take a call's arguments as JSON text.
-        return self._chat.render(list(map(with_arguments_as_text, messages)), add_generation_prompt, tools)
-
 
 def _with_thinking(said: str, context: str, message: Message) -> str:
     """Some templates drop even the last message's reasoning, which the model does write."""
@@ -151,15 +130,6 @@ def _with_thinking(said: str, context: str, message: Message) -> str:
 
 def _is_thinking(context: str) -> bool:
     return context.rstrip().endswith(THINKING)
-
-
-def with_arguments_as_text(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", ())
-    ]
-    return message | {"tool_calls": calls} if calls else message
 
 
 def _common(first: list[str], second: list[str]) -> int:

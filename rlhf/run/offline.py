@@ -1,5 +1,6 @@
 """Builds the method of SFT, a reward model or DPO."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -8,6 +9,7 @@ from rlhf.config.offline import OfflineRecipe
 from rlhf.data import ChatFormat
 from rlhf.data.encoding import Encoder
 from rlhf.data.examples import ExampleTable
+from rlhf.data.overlap import check_held_out
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
 from rlhf.models.pretrained import Pretrained
 from rlhf.offline.evaluation import HeldOut, OfflineEvaluator, held_out
@@ -34,7 +36,7 @@ def encoder_for(recipe: OfflineRecipe, policy: Pretrained) -> Encoder:
 class HeldOutRows:
     def __init__(self, recipe: OfflineRecipe, policy: Pretrained, topology: Topology) -> None:
         self._recipe, self.encoder = recipe, encoder_for(recipe, policy)
-        self.tables: list[ExampleTable] = []  # on rank 0
+        self.tables: dict[str, ExampleTable] = {}  # on rank 0
         self._sets: HeldOut = {}
         topology.from_lead(self._open)
 
@@ -44,7 +46,7 @@ class HeldOutRows:
     def _open(self) -> None:
         recipe = self._recipe
         tables = {name: ExampleTable(one, EVAL_SPLITS, recipe, self.encoder) for name, one in recipe.data.eval.items()}
-        self.tables, self._sets = list(tables.values()), held_out(tables)
+        self.tables, self._sets = tables, held_out(tables)
 
 
 class Offline:
@@ -67,7 +69,7 @@ class Offline:
     def start(self, models: Models, weights: PolicyWeights, supervisor: Supervisor) -> Method:
         recipe, state, source = self._recipe, self._state, self._source
         if recipe.algorithm.needs_reference:
-            state.reference = with_room_for([*self._tables, *self._held_out.tables], state.reference)
+            state.reference = with_room_for([*self._tables, *self._held_out.tables.values()], state.reference)
         objectives = Objectives(recipe.algorithm, models, state.reference)
         learner = OfflineLearner(recipe, models.policy, objectives, state.learner, source.last_step)
         return Method(source, learner, self._held_out.evaluator(models, objectives) if recipe.data.eval else None)
@@ -75,7 +77,9 @@ class Offline:
     def _open(self) -> None:
         recipe, encoder = self._recipe, self._held_out.encoder
         self._tables = [ExampleTable(source, TRAIN_SPLITS, recipe, encoder) for source in recipe.data.train]
-        if recipe.data.min_reward is not None and not any(t.is_log for t in (*self._tables, *self._held_out.tables)):
+        check_held_out(self._tables, self._held_out.tables)
+        has_a_log = any(table.is_log for table in (*self._tables, *self._held_out.tables.values()))
+        if recipe.data.min_reward is not None and not has_a_log:
             raise InputError("data.min_reward has no effect, as no source is a run's rollouts.jsonl. Remove the key.")
         if encoder.has_met_a_chat and not recipe.algorithm.spec.scores:
             self._policy.stop_at(encoder.turns.end)
@@ -91,8 +95,10 @@ def evaluate_offline(recipe: OfflineRecipe, topology: Topology) -> Results:
     policy = load_frozen(recipe, sources.policy, topology)
     reference = load_frozen(recipe, sources.reference, topology) if sources.reference else None
     models = Models(policy, reference, None, {})
-    return rows.evaluator(models, Objectives(recipe.algorithm, models, with_room_for(rows.tables, {}))).evaluate(0)
+    return rows.evaluator(
+        models, Objectives(recipe.algorithm, models, with_room_for(rows.tables.values(), {}))
+    ).evaluate(0)
 
 
-def with_room_for(tables: list[ExampleTable], known: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def with_room_for(tables: Iterable[ExampleTable], known: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {table.fingerprint: known.get(table.fingerprint, np.full((len(table), 2), np.nan)) for table in tables}

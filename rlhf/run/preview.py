@@ -12,6 +12,7 @@ from rlhf.data.chat import TemplateFailure
 from rlhf.data.examples import OVERLONG, ExampleTable
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
 from rlhf.data.table import Table
+from rlhf.data.trial import require_working_templates
 from rlhf.models.pretrained import Pretrained
 from rlhf.rollout.episodes import EpisodeRunner
 from rlhf.run.offline import encoder_for
@@ -57,6 +58,8 @@ def _examples(table: ExampleTable, recipe: OfflineRecipe, policy: Pretrained) ->
 
 def _prompts(table: Table, recipe: Recipe, policy: Pretrained) -> Iterator[str]:
     chat = EpisodeRunner(recipe, policy).chat
+    require_working_templates(table, chat)
+    table.report_unused(chat)
     limit = min(recipe.data.max_prompt_tokens or policy.context, policy.context - recipe.rollout.max_new_tokens)
     for index in range(len(table)):
         try:

@@ -169,6 +169,18 @@ def test_a_bad_row_is_named(table, name, row, message):
         table(name, [SFT[0][0] if name == "sft" else PAIRS[0], row])
 
 
+def test_a_checkpoint_knows_rows_by_the_fingerprint_that_ignored_nulls_and_template_arguments(table, tmp_path):
+    def row(arguments, **columns):
+        call = {"name": "f", "arguments": arguments}
+        return {"messages": [*chat("w5"), {"role": "assistant", "tool_calls": [call]}], **columns}
+
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% for m in messages %}{{ m.content }} {{ m.tool_calls }} <end> {% endfor %}")
+    plain = table("sft", [row({"a": 1})], chat_template=str(template))
+    richer = table("sft", [row({"a": 1, "b": None}, chat_template_kwargs={"c": 1})], chat_template=str(template))
+    assert plain.fingerprint == plain.former_fingerprint == richer.former_fingerprint != richer.fingerprint
+
+
 def test_a_rollout_log_gives_each_groups_best_and_worst(table):
     groups = {
         "a": [(0.5, "w6"), (1, "w7"), (2, "w8", "length"), (None, "w9"), (-1, "w10")],

@@ -76,7 +76,7 @@ BROKEN = {
     "wide.jsonl": (GOOD.encode("utf-16"), "is not UTF-8"),
     "surrogate.jsonl": (GOOD + r'{"prompt": "\ud83d", "answer": 1}', "line 2: .*surrogate"),
     "object.jsonl": ('{"prompt": {"0": "a"}, "answer": 1}', "line 1: 'prompt' should be text or a list"),
-    "sharegpt.jsonl": ('{"prompt": [{"from": "human"}], "answer": 1}', "line 1: a chat message needs a 'role'"),
+    "speaker.jsonl": ('{"prompt": [{"speaker": "human"}], "answer": 1}', "line 1: a chat message needs a 'role'"),
     "answered.jsonl": ('{"prompt": [{"role": "assistant", "content": "a"}], "answer": 1}', "line 1: an assistant"),
     "images.jsonl": ('{"prompt": "a", "answer": 1, "images": ["a.png"]}', "line 1: .*only text"),
     "empty.csv": ("prompt,answer\n", "has no rows"),
@@ -93,9 +93,11 @@ def test_a_broken_file_is_named_with_its_row_and_cause(name, write, stream):
         stream(write(name, content))
 
 
-def test_what_may_be_a_decimal_comma_is_kept_and_pointed_out(write, epoch, caplog):
-    assert [p.reference for p in epoch(write("a.csv", "prompt;answer\na;1,50\nb;2,5"))] == ["1,50", "2,5"]
-    assert len(caplog.messages) == 1 and "line 2: '1,50'" in caplog.text
+def test_what_may_be_a_decimal_comma_is_refused_as_an_answer_and_is_text_elsewhere(write, epoch):
+    with pytest.raises(InputError, match=r"line 3: the answer '1,50' .*Write 1\.50, 150 or 1, 50"):
+        epoch(write("a.csv", "prompt;answer\na;1.5\nb;1,50"))
+    [prompt] = epoch(write("b.csv", "prompt;answer;price\n2,5;1, 2;1,50"))
+    assert (prompt.content, prompt.reference, prompt.metadata) == ("2,5", "1, 2", {"price": "1,50"})
 
 
 def test_numbers_and_strings_mix(write, epoch):

@@ -127,6 +127,8 @@ def test_a_tool_call_is_trained_and_its_result_is_not(name, end):
     messages = said("Where?", "")
     messages[1]["tool_calls"] = [CALL]
     messages += [{"role": "tool", "tool_call_id": CALL["id"], "content": "RESULT"}, *said("", "It is warm")[1:]]
+    if name.startswith("deepseek"):  # its template lists no tools
+        messages.insert(0, {"role": "system", "content": "You have look_up."})
     (_, call), (context, answer) = turns_of(encoder, messages, [{"type": "function", "function": TOOL}])
     assert "look_up" in call and "Lima" in call and '\\"' not in call and call.endswith(end)
     assert "RESULT" in encoder.chat.tokenizer.decode(context) and "RESULT" not in call + answer
@@ -166,12 +168,20 @@ def test_each_turn_of_an_odd_conversation_trains_its_own_text_once_or_the_row_is
         assert trained.count("Lima") == 2 * (len(rest) > 1)
 
 
-def test_what_a_template_cannot_show_is_warned_of_once(caplog):
-    encoder, messages = encoder_for(TEMPLATES["smollm2"]), said("Q", "A", "Q", "B")
-    for message in messages[1::2]:
-        message["reasoning_content"] = "Hmm"
-    turns_of(encoder, messages, [{"type": "function", "function": TOOL}])
-    assert caplog.text.count("'reasoning_content'") == caplog.text.count("the row's tools") == 1
+def test_tools_that_the_model_would_not_be_told_of_are_refused():
+    encoder, tools = encoder_for(TEMPLATES["smollm2"]), [{"type": "function", "function": TOOL}]
+    with pytest.raises(TemplateFailure, match="the tool 'look_up', and the chat template does not show tools"):
+        turns_of(encoder, said("Q", "B"), tools)
+    assert turns_of(encoder, [{"role": "system", "content": "You have look_up."}, *said("Q", "B")], tools)
+
+
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning", "thinking"])
+@pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "glm4moe"])
+def test_reasoning_is_trained_whichever_field_the_template_reads(name, field):
+    messages = said("Q", "B")
+    messages[1][field] = "Hmm"
+    ((_, text),) = turns_of(published(name)[0], messages)
+    assert text.count("Hmm") == 1 and text.index("Hmm") < text.rindex("B")
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
