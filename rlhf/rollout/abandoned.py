@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -24,8 +23,9 @@ class Abandoned(BaseException):
 class Interruptible:
     """Code on another thread, in which an exception can be raised while it is `running`."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._lock = name, threading.Lock()
+    def __init__(self, name: str, warned: set[str]) -> None:
+        """`warned` has the names that the run has already warned of."""
+        self._name, self._warned, self._lock = name, warned, threading.Lock()
         self._thread: int | None = None
 
     @property
@@ -54,13 +54,17 @@ class Interruptible:
                 return
             self.interrupt()
             await asyncio.sleep(_PAUSE_SECONDS)
-        if self.is_running:
-            _warn_once(self._name)
+        if self.is_running and self._name not in self._warned:
+            self._warned.add(self._name)
+            log.warning(
+                "%s ran out of time and is still running: it waits outside Python, or catches every exception. While "
+                "it computes, it slows the run. Do such work in a process that the call kills at a limit of its own.",
+                self._name,
+            )
 
 
-async def call_on_thread(function: Callable[[], Any], deadline: Deadline, name: str) -> Any:
+async def call_on_thread(function: Callable[[], Any], deadline: Deadline, call: Interruptible) -> Any:
     """Call `function` on a thread of its own. Raises TimeoutError, and then stops the call if Python can."""
-    call = Interruptible(name)
     try:
         return await on_thread(call.running()(function), deadline)
     except TimeoutError:
@@ -69,12 +73,3 @@ async def call_on_thread(function: Callable[[], Any], deadline: Deadline, name: 
     except asyncio.CancelledError:
         call.interrupt()
         raise
-
-
-@functools.cache
-def _warn_once(name: str) -> None:
-    log.warning(
-        "%s ran out of time and is still running: it waits outside Python, or catches every exception. While it "
-        "computes, it slows the run. Do such work in a process that the call kills at a time limit of its own.",
-        name,
-    )

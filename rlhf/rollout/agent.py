@@ -9,7 +9,7 @@ from typing import Any
 
 from reward_server.signatures import signature
 from rlhf.config.recipe import EnvironmentConfig
-from rlhf.rollout.abandoned import call_on_thread
+from rlhf.rollout.abandoned import Interruptible, call_on_thread
 from rlhf.rollout.alarms import refusing_alarms, watch_alarms
 from rlhf.rollout.blame import describe
 from rlhf.rollout.chat_codec import ChatCodec
@@ -36,6 +36,7 @@ class Agent:
             signature(self._function).bind("prompt", "base_url")
         except TypeError:
             raise InputError(f"{KEY}={config.agent} should be a function agent(prompt, base_url)") from None
+        self._warned: set[str] = set()
         room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // DESCRIPTORS
         self.max_episodes = config.concurrency or max(1, min(MAX_AGENTS, room))
 
@@ -49,7 +50,7 @@ class Agent:
 
         async with Gateway(dialogue, codec, deadline) as gateway:
             with refusing_alarms(self._function):
-                running = asyncio.create_task(call_on_thread(run, deadline, "An agent"))
+                running = asyncio.create_task(call_on_thread(run, deadline, Interruptible("An agent", self._warned)))
                 try:
                     await asyncio.wait([running, gateway.failure], return_when=asyncio.FIRST_COMPLETED)
                 finally:

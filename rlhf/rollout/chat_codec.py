@@ -1,8 +1,9 @@
 """Between messages and a model's own text: what its template puts after a turn, and the calls that a turn makes."""
 
+import copy
 import functools
 import re
-from typing import Any
+from typing import Any, Self
 
 from reward_server.protocol import END_THINKING, THINKING
 from rlhf.data.chat import ChatFormat, Tools
@@ -17,7 +18,7 @@ from rlhf.rollout.reasoning import Reasoning
 from rlhf.rollout.reasoning_forms import reasoning_forms
 from rlhf.rollout.thinking import as_plain_text
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Message
+from rlhf.samples import Message, Prompt
 
 _PLACEHOLDER = "ASSISTANT-TURN-7f3a91"
 
@@ -38,6 +39,14 @@ class ChatCodec:
             if self._tokenizer.convert_tokens_to_ids(turns.end) not in policy.stop_tokens:
                 policy.stop_at(turns.end)
         self._stop_tokens = policy.stop_tokens
+
+    def for_prompt(self, prompt: Prompt) -> Self:
+        """Return a codec that renders with the row's own system prompt and template arguments."""
+        if (chat := self.chat.for_prompt(prompt)) is self.chat:
+            return self
+        codec = copy.copy(self)
+        codec.chat, codec._form = chat, self._form  # probed once, and not in each copy
+        return codec
 
     def stop_tokens(self, tools: Tools) -> frozenset[int]:
         return self._stop_tokens | self.form.end_tokens if tools and self.can_read_calls else self._stop_tokens

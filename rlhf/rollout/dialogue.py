@@ -80,7 +80,12 @@ class _Exchange:
 
 class Dialogue:
     def __init__(self, task: Task, rules: Rules, complete: Complete) -> None:
-        self._task, self._rules, self._codec, self._complete = task, rules, rules.codec, complete
+        self._task, self._rules, self._codec, self._complete = (
+            task,
+            rules,
+            rules.codec.for_prompt(task.prompt),
+            complete,
+        )
         self.sample = Sample(
             group=task.group,
             prompt=task.prompt,

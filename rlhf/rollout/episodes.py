@@ -121,7 +121,7 @@ class EpisodeRunner:
         tools = session.tools or sample.prompt.tools
         if opening is not None or (session.tools and session.tools != self.chat.tools):
             content = sample.prompt.content if opening is None else opening
-            tokens = self.chat.encode(content, context, tools)
+            tokens = self.chat.for_prompt(sample.prompt).encode(content, context, tools)
             if not 0 < len(tokens) < context:
                 sample.failure = "response"  # as any prompt that fills the context
                 raise ValueError(f"reset gave {len(tokens)} tokens; the context holds {context}")

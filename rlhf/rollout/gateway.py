@@ -111,8 +111,10 @@ class Gateway:
         elif dialogue.can_go_on():
             raise _Refusal(f"the messages have {len(query.tokens)} tokens or more, which fill the model's context")
         turn = turn or EMPTY_TURN
-        reason = "length" if turn.truncated else "tool_calls" if "tool_calls" in turn.message else "stop"
-        return Choice(turn.message, reason, turn.tokens)
+        if turn.truncated:  # its calls may lack arguments, or the calls that were to follow
+            message = {key: value for key, value in turn.message.items() if key != "tool_calls"}
+            return Choice(message, "length", turn.tokens)
+        return Choice(turn.message, "tool_calls" if "tool_calls" in turn.message else "stop", turn.tokens)
 
     async def _unknown(self, http: web.Request) -> web.Response:
         route = http.path.partition("/v1")[2] or http.path

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
+from rlhf.data.chat import with_arguments_as_text
 from rlhf.data.conversations import as_schemas, read_conversation
 from rlhf.data.messages import BadRow
-from rlhf.data.turns import with_arguments_as_text
 from rlhf.samples import Message
 
 Body = dict[str, Any]

@@ -41,7 +41,7 @@ _CHANNELS = (
     ),
 )
 _BLOCKS = (
-    ReasoningForm(r"<\|channel>(?:\s*thought\b\n?)?", r"<channel\|>", tags=("<|channel>", "<channel|>")),  # Gemma 4
+    ReasoningForm(r"<\|channel>(?:\s*thought\n?)?", r"<channel\|>", tags=("<|channel>", "<channel|>")),  # Gemma 4
     ReasoningForm(  # Cohere, whose templates write reasoning only beside a call
         opening=r"<\|START_THINKING\|>",
         closing=r"<\|END_THINKING\|>",

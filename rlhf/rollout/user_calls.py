@@ -24,6 +24,7 @@ class UserCode:
         self.timeout, self._threads = timeout, asyncio.Semaphore(threads)
         self._async_calls: AbstractAsyncContextManager[Any] = self._threads if bounds_async_calls else nullcontext()
         self._loop: _SharedLoop | None = None
+        self._warned: set[str] = set()
         watch_alarms()
 
     def close(self) -> None:
@@ -40,7 +41,7 @@ class UserCode:
                     return await self._on_loop(work, deadline, name)
                 async with self._threads:
                     deadline.restart()
-                    result = await call_on_thread(work, deadline, name)
+                    result = await call_on_thread(work, deadline, Interruptible(name, self._warned))
                 return await self._on_loop(lambda: result, deadline, name) if inspect.isawaitable(result) else result
         finally:
             CURRENT.reset(token)
@@ -48,7 +49,7 @@ class UserCode:
     async def _on_loop(self, work: Callable[[], Awaitable[Any]], deadline: Deadline, name: str) -> Any:
         async with self._async_calls:
             loop = self._loop = self._loop or _SharedLoop()
-            call = _Call(work, loop, name)
+            call = _Call(work, loop, name, self._warned)
             deadline.restart()
             outcome = loop.submit(call.run())
             try:
@@ -87,8 +88,8 @@ class _SharedLoop(EventLoop):
 class _Call(Interruptible):
     """Keeps count of the time for which other calls hold the loop, which is no fault of this one."""
 
-    def __init__(self, work: Callable[[], Awaitable[Any]], loop: _SharedLoop, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, work: Callable[[], Awaitable[Any]], loop: _SharedLoop, name: str, warned: set[str]) -> None:
+        super().__init__(name, warned)
         self._work, self._loop = work, loop
         self._start = time.monotonic() - loop.held
 
