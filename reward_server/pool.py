@@ -19,6 +19,7 @@ from reward_server.errors import SetupError
 from reward_server.forkserver import ForkServer
 from reward_server.protocol import TOKEN_VARIABLE, Item, Result
 from reward_server.registry import Spec
+from reward_server.secrets import redact
 from reward_server.stopwatch import TICK_SECONDS, Stopwatch
 
 log = logging.getLogger(__name__)
@@ -170,7 +171,7 @@ class WorkerPool:
                 process = await self._fork_or_restart()
             except (OSError, SetupError) as error:
                 if not is_stranded and time.monotonic() > give_up_at:
-                    log.error("cannot start a worker for %s: %s", self._spec.name, error)
+                    log.error("cannot start a worker for %s: %s", self._spec.name, redact(str(error)))
                     is_stranded = True
                     self._stranded += 1
                 while self._stranded == self._size and self._queue:

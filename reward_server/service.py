@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from reward_server.pool import WorkerPool
 from reward_server.protocol import Item, Result
 from reward_server.registry import Spec, load
+from reward_server.secrets import redact, remember
 from reward_server.verifiers.base import Scorer
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 class Service:
     def __init__(self, specs: list[Spec], workers: int, max_queue: int) -> None:
         self.specs = specs
+        remember([spec.options for spec in specs])
         self._scorers: dict[str, Scorer] = {
             spec.name: WorkerPool(spec, workers) if spec.needs_workers else load(spec) for spec in specs
         }
@@ -45,7 +47,7 @@ class Service:
         """Returns the verifiers that cannot judge an item now, each with the reason."""
         pools = {name: scorer for name, scorer in self._scorers.items() if isinstance(scorer, WorkerPool)}
         reasons = await asyncio.gather(*(pool.fault() for pool in pools.values()))
-        return {name: reason for name, reason in zip(pools, reasons, strict=True) if reason}
+        return {name: redact(reason) for name, reason in zip(pools, reasons, strict=True) if reason}
 
     def finished(self, name: str) -> int:
         """Return how many items a verifier has judged, those of unfinished requests included."""
@@ -64,6 +66,8 @@ class Service:
                 results = await self._scorers[name].score(items)
         finally:
             self._add_pending(name, -len(items))
+        for result in results:
+            result.detail = redact(result.detail)
         for status, count in Tally(result.status for result in results).items():
             self._items.labels(name, status).inc(count)
         if errors := [result.detail for result in results if result.status == "error"]:

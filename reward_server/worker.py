@@ -18,6 +18,7 @@ from reward_server.errors import InvalidReference, ServiceFault
 from reward_server.forkserver import Child
 from reward_server.protocol import Item, Result
 from reward_server.registry import Spec, load
+from reward_server.secrets import redact, remember
 from reward_server.verifiers.base import Verifier
 
 LENGTH = struct.Struct("!I")
@@ -52,6 +53,7 @@ def setup(spec: Spec) -> Iterator[tuple[tuple[float, bool], Child]]:
     )
     log.addHandler(handler)
     log.propagate = False  # a user's verifier may set up the root logger
+    remember(spec.options)
     verifier = load(spec)
     assert isinstance(verifier, Verifier)
     if not multiprocessing.get_start_method(allow_none=True):
@@ -89,13 +91,14 @@ def _judge(verifier: Verifier, item: Item | None) -> Result | OverLimit:
         if isinstance(verifier, Sandboxed):
             verifier.probe()
         return Result.ok(1)
+    # Secrets are masked here, since a result cuts its detail short, perhaps in the middle of one.
     except ServiceFault as fault:
-        return Result.error(str(fault))
+        return Result.error(redact(str(fault)))
     except InvalidReference as error:
-        return Result.invalid_reference(str(error))
+        return Result.invalid_reference(redact(str(error)))
     except MemoryError:
         return OverLimit("over the memory limit")
     except OSError as error:  # of the network or the disk
-        return Result.error(f"{type(error).__name__}: {error}")
+        return Result.error(redact(f"{type(error).__name__}: {error}"))
     except Exception as error:
-        return Result.failed_on_response(f"{type(error).__name__}: {error}")
+        return Result.failed_on_response(redact(f"{type(error).__name__}: {error}"))

@@ -31,7 +31,7 @@ class ValueHeadModel(nn.Module):
 
 
 def load_classifier(name: str, dtype: str, normalize: bool | None) -> tuple[Any, Any]:
-    """Return the model in a folder or hub repository, and its tokenizer. Raises ValueError if it would score wrongly."""
+    """Load a folder or hub repository's model and tokenizer. Raises ValueError if the model would score wrongly."""
     if utils.find_adapter_config_file(name):
         classifier, tokenizer = _load_adapter(name, dtype)
     else:

@@ -15,6 +15,7 @@ import httpx
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, retry_if_result, stop_after_attempt
 
 from reward_server.errors import SetupError
+from reward_server.secrets import redact
 from reward_server.verifiers.conversation import Chat
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ _REFUSAL = re.compile(r"unsupported|not support|unrecogni|unknown|unexpected|(no
 
 class NoAnswer(Exception):
     def __init__(self, reason: str, status: int | None = None, is_cut_off: bool = False) -> None:
-        super().__init__(reason)
+        super().__init__(redact(reason))  # a server may quote the key that it refuses
         self.status = status
         # The start-up check has shown that the settings work, so these refusals are of the text: too long, or filtered.
         self.is_about_the_chat = is_cut_off or status in (400, 413, 422)

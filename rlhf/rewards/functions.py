@@ -126,7 +126,7 @@ class RewardFunction:
             if len(values) < len(samples):
                 sample = samples[len(values)]
                 trace += f"\nIt was scoring the response {sample.response!r:.200} to {sample.prompt.origin or 'a row'}."
-            raise RunError(redact(f"the reward {self._name} failed:\n{trace}")) from error
+            raise RunError(redact(f"the reward {self._name} failed:\n{trace}")) from None  # the cause is not masked
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         arguments = {name: arguments[fold(name)] for name in self._parameters if fold(name) in arguments} | arguments

@@ -9,9 +9,12 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import FrameType
 from typing import IO, Any
 from weakref import WeakSet
+
+from rlhf.runtime.secrets import redact
 
 File = IO[Any] | socket.socket | Connection
 
@@ -43,7 +46,7 @@ def handling_signals(
 
 @contextmanager
 def ending_forks() -> Iterator[None]:
-    """End a child of `os.fork` whose `sys.exit` or exception leaves the block, before it runs the trainer's clean-up."""
+    """End a forked child whose `sys.exit` or exception leaves the block, before it runs the trainer's clean-up."""
     parent = os.getpid()
     try:
         yield
@@ -53,7 +56,7 @@ def ending_forks() -> Iterator[None]:
         if isinstance(error, SystemExit) and isinstance(error.code, int | None):
             status = error.code or 0
         else:
-            traceback.print_exc()
+            print(redact(traceback.format_exc()), file=sys.stderr)
             status = 1
         sys.stdout.flush()
         os._exit(status)
@@ -73,7 +76,7 @@ def _detach_child() -> None:
         _signal_undos[-1].close()
     if _private_files:
         # Replaced and not closed: the file object still owns the number, and would close whatever had reused it.
-        with open(os.devnull, "r+b") as null:
+        with Path(os.devnull).open("r+b") as null:
             for file in _private_files:
                 with suppress(ValueError, OSError):  # it is closed already
                     os.dup2(null.fileno(), file.fileno(), inheritable=False)

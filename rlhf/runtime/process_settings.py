@@ -5,16 +5,20 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
-_set_at_import: dict[str, dict[str, Any]] = {}  # by module name
+_set_at_import: WeakKeyDictionary[ModuleType, dict[str, Any]] = WeakKeyDictionary()
 
 
 class OwnSettings:
     """The settings that one user's function has changed, starting with those that its module set at import."""
 
     def __init__(self, module: str | None = None) -> None:
-        self.changes = dict(_set_at_import.get(module or "", {}))
+        loaded = sys.modules.get(module or "")
+        self.changes = dict(_set_at_import.get(loaded, {})) if loaded else {}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -29,6 +33,10 @@ class OwnSettings:
         finally:
             if not had_alarm:
                 signal.setitimer(signal.ITIMER_REAL, 0)  # an alarm that was left running would go off in the trainer
+            if "grad" not in trainers and (torch := sys.modules.get("torch")):  # the block was the first to import it
+                accessors = _accessors()
+                trainers |= {"grad": True, "dtype": torch.float32, "device": torch.device("cpu")}
+                trainers["threads"] = torch.get_num_threads()
             self.changes = {name: value for name, (read, _) in accessors.items() if (value := read()) != trainers[name]}
             for name in self.changes:
                 accessors[name][1](trainers[name])
@@ -40,7 +48,7 @@ def importing(module: str) -> Iterator[None]:
     settings = OwnSettings()
     with settings.applied():
         yield
-    _set_at_import[module] = settings.changes
+    _set_at_import.setdefault(sys.modules[module], settings.changes)
 
 
 def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
@@ -63,11 +71,11 @@ def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
 def _folder() -> str:
     """Return the working directory, or "" if it was deleted, as a function's temporary folder is."""
     try:
-        return os.getcwd()
+        return str(Path.cwd())
     except FileNotFoundError:
         return ""
 
 
 def _enter(folder: str) -> None:
-    if os.path.isdir(folder):
+    if folder and Path(folder).is_dir():
         os.chdir(folder)

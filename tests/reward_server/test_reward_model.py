@@ -66,10 +66,12 @@ def test_requests_share_batches_within_the_token_budget(tmp_path):
     assert score_requests(requests, model=str(tmp_path), batch_tokens=10)[1] == [1, 2, 1]
 
 
-def test_an_overlong_text_keeps_its_end(tmp_path):
-    alone = llama(tmp_path)
-    [result], _ = score_requests([[Item(prompt="a " * 99, response="b c")]], model=str(tmp_path), max_length=8)
-    assert result.reward == pytest.approx(alone("a a a <end> assistant b c <end>").item(), abs=1e-5)
+def test_an_overlong_text_is_not_cut(tmp_path):
+    llama(tmp_path)
+    items = [Item(prompt="a " * 99, response="b c"), Item(prompt="a", response="b " * 99)]
+    results, batches = score_requests([items], model=str(tmp_path), max_length=8)
+    assert [(one.status, one.caused_by_response) for one in results] == [("invalid_reference", False), ("error", True)]
+    assert not batches
 
 
 def test_an_encoder_of_two_classes_needs_a_label(tmp_path):

@@ -90,8 +90,10 @@ def test_a_failed_item_is_unscored_and_not_wrong(server, caplog):
     with client(server.url) as scorer:
         metrics = scorer.finish(samples, 1)
     assert [one.reward for one in samples] == [0, None, 1, None]
+    assert [one.failure for one in samples] == [None, "response", None, "outage"]
+    assert "ValueError" in samples[1].details["echo"]
     assert (metrics["reward/echo/errors"], metrics["reward/echo/mean"]) == (2, 0.5)
-    assert "a.jsonl, line 3 is unscored" in caplog.text and "ValueError" in caplog.text
+    assert "a.jsonl, line 3 is unscored" in caplog.text
 
 
 @pytest.mark.parametrize(

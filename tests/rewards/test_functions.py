@@ -67,6 +67,8 @@ def test_a_trl_function_gets_what_trl_gives():
         "answer": ["007", 0, None],
         "Level": [2, None, None],
         "level": [2, None, None],
+        "truncated": [False] * 3,
+        "group": [0] * 3,
     }
     assert (metrics["reward/spy/mean"], metrics["reward/spy/seen"], samples[1].details) == (2, 3, {"spy/note": "y"})
 
