@@ -23,6 +23,7 @@ from rlhf.doctor.worker import Worker
 from rlhf.runtime.errors import InputError, Stopped
 from rlhf.runtime.launcher import stop_signals
 from rlhf.runtime.network import free_ports
+from rlhf.runtime.secrets import redact
 from rlhf.runtime.text import printable
 
 _POLL_SECONDS = 0.2
@@ -122,14 +123,16 @@ def _merge(reports: list[tuple[Finding | None, bool]]) -> Finding:
 
 def _print_line(terminal: Console, part: parts.Part, finding: Finding, seconds: float) -> None:
     label, style = _LABELS[finding.status]
-    first, *rest = printable(finding.text).splitlines()
+    first, *rest = printable(redact(finding.text)).splitlines()
     terminal.print(f"{label:8}", style=style, end="")
     terminal.print(f"{part.name:12}{seconds:6.1f} s  {first}")
     way_out = part.way_out if finding.way_out is None and finding.status == Status.FAILED else finding.way_out or ""
     for line in (*rest, *printable(way_out).splitlines()):
         terminal.print(f"{'':30}{line}")
     if finding.traceback and not terminal.quiet:
-        print(textwrap.indent(printable(finding.traceback), "    | ", lambda _: True), file=sys.stderr, flush=True)
+        print(
+            textwrap.indent(printable(redact(finding.traceback)), "    | ", lambda _: True), file=sys.stderr, flush=True
+        )
 
 
 def _scratch(recipe: AnyRecipe | None, peers: Peers) -> Path:

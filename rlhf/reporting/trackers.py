@@ -84,9 +84,10 @@ def _wandb(recipe: AnyRecipe, folder: Path, steps_done: int, stack: ExitStack) -
     # W&B copies the command line as it starts. The overrides there are in `config`, as far as they may be shown.
     arguments, sys.argv = sys.argv, [word.partition("=")[0] for word in masked_arguments(sys.argv)]
     try:
-        run = stack.enter_context(wandb.init(dir=folder, name=name, group=name, config=config, settings=settings))
+        run = wandb.init(dir=folder, name=name, group=name, config=config, settings=settings)
     finally:
         sys.argv = arguments
+    stack.push(lambda kind, *_: run.finish(exit_code=int(kind is not None)))  # its own exit would print the raw error
 
     def log(step: int, row: dict[str, float], shown: Excerpts) -> None:
         columns: list[str | int] = list(Excerpt._fields)

@@ -107,8 +107,7 @@ def test_a_lora_run_at_the_full_rate_keeps_it_at_a_resume_and_when_it_is_repeate
 @pytest.mark.parametrize("name", ["format-1", "format-2", "format-2-dpo", "format-3"])
 def test_a_released_recipe_keeps_its_values(name, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(RELEASED / name, tmp_path / name))
-    with open("run/config.yaml") as file:
-        before, now = yaml.safe_load(file), checked("run/config.yaml")
+    before, now = yaml.safe_load((RELEASED / name / "run/config.yaml").read_text()), checked("run/config.yaml")
     for section in ("algorithm", "optimizer", "train"):
         assert json.loads(json.dumps(before[section])).items() <= now[section].items()
 
@@ -157,13 +156,21 @@ def test_distillation_with_rewards_runs_and_says_that_they_only_measure(tiny, tm
         ("quickstart", "algorithm.name=kto algorithm.beta=0.2 train.batch_size=4", "algorithm.name"),
         ("offline/dpo", "algorithm.name=kto", "algorithm.name"),
         ("offline/sft", "algorithm.name=SFT", "algorithm.name"),
-        ("quickstart", "algorithm.sampler_correction=none algorithm.sampler_clip_high=5", "algorithm.sampler_clip_high"),
-        ("quickstart", "algorithm.sampler_correction=in_ratio algorithm.sampler_clip_low=0.5", "algorithm.sampler_clip_low"),
+        (
+            "quickstart",
+            "algorithm.sampler_correction=none algorithm.sampler_clip_high=5",
+            "algorithm.sampler_clip_high",
+        ),
+        (
+            "quickstart",
+            "algorithm.sampler_correction=in_ratio algorithm.sampler_clip_low=0.5",
+            "algorithm.sampler_clip_low",
+        ),
         ("quickstart", "algorithm.kl_estimator=k1", "algorithm.kl_estimator"),
         ("quickstart", "algorithm.invalid_tool_call_advantage=-1", "algorithm.invalid_tool_call_advantage"),
         ("quickstart", "log.responses_to=[wandb]", "log.responses_to"),
     ],
-)  # fmt: skip
+)
 def test_check_names_the_key_that_is_unknown_or_unread(recipe, overrides, key):
     status, output = run_command("check", recipe, *overrides.split())
     assert status == 2 and output.startswith(f"error: {key}=")

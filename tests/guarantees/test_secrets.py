@@ -16,7 +16,17 @@ from hypothesis import strategies as st
 
 import rlhf
 from tests.support.commands import run_command
-from tests.support.runs import PROGRAMS, command, finish, free_port, launcher, live_settings, read_rows, start, write_recipe  # fmt: skip
+from tests.support.runs import (
+    PROGRAMS,
+    command,
+    finish,
+    free_port,
+    launcher,
+    live_settings,
+    read_rows,
+    start,
+    write_recipe,
+)
 
 SECRET = "zq7plantedXv93"
 NOWHERE = f"user:{SECRET}@127.0.0.1:{free_port()}"
@@ -251,19 +261,21 @@ def is_loopback(addresses):
 KEYED = f"""
 def verify(response, api_key):
     assert api_key[::-1] == {SECRET[::-1]!r}
+    if len(response) % 5 == 0:
+        raise ConnectionError(f"the database refused {{api_key!r}}")
     return len(response) % 3
 
-def fails(solution_str, password, **_):
-    if len(solution_str) % 5 == 0:
+def fails(completions, password, trainer_state, **_):
+    if trainer_state.global_step >= 2:
         raise ConnectionError(f"the database refused {{password!r}}")
-    return 0.0
+    return [0.0] * len(completions)
 """
 
 
 @pytest.mark.integration
 def test_two_ranks_show_a_planted_secret_nowhere_and_listen_on_loopback(tiny, tmp_path):
     (tmp_path / "keyed.py").write_text(KEYED)
-    typed = live_settings(tiny(), tmp_path, trackers=["wandb", "tensorboard"], train={"steps": 2})
+    typed = live_settings(tiny(), tmp_path, trackers=["wandb", "tensorboard"], train={"steps": 4})
     typed["data"] |= {"eval": typed["data"]["train"], "system_prompt": "w31 w32 w33"}
     typed["eval"] = {"samples_per_prompt": 0}
     recipe = write_recipe(tmp_path / "a.yaml", typed)
@@ -279,7 +291,8 @@ def test_two_ranks_show_a_planted_secret_nowhere_and_listen_on_loopback(tiny, tm
         process = start(words, env=variables, stdout=console)
         deadline = time.monotonic() + 800
         looks, addresses = watch(process, lambda: time.monotonic() > deadline)
-        assert finish(process, 1)[0] == 0, (tmp_path / "console").read_text()
+        assert finish(process, 1)[0] == 1
+    assert "the database refused '***'" in (tmp_path / "console").read_text()
 
     started = [line for look in looks if len(look) > 1 for line in look.values()]
     assert any("reward_server" in line for line in started) and not [line for line in started if SECRET in line]
