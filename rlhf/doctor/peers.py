@@ -8,6 +8,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from rlhf.runtime.errors import RunError
+from rlhf.runtime.network import LOOPBACK, is_one_machine
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 300
@@ -22,9 +23,15 @@ class Peers:
         if self.count > 1:
             from torch.distributed import TCPStore
 
-            host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            from rlhf.runtime.listening import loopback_store
+
+            host, port = LOOPBACK if is_one_machine() else os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+            patience = timedelta(seconds=PATIENCE_SECONDS)
             try:
-                self._store = TCPStore(host, port, self.count, self.rank == 0, timedelta(seconds=PATIENCE_SECONDS))
+                if is_one_machine() and self.rank == 0:
+                    self._store = loopback_store(port, patience)
+                else:
+                    self._store = TCPStore(host, port, self.count, self.rank == 0, patience)
             except RuntimeError as error:
                 raise RunError(f"the {self.count} ranks did not meet at {host}:{port}: {error}") from None
 

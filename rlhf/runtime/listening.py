@@ -19,18 +19,8 @@ def prepare_to_listen(timeout: timedelta) -> dist.Store | None:
     return _stay_on_loopback(timeout) if is_one_machine() else _choose_interface(timeout)
 
 
-def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
-    """Ranks unpickle what they receive, and PyTorch's own store would listen on every interface.
-
-    Its rendezvous shares a store that this process already hosts on the same port.
-    """
-    os.environ.setdefault(_VARIABLE, LOOPBACK_INTERFACE)
-    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun hosts the store itself
-    if has_agent or not {"RANK", "MASTER_PORT"} <= os.environ.keys():
-        return None
-    os.environ["MASTER_ADDR"], port = LOOPBACK, int(os.environ["MASTER_PORT"])
-    if os.environ["RANK"] != "0":
-        return None
+def loopback_store(port: int, timeout: timedelta) -> dist.TCPStore:
+    """Host a store that no other machine can reach. PyTorch's own listens on every interface, and ranks unpickle."""
     try:
         listener = socket.create_server((LOOPBACK, port))
     except OSError as error:
@@ -38,6 +28,16 @@ def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
     return dist.TCPStore(
         LOOPBACK, port, is_master=True, timeout=timeout, multi_tenant=True, master_listen_fd=listener.detach()
     )
+
+
+def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
+    """PyTorch's rendezvous shares a store that this process already hosts on the same port."""
+    os.environ.setdefault(_VARIABLE, LOOPBACK_INTERFACE)
+    has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun hosts the store itself
+    if has_agent or not {"RANK", "MASTER_PORT"} <= os.environ.keys():
+        return None
+    os.environ["MASTER_ADDR"] = LOOPBACK
+    return loopback_store(int(os.environ["MASTER_PORT"]), timeout) if os.environ["RANK"] == "0" else None
 
 
 def _choose_interface(timeout: timedelta) -> dist.Store | None:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -312,6 +313,16 @@ def test_one_process_and_deepspeeds_own_launcher_listen_on_loopback(ranks, tiny,
     process = start(launcher(ranks, "rlhf.train", recipe) if ranks else command("train", recipe))
     addresses = watch(process, (tmp_path / "run/model").exists)[1]
     assert finish(process)[0] == 0 and is_loopback(addresses), addresses
+
+
+@pytest.mark.slow
+def test_the_doctors_ranks_listen_on_loopback(tmp_path):
+    with (tmp_path / "console").open("w") as console:
+        process = start(command("doctor", "--gpus", 2), cwd=tmp_path, stdout=console)
+        addresses = watch(process, lambda: "devices" in (tmp_path / "console").read_text())[1]
+        process.terminate()
+        finish(process)
+    assert re.search(r"ok +devices", (tmp_path / "console").read_text()) and is_loopback(addresses), addresses
 
 
 @pytest.mark.integration
