@@ -75,6 +75,10 @@ def bonus(completions, **_):
     return [0.2] * len(completions)
 
 
+def accepting(completions, **_):
+    return [1.0] * len(completions)
+
+
 def lenient(completions, **_):
     return [float("eight" in text) for text in completions]
 
@@ -139,7 +143,7 @@ def test_the_fallback_of_a_fallback_also_decides_what_is_right():
     rewards = [
         {"function": f"{__file__}:with_pred"},
         {"function": f"{__file__}:lenient", "fallback_for": "with_pred"},
-        {"function": f"{__file__}:bonus", "fallback_for": "lenient"},
+        {"function": f"{__file__}:accepting", "fallback_for": "lenient"},
     ]
     assert figures(rewards, ("", ["a5", "b5", "c7"]))["maj@3"] == 1
 

@@ -21,7 +21,7 @@ HELD_OUT = [
     {"prompt": [{"role": "user", "content": "w8"}], "answer": "3", "level": 3},
     {"prompt": "w9 w30", "answer": "4", "level": 4},
 ]
-FIELDS = ["step", "set", "row", "greedy", "prompt", "response", "reward", "details"]
+FIELDS = ["step", "set", "row", "greedy", "prompt", "response", "reward", "correct", "failure", "details"]
 FIELDS += ["reference", "rewards", "length", "truncated"]
 
 
@@ -84,10 +84,10 @@ def test_every_response_has_a_row_at_its_place_in_the_source(finished):
 def test_a_bonus_makes_the_reward_the_headline_and_the_figures_are_the_rows(finished):
     responses = read_rows(finished[1] / "eval_samples.jsonl")
     for row in read_rows(finished[1] / "eval.jsonl"):
-        assert list(row) == ["step", "metric", "sets"] and row["metric"] == "reward"
+        assert list(row) == ["step", "fingerprint", "metric", "sets"] and row["metric"] == "reward"
         figures = row["sets"]["eval"]["sampled"]
         mean = fmean(one["reward"] for one in responses if one["step"] == row["step"] and not one["greedy"])
-        assert figures["reward"] == pytest.approx(mean) == fmean(figures["intervals"]["reward/shaped"])
+        assert figures["reward"] == pytest.approx(mean * 3 / 4) == fmean(figures["intervals"]["reward/shaped"])
 
 
 @pytest.mark.parametrize(("rows_kept", "torn"), [(24, 0), (29, 40), (36, 0)])
@@ -131,7 +131,7 @@ def test_rewinding_keeps_the_responses_of_finished_evaluations(tmp_path, evaluat
     assert [row["step"] for row in read_rows(tmp_path / "eval_samples.jsonl")] == kept
 
 
-def test_rlhf_eval_in_a_runs_folder_changes_none_of_it_and_replaces_its_own_files(copied, capsys):
+def test_rlhf_eval_in_a_runs_folder_changes_none_of_it_and_keeps_its_own_files_apart(copied, capsys):
     settings, folder = copied
     before, trained = files_of(folder), read_rows(folder / "eval_samples.jsonl")
     for model, step in ((settings["model"]["name"], 0), (folder / "model", 2)):
@@ -144,7 +144,8 @@ def test_rlhf_eval_in_a_runs_folder_changes_none_of_it_and_replaces_its_own_file
     capsys.readouterr()
     assert cli.main(["compare", str(folder), str(folder / "rlhf-eval"), "--json"]) == 0
     comparison = json.loads(capsys.readouterr().out)
-    assert comparison["warnings"] == [] and [one["difference"] for one in comparison["differences"]] == [0, 0]
+    assert [warning.endswith("1 of 4 prompts were dropped.") for warning in comparison["warnings"]] == [True, True]
+    assert [one["difference"] for one in comparison["differences"]] == [0, 0]
 
     train(settings, "train.steps=3", "eval.temperature=0.5")
     rows = read_rows(folder / "eval_samples.jsonl")
@@ -247,7 +248,7 @@ def test_the_metric_may_name_a_reward_that_is_passed_later_and_then_decides_what
         return [-0.125] * len(completions)
 
     evaluate(settings_in(tmp_path, tiny(), eval={"metric": "reward/fine"}), rewards=[shaped, fine])
-    assert "greedy reward/fine -0.125 [-0.125, -0.125]" in capsys.readouterr().out
+    assert "greedy reward/fine -0.125, sampled" in capsys.readouterr().out
     assert json.loads((tmp_path / "run/eval.json").read_text())["metric"] == "reward/fine"
     assert {(row["pass_rate"], row["mean_reward"] > 0) for row in read_rows(tmp_path / "run/pass_rates.jsonl")} == {
         (0, True)
@@ -259,7 +260,8 @@ def test_trackers_get_responses_of_steps_and_of_evaluations(tiny, tmp_path, monk
 
     for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "DATA_DIR": str(tmp_path / "wandb")}.items():
         monkeypatch.setenv(f"WANDB_{name}", value)
-    folder = train(settings_in(tmp_path, tiny(), trackers=["tensorboard", "wandb"], train={"steps": 1}))
+    both = ["tensorboard", "wandb"]
+    folder = train(settings_in(tmp_path, tiny(), trackers=both, log={"responses_to": both}, train={"steps": 1}))
     greedy = [row for row in read_rows(folder / "eval_samples.jsonl") if row["greedy"]]
     best = max(read_rows(folder / "rollouts.jsonl")[:4], key=lambda row: row["reward"])
 

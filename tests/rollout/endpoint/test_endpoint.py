@@ -121,11 +121,12 @@ def strict(*known):
     return answer
 
 
-def test_fields_that_an_api_refuses_are_left_out(api, evaluate, caplog):
+def test_fields_that_an_api_refuses_are_left_out(api, evaluate, caplog, tmp_path):
     api.answer = strict("max_completion_tokens", "seed")
     assert evaluate()["sampled"]["accuracy"] == 0.75
-    assert len(api.asked) == 12 and api.asked[-1].keys() == {"model", "messages", "max_completion_tokens", "seed"}
-    assert 'refuses temperature=0, so the "greedy" responses are sampled' in caplog.text
+    assert len(api.asked) == 8 and api.asked[-1].keys() == {"model", "messages", "max_completion_tokens", "seed"}
+    assert "refuses temperature 0, so there are no greedy responses" in caplog.text
+    assert read_rows(tmp_path / "run/eval_settings.jsonl")[0]["settings"]["eval.temperature"] is None
 
 
 @pytest.mark.parametrize(
@@ -174,12 +175,21 @@ def test_a_retry_waits_as_long_as_the_server_asks():
 
 
 @pytest.mark.parametrize(
-    "failure", [error(400, "too long"), error(500), None, "<html>", completion("", "content_filter")], ids=str
+    ("failure", "cause"),
+    [
+        (error(400, "too long"), "failed"),
+        (completion("", "content_filter"), "failed"),
+        (error(500), "outages"),
+        (None, "outages"),
+        ("<html>", "outages"),
+    ],
+    ids=str,
 )
-def test_a_failed_request_is_unscored_and_not_wrong(api, evaluate, caplog, tmp_path, failure):
+def test_a_failed_request_is_unscored_by_its_cause(api, evaluate, caplog, tmp_path, failure, cause):
     api.answer = lambda body: failure if question(body) == "q3" else completion()
     result = evaluate()["sampled"]
-    assert (result["accuracy"], result["unscored"], result["samples"]) == (1, 2, 8)
+    assert (result[cause], result["unscored"], result["samples"]) == (2, 2, 8)
+    assert result.get("accuracy") == (0.75 if cause == "failed" else None)
     assert caplog.text.count("is unscored, as eval.endpoint failed") == 1
     failed = [row for row in read_rows(tmp_path / "run/eval_samples.jsonl") if "endpoint" in row["details"]]
     assert [(row["row"], row["reward"]) for row in failed] == [(3, None)] * 3
@@ -250,10 +260,10 @@ def test_a_redirect_is_shown_without_a_key_in_the_urls_query(api, evaluate):
     assert KEY not in str(caught.value)
 
 
-def test_the_console_says_how_many_responses_an_accuracy_leaves_out(api, evaluate, capsys):
+def test_the_console_says_how_many_responses_failed(api, evaluate, capsys):
     api.answer = for_prompts(lambda body: completion() if question(body) == "q0" else error(400))
     evaluate()
-    assert "greedy 100.0% [21%, 100%] (3 of 4 responses unscored)" in " ".join(capsys.readouterr().out.split())
+    assert "greedy 25.0% [5%, 70%] (3 of 4 responses failed;" in " ".join(capsys.readouterr().out.split())
 
 
 PREFILLED = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "It is"}]
