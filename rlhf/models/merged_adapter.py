@@ -123,10 +123,16 @@ def _load(model: Any, name: str, config: Any) -> tuple[Any, Factors]:
         if _initialization(config) in _SUBTRACT_FROM_THE_BASE:
             added.update({path: (a.clone(), -b) for path, (a, b) in _scaled_factors(model, []).items()})
 
+    def forgive_spare_copies(_: Any, keys: Any) -> None:
+        """With added tokens, PEFT stores a saved embedding once more, under a name that it never reads."""
+        keys.unexpected_keys[:] = [key for key in keys.unexpected_keys if not key.endswith(".modules_to_save.weight")]
+
     if config.task_type == "CAUSAL_LM":  # `model` may be a classifier that starts from it
         config.task_type = None
-    # The hook runs once the factors are initialized, and before the stored ones overwrite them.
-    with model.register_load_state_dict_pre_hook(note_first_factors):
+    with (
+        model.register_load_state_dict_pre_hook(note_first_factors),  # before the stored factors overwrite them
+        model.register_load_state_dict_post_hook(forgive_spare_copies),
+    ):
         adapted = PeftModel.from_pretrained(
             model, name, config=config, torch_device="cpu", strict_adapter_check="error"
         )
