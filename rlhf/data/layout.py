@@ -89,6 +89,7 @@ class Layout:
         self._padded: set[str] = set()
         self.unused = Unused()
         self.first_chat: int | None = None
+        self.has_tools = False
         self._identity: list[str] = []
 
     def checked(self, row: Any) -> Row | None:
@@ -134,6 +135,7 @@ class Layout:
             used.add("system")
         if "tools" in row and tools_of(row):
             used.add("tools")
+            self.has_tools = True
         if chat:
             asked = _without_finished_answer(chat, reference)
             self.unused.finished_answers += len(asked) < len(chat)

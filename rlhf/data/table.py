@@ -22,6 +22,8 @@ class Table(RowStore):
 
     def report_unused(self, chat_format: ChatFormat | None) -> None:
         """Log what the rows hold and the model does not see. A generator's columns are not the user's."""
+        if chat_format and chat_format.tools and self._layout.has_tools:  # the recipe's take their place
+            self._layout.unused.columns["tools"] = None
         if not self.source.is_generated:
             self._layout.unused.report(self.source.path, chat_format, self.origin, is_rl=True)
 

@@ -157,7 +157,7 @@ def test_a_template_that_fails_on_row_151_skips_it(keys, template, make_tokenize
     expected = [f"w5 {line}" for line in range(1, 201) if line != 151]
     assert [prompt.content for prompt in prompts.take(398)] == expected * 2
     assert (prompts.failed, prompts.dropped) == (2, 0)
-    [warning] = caplog.messages
+    [warning] = [message for message in caplog.messages if not message.endswith("environments only: 'n'.")]
     assert "a.jsonl, line 151: " in warning
     with pytest.raises(InputError, match="line 151: "):  # held-out rows are all made at start-up
         eval_sets(config, chat_format, None, True)
