@@ -36,7 +36,7 @@ _NAMED_BY_THE_USER = ("eval", "teachers")  # a held-out set may be called `secre
 
 _USER_AND_PASSWORD = (
     re.compile(
-        r"^\s*[\w+]+://(?P<value>[^\s/:\[]*:(?!\d+(?:[/\s]|$)).*)@"
+        r"^\s*[\w+]+://(?P<value>[^\s/:\[]*:(?!\d+(?:/|[:,.]?\s|$)).*)@"
     ),  # a whole URL; its password may hold anything
     re.compile(r"://(?P<value>[^\s/:\[]*:(?!\d+[/,'\"])(?:(?!://)\S)*)@"),
     re.compile(r"\b(?:http|ws)s?://(?P<value>[^\s/?#,'\"]+)@"),  # a token in place of a user

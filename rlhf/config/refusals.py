@@ -129,7 +129,6 @@ def unread_keys(recipe: Recipe) -> dict[str, str]:
     algorithm, spec = recipe.algorithm, recipe.algorithm.spec
     name, reference = _is(recipe, "algorithm.name"), "algorithm.kl_coef=0 and algorithm.log_kl=false"
     own_objective, is_bounded = callable(spec.objective), algorithm.sampler_correction in ("tis", "icepop")
-    has_turns = recipe.rollout.environment or recipe.rollout.engine == "replay"
     uses = (
         ("sapo_tau_pos sapo_tau_neg", spec.objective == "sapo" or own_objective, name),
         ("m2po_budget", spec.objective == "m2po", name),
@@ -147,7 +146,6 @@ def unread_keys(recipe: Recipe) -> dict[str, str]:
         ("kl_horizon", algorithm.kl_target, "algorithm.kl_target=null"),
         ("reference_model kl_estimator", algorithm.needs_reference, reference),
         ("sampler_clip_low sampler_clip_high", is_bounded, _is(recipe, "algorithm.sampler_correction")),
-        ("invalid_tool_call_advantage", has_turns, "rollout.environment=null"),
     )
     return {f"algorithm.{key}": because for keys, used, because in reversed(uses) if not used for key in keys.split()}
 

@@ -167,7 +167,6 @@ def test_distillation_with_rewards_runs_and_says_that_they_only_measure(tiny, tm
             "algorithm.sampler_clip_low",
         ),
         ("quickstart", "algorithm.kl_estimator=k1", "algorithm.kl_estimator"),
-        ("quickstart", "algorithm.invalid_tool_call_advantage=-1", "algorithm.invalid_tool_call_advantage"),
         ("quickstart", "log.responses_to=[wandb]", "log.responses_to"),
     ],
 )

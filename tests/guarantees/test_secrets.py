@@ -223,6 +223,20 @@ def test_vllm_gets_its_keys_in_variables(tiny, tmp_path):
     assert SECRET not in output and not leaks(tmp_path)
 
 
+@pytest.mark.vllm
+def test_a_real_vllm_server_takes_the_key_shows_it_nowhere_and_listens_on_loopback(tiny, tmp_path):
+    vllm = {"program": os.environ.get("RLHF_VLLM", "vllm"), "args": ["--api-key", "${env:MINE}"]}
+    model = tiny(hidden_size=64, num_attention_heads=2, num_key_value_heads=2, head_dim=32)
+    typed = live_settings(model, tmp_path, rollout={"engine": "vllm", "vllm": vllm}, train={"steps": 1})
+    with (tmp_path / "console").open("w") as console:
+        process = start(
+            command("train", write_recipe(tmp_path / "a.yaml", typed)), env={"MINE": SECRET}, stdout=console
+        )
+        looks, addresses = watch(process, lambda: False)
+    assert finish(process)[0] == 0, (tmp_path / "console").read_text()
+    assert SECRET not in str(looks) and not leaks(tmp_path) and is_loopback(addresses), addresses
+
+
 @contextmanager
 def reward_server(*arguments, token):
     port = free_port()
