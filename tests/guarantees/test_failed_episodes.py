@@ -113,7 +113,7 @@ def test_a_cut_turn_is_penalized_like_any_other(run, group_size):
 
 
 def test_a_cut_turn_is_penalized_by_an_openenv_server_that_never_sees_its_text(run):
-    from tests.support.openenv_servers import Heard, Toy, serving
+    from tests.support.openenv_servers import KINDS, Heard, Say, Toy, serving
 
     heard = []
 
@@ -125,6 +125,7 @@ def test_a_cut_turn_is_penalized_by_an_openenv_server_that_never_sees_its_text(r
             heard.append(action.message)
             return Heard(text="", done=True, reward=-1)
 
+    KINDS[Fault] = Say, Heard
     with serving(Fault, 8) as served:
         rows = rows_of(run({"openenv": served.url}, rollout={"prompts_per_step": 1, "max_new_tokens": 4}))
     assert {row["reward"] for row in rows} == {-1} and heard.count("") >= sum(map(is_cut, rows)) > 0
