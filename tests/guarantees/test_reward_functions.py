@@ -126,6 +126,14 @@ def test_a_function_s_children_and_settings_do_not_change_the_run(tiny, tmp_path
         assert torch.equal(weights_of(tmp_path / name / "model"), weights_of(tmp_path / "plain" / "model"))
 
 
+def test_what_a_file_sets_at_import_holds_for_its_functions_alone(tiny, tmp_path):
+    code = "import torch\ntorch.set_grad_enabled(False)\n"
+    code += "def no_grad(completions):\n    return [not torch.is_grad_enabled()] * len(completions)\n"
+    (tmp_path / "inference.py").write_text(code)
+    rows = train(tiny(), tmp_path, {"function": f"{tmp_path}/inference.py:no_grad"})
+    assert {row["reward"] for row in rows} == {1} and torch.is_grad_enabled()
+
+
 @pytest.mark.integration
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_pools_work_on_real_ranks_and_in_a_function_s_own_process(ranks, tiny, tmp_path, habits):

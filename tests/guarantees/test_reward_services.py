@@ -107,8 +107,18 @@ def server(folder, judged):
 
 
 def test_a_queue_that_moves_is_no_outage_and_nothing_in_it_is_judged_twice(server, folder, tiny, tmp_path):
+    (folder / "own.py.calls").write_text("")
     rows = train(tiny(), tmp_path, {"verifier": "slow", "url": server, "timeout": 2})
     assert are_lengths(rows) and (folder / "own.py.calls").read_text().count("call") == len(rows) == 16
+
+
+def test_a_client_that_hangs_up_on_a_started_reply_frees_the_queue(server, folder):
+    (calls := folder / "own.py.calls").write_text("")
+    options = {"json": {"items": [{"response": "a"}] * 100}, "headers": {"Prefer": "progress"}, "trust_env": False}
+    with httpx.stream("POST", f"{server}/v1/verifiers/slow/score", timeout=60, **options) as reply:
+        assert next(reply.iter_bytes()).isspace()
+    score(server, "slow", {"response": "next"})
+    assert calls.read_text().count("call") < 50
 
 
 def test_a_refusal_keeps_its_status_when_progress_is_asked_for(server):

@@ -73,13 +73,14 @@ def test_a_process_that_hangs_or_dies_costs_only_the_sample_that_caused_it():
 
 
 @pytest.mark.integration
-def test_a_batch_function_in_a_process_logs_keeps_groups_whole_and_ends_with_the_run():
+def test_a_batch_function_in_a_process_logs_blames_one_response_and_ends_with_the_run():
     with Scorer(recipe({"function": OWN + "batched", "process": True})) as scorer:
         samples = [sample(text) for text in (1, 2, "die", 4)]
         assert scorer.finish(samples[:2], 1)["reward/batched/size"] == 2
         samples[2].group = samples[3].group = 1
         scorer.finish(samples[::-1], 2)
-    assert [each.reward for each in samples] == [1, 2, None, None]
+    assert [each.reward for each in samples] == [1, 2, None, 4]
+    assert [each.failure for each in samples] == [None, None, "response", None]
     assert (pid := int(samples[0].details["batched/pid"])) != os.getpid() and not psutil.pid_exists(pid)
 
 
