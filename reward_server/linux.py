@@ -11,10 +11,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
+_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER = 22, 2
+_BPF_INSTRUCTION_BYTES = 8
 _MFD_CLOEXEC = 1
 _SYS_PIDFD_OPEN = 434  # on x86-64 and Arm alike. glibc has a function for it only since 2.36
 _CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _FilterProgram(ctypes.Structure):
+    """The kernel's `sock_fprog`."""
+
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,12 @@ def seconds_queued(thread: Path) -> float:
 
 def set_parent_death_signal(number: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, number)
+
+
+def load_seccomp_filter(instructions: bytes) -> None:
+    """Applies a compiled filter to this thread, which must have given up new privileges."""
+    program = _FilterProgram(len(instructions) // _BPF_INSTRUCTION_BYTES, instructions)
+    _checked(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), ctypes.byref(program)))
 
 
 def memfd_create(name: str) -> int:

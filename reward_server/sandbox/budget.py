@@ -12,7 +12,7 @@ CLOCK_FACTOR = 1.5  # the wall clock also runs during repeats, and waits for a t
 
 
 class Budget:
-    """An item's wall clock, and who is at fault when it runs out: the program if it had `seconds` of its own.
+    """An item's two limits: `seconds` of its own, which decide its verdict, and a wall clock, which never does.
 
     Its own time is that of the runs that stand, and the worker's CPU time, which a huge output can drive up.
     """
@@ -31,8 +31,8 @@ class Budget:
         self._cpu_limit = time.thread_time() + seconds
 
     def is_spent(self, running: float = 0.0) -> bool:
-        """True if the clock has run out by the program's fault, counting the seconds of a run still `running`."""
-        return running > self.left and time.monotonic() > self.deadline
+        """True if the program's own time has run out, counting the seconds of a run still `running`."""
+        return running > self.left
 
     def can_waste(self, seconds: float) -> bool:
         """True if, after `seconds` that are not charged, the clock still has room for all of the program's own time."""

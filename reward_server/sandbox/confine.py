@@ -1,19 +1,20 @@
-"""Takes from a process everything but computing, reading Python's own files and writing to one folder."""
+"""Takes from a process everything but computing, reading libraries' code and writing to one folder."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import resource
 import socket
-import sys
-import sysconfig
 import termios
 from pathlib import Path
 
 import pyseccomp
 from landlock import FSAccess, Ruleset, landlock_abi_version
 
+from reward_server.linux import load_seccomp_filter, memfd_create
 from reward_server.sandbox.folders import MAX_FILE_BYTES
+from reward_server.sandbox.readable import library_folders, readable_paths
 
 _MAX_OPEN_FILES = 32
 _THREAD_FLAGS = 0x10000 | 0x400  # CLONE_THREAD and CLONE_FILES
@@ -36,17 +37,20 @@ _IGNORED_CALLS = ("chmod", "fchmod", "fchmodat", "utimensat", "listxattr", "llis
 
 
 class Confinement:
-    """Built once; `apply` is called in each child."""
+    """Built once, for runs whose folders lie in `root`; `apply` is called in each child."""
 
-    def __init__(self) -> None:
+    def __init__(self, root: str, with_packages: bool) -> None:
         if landlock_abi_version() < _TRUNCATE_ABI:
             raise OSError("this kernel's Landlock is older than that of Linux 6.2")
-        python = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-        libraries = [f"{sys.base_prefix}/lib", "/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib"]
-        time_zones = sysconfig.get_config_var("TZPATH").split(os.pathsep)
-        self._folders = [folder for folder in {*python, *libraries, *time_zones} if _is_folder(folder)]
+        self._folders = library_folders()
         self._files = [file for file in ("/etc/ld.so.cache", "/dev/urandom") if Path(file).exists()]
-        self._calls = {nested: _call_filter(nested) for nested in (False, True)}
+        self._calls = {nested: _compiled(_call_filter(nested)) for nested in (False, True)}
+        # A second layer narrows the libraries' folders to their code. It has too many rules to build for each run.
+        self._code = Ruleset(FSAccess.READ_FILE | FSAccess.REFER)
+        self._code.allow(root)
+        for path in (*readable_paths(with_packages), *self._files, os.devnull):
+            with contextlib.suppress(FileNotFoundError):  # it has just been uninstalled
+                self._code.allow(path, rules=FSAccess.READ_FILE)
 
     def apply(self, folder: str, seconds: float, memory_mb: int, nested: bool = False) -> None:
         """`nested`: it may make folders inside its own."""
@@ -66,11 +70,16 @@ class Confinement:
         own = read | write | FSAccess.MAKE_REG | FSAccess.REMOVE_FILE  # no link for the service to follow
         paths.allow(folder, rules=own | FSAccess.MAKE_DIR | FSAccess.REMOVE_DIR | FSAccess.REFER if nested else own)
         paths.apply()
-        self._calls[nested].load()
+        self._code.apply()
+        load_seccomp_filter(self._calls[nested])
 
 
-def _is_folder(path: str) -> bool:
-    return Path(path).is_absolute() and Path(path).is_dir()  # an empty TZPATH would mean the working directory
+def _compiled(calls: pyseccomp.SyscallFilter) -> bytes:
+    """Compiles a filter once, as libseccomp's own `load` would do it again in every child."""
+    with os.fdopen(memfd_create("filter"), "r+b", buffering=0) as file:
+        calls.export_bpf(file)
+        file.seek(0)
+        return file.read()
 
 
 def _call_filter(nested: bool) -> pyseccomp.SyscallFilter:

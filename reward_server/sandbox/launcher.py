@@ -27,13 +27,14 @@ _COMMON_IMPORTS = ("bisect", "collections", "copy", "heapq", "itertools", "math"
 
 
 @contextlib.contextmanager
-def setup(modules: tuple[str, ...]) -> Iterator[tuple[str, Child]]:
-    """Imports the `modules` that jobs come from. Greets with the folder in which scratch folders are to be made."""
+def setup(settings: tuple[tuple[str, ...], bool]) -> Iterator[tuple[str, Child]]:
+    """Imports the modules that jobs come from. Greets with the folder in which scratch folders are to be made."""
+    modules, with_packages = settings
     try:
         from reward_server.sandbox.confine import Confinement  # needs libseccomp
 
-        confine = Confinement().apply
         scratch = tempfile.TemporaryDirectory(prefix="reward-sandbox-", ignore_cleanup_errors=True)
+        confine = Confinement(scratch.name, with_packages).apply
     except (OSError, RuntimeError) as error:
         raise SetupError(str(error)) from error
     with scratch as root:
@@ -44,8 +45,8 @@ def setup(modules: tuple[str, ...]) -> Iterator[tuple[str, Child]]:
 
 
 def _enter(confine: Callable[..., None], limits: tuple[str, float, int, bool], fds: list[int]) -> None:
-    for number, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, 16) for fd in fds]):
-        os.dup2(fd, number)
+    os.dup2(fds[2], 2)  # for the cause of a failure
+    copies = [fcntl.fcntl(fd, fcntl.F_DUPFD, 16) for fd in fds]
     folder = limits[0]
     os.chdir(folder)
     os.environ.update(HOME=folder, TMPDIR=folder)
@@ -53,6 +54,8 @@ def _enter(confine: Callable[..., None], limits: tuple[str, float, int, bool], f
     with contextlib.suppress(OSError):  # some hosts forbid it
         Path("/proc/self/oom_score_adj").write_bytes(b"1000")  # short of memory, the kernel kills programs first
     confine(*limits)
+    for number, fd in enumerate(copies):  # only now, as the rules' own file may have one of these numbers
+        os.dup2(fd, number)
     os.closerange(len(fds), 1024)
     sys.stdin = sys.__stdin__ = open(0, closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # type: ignore[misc]  # noqa: SIM115

@@ -68,10 +68,13 @@ class Process:
 
 
 class Sandbox:
-    """Runs jobs from `job_modules`. The launcher that imports them starts on first use, and again if it is lost."""
+    """Runs jobs from `job_modules`. The launcher that imports them starts on first use, and again if it is lost.
 
-    def __init__(self, job_modules: tuple[str, ...]) -> None:
-        self._job_modules = job_modules
+    `with_packages`: jobs may import installed packages. The rules that this takes add about 2 ms to each start.
+    """
+
+    def __init__(self, job_modules: tuple[str, ...], with_packages: bool = True) -> None:
+        self._settings = job_modules, with_packages
         self._launched: tuple[ForkServer, Path] | None = None
         self._ended: list[Process] = []  # in the current attempt
 
@@ -175,7 +178,7 @@ class Sandbox:
         """Returns the launcher, and the folder in which it lets jobs' folders be made."""
         if not self._launched:
             inherited = {name: os.environ[name] for name in ("TMPDIR", "LD_LIBRARY_PATH") if name in os.environ}
-            server = ForkServer(launcher.setup, self._job_modules, _ENVIRONMENT | inherited)
+            server = ForkServer(launcher.setup, self._settings, _ENVIRONMENT | inherited)
             try:
                 self._launched = server, Path(server.greeting())
             except (OSError, SetupError):

@@ -212,9 +212,9 @@ def test_a_response_cannot_pass_its_failure_off_as_bad_data(server, mode):
     assert server.verdicts(mode, *({"response": text, "reference": reference} for text in programs)) == [WRONG] * 4
 
 
-def test_all_cases_end_before_the_trainer_s_client_tries_another_way():
+def test_all_cases_end_before_the_trainer_s_client_gives_up():
     rewards = pytest.importorskip("rlhf.config.rewards")  # this file also runs with only the server's requirements
-    assert rewards.RewardConfig(verifier="code").timeout / 2 > budget.CLOCK_FACTOR * verifier.ALL_CASES_SECONDS
+    assert rewards.RewardConfig(verifier="code").timeout > budget.CLOCK_FACTOR * verifier.ALL_CASES_SECONDS
 
 
 def test_cases_that_are_each_in_time_share_one_limit(monkeypatch):

@@ -132,8 +132,9 @@ def test_the_comparing_of_a_huge_output_is_the_program_s_time(judge, monkeypatch
     assert verdict(judge, "print(1)", cases(*"1" * 12)) == LIMIT
 
 
-def test_a_right_program_may_use_the_whole_clock(judge):
-    assert verdict(judge, "import time\ntime.sleep(0.5)\nprint(1)", cases(*"1" * 5)) == RIGHT
+def test_only_the_program_s_own_time_decides_its_verdict(judge):
+    slow = "import time\ntime.sleep(0.5)\nprint(1)"
+    assert [verdict(judge, slow, cases(*"1" * count)) for count in (3, 7)] == [RIGHT, LIMIT]
 
 
 def test_sleep_between_short_bursts_of_work_is_charged(judge):

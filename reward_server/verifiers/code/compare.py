@@ -4,7 +4,12 @@ import contextlib
 import json
 import math
 import re
+from decimal import Decimal
+from numbers import Real
 from typing import Any
+
+from reward_server.verifiers.code import arrays
+from reward_server.verifiers.code.guarded import Guarded, view
 
 _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(?:\d*\.\d+(?:[eE][-+]?\d+)?|\d+[eE][-+]\d+)", re.ASCII)  # not "1.", nor "1e5" in a hash
@@ -12,7 +17,9 @@ _SEPARATOR = re.compile(r"([\s,()\[\]]+)")
 
 
 def close(result: Any, expected: Any, tolerance: float) -> bool:
-    if isinstance(expected, float) and isinstance(result, int | float) and not isinstance(result, bool):
+    if isinstance(expected, float) and isinstance(result, Guarded):
+        result = view(result, "float", "__eq__")
+    if isinstance(expected, float) and isinstance(result, float | Real | Decimal) and not isinstance(result, bool):
         with contextlib.suppress(OverflowError):
             return math.isclose(result, expected, rel_tol=tolerance, abs_tol=tolerance)
     if isinstance(expected, list | tuple) and isinstance(result, type(expected)) and len(result) == len(expected):
@@ -28,9 +35,24 @@ def same_json(result: Any, expected: Any, tolerance: float) -> bool:
     if isinstance(expected, str):
         with contextlib.suppress(ValueError):
             accepted.append(json.loads(expected))
-    value = json.loads(json.dumps(result))
+    values = [] if arrays.is_array(result) else [result]  # as it is, for keys that are not text
+    with contextlib.suppress(TypeError):
+        values.insert(0, json.loads(json.dumps(result, default=_as_json)))
     is_its_text = isinstance(expected, str) and str(result) == expected.strip()
-    return is_its_text or any(close(value, wanted, tolerance) for wanted in accepted)
+    return is_its_text or any(close(value, wanted, tolerance) for value in values for wanted in accepted)
+
+
+def _as_json(value: Any) -> Any:
+    """Converts another library's number or array, or an object that stands for a plain value."""
+    if isinstance(value, Guarded):
+        value = view(value, "any", "__eq__")
+        if isinstance(value, str | list | tuple | dict):
+            return value
+    if isinstance(value, Real | Decimal):
+        return int(value) if math.isfinite(value) and value == int(value) else float(value)
+    if arrays.is_array(value) and hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"JSON has no {type(value).__name__}")
 
 
 def same_output(output: str, expected: str, tolerance: float) -> bool:

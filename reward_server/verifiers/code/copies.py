@@ -18,6 +18,7 @@ _ATOMS = {type(None), bool, int, float, str}
 _CONTAINERS: dict[str, Any] = {
     kind.__name__: kind for kind in (list, set, deque, bytearray, Counter, OrderedDict, defaultdict, dict)
 }
+COPIED = frozenset({*_ATOMS, *_CONTAINERS.values(), *plain.CLASSES})  # a subclass crosses as its base
 RECORD, ARRAY, SEALED = "record", "array", "sealed"  # a class's instance; NumPy's or pandas'; one sent once, whole
 
 

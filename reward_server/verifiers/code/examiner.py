@@ -8,23 +8,32 @@ from types import ModuleType
 from typing import Any
 
 from reward_server.sandbox.script import execute, new_module
-from reward_server.verifiers.code.caller import TESTS, Caller
+from reward_server.verifiers.code.caller import Caller
 from reward_server.verifiers.code.checker import load_checker
 from reward_server.verifiers.code.compare import close, same_json
 from reward_server.verifiers.code.expectations import BEFORE, snapshot
+from reward_server.verifiers.code.introspection import inspected, is_instance
 from reward_server.verifiers.code.program import load, look_up
-from reward_server.verifiers.code.remote import is_instance
 from reward_server.verifiers.code.reports import Reporter, describe
-from reward_server.verifiers.code.suite import CASE, CHECKER, CLOSE, SAME_JSON, SOLUTION, FunctionProblem
-from reward_server.verifiers.code.surroundings import Watcher
+from reward_server.verifiers.code.suite import (
+    CASE,
+    CHECKER,
+    CLOSE,
+    INSPECT,
+    SAME_JSON,
+    SOLUTION,
+    TESTS,
+    FunctionProblem,
+)
 
 
 def examine(problem: FunctionProblem, reporter: Reporter, tolerance: float, source: str | None = None) -> None:
     """Given its `source`, the program runs in this process too."""
     try:
         namespace = _prepare(problem, reporter, tolerance)
+        caller = None
         if source is None:
-            _connect(problem, reporter, namespace)
+            caller = _connect(problem, reporter, namespace)
         else:
             _take_in(problem, reporter, namespace, source)
         execute(problem.setup, namespace)
@@ -33,6 +42,8 @@ def examine(problem: FunctionProblem, reporter: Reporter, tolerance: float, sour
             from reward_server.verifiers.code.collector import run_tests  # only some launchers hold pytest
 
             run_tests(sys.modules[TESTS], problem.brief.targets, reporter)
+        if caller:
+            caller.claims.check()
     except BaseException as error:
         reporter.end("failed" if reporter.program_ran else "invalid", describe(error))
     if not reporter.program_ran:
@@ -53,7 +64,7 @@ def _prepare(problem: FunctionProblem, reporter: Reporter, tolerance: float) -> 
     execute(problem.needs, {})
     namespace = new_module(TESTS)
     execute(problem.helpers, namespace)
-    namespace[CASE], namespace[BEFORE] = reporter.case, snapshot
+    namespace[CASE], namespace[BEFORE], namespace[INSPECT] = reporter.case, snapshot, inspected
     namespace[CLOSE] = partial(close, tolerance=tolerance)
     namespace[SAME_JSON] = partial(same_json, tolerance=tolerance)
     if problem.checker:
@@ -61,8 +72,8 @@ def _prepare(problem: FunctionProblem, reporter: Reporter, tolerance: float) -> 
     return namespace
 
 
-def _connect(problem: FunctionProblem, reporter: Reporter, namespace: dict[str, Any]) -> None:
-    caller = Caller(reporter, Watcher(problem.patched), problem.brief.records, "SystemExit" in problem.tests)
+def _connect(problem: FunctionProblem, reporter: Reporter, namespace: dict[str, Any]) -> Caller:
+    caller = Caller(reporter, problem)
 
     def target(name: str) -> Any:
         if name not in problem.brief.targets:
@@ -76,6 +87,7 @@ def _connect(problem: FunctionProblem, reporter: Reporter, namespace: dict[str, 
         vars(sys.modules["unittest.case"])["isinstance"] = is_instance
     namespace["Solution"] = partial(_Solution, partial(caller.target, is_called=True))
     namespace |= {name: target(name) for name in problem.unimported}
+    return caller
 
 
 def _take_in(problem: FunctionProblem, reporter: Reporter, namespace: dict[str, Any], source: str) -> None:

@@ -17,6 +17,11 @@ _REASONS = {
     "watch the program's logs or warnings": "self.assertLogs self.assertWarns self.assertWarnsRegex pytest.warns "
     "pytest.deprecated_call caplog recwarn",
     "look at the program's current figure": "matplotlib.pyplot.gca matplotlib.pyplot.gcf matplotlib.pyplot.get_fignums",
+    "watch the program's objects being freed": "weakref.ref weakref.finalize gc.collect",
+}
+_FORBIDDEN = {
+    "another process": ("subprocess", "multiprocessing", "concurrent.futures.ProcessPoolExecutor", "os.system"),
+    "a package's data set": ("sklearn.datasets.load_", "seaborn.load_dataset", "nltk.corpus"),
 }
 _REASON_BY_NAME = {name: reason for reason, names in _REASONS.items() for name in names.split()}
 
@@ -61,13 +66,41 @@ def obstacle(tests: Code, imported: dict[str, str], targets: set[str], is_test_f
         if reason := _REASON_BY_NAME.get(imported.get(first, first) + dot + rest):
             return reason
     for base in (base for node in tests.every(ast.ClassDef) for base in node.bases):
-        if dotted(base) in targets or tests.resolved(base).startswith(f"{SOLUTION}."):
+        if dotted(base) in targets or _is_imported(tests, base):
             return "derive a class from one of the program's"
+    if any(dotted(node) in targets or _is_imported(tests, node) for node in _class_machinery(tests)):
+        return "build a class with the program's decorators, descriptors or metaclass, or match on its classes"
     if {name for node in tests.every(ast.Global) for name in node.names} & targets:
         return "set the program's variables"
     if is_test_file and ({"eval", "exec"} & tests.used) - tests.bound:
         return "run text that the program may have written"
     return "read the program's source" if f"{SOLUTION}.py" in _texts(tests) else ""
+
+
+def beyond_the_sandbox(tests: Code, starter: Code, patched: list[str]) -> str:
+    """Returns what the tests call or the row's own code imports, if no program may use it and no test replaces it."""
+    calls = {tests.resolved(call.func) for call in tests.every(ast.Call)}
+    used = {path for path in calls if not path.endswith(("Error", "Expired", "CompletedProcess"))}
+    used.update(starter.imported.values())
+    for need, prefixes in _FORBIDDEN.items():
+        if any(path.startswith(prefixes) for path in used) and not any(path.startswith(prefixes) for path in patched):
+            return need
+    return ""
+
+
+def _is_imported(tests: Code, node: ast.AST) -> bool:
+    return tests.resolved(node).startswith(f"{SOLUTION}.")
+
+
+def _class_machinery(tests: Code) -> Iterator[ast.expr]:
+    """Yields the functions and classes that Python itself applies to the tests' classes, or matches against."""
+    used = [node.cls for node in tests.every(ast.MatchClass)]
+    for node in tests.every(ast.ClassDef):
+        used += [*node.decorator_list, *(keyword.value for keyword in node.keywords)]
+        if not any(getattr(member, "name", "").startswith("test") for member in node.body):
+            for member in node.body:
+                used += [member.value] if isinstance(member, ast.Assign) else getattr(member, "decorator_list", [])
+    return (node.func if isinstance(node, ast.Call) else node for node in used)
 
 
 def _texts(tests: Code) -> set[object]:

@@ -3,18 +3,14 @@
 import os
 import threading
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterable
 from enum import Enum
-from itertools import chain
 from typing import Any, NoReturn
 
 from reward_server.sandbox.launcher import CHANNEL_IN, CHANNEL_OUT
 from reward_server.verifiers.code.copies import Copies
 from reward_server.verifiers.code.plain import Parts
-from reward_server.verifiers.code.remote import Remote, full_name
-
-_WATCHED_ATTRIBUTES = 16
+from reward_server.verifiers.code.remote import Remote
 
 
 class Link(Copies):
@@ -30,7 +26,6 @@ class Link(Copies):
         self._inbox = os.fdopen(CHANNEL_IN, "rb", closefd=False)
         self._outbox = os.fdopen(CHANNEL_OUT, "wb", closefd=False)
         self._turn = threading.RLock()
-        self._fetched: deque[list[int]] = deque(maxlen=_WATCHED_ATTRIBUTES)  # as in `node.children.append(child)`
 
     @abstractmethod
     def _perform(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], note: Any) -> Any: ...
@@ -45,16 +40,20 @@ class Link(Copies):
     def _take_note(self, note: Any) -> None:
         """Receives what came along with a reply."""
 
+    def _watched(self) -> Iterable[int]:
+        """The numbers of the objects whose changes cross with every question, even one that does not mention them."""
+        return ()
+
+    def _watch(self, operation: str, args: tuple[Any, ...], result: Any, reached: list[int]) -> None:
+        """Receives the numbers of the objects that a question and its answer reached."""
+
     def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
         with self._turn:
-            self._send(
-                self.pack(("ask", (operation, args, tuple(kwargs.items())), self._note()), chain(*self._fetched))
-            )
+            self._send(self.pack(("ask", (operation, args, tuple(kwargs.items())), self._note()), self._watched()))
             verb, content, note, reached = self.answer_questions()
         self._take_note(note)
         if verb == "returned":
-            if operation == "getattr" and (new := set(reached).difference(*self._fetched)):
-                self._fetched.append(list(new))
+            self._watch(operation, args, content, reached)
             return content
         if not self._may_raise(content, operation):
             raise RuntimeError(f"the call raised {type(content).__name__}")
@@ -97,14 +96,16 @@ class Link(Copies):
         return value
 
     def _other(self, value: Any) -> Parts:
-        key = self._lent_keys.setdefault(id(value), len(self._lent_keys))
-        self._lent[key], kind = value, type(value)
-        lineage = (*kind.__mro__, Generator) if issubclass(kind, Generator) else kind.__mro__
-        return Parts("lent", (key, tuple(map(full_name, lineage)), kind.__eq__ is not object.__eq__))
+        return Parts("lent", (self._lend(value),))
 
-    def _borrow(self, key: int | str, lineage: tuple[str, ...] = (), has_eq: bool = False) -> Remote:
+    def _lend(self, value: Any) -> int:
+        key = self._lent_keys.setdefault(id(value), len(self._lent_keys))
+        self._lent[key] = value
+        return key
+
+    def _borrow(self, key: int | str, *description: Any) -> Remote:
         if key not in self._borrowed:
-            self._borrowed[key] = self.stand_in(self.ask, key, tuple(map(str, lineage)), has_eq is True)
+            self._borrowed[key] = self.stand_in(self.ask, key)
         return self._borrowed[key]
 
     def _own(self, key: int | str) -> Any:

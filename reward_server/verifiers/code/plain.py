@@ -6,7 +6,7 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from fractions import Fraction
 from functools import cache
-from pathlib import Path, PurePath
+from pathlib import Path, PosixPath, PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -16,6 +16,7 @@ PREDICATES = frozenset(
     | {"startswith", "endswith", "equals", "eq", "all", "any", "isin", "between", "is_integer"}
 )
 _KINDS = (bool, int, float, complex, str, bytes, tuple, list, set, frozenset, dict)
+CLASSES = (tuple, frozenset, bytes, complex, Fraction, Decimal, datetime, date, time, timedelta, PosixPath, UUID)
 _KEYS: Any = type(dict[Any, Any]().keys())
 _ITEMS: Any = type(dict[Any, Any]().items())
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any, TypeGuard
 
 from reward_server.errors import InvalidReference
-from reward_server.verifiers.code import isolation
+from reward_server.verifiers.code import introspection, isolation
 from reward_server.verifiers.code.expectations import expect_first
 from reward_server.verifiers.code.names import BUILTINS, Code, dotted
 from reward_server.verifiers.code.program import Brief
@@ -83,6 +83,7 @@ class _Reader:
         expect_first(tests, targets | ({self._check.args.args[0].arg} if self._check else set()))
         cases = self._finish_tests(entry, is_leetcode)
         patched, inseparable = isolation.patches(tests, self._imported, targets - self._classes_of(targets))
+        inseparable = inseparable or isolation.obstacle(tests, self._imported, targets, self._is_test_file)
         helpers = given.source if needs_given or self._free - unimported else ""
         imports = [*(f"import {name}" for name in self._modules), *(f"from math import {n}" for n in self._numbers)]
         paths = [*(self._imported if helpers else setup.imported | tests.imported).values(), *self._modules]
@@ -91,13 +92,19 @@ class _Reader:
         # A star from `math` hides the `pow` that takes a modulus.
         prelude = f"{_USUAL_IMPORTS}{given.source}\nfrom builtins import pow\n" if usual else f"{given.source}\n"
         classes = [node for code in (given, setup, tests) for node in code.every(ast.ClassDef)]
+        if lack := isolation.beyond_the_sandbox(tests, given if needs_given else Code(""), patched):
+            raise InvalidReference(f"the problem needs {lack}, which the sandbox does not allow")
+        fetched = set(filter(self._is_value, targets - {entry} if self._is_test_file else targets - unimported))
         brief = Brief(
             prelude=_definitions(setup, ast.Import | ast.ImportFrom) + prelude + _definitions(setup, ast.ClassDef),
             targets=sorted(targets),
             records=sorted({node.name for node in classes if not _is_test_class(node)} - targets - {"Solution"}),
+            attributes=frozenset(_looked_up(tests)),
             keeps_numpy_scalars=bool(libraries & {"numpy", "pandas"}),
+            keeps_sympy="sympy" in libraries,
             relays_output=self._is_test_file or "stdout" in tests.source,
         )
+        introspection.redirect(tests, targets)  # last, as it hides the names that the steps above look for
         return FunctionProblem(
             brief,
             setup="\n".join([*imports, setup.source]),
@@ -108,9 +115,9 @@ class _Reader:
             helpers=helpers,
             needs="\n".join([*setup.needs(), *tests.needs()]),
             libraries=libraries,
-            fetched=set(filter(self._is_value, targets - {entry} if self._is_test_file else targets - unimported)),
+            fetched=fetched,
             patched=patched,
-            inseparable=inseparable or isolation.obstacle(tests, self._imported, targets, self._is_test_file),
+            inseparable=inseparable,
         )
 
     def _classes_of(self, targets: set[str]) -> set[str]:
@@ -173,6 +180,12 @@ class _Reader:
         elif not (cases or (self._has_test and entry)):
             raise InvalidReference("the tests assert nothing")
         return cases
+
+
+def _looked_up(tests: Code) -> set[str]:
+    """Returns the names of the attributes that the tests use, with the methods behind `str`, `repr` and `format`."""
+    shown = {"__str__", "__repr__", "__format__"} if tests.called & {"str", "repr", "format"} else set()
+    return shown | {node.attr for node in tests.every(ast.Attribute)}
 
 
 def _exports(module: str) -> list[str]:

@@ -1,38 +1,57 @@
-"""Stand-ins for objects that stay in the other process."""
+"""Stand-ins for objects that stay in the other process, and the operations that they pass on."""
 
+import copy
+import math
 import operator
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 from reward_server.verifiers.code.copies import attributes
-from reward_server.verifiers.code.plain import PREDICATES
+from reward_server.verifiers.code.views import plain_view
 
-_ORDER = ("lt", "le", "gt", "ge")
-_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-# Each is a special method's name, without its underscores.
-PROTOCOLS: dict[str, Callable[..., Any]] = {
-    "call": operator.call,
+
+async def _anext(iterator: Any) -> Any:
+    return await anext(iterator)
+
+
+def _by_name(*functions: Any) -> dict[str, Callable[..., Any]]:
+    return {function.__name__: function for function in functions}
+
+
+# Each key is a special method's name, without its underscores.
+PROTOCOLS: dict[str, Callable[..., Any]] = {  # either side may ask for these
     "enter": lambda manager: manager.__enter__(),
     "exit": lambda manager, kind, error: manager.__exit__(kind, error, None),
-    **{function.__name__: function for function in (bool, str, repr, len, iter, next, reversed)},
-    **{name: getattr(operator, name) for name in ("getitem", "setitem", "delitem", "contains")},
+    **_by_name(bool, str, repr, len, iter, next, reversed),
+    **_by_name(operator.call, operator.getitem, operator.setitem, operator.delitem, operator.contains),
 }
+ORDER = _by_name(operator.lt, operator.le, operator.gt, operator.ge)
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
+BINARY = {name: getattr(operator, f"__{name}__") for name in _BINARY} | _by_name(pow, divmod)
+IN_PLACE = {f"i{name}": getattr(operator, f"__i{name}__") for name in _BINARY}
+UNARY = _by_name(operator.neg, operator.pos, operator.invert, abs, round, math.trunc, math.floor, math.ceil)
+CONVERSIONS = _by_name(int, float, complex, operator.index)
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    **PROTOCOLS,
-    **{function.__name__: function for function in (getattr, setattr, delattr, isinstance, issubclass)},
-    **{name: getattr(operator, f"__{name}__") for name in (*_ORDER, *_ARITHMETIC, "eq", "neg", "abs")},
-    "attributes": attributes,
+    **(PROTOCOLS | ORDER | BINARY | IN_PLACE | UNARY | CONVERSIONS),
+    **_by_name(getattr, setattr, delattr, isinstance, issubclass, bytes, format, aiter, operator.eq),
+    **_by_name(copy.copy, copy.deepcopy, attributes, plain_view),
+    "anext": _anext,
+    "aenter": lambda manager: manager.__aenter__(),
+    "aexit": lambda manager, kind, error: manager.__aexit__(kind, error, None),
+    "apply": lambda name, /, *args, **kwargs: resolve_name(name)(*args, **kwargs),
 }
+DESCRIPTIONS = ("__name__", "__qualname__", "__doc__")  # what `functools.wraps` copies from a function
 
 
 class Remote:
-    """Passes on whatever is done to it. Its own attributes have names that are unlikely to hide the object's."""
+    """A stand-in that passes on whatever is done to it. Its own attributes have names unlikely to hide the object's."""
 
-    def __init__(self, ask: Callable[..., Any], key: int | str, lineage: tuple[str, ...] = (), has_eq: bool = False):
-        vars(self).update(_ask_=ask, _key_=key, _lineage_=lineage, _has_eq_=has_eq)
+    def __init__(self, ask: Callable[..., Any], key: int | str) -> None:
+        vars(self).update(_ask_=ask, _key_=key)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name != "__name__":  # libraries probe for these
+        if name.startswith("__") and name not in DESCRIPTIONS:  # libraries probe for these
             raise AttributeError(name)
         return self._ask_("getattr", self, name)
 
@@ -40,86 +59,23 @@ class Remote:
         return self._ask_("exit", self, kind, error)
 
 
-def _passed_on(name: str) -> Callable[..., Any]:
+def passed_on(name: str) -> Callable[..., Any]:
+    """Makes a method that asks the other process to perform the operation `name`."""
     return lambda self, /, *args, **kwargs: self._ask_(name, self, *args, **kwargs)
 
 
 for _name in {*PROTOCOLS, "setattr", "delattr"} - {"exit"}:
-    setattr(Remote, f"__{_name}__", _passed_on(_name))
+    setattr(Remote, f"__{_name}__", passed_on(_name))
 
 
-class Guarded(Remote):
-    """One of the program's objects, as the tests see it. It is never asked how it compares with what they expect.
+class Borrowed(Remote):
+    """One of the tests' objects, as the program sees it."""
 
-    An object that the tests made themselves, from a class that they name, has operators. Any other may be posing as a
-    number or an array, and has none.
-    """
-
-    _is_class_ = _is_made_ = False
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = self._ask_("call", self, *args, **kwargs)
-        return _made(result) if self._is_class_ else result
-
-    def __getattr__(self, name: str) -> Any:
-        if name in PREDICATES and not self._is_made_:
-            raise AttributeError(f"the program's object is no plain value, so it has no {name}")
-        return super().__getattr__(name)
-
-    def __eq__(self, other: object) -> bool:
-        if not (isinstance(other, Guarded) and self._has_eq_ and self._lineage_ == other._lineage_):
-            return NotImplemented  # which leaves identity
-        ours = self._ask_("attributes", self)
-        alike = self is other or (bool(ours) and ours == self._ask_("attributes", other))
-        return alike and self._ask_("eq", self, other) is True
-
-    def __hash__(self) -> int:
-        return hash(self._lineage_) if self._has_eq_ else id(self)
-
-    def __contains__(self, item: Any) -> bool:
-        return self._ask_("contains", self, item) if self._is_made_ else item in iter(self)
-
-    def __instancecheck__(self, instance: Any) -> bool:
-        return self._ask_("isinstance", instance, self)
-
-    def __subclasscheck__(self, subclass: Any) -> bool:
-        return self._ask_("issubclass", subclass, self)
-
-
-def _made(result: Any) -> Any:
-    if isinstance(result, Guarded):
-        vars(result)["_is_made_"] = True
-    return result
-
-
-def _operator(name: str, is_reflected: bool = False) -> Callable[..., Any]:
-    def apply(*operands: Any) -> Any:
-        is_mixed = not all(isinstance(operand, Guarded) for operand in operands)
-        # A sum, a difference or an order is how a test measures the distance from an expected number.
-        if is_mixed and name in (*_ORDER, "add", "sub"):
-            return NotImplemented
-        if not any(isinstance(operand, Guarded) and operand._is_made_ for operand in operands):
-            raise TypeError(f"the program's object is no plain value, so it has no {name}")
-        result = operands[0]._ask_(name, *(operands[::-1] if is_reflected else operands))
-        return NotImplemented if is_mixed and not isinstance(result, Guarded) else _made(result)
-
-    return apply
-
-
-for _name in (*_ORDER, *_ARITHMETIC, "neg", "abs"):
-    setattr(Guarded, f"__{_name}__", _operator(_name))
-for _name in _ARITHMETIC:
-    setattr(Guarded, f"__r{_name}__", _operator(_name, is_reflected=True))
+    def __getattribute__(self, name: str) -> Any:
+        if name == "__doc__":
+            raise AttributeError(name)  # so that `__getattr__` fetches the object's docstring, not this class's
+        return super().__getattribute__(name)
 
 
 def full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
-
-
-def is_instance(value: Any, kinds: Any) -> bool:
-    """The tests' `isinstance`. Libraries keep the real one, so that a stand-in never passes for one of their own."""
-    if isinstance(value, Guarded) and isinstance(kinds, tuple):
-        return any(is_instance(value, kind) for kind in kinds)
-    if isinstance(value, Guarded) and isinstance(kinds, type) and full_name(kinds) in value._lineage_:
-        return True
-    return isinstance(value, kinds)

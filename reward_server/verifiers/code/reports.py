@@ -7,7 +7,7 @@ from json import dumps, loads
 from os import _exit, urandom, write
 from typing import Literal, NoReturn
 
-Event = Literal["collected", "excused", "passed", "failed", "finished", "invalid", "inseparable"]
+Event = Literal["collected", "excused", "passed", "failed", "finished", "invalid", "inseparable", "doubted", "cleared"]
 PROGRAM_ENDED = "the program ended before its tests did"
 
 

@@ -8,6 +8,7 @@ import warnings
 from reward_server.verifiers.text import after_thinking
 
 _FENCE = re.compile(r"```[ \t]*([\w+#-]*)[ \t]*\r?\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE)
+_INLINE_FENCE = re.compile(r"```(python3?|py)[ \t]+(?=(?:from|import|def|class) |\w+ ?[=(])", re.IGNORECASE)
 _PYTHON = ("python", "python3", "py")
 _FIRST_STATEMENT = re.compile(r"^(?:from \S+ import|import|def|class) ", re.MULTILINE)
 
@@ -23,7 +24,7 @@ def parse(source: str) -> ast.Module:
 
 def program_in(response: str, targets: list[str], prompt_code: str) -> str:
     """The last Python block that defines each target, so not a usage example; else the last Python block."""
-    text = after_thinking(response)
+    text = _INLINE_FENCE.sub("```python\n", after_thinking(response))
     fences = _FENCE.findall(text)
     blocks = [code for language, code in fences if language.lower() in _PYTHON]
     blocks = blocks or [code for language, code in reversed(fences) if not language] or [text]
@@ -33,10 +34,56 @@ def program_in(response: str, targets: list[str], prompt_code: str) -> str:
 
     places = [holding(rf"(?:async def|def|class) +{name}\b") or holding(f"{name} *=") for name in targets]
     if defining := [blocks[index] for index in sorted({found[-1] for found in places if found})]:
-        return "\n".join(map(textwrap.dedent, defining)) if fences else defining[-1]
+        return _completed("\n".join(map(textwrap.dedent, defining)), blocks) if fences else defining[-1]
     if targets and prompt_code and blocks[-1].lstrip("\n").startswith((" ", "\t")):
         return f"{prompt_code.rstrip()}\n{blocks[-1]}"  # a base model continues the prompt's function
-    return textwrap.dedent(blocks[-1])
+    return _completed(textwrap.dedent(blocks[-1]), blocks)
+
+
+def _completed(program: str, blocks: list[str]) -> str:
+    """Puts before the program the imports, helpers and constants that it uses, and that only another block defines."""
+    if len(blocks) == 1 or "__future__" in program:
+        return program
+    statements = [node for block in blocks for node in _statements(textwrap.dedent(block))]
+    definitions = {name: node for node in statements for name in _defined(node)}  # the last of each
+    own = _statements(program)
+    defined = {name for node in own for name in _defined(node)}
+    pending, needed = list(own), set()
+    while pending:
+        for name in (_free(pending.pop()) & definitions.keys()) - defined:
+            defined.add(name)
+            needed.add(definitions[name])
+            pending.append(definitions[name])
+    return "".join(f"{ast.unparse(node)}\n" for node in statements if node in needed) + program
+
+
+def _statements(block: str) -> list[ast.stmt]:
+    try:
+        return parse(block).body
+    except SyntaxError:
+        return []
+
+
+def _defined(statement: ast.stmt) -> set[str]:
+    """Returns the names that a statement binds, if it is a definition, an import or a constant."""
+    match statement:
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            return {name}
+        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
+            return {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+        case ast.Assign([ast.Name(name)]) if name.isupper():
+            return {name}
+    return set()
+
+
+def _free(statement: ast.stmt) -> set[str]:
+    """Returns the names that a statement reads and does not bind."""
+    nodes = list(ast.walk(statement))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound.update(node.id for node in names if isinstance(node.ctx, ast.Store))
+    bound.update(name for node in nodes if isinstance(node, ast.stmt) for name in _defined(node))
+    return {node.id for node in names} - bound
 
 
 def code_in_prompt(prompt: str) -> str:

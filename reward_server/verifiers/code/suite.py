@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from reward_server.verifiers.code.program import Brief
 
 SOLUTION = "solution"  # the module from which tests import the program
+TESTS = "tests"  # their own module
 # What the examiner gives to the tests.
-CASE, SAME_JSON, CLOSE, CHECKER = "__case__", "__same_json__", "__close__", "__checker__"
+CASE, SAME_JSON, CLOSE, CHECKER, INSPECT = "__case__", "__same_json__", "__close__", "__checker__", "__inspect__"
 
 
 @dataclass(frozen=True)

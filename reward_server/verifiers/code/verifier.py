@@ -5,7 +5,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -17,6 +17,7 @@ from reward_server.errors import InvalidReference, ServiceFault
 from reward_server.protocol import Item, Result
 from reward_server.sandbox.budget import Budget
 from reward_server.sandbox.folders import MAX_FOLDER_BYTES
+from reward_server.sandbox.readable import packages_named_in
 from reward_server.sandbox.runner import OVER_FILES, TIME_LIMITS, Process, Sandbox, refusal, wait
 from reward_server.sandbox.script import run_script
 from reward_server.verifiers.base import Verifier
@@ -30,11 +31,10 @@ from reward_server.verifiers.code.reports import PROGRAM_ENDED, Event, Reporter
 from reward_server.verifiers.code.run_code import MAX_RUN_SECONDS, RunItem, RunOutcome, RunReply, RunRequest, RunResult
 from reward_server.verifiers.code.source import code_in_prompt, program_in
 from reward_server.verifiers.code.suite import FunctionProblem, ScriptProblem
-from reward_server.verifiers.text import prompt_text
+from reward_server.verifiers.text import problem_text
 
-# An item's own time. With CLOCK_FACTOR it must stay under 50 s: the trainer's client then sends the item again, and
-# after 100 s it stops the run.
-ALL_CASES_SECONDS = 30
+# An item's own time. With CLOCK_FACTOR it must stay under 100 s, after which the trainer's client stops the run.
+ALL_CASES_SECONDS = 60
 _MIN_MEMORY_MB = 64
 _SLOW_IMPORTS = {
     "pytest": ("reward_server.verifiers.code.collector", "unittest.mock"),
@@ -42,6 +42,8 @@ _SLOW_IMPORTS = {
     "pandas": ("pandas",),
     "matplotlib": ("matplotlib.pyplot",),
 }
+# The modules that a launcher imports for its jobs. None if they use no installed package, which makes a start cheaper.
+Imports = tuple[str, ...] | None
 _SELF_TEST_SECONDS = 10
 _SELF_TEST = """
 import os
@@ -66,12 +68,12 @@ class CodeVerifier(Verifier):
     mode: Literal["all", "pass_rate"] = "all"
     float_tolerance: float = Field(default=1e-6, ge=0, lt=1)
     allow_same_process: bool = False
-    _sandboxes: dict[tuple[str, ...], Sandbox] = PrivateAttr(default_factory=dict)  # by what they have imported
+    _sandboxes: dict[Imports, Sandbox] = PrivateAttr(default_factory=dict)  # by what they have imported
 
     @property
     def item_seconds(self) -> float:
         """Only a backstop: scored items and /run_code each keep to a limit of their own."""
-        return 2 * max(2 * self.timeout, MAX_RUN_SECONDS)
+        return 2 * max(ALL_CASES_SECONDS, 3 * self.timeout, MAX_RUN_SECONDS)
 
     def prepare(self) -> None:
         sys.set_int_max_str_digits(0)  # generated tests hold integers of any length
@@ -84,23 +86,27 @@ class CodeVerifier(Verifier):
 
     def probe(self) -> None:
         """Raises ServiceFault unless a program runs now, and is confined."""
-        trial = self._open_sandbox().run(partial(run_script, _SELF_TEST), _SELF_TEST_SECONDS, self.memory_mb)
+        trial = self._open_sandbox(None).run(partial(run_script, _SELF_TEST), _SELF_TEST_SECONDS, self.memory_mb)
         if trial.stdout != "refused\n" * 2:
             raise ServiceFault(f"a trial run failed: {trial.complaint}")
 
     def judge(self, item: Item) -> Result:
         if isinstance(item, RunItem):
             budget = Budget(max(ALL_CASES_SECONDS, item.request.run_timeout))
-            reply = self._open_sandbox().undisturbed(partial(self._run_code, item.request, budget), budget)
+            reply = self._open_sandbox(()).undisturbed(partial(self._run_code, item.request, budget), budget)
             return RunOutcome(reward=None, status="ok", reply=reply)
-        prompt_code, starter = code_in_prompt(prompt_text(item.prompt)), starter_code(item)
+        prompt_code, starter = code_in_prompt(problem_text(item.prompt)), starter_code(item)
         problem = read_problem(read_fields(item), prompt_code, starter)
-        budget = Budget(max(ALL_CASES_SECONDS, 2 * self.timeout))
+        budget = Budget(max(ALL_CASES_SECONDS, 3 * self.timeout))
+        # What was cut off may have replaced any program before it. The tests still run, as that finds bad data.
+        response = "" if item.truncated else item.response
         if isinstance(problem, ScriptProblem):
-            tally = self._feed(program_in(item.response, [], ""), problem, budget)
+            tally = self._feed(program_in(response, [], ""), problem, budget)
         else:
-            source = program_in(item.response, problem.brief.targets, prompt_code or starter)
+            source = program_in(response, problem.brief.targets, prompt_code or starter)
             tally = self._call(source, problem, budget)
+        if item.truncated:
+            return Result.ok(0, "it was cut off")
         if not tally.failure:
             return Result.ok(1, "passed every test")
         if self.mode == "pass_rate" and (passed := min(tally.passed, tally.cases - 1)) > 0:
@@ -110,7 +116,7 @@ class CodeVerifier(Verifier):
     def _run_code(self, request: RunRequest, budget: Budget) -> RunReply:
         asked = request.memory_limit_MB
         memory_mb = min(max(asked, _MIN_MEMORY_MB), self.memory_mb) if asked > 0 else self.memory_mb
-        sandbox = self._open_sandbox()
+        sandbox = self._open_sandbox(())
         with sandbox.folder() as folder:
             try:
                 for name, content in request.files.items():
@@ -138,10 +144,12 @@ class CodeVerifier(Verifier):
 
     def _feed(self, source: str, problem: ScriptProblem, budget: Budget) -> _Tally:
         tally, job = _Tally(len(problem.cases)), partial(run_script, source)
+        preloaded = _script_imports(source)
         if problem.checker:
-            self._vet(partial(try_checker, problem.checker, problem.needs, *problem.cases[0]), budget)
+            trial = partial(try_checker, problem.checker, problem.needs, *problem.cases[0])
+            self._vet(trial, budget, _script_imports(problem.checker))
         for number, (given, expected) in enumerate(problem.cases, 1):
-            process = self._run(job, budget, stdin=given)
+            process = self._run(job, budget, preloaded, given)
             if process.exit_code or process.limit:
                 fault = process.complaint
             else:
@@ -159,10 +167,12 @@ class CodeVerifier(Verifier):
         if not checker:
             return expected is None or same_output(output, expected, self.float_tolerance)
         reporter = Reporter(stops_at_failure=True)
-        process = self._run(partial(run_checker, checker, given, expected, output, reporter), budget)
+        process = self._run(
+            partial(run_checker, checker, given, expected, output, reporter), budget, _script_imports(checker)
+        )
         return bool(reporter.read(process.stdout))
 
-    def _vet(self, job: Callable[[Reporter], None], budget: Budget, preloaded: tuple[str, ...] = ()) -> None:
+    def _vet(self, job: Callable[[Reporter], None], budget: Budget, preloaded: Imports) -> None:
         """Runs a job that reports only what is wrong with the data. Its time is not the program's."""
         reporter = Reporter(stops_at_failure=True)
         process = self._run(partial(job, reporter), Budget(deadline=budget.deadline), preloaded)
@@ -171,16 +181,14 @@ class CodeVerifier(Verifier):
         if process.exit_code or process.limit:
             raise InvalidReference(f"without the program, the tests end with: {process.complaint}")
 
-    def _run(
-        self, job: Callable[[], None], budget: Budget, preloaded: tuple[str, ...] = (), stdin: str = ""
-    ) -> Process:
+    def _run(self, job: Callable[[], None], budget: Budget, preloaded: Imports, stdin: str = "") -> Process:
         sandbox = self._open_sandbox(preloaded)
-        return sandbox.run(job, self.timeout, self.memory_mb, stdin, nested=bool(preloaded), budget=budget)
+        return sandbox.run(job, self.timeout, self.memory_mb, stdin, nested=True, budget=budget)
 
     def _call(self, source: str, problem: FunctionProblem, budget: Budget) -> _Tally:
-        reason = problem.inseparable
+        reason, preloaded = problem.inseparable, _function_imports(source, problem)
         if not reason:
-            sandbox = self._open_sandbox(_preloaded(problem))
+            sandbox = self._open_sandbox(preloaded)
             attempt = partial(self._call_apart, sandbox, source, problem, budget)
             reports, program, examiner = sandbox.undisturbed(attempt, budget)
             details = dict(reversed(reports))  # the first of each kind
@@ -193,10 +201,10 @@ class CodeVerifier(Verifier):
                 "with the option allow_same_process, these tests would run in the program's process, where it could "
                 f"fake their verdict. They cannot run apart, as they {reason}"
             )
-        self._vet(partial(rehearse, problem), budget, _preloaded(problem))
+        self._vet(partial(rehearse, problem), budget, preloaded)
         reporter = Reporter(self.mode == "all")
         job = partial(examine, problem, reporter, self.float_tolerance, source)
-        process = self._run(job, budget, _preloaded(problem))
+        process = self._run(job, budget, preloaded)
         return _tally(problem, reporter.read(process.stdout), process, process)
 
     def _call_apart(
@@ -205,21 +213,20 @@ class CodeVerifier(Verifier):
         reporter = Reporter(self.mode == "all")
         serving = partial(serve_calls, problem.brief, source)
         examining = partial(examine, problem, reporter, self.float_tolerance)
-        start = partial(sandbox.start, seconds=self.timeout, memory_mb=self.memory_mb, nested=problem.is_test_file)
+        start = partial(sandbox.start, seconds=self.timeout, memory_mb=self.memory_mb, nested=True)
         with ExitStack() as pipes:
             (calls_in, calls_out), (replies_in, replies_out) = _pipe(pipes), _pipe(pipes)
             with (
-                sandbox.folder() as theirs,
-                nullcontext(theirs) if problem.is_test_file else sandbox.folder() as ours,  # such tests pass files
-                start(serving, theirs, channels=(calls_in, replies_out)) as program,
-                start(examining, ours, channels=(replies_in, calls_out)) as examiner,
+                sandbox.folder() as folder,  # one for both, as tests may pass files
+                start(serving, folder, channels=(calls_in, replies_out)) as program,
+                start(examining, folder, channels=(replies_in, calls_out)) as examiner,
             ):
                 wait(examiner, program, seconds=self.timeout, budget=budget)
         return reporter.read(examiner.stdout), program, examiner
 
-    def _open_sandbox(self, preloaded: tuple[str, ...] = ()) -> Sandbox:
+    def _open_sandbox(self, preloaded: Imports) -> Sandbox:
         if preloaded not in self._sandboxes:
-            self._sandboxes[preloaded] = Sandbox((examine.__module__, *preloaded))
+            self._sandboxes[preloaded] = Sandbox((examine.__module__, *(preloaded or ())), preloaded is not None)
         return self._sandboxes[preloaded]
 
     def _close_sandbox(self) -> None:
@@ -227,11 +234,26 @@ class CodeVerifier(Verifier):
             self._sandboxes.popitem()[1].close()
 
 
-def _preloaded(problem: FunctionProblem) -> tuple[str, ...]:
+def _function_imports(source: str, problem: FunctionProblem) -> Imports:
+    """Chooses the launcher for a program and its tests."""
+    if preloaded := _slow_imports(problem.libraries):
+        return preloaded
+    sources = (source, problem.brief.prelude, problem.setup, problem.tests, problem.checker)
+    return () if packages_named_in(*sources) else None
+
+
+def _script_imports(source: str) -> Imports:
+    """Chooses the launcher for a script, so that it does not import a large library again for every case."""
+    packages = packages_named_in(source)
+    return _slow_imports(packages) if packages else None
+
+
+def _slow_imports(used: set[str]) -> tuple[str, ...]:
     """The slow imports that a launcher makes once. Each takes those before it along, so that launchers are few."""
-    needed = [index for index, library in enumerate(_SLOW_IMPORTS, 1) if library in problem.libraries]
+    needed = [index for index, library in enumerate(_SLOW_IMPORTS, 1) if library in used]
     libraries = list(_SLOW_IMPORTS)[: max(needed, default=0)]
-    return tuple(module for library in libraries if find_spec(library) for module in _SLOW_IMPORTS[library])
+    modules = tuple(module for library in libraries if find_spec(library) for module in _SLOW_IMPORTS[library])
+    return (*modules, "sympy") if "sympy" in used and find_spec("sympy") else modules
 
 
 def _pipe(stack: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
@@ -242,6 +264,9 @@ def _pipe(stack: ExitStack) -> tuple[IO[bytes], IO[bytes]]:
 def _tally(problem: FunctionProblem, reports: list[tuple[Event, str]], program: Process, examiner: Process) -> _Tally:
     counts, details = Counter(event for event, _ in reports), dict(reversed(reports))
     tally = _Tally(problem.cases + counts["collected"] - counts["excused"], counts["passed"], details.get("failed", ""))
+    if "doubted" in details and "cleared" not in details:  # the later tests may have passed on the program's word
+        events = [event for event, _ in reports]
+        tally.passed = events[: events.index("doubted")].count("passed")
     if tally.failure == PROGRAM_ENDED or not (tally.failure or "finished" in details):
         culprit = program if tally.failure else examiner
         tally.failure, tally.broke_limit = culprit.complaint, bool(culprit.limit)
