@@ -30,6 +30,8 @@ def verify(recipe: Recipe, audits: bool = False, findings: TextIO | None = None)
     tables += [Table(source, data, EVAL_SPLITS, require_reference=False) for source in data.eval.values()]
     if not tables:
         raise InputError("data.train is missing. Name a file of prompts.")
+    for table in tables:
+        table.report_unused(None)
     faulty_rows = 0
     with Scorer(recipe) as scorer:
         for table in tables:

@@ -31,7 +31,7 @@ def audit(tiny, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("substring", ["a list of guesses", "a cut-off answer"]),
+        ("substring", ["a near miss", "a list of guesses", "a cut-off answer"]),
         ("exit_code", ["a program that exits early"]),
         ("length", ["padding for length"]),
         ("last_word", ["nothing"]),

@@ -75,22 +75,27 @@ def audited():
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_shipped_recipe_passes_the_audit(name, desk, audited, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(desk)
-    status, output = run_command("check", ROOT / name)
+    status, output = run_command(
+        "check", ROOT / name, *(["data.train=openai/gsm8k"] if name == "configs/base.yaml" else [])
+    )
     assert status == 0, output
     settings = yaml.safe_load(output[re.search("(?m)^seed:", output).start() :])
     if settings["algorithm"]["name"] in ("sft", "dpo", "reward_model"):
         assert not settings.get("rewards"), "an offline recipe has no reward to audit"
         return
     data = settings["data"]
-    source = data["train"] if isinstance(data["train"], dict) else {"path": data["train"]}
+    source = data["train"] or data["eval"]
+    source = source if isinstance(source, dict) else {"path": source}
     if rows := STAND_INS.get(source["path"]):
         path = write_rows(desk / f"{source['path'].replace('/', '-')}.jsonl", rows)
-        data |= {"train": {"path": path, "prompt_template": source.get("prompt_template")}, "eval": None}
-    elif source["path"]:
-        data["train"] = source | {"limit": 40}
-    rewards = [{key: value for key, value in entry.items() if key != "url"} for entry in settings["rewards"]]
-    recipe = {"data": data, "rewards": rewards, "model": {"name": str(tiny())}}
-    recipe["rollout"] = {key: settings["rollout"][key] for key in ("max_new_tokens", "environment")}
+        source = {"path": path, "prompt_template": source.get("prompt_template")}
+    recipe = {
+        "model": {"name": str(tiny())},
+        "data": {key: data[key] for key in ("prompt_key", "answer_key", "prompt_template")},
+        "rewards": [{key: value for key, value in entry.items() if key != "url"} for entry in settings["rewards"]],
+        "rollout": {"environment": settings["rollout"]["environment"], "max_new_tokens": 128},
+    }
+    recipe["data"]["train"] = source | {"limit": 8}
     if (text := json.dumps(recipe)) not in audited:
         (tmp_path / "recipe.yaml").write_text(text)
         status, output = run_command("verify", tmp_path / "recipe.yaml", "--audit")

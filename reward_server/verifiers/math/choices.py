@@ -98,6 +98,16 @@ def options_of(prompt: str, metadata: dict[str, Any]) -> dict[str, str]:
     return {mark[1]: line.strip(" ,;'\"]") for mark, line in zip(marks, lines, strict=True)}
 
 
+def without_listing(text: str, options: dict[str, str]) -> str:
+    """Removes a copy of the whole list of options, whose last one would be read as the answer."""
+    if len(options) < 2:
+        return text
+    words = re.findall(r"\w+", " ".join(f"{letter} {wording}" for letter, wording in options.items()).replace(",", ""))
+    if words[-1].lower() not in text.lower().replace(",", ""):
+        return text
+    return re.sub(r"(?i)\(?\b" + r"\W*".join(r",?".join(map(re.escape, word)) for word in words) + r"\b", "", text)
+
+
 def without_wording(text: str, options: dict[str, str]) -> str:
     """Shortens `B. not guilty` to `(B)`, so that an option's own words are not read as the response's."""
     for letter, wording in options.items():

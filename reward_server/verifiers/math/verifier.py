@@ -7,7 +7,14 @@ from typing import Any
 from reward_server.errors import InvalidReference
 from reward_server.protocol import Item, Result
 from reward_server.verifiers.base import Verifier
-from reward_server.verifiers.math.choices import labelled, labels_of, options_of, picked, without_wording
+from reward_server.verifiers.math.choices import (
+    labelled,
+    labels_of,
+    options_of,
+    picked,
+    without_listing,
+    without_wording,
+)
 from reward_server.verifiers.math.compare import Comparison
 from reward_server.verifiers.math.copying import is_copied
 from reward_server.verifiers.math.extract import (
@@ -73,6 +80,8 @@ def _unanswered(result: Result, reason: str) -> Result:
 def _judge_text(text: str, reference: str, prompt: str, metadata: dict[str, Any]) -> Result:
     if labels := labels_of(reference):
         options = dict([label]) if (label := labelled(reference)) else options_of(prompt, metadata)
+        if len(labels) < len(options):
+            text = without_listing(text, options)
         if (chosen := picked(without_wording(text, options), several=len(labels) > 1)) is not None:
             letters = ", ".join(sorted(chosen))
             return Result.ok(chosen == labels, f"chose {letters or 'nothing for certain'}", letters)
