@@ -56,6 +56,8 @@ def _verdict(name: str, options: dict[str, Any], entry: dict[str, Any], answer: 
     except MemoryError:
         raise
     except Exception as error:
+        if isinstance(error, OSError) or isinstance(error.__context__, OSError):
+            raise  # the scorer cannot read its own data, which is no fault of the answer
         return {"unreadable": f"{type(error).__name__}: {error}"}
 
 
