@@ -39,7 +39,7 @@ _IGNORED_CALLS = ("chmod", "fchmod", "fchmodat", "utimensat", "listxattr", "llis
 class Confinement:
     """Built once, for runs whose folders lie in `root`; `apply` is called in each child."""
 
-    def __init__(self, root: str, with_packages: bool) -> None:
+    def __init__(self, root: str, with_packages: bool, package_data: tuple[str, ...]) -> None:
         if landlock_abi_version() < _TRUNCATE_ABI:
             raise OSError("this kernel's Landlock is older than that of Linux 6.2")
         self._folders = library_folders()
@@ -48,7 +48,7 @@ class Confinement:
         # A second layer narrows the libraries' folders to their code. It has too many rules to build for each run.
         self._code = Ruleset(FSAccess.READ_FILE | FSAccess.REFER)
         self._code.allow(root)
-        for path in (*readable_paths(with_packages), *self._files, os.devnull):
+        for path in (*readable_paths(with_packages, package_data), *self._files, os.devnull):
             with contextlib.suppress(FileNotFoundError):  # it has just been uninstalled
                 self._code.allow(path, rules=FSAccess.READ_FILE)
 

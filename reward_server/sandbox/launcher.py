@@ -27,14 +27,14 @@ _COMMON_IMPORTS = ("bisect", "collections", "copy", "heapq", "itertools", "math"
 
 
 @contextlib.contextmanager
-def setup(settings: tuple[tuple[str, ...], bool]) -> Iterator[tuple[str, Child]]:
+def setup(settings: tuple[tuple[str, ...], bool, tuple[str, ...]]) -> Iterator[tuple[str, Child]]:
     """Imports the modules that jobs come from. Greets with the folder in which scratch folders are to be made."""
-    modules, with_packages = settings
+    modules, with_packages, package_data = settings
     try:
         from reward_server.sandbox.confine import Confinement  # needs libseccomp
 
         scratch = tempfile.TemporaryDirectory(prefix="reward-sandbox-", ignore_cleanup_errors=True)
-        confine = Confinement(scratch.name, with_packages).apply
+        confine = Confinement(scratch.name, with_packages, package_data).apply
     except (OSError, RuntimeError) as error:
         raise SetupError(str(error)) from error
     with scratch as root:

@@ -39,8 +39,8 @@ def packages_named_in(*sources: str) -> set[str]:
     return words & _installed()
 
 
-def readable_paths(with_packages: bool) -> Iterator[str]:
-    """Yields the files and the whole folders that may be read."""
+def readable_paths(with_packages: bool, package_data: tuple[str, ...]) -> Iterator[str]:
+    """Yields the files and the whole folders that may be read. `package_data` are further paths under site-packages."""
     sites, folders = _site_folders(), _system_folders()
     # A system folder may hold any Python's packages, or a checkout of this project.
     hidden = {*sites, str(Path(__file__).resolve().parents[2])}
@@ -50,7 +50,7 @@ def readable_paths(with_packages: bool) -> Iterator[str]:
         yield from _all_but(folder, hidden)
     if with_packages:
         for site in sites:
-            yield from _code_in(site, {f"{site}/{name}" for name in _RESOURCES})[0]
+            yield from _code_in(site, {f"{site}/{name}" for name in (*_RESOURCES, *package_data)})[0]
 
 
 def _site_folders() -> list[str]:

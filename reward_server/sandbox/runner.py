@@ -71,10 +71,13 @@ class Sandbox:
     """Runs jobs from `job_modules`. The launcher that imports them starts on first use, and again if it is lost.
 
     `with_packages`: jobs may import installed packages. The rules that this takes add about 2 ms to each start.
+    `package_data`: paths under site-packages whose data they may read too.
     """
 
-    def __init__(self, job_modules: tuple[str, ...], with_packages: bool = True) -> None:
-        self._settings = job_modules, with_packages
+    def __init__(
+        self, job_modules: tuple[str, ...], with_packages: bool = True, package_data: tuple[str, ...] = ()
+    ) -> None:
+        self._settings = job_modules, with_packages, package_data
         self._launched: tuple[ForkServer, Path] | None = None
         self._ended: list[Process] = []  # in the current attempt
 
