@@ -54,7 +54,8 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
         console = Console(topology.is_lead)
         settings = eval_settings(recipe, input_fingerprints(recipe)) if topology.is_lead else {}
         record: dict[str, Any] = {"model": recipe.model.name}
-        title, metric, pass_rates = recipe.model.name, "loss", None
+        title, metric = recipe.model.name, "loss"
+        pass_rates: PassRates | None = None
         if isinstance(recipe, OfflineRecipe):
             results = evaluate_offline(for_scoring(recipe, topology, stack), topology)
         else:

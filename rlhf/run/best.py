@@ -85,7 +85,7 @@ def describe_best(folder: RunFolder, rows: Rows) -> str:
         lines = [f"No trained step has a held-out headline, so there is no {place}"]
     for other in best_folders(folder):
         if other != place and (earlier := _read(other)):
-            lines.append(f"{other} keeps step {earlier.step}, which was chosen on other held-out rows or settings")
+            lines.append(f"{other} keeps step {earlier.step}, which was chosen by another measure")
     return "\n".join(lines)
 
 

@@ -15,6 +15,7 @@ from rlhf.runtime.errors import InputError
 from tests.rollout.test_top_tokens import warped
 from tests.rollout.vllm.rig import PlainWeights, ask, forget_weights, one_rank, recipe_for, request
 from tests.support.engines import generate
+from tests.support.models import WORDS, write_model
 from tests.support.runs import merge, write_rows
 
 pytestmark = pytest.mark.vllm
@@ -109,6 +110,12 @@ def test_weights_that_change_in_mid_evaluation_leave_no_figures(served, proxy, r
     watched.fault = relabel
     with pytest.raises(rlhf.RunError, match="changed during the evaluation, from 'default' to 'later'"):
         responses(rollout=on(watched.url))
+
+
+def test_a_server_of_another_tokenizer_is_refused(served, responses, tmp_path):
+    foreign = write_model(tmp_path / "foreign", words=[*WORDS, "quick", "fox"])
+    with pytest.raises(InputError, match="another tokenizer"):
+        responses(foreign, rollout=on(served))
 
 
 def test_a_server_without_room_for_a_response_is_refused(served, responses):
