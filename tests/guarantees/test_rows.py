@@ -157,10 +157,11 @@ def test_every_spelling_of_a_mask_is_obeyed(show):
 def test_a_mask_is_obeyed_in_pairs_in_sharegpt_and_when_all_tokens_are_trained(show):
     sides = {side: [assistant("bad", loss=False), user("b"), assistant(side)] for side in ("chosen", "rejected")}
     assert trained(show("dpo", [{"prompt": "a", **sides}])) == ["chosen<end>", "rejected<end>"]
-    turns = [("human", "a"), ("function_call", '{"name": "f"}'), ("observation", "b"), ("gpt", "good")]
+    turns = [("system", "s"), ("human", "a"), ("function_call", '{"name": "f"}'), ("observation", "b"), ("gpt", "good")]
     shared = [{"from": role, "value": text} for role, text in turns]
-    shared[1]["loss"] = False
-    assert trained(show("sft", [{"conversations": shared}], "parquet")) == ["good<end>"]
+    shared[2]["loss"] = False
+    shown = show("sft", [{"conversations": shared}], "parquet")
+    assert trained(shown) == ["good<end>"] and "system:s<end>" in shown
     everything = show("sft", [two_turns(loss_mask=0)], algorithm={"train_on": "all"})
     assert trained(everything) == ["ser:a<end>", "user:b<end>assistant:good<end>"]
 
@@ -196,7 +197,8 @@ def test_system_and_template_arguments_are_the_same_in_every_method(show, method
         row_for(method, [user("c")], system="", chat_template_kwargs={"mood": None}),
     ]
     shown = show(method, rows, kind, data={"system_prompt": "Be usual.", "chat_template_kwargs": {"mood": "calm"}})
-    assert "(mood sad)system:Be brief.<end>user:a<end>assistant:" in shown
+    sides = 1 if method in ("grpo", "sft") else 2
+    assert shown.count("(mood sad)system:Be brief.<end>user:a<end>assistant:") == sides
     assert "(mood calm)system:Be kind.<end>user:b<end>assistant:" in shown
     assert "(mood calm)system:Be usual.<end>user:c<end>assistant:" in shown
     assert "columns" not in shown
@@ -240,7 +242,8 @@ def test_what_the_template_would_hide_is_refused(refusal, template, method):
     tools = [{"name": "look_up", "parameters": {}}]
     assert "does not show tools" in refusal(method, [row_for(method, "a", tools=tools)], data=only_turns)
     assert "narrator" in refusal(method, [row_for(method, [{"role": "narrator", "content": "b"}, user("a")])])
-    assert "'tokenize'" in refusal(method, [row_for(method, "a", chat_template_kwargs={"tokenize": True})])
+    for name in ("tokenize", "tools"):
+        assert repr(name) in refusal(method, [row_for(method, "a", chat_template_kwargs={name: tools})])
 
 
 @pytest.mark.parametrize(
