@@ -35,9 +35,8 @@ _PROSE = re.compile(r"prompt|template|rubric|instruction")  # in such text, `key
 _NAMED_BY_THE_USER = ("eval", "teachers")  # a held-out set may be called `secret`
 
 _USER_AND_PASSWORD = (
-    re.compile(
-        r"^\s*[\w+]+://(?P<value>[^\s/:\[]*:(?!\d+(?:/|[:,.]?\s|$)).*)@"
-    ),  # a whole URL; its password may hold anything
+    # In a whole URL the password may hold anything, and in other text anything but a space. A port is no password.
+    re.compile(r"^\s*[\w+]+://(?P<value>[^\s/:\[]*:(?!\d+(?:/|[:,.]?\s|$)).*)@"),
     re.compile(r"://(?P<value>[^\s/:\[]*:(?!\d+[/,'\"])(?:(?!://)\S)*)@"),
     re.compile(r"\b(?:http|ws)s?://(?P<value>[^\s/?#,'\"]+)@"),  # a token in place of a user
     re.compile(r"^(?!mailto:)(?P<value>[\w.-]+:[^\s/]+)@[\w.-]+(?::\d+)?(?:/\S*)?$"),  # the scheme was left out

@@ -98,8 +98,8 @@ def keep_derived(recipe: AnyRecipe, saved: Settings) -> None:
     run from before it had its own.
     """
     derived, spelled_out = derived_values(recipe), recipe._origin.derived
-    if LR in derived and value_at(saved, LR) == full_rate(recipe):
-        recipe.optimizer.fill("lr", full_rate(recipe))
+    if recipe.model.lora and LR in derived and value_at(saved, LR) == full_rate(recipe):
+        recipe.optimizer.lr = full_rate(recipe)
     if not isinstance(recipe, Recipe):
         return
     for name, most in (("token_budget", math.inf), ("overlong_buffer", recipe.rollout.max_new_tokens)):

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shutil
 import subprocess
 import time
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ import rlhf
 from tests.support.commands import run_command
 from tests.support.runs import (
     PROGRAMS,
+    ROOT,
     command,
     finish,
     free_port,
@@ -193,6 +195,15 @@ def test_a_rotated_secret_is_the_same_run_and_another_variable_is_not(tiny, tmp_
     monkeypatch.delenv("MODEL")
     assert run_command("export", run, tmp_path / "exported")[0] == 0
     assert not leaks(tmp_path)
+
+
+def test_a_released_run_that_stored_its_secret_resumes_with_another(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/released/format-1", tmp_path / "copy"))
+    for path in (tmp_path / "copy/run").rglob("config.yaml"):
+        path.write_text(path.read_text().replace("options: {}", f"options: {{api_key: {SECRET}}}"))
+    status, output = run_command("train", "run/config.yaml", "rewards.0.options.api_key=another-one", "train.steps=3")
+    assert status == 0 and SECRET not in output and "another-one" not in output, output
+    assert leaks(tmp_path) == [str(tmp_path / "copy/run/checkpoints/step-000002/config.yaml")]
 
 
 @pytest.mark.parametrize(

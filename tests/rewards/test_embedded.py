@@ -57,7 +57,7 @@ def test_the_server_outlives_ctrl_c_but_not_the_trainer():
 
 @pytest.mark.parametrize(
     ("entry", "message"),
-    [({"verifier": "maths"}, "unknown verifier 'maths'"), ({"verifier": ECHO, "options": {"skale": 1}}, "echo.skale")],
+    [({"verifier": "maths"}, "verifier=maths is unknown"), ({"verifier": ECHO, "options": {"skale": 1}}, "echo.skale")],
 )
 def test_a_server_that_cannot_start_says_why(entry, message):
     with pytest.raises(InputError, match=message):
