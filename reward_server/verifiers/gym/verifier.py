@@ -73,7 +73,8 @@ class ReasoningGymVerifier(Verifier):
         return Result.ok(reward, f"{name} gives {score:.3g} for {answer!r:.200}", answer)
 
     def _run(self, job: partial[None]) -> Process:
-        self._sandbox = self._sandbox or Sandbox((report_score.__module__, *_PRELOADED))
+        modules = (report_score.__module__, *_PRELOADED)
+        self._sandbox = self._sandbox or Sandbox(modules, package_data=("reasoning_gym",))
         return self._sandbox.run(job, self.timeout, self.memory_mb)
 
     def _close_sandbox(self) -> None:
