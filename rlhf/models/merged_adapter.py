@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -54,7 +55,9 @@ def merge_stored_adapter(model: Any, name: str, dtype: torch.dtype) -> tuple[Any
     config, stored = read_adapter(name)
     try:
         _refuse_unrepeatable(config)
-        return _merge(model, name, config, stored, dtype)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # PEFT's advice is what `_merge` does
+            return _merge(model, name, config, stored, dtype)
     except (OSError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ImportError) as error:
         raise InputError(f"the adapter in {name} cannot be merged into its model: {first_line(error):.300}") from None
 

@@ -21,6 +21,7 @@ KEPT = {
     "tokenizer.model": b"\x00\xffpieces", "vocab.json": b"{ }", "merges.txt": b"a b\r\n", "LICENSE": b"Terms",
     "USE_POLICY.md": b"Rules", "preprocessor_config.json": b'{"size":2}', "modeling_own.py": b"# code",
     "special_tokens_map.json": b'{"eos_token":"<end>"}', "never_heard_of.table": b"1",
+    "chat_template.json": b'{"chat_template":"a processor\'s"}',
     "additional_chat_templates/rag.jinja": b"{{ messages }}",
 }  # fmt: skip
 STALE = (
@@ -54,7 +55,9 @@ def published(tmp_path_factory):
     load(folder).bfloat16().save_pretrained(folder)
     edit_json(folder / "config.json")
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    edit_json(folder / "generation_config.json", temperature=0.6)  # which transformers would refuse to save
+    edit_json(
+        folder / "generation_config.json", temperature=0.6, eos_token_id=[END, 4]
+    )  # which transformers would refuse to save
     (folder / "additional_chat_templates").mkdir()
     for name, content in KEPT.items():
         (folder / name).write_bytes(content)
@@ -127,13 +130,13 @@ def test_only_what_the_recipe_changed_differs_even_once_the_base_has_gone(publis
         files, expected = small_files(folder), published[1]
         assert {name for name in expected | files if files.get(name) != expected.get(name)} == {
             "chat_template.jinja", "tokenizer_config.json", "generation_config.json",
-            "additional_chat_templates/rag.jinja",
+            "additional_chat_templates/rag.jinja", "chat_template.json",
         }  # fmt: skip
         old = json.loads(expected["tokenizer_config.json"])
         assert json.loads(files["tokenizer_config.json"]) == old | {"chat_template": template}
         assert AutoTokenizer.from_pretrained(folder).chat_template == template
         generation = GenerationConfig.from_pretrained(folder)
-        assert (generation.eos_token_id, generation.temperature) == ([WORDS.index("<unk>"), END], 0.6)
+        assert (generation.eos_token_id, generation.temperature) == ([WORDS.index("<unk>"), END, 4], 0.6)
 
 
 @pytest.mark.parametrize("family", ["gemma3", "glm4_moe"])
