@@ -34,6 +34,10 @@ class Verifier(Options, ABC):
 class Scorer(Protocol):
     """Scores many items at once, in the server's event loop: a worker pool, or a verifier that needs none."""
 
+    @property
+    def finished(self) -> int:
+        """The number of items that it has judged so far."""
+
     async def start(self) -> None: ...
 
     async def score(self, items: list[Item]) -> list[Result]: ...

@@ -112,12 +112,16 @@ def last_healthy(folder: RunFolder, learner: LearnerState) -> Path | None:
 
 
 def load_checkpoint(folder: RunFolder, state: RunState, models: Models) -> None:
+    checkpoint = checkpoint_path(folder, state.step)
     for name, model in models.trained.items():
-        load_snapshot(model, checkpoint_path(folder, state.step) / name, state.learner.updates.get(name, 0))
-    if models.policy.topology.is_lead and (path := checkpoint_path(folder, state.step) / REFERENCE).exists():
-        state.reference = load_file(path)
-    if models.policy.topology.is_lead and (path := checkpoint_path(folder, state.step) / PROMPTS).exists():
-        state.prompts.load(path)
+        load_snapshot(model, checkpoint / name, state.learner.updates.get(name, 0))
+    if not models.policy.topology.is_lead:
+        return
+    # Before format 4, fewer of a row's masks were obeyed, so those logprobs may be of other tokens.
+    if (checkpoint / REFERENCE).exists() and read_manifest(checkpoint)["format_version"] >= 4:
+        state.reference = load_file(checkpoint / REFERENCE)
+    if (checkpoint / PROMPTS).exists():
+        state.prompts.load(checkpoint / PROMPTS)
 
 
 def _write_state(draft: Path, recipe: AnyRecipe, state: RunState, models: list[str], tensors: dict[str, str]) -> None:

@@ -4,13 +4,14 @@ import json
 import math
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from rlhf.config.data import column_changes
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
+from rlhf.config.rewards import RewardConfig
 from rlhf.config.stored import settings_to_compare
 from rlhf.models.hub import is_checkpoint
 from rlhf.run.bases import base_names, describe_move
@@ -45,6 +46,7 @@ class Change:
     before: Any
     after: Any
     description: str
+    kind: Literal["setting", "files"] = "setting"
 
 
 def settings_so_far(folder: RunFolder) -> dict[str, Any] | None:
@@ -97,7 +99,7 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe) -> tuple[RunState, lis
 def changed_inputs(folder: RunFolder, recipe: AnyRecipe, before: Inputs, now: Inputs, finished: bool) -> list[Change]:
     """Compare the code and files that the recipe names with the checkpoint's. Only a run with steps left may go on."""
     changes = [
-        Change(key, before[key], files, f"{key}: {', '.join(edited)} {'has' if len(edited) == 1 else 'have'} changed")
+        Change(key, before[key], files, f"{key}: {' and '.join(edited)} changed", "files")
         for key, files in now.items()
         if key in before and (edited := edited_files(before[key], files))
     ]
@@ -132,6 +134,9 @@ def _is_fixed(key: str) -> bool:
 
 def _with_defaults(saved: Any, section: Any) -> Any:
     """A key that the saved recipe lacks came with a later release, and its default is what the run did."""
+    if isinstance(saved, list) and isinstance(section, list) and len(saved) == len(section):
+        pairs = zip(saved, section, strict=True)
+        return [_with_defaults(old, new) if isinstance(new, RewardConfig) else old for old, new in pairs]
     if not isinstance(saved, dict) or not isinstance(section, BaseModel):
         return saved
     defaults = type(section).model_construct().model_dump(mode="json")

@@ -65,6 +65,8 @@ def load_module(source: str, key: str) -> ModuleType:
     try:
         if source.endswith(".py"):
             return _run_file(Path(source).expanduser().resolve())
+        if source in sys.modules:
+            return sys.modules[source]
         with importing(source):
             return importlib.import_module(source)
     except (Exception, SystemExit) as error:

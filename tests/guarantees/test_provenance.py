@@ -107,17 +107,19 @@ def test_a_finished_run_refuses_edited_code_and_an_unfinished_one_records_it(set
         "environment": (
             ENVIRONMENT,
             "rollout.environment.factory",
-            {"rollout": {"environment": {"factory": f"{edited}:Game"}}},
+            {"rewards": [], "rollout": {"environment": {"factory": f"{edited}:Game"}}},
         ),
     }[kind]
     recipe = write_recipe(tmp_path / "recipe.yaml", settings(**sections))
     write(edited, text.format(1.0))
-    assert [run_command("train", recipe)[0] for _ in range(2)] == [0, 0]
+    for _ in range(2):
+        status, output = run_command("train", recipe)
+        assert status == 0, output
     write(edited, text.format(2.0))
     status, output = run_command("train", recipe)
-    assert status == 2 and f"{key}: {edited} has changed" in output
+    assert status == 2 and f"{key}: {edited} changed" in output
     status, output = run_command("train", recipe, "train.steps=2")
-    assert status == 0 and f"{edited} has changed" in output
+    assert status == 0 and f"{edited} changed" in output
     assert [(row["step"], row["key"]) for row in read_rows(tmp_path / "run/changes.jsonl")] == [(2, key)]
     assert run_command("train", recipe, "train.steps=2")[0] == 0
 
@@ -177,7 +179,7 @@ def test_a_finished_run_refuses_a_base_whose_template_was_edited(settings, tiny,
     base = shutil.copytree(tiny(), tmp_path / "base")
     train(settings(model={"name": str(base)}))
     write(base / "chat_template.jinja", "w9 " + TEMPLATE)
-    with pytest.raises(rlhf.InputError, match=r"chat_template\.jinja has changed"):
+    with pytest.raises(rlhf.InputError, match=r"chat_template\.jinja changed"):
         train(settings(model={"name": str(base)}))
 
 
@@ -188,7 +190,7 @@ def test_a_finished_run_refuses_another_checkpoint_under_the_old_name(settings, 
     train(second)
     shutil.rmtree(first)
     train(settings("first", seed=1, optimizer={"weight_decay": 0.5}))
-    with pytest.raises(rlhf.InputError, match="step-000001 has changed"):
+    with pytest.raises(rlhf.InputError, match="step-000001 changed"):
         train(second)
 
 

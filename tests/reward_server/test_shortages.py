@@ -51,8 +51,8 @@ def test_a_killed_program_runs_again_or_is_an_error(service, scratch, log, event
     with ThreadPoolExecutor() as clients:
         reply = clients.submit(service.verdicts, "code", WAITING[kind])
         for _ in range(kills):
-            [program] = service.programs(next_flag().parent)
-            program.kill()
+            in_folder = service.programs(next_flag().parent)  # a function's tests work there too, and start after it
+            min(in_folder, key=lambda process: (process.create_time(), process.pid)).kill()
         if expected == RIGHT:
             next_flag().unlink()
         assert reply.result() == [expected]

@@ -156,6 +156,7 @@ def test_any_checkpoint_exports_as_the_model_of_its_step(tiny, tmp_path, section
 def test_a_run_folder_of_each_released_format_resumes(fixture, tmp_path, monkeypatch):
     """`expected` is the model of the same run, unbroken, by the release that wrote the folder. Never remake these."""
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/released" / fixture, tmp_path / "copy"))
+    assert main(["train", "run/config.yaml"]) == 0  # as it has finished
     folder = rlhf.train(rlhf.load_recipe("run/config.yaml", ["train.steps=4"]))
     assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == [1, 2, 3, 4]
     assert update_error("model", "expected", folder / "model") < 1e-3

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 import rlhf
-from rlhf.run import best, room
+from rlhf.run import checkpoints, room
 from rlhf.training.model_set import open_sources
 from tests.support.runs import live_settings, merge, train
 
@@ -22,13 +22,14 @@ def tensor_bytes(folder):
         {"train": {"checkpoint_every": 1}},
         {"train": {"checkpoint_every": 3, "keep_checkpoints": 5}, "algorithm": {"name": "ppo"}},
         {"train": {"keep_checkpoints": 1}, "optimizer": {"name": "sgd"}},
+        {"train": {"keep_checkpoints": 1, "checkpoint_every": 1}},
         {"train": {"checkpoint_every": 1}, "model": {"lora": {"rank": 32}}},
     ],
-    ids=["three at once", "ppo", "sgd", "lora"],
+    ids=["three at once", "ppo", "sgd", "one and a healthy one", "lora"],
 )
 def test_the_estimate_is_the_most_that_a_run_and_its_resume_add(tiny, tmp_path, monkeypatch, sections):
-    run, sizes, discard = tmp_path / "run", [], best.discard
-    monkeypatch.setattr(best, "discard", lambda old: (sizes.append(tensor_bytes(run)), discard(old)))
+    run, sizes, discard = tmp_path / "run", [], checkpoints.discard
+    monkeypatch.setattr(checkpoints, "discard", lambda old: (sizes.append(tensor_bytes(run)), discard(old)))
     settings = merge(live_settings(tiny(hidden_size=108, intermediate_size=256), tmp_path), sections)
     for steps in (4, 6):
         recipe = rlhf.load_recipe(merge(settings, {"train": {"steps": steps}}))

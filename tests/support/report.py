@@ -30,4 +30,4 @@ def rewards(*values):
 
 def evaluation(step, accuracy, name="test"):
     greedy = {"accuracy": accuracy, "interval": [accuracy - 0.125, accuracy + 0.25]}
-    return {"step": step, "sets": {name: {"prompts": 9, "greedy": greedy, "sampled": {"samples": 4, "unscored": 4}}}}
+    return {"step": step, "sets": {name: {"prompts": 9, "greedy": greedy, "sampled": {"samples": 9}}}}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from rlhf.reporting.report.logs import Row, number
-from rlhf.reporting.report.messages import shown_messages, shown_verdicts
+from rlhf.reporting.report.messages import is_correct, shown_messages, shown_text, shown_verdicts
 
 _FLAGS = {"invalid_tool_call": "invalid tool call", "malformed_thinking": "malformed thinking"}
 
@@ -34,6 +34,8 @@ def parse_row(row: Row) -> EpisodeRow:
     return EpisodeRow(
         outcome={
             "reward": number(row["reward"]),
+            "correct": is_correct(row),
+            "notTrained": shown_text(row.get("not_trained") or ""),
             "truncated": row["finish_reason"] == "length",
             "verdicts": shown_verdicts(row),
         },

@@ -14,7 +14,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from rlhf.reporting.report.logs import Row, coarse_to_fine, number, read_rows, read_step
-from rlhf.reporting.report.messages import shown_messages, shown_prompt, shown_text, shown_verdicts
+from rlhf.reporting.report.messages import is_correct, shown_messages, shown_prompt, shown_text, shown_verdicts
 
 MAX_STEPS = 21
 MAX_BYTES_READ = 100_000_000  # the first, the last and the best step are read whatever their size
@@ -84,8 +84,8 @@ def _parse(metric: str, row: Row) -> tuple[str, int, int, str, float | None]:
     if metric.startswith("reward/"):
         score = (row.get("rewards") or {}).get(metric.removeprefix("reward/"))
     score = number(score)
-    if metric == "accuracy" and score is not None:
-        score = float(score > 0)
+    if metric == "accuracy" and (score is not None or row.get("failure") == "response"):
+        score = float(is_correct(row))
     return shown_text(row["set"]), int(row["row"]), hash(repr(row["prompt"])), MODES[not row["greedy"]], score
 
 
@@ -157,6 +157,8 @@ def _shown_prompt(path: Path, prompt: _Prompt) -> Row:
 def _shown_response(row: Row) -> Row:
     return {
         "reward": number(row["reward"]),
+        "correct": is_correct(row),
+        "isEpisode": bool(row.get("messages")),
         "tokens": number(row.get("length")),
         "truncated": bool(row.get("truncated")),
         "verdicts": shown_verdicts(row),

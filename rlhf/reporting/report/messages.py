@@ -25,6 +25,11 @@ def shown_prompt(row: Row) -> Row:
     }
 
 
+def is_correct(row: Row) -> bool:
+    """Whether a logged response is right. A row of an older release does not say, and goes by its reward."""
+    return bool(row.get("correct", (number(row["reward"]) or 0) > 0))
+
+
 def shown_verdicts(row: Row) -> list[list[Any]]:
     """Each reward's name, score and reason."""
     rewards, details = row.get("rewards") or {}, row.get("details") or {}

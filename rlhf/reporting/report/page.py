@@ -12,13 +12,14 @@ from rlhf.reporting.report.evaluations import read_best, read_evaluations
 from rlhf.reporting.report.groups import sample_groups
 from rlhf.reporting.report.held_out import sample_held_out
 from rlhf.reporting.report.logs import Row, read_metrics, read_nonfinite
-from rlhf.reporting.report.recipes import differing_keys, families, read_recipe
+from rlhf.reporting.report.recipes import differing_keys, families, read_changes, read_recipe, with_history
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
 
 # For all runs together. They bound the page's size, and so how long it takes to open.
 GROUP_CHARACTERS = 2_000_000
 HELD_OUT_CHARACTERS = 3_000_000
+_SIGNATURE = " · RLHF report</title>".encode()  # every release has written it
 _SCRIPTS = (
     *("elements", "address", "colours", "series", "panels", "readout", "charts", "phases", "curves", "summary"),
     *("recipes", "conversation", "responses", "browser", "held_out", "groups", "main"),
@@ -31,6 +32,7 @@ def write_report(runs: list[Path], out: Path) -> None:
         raise InputError(f"--out {out} must name a file that ends in .html, and not a link to another kind of file.")
     folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
     try:
+        _refuse_foreign_page(out)
         page = _render(_collect(folders))
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
@@ -39,6 +41,13 @@ def write_report(runs: list[Path], out: Path) -> None:
         out.write_text(page, encoding="utf-8")
     except OSError as error:
         raise InputError(f"--out {out} cannot be written: {error.strerror}") from None
+
+
+def _refuse_foreign_page(out: Path) -> None:
+    if out.is_file() and out.stat().st_size:
+        with out.open("rb") as file:
+            if _SIGNATURE not in file.read(2**16):
+                raise InputError(f"{out} exists, and is not a report. Name another file with --out.")
 
 
 def _collect(folders: Sequence[Path]) -> dict[str, Any]:
@@ -60,8 +69,10 @@ def _read_run(folder: Path, runs: int) -> Row:
         metric=evaluated.metric,
         characters=HELD_OUT_CHARACTERS // runs,
     )
+    changes = read_changes(folder / "changes.jsonl")
     return {
-        "recipe": read_recipe(folder / "config.yaml"),
+        "recipe": with_history(read_recipe(folder / "config.yaml"), changes),
+        "changes": [{"step": change.step, "key": change.key} for change in changes],
         "steps": steps,
         "metrics": metrics,
         "nonfinite": read_nonfinite(folder / "metrics.jsonl"),

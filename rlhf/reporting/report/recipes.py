@@ -3,29 +3,65 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlhf.config.bounded_yaml import read_yaml
-from rlhf.reporting.report.masking import without_secrets
+from rlhf.config.stored import read_stored
+from rlhf.reporting.report.logs import Row, read_rows
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.secrets import for_sharing
 from rlhf.runtime.text import printable
 
 Settings = dict[str, str]  # by dotted key, as the page shows them
 
 _PER_RUN = ("seed", "output_dir")
+_ABSENT = "not set"
+
+
+class Change(NamedTuple):
+    """A key whose value changed at a resume. One whose code or files were edited has no `before`."""
+
+    step: int
+    key: str
+    before: str | None
 
 
 def read_recipe(path: Path) -> Settings:
     """It is not validated, since another release may have written it."""
-    recipe = read_yaml(path) if path.exists() else {}
+    recipe = read_stored(path) if path.exists() else {}
     if not isinstance(recipe, dict):
         raise InputError(f"{path} is not a run's recipe.")
+    return _as_shown(recipe)
+
+
+def read_changes(path: Path) -> list[Change]:
+    def parse(row: Row) -> dict[str, str | None]:
+        if row.get("kind") == "files":
+            return {printable(row["key"]): None}
+        before, after = (_as_shown({row["key"]: row[when]}) for when in ("before", "after"))
+        return {key: before.get(key, _ABSENT) for key in before | after if before.get(key) != after.get(key)}
+
+    return [Change(step, *item) for step, changed in read_rows(path, parse) for item in changed.items()]
+
+
+def with_history(recipe: Settings, changes: Sequence[Change]) -> Settings:
+    """Write each key that changed with all its values, such as `1e-06 until step 40, then 5e-07`."""
+    recipe = dict(recipe)
+    for step, key, before in reversed(changes):
+        if before is not None:
+            recipe[key] = f"{before} until step {step - 1}, then {recipe.get(key, _ABSENT)}"
+    for step, key, before in changes:
+        if before is None:
+            recipe[key] = f"{recipe.get(key, '')} (edited after step {step - 1})".strip()
+    return recipe
+
+
+def _as_shown(settings: dict[Any, Any]) -> Settings:
     return {
         printable(key): printable(
             value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
         )
-        for name, section in recipe.items()
-        for key, value in _leaves(str(name), without_secrets(section, name))
+        for name, section in settings.items()
+        for key, value in _leaves(str(name), for_sharing(section, name))
     }
 
 

@@ -150,7 +150,7 @@ def test_only_what_is_known_to_be_trained_says_so_and_text_stays_text(make_run, 
     marked = [says(markup, call("a", markup, **{markup: markup}), reasoning_content=markup), reply("a", markup)]
     rows = [
         HELPER | {"messages": [says("a")], "prompt": [says("An example."), says("Go.", role="user")]},
-        {"messages": [says("a")], "mask_sample": True},
+        {"messages": [says("a")], "mask_sample": True, "reward": 0},
         {"messages": marked, "reward": None},
     ]
     page = open_report(make_run(rollouts=rows))

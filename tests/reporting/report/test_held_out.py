@@ -69,7 +69,7 @@ def test_failures_come_first_and_what_got_worse_is_shown_before_and_after(evalua
     page.reload()
     assert [row[:5] for row in listed(page)] == ["Row 2", "Row 3"]
     assert page.locator("#held pre").all_text_contents() == ["Ask 3", "Says 3 at 4", "Says 3 at 8"]
-    page.fill("#held-search", "SAYS 2 at 0 ")
+    page.fill("#held-search", "SAYS 2 at 4 ")
     assert listed(page) == ["Row 2 ▼ Correct → Incorrect"]
     page.fill("#held-search", "")
     page.select_option("#held-before", "0")

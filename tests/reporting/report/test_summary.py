@@ -5,9 +5,9 @@ import json
 import pytest
 
 from rlhf.config import dump_recipe, load_recipe
-from rlhf.reporting.report.masking import without_secrets
 from rlhf.reporting.report.recipes import read_recipe
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.secrets import for_sharing
 from tests.support.report import cells, drawn, evaluation, figure, readout, rewards
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -164,7 +164,7 @@ def test_options_named_like_secrets_are_masked(make_run, open_report):
     ],
 )
 def test_secrets_inside_values(value, shown):
-    assert without_secrets(value) == (shown or value)
+    assert for_sharing(value) == (shown or value)
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", "offline/dpo"])

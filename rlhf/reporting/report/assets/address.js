@@ -23,8 +23,9 @@ const address = {
     const values = address.with(changes);
     if (String(values) === String(address.values)) return;
     const continues = gesture && gesture === address.gesture;
+    if (!continues) keepPlace();
     address.show(values, gesture);
-    history[continues ? "replaceState" : "pushState"](null, "", `#${values}`);
+    history[continues ? "replaceState" : "pushState"]({ top: scrollY }, "", `#${values}`);
   },
 
   // Calls `draw` now, and whenever one of the keys changes. With no keys, that is any key.
@@ -41,4 +42,13 @@ const address = {
   },
 };
 
-addEventListener("popstate", () => address.show(new URLSearchParams(location.hash.slice(1))));
+// The browser would restore the scroll position before the page is drawn, and then push it down as charts appear.
+history.scrollRestoration = "manual";
+const keepPlace = () => history.replaceState({ top: scrollY }, "");
+const restorePlace = () => history.state && scrollTo(0, history.state.top);
+for (const event of ["scrollend", "beforeunload"]) addEventListener(event, keepPlace);
+
+addEventListener("popstate", () => {
+  address.show(new URLSearchParams(location.hash.slice(1)));
+  restorePlace();
+});

@@ -59,7 +59,7 @@ function startBrowser(list, pane, { entry, detail, onChoose }) {
     else return;
     event.preventDefault();
   };
-  pane.onkeydown = ({ key }) => key === "Escape" && buttons[chosen]?.focus();
+  pane.addEventListener("keydown", ({ key }) => key === "Escape" && buttons[chosen]?.focus());
 
   return {
     choose,

@@ -6,10 +6,11 @@ const messageText = ({ reasoning, text, name, calls = [] }) =>
   [reasoning, text, name, ...calls.map((call) => `${call.name}(${call.arguments})`)].filter(Boolean).join("\n");
 
 // Only an episode has `turns`: one for each assistant message, or none if the log's turns do not match them.
-function conversationView({ messages, turns, sequences, masked, reward }) {
+function conversationView({ messages, turns, sequences, masked, reward, notTrained, isHeldOut }) {
   if (!messages.length) return [note("The log holds no text.", "p")];
   const sampled = turns ? messages.filter(({ role }) => role === "assistant") : [];
-  const kind = masked || reward === null ? "sampled" : "trained";
+  const kind = isHeldOut || masked || notTrained || reward === null ? "sampled" : "trained";
+  const status = isHeldOut ? "model" : kind === "trained" ? kind : "not trained";
   const context = turns ? "context" : "";
   const { direct, late } = sortReplies(messages);
   const dividers = sequences && turns?.length ? sequenceDividers(messages, turns, late) : new Map();
@@ -18,7 +19,7 @@ function conversationView({ messages, turns, sequences, masked, reward }) {
     if (message.role === "tool") return [replyView(message, context)];
     const index = sampled.indexOf(message);
     const own = index < 0 ? context : kind;
-    const caption = index < 0 ? [context] : turnCaption(index, kind, turns[index]);
+    const caption = index < 0 ? [context] : turnCaption(index, status, turns[index]);
     const calls = (message.calls ?? []).flatMap((call) => {
       const reply = direct.get(call.number);
       if (reply) return [callView(call, own), replyView(reply, context)];
@@ -60,10 +61,9 @@ function sequenceDividers(messages, turns, late) {
   return dividers;
 }
 
-function turnCaption(index, kind, turn) {
+function turnCaption(index, status, turn) {
   const flags = (turn?.flags ?? []).map((flag) => element("b", { className: "flag" }, flag));
-  const status = element("b", {}, kind === "trained" ? kind : "not trained");
-  return [`turn ${index + 1}`, status, turn && counted(turn.tokens, "token"), ...flags];
+  return [`turn ${index + 1}`, element("b", {}, status), turn && counted(turn.tokens, "token"), ...flags];
 }
 
 function spokenViews({ role, reasoning, text, calls }) {

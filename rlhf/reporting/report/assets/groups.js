@@ -36,6 +36,7 @@ function startGroups(runs) {
     const groups = run.sampled
       .filter(({ step }) => chosen === "all" || step === chosen)
       .flatMap(({ step, groups }) => groups.map((group, at) => ({ key: `${step}.${at}`, step, isShaped, ...group })))
+      .map((group) => withFlatMarked(group, run.recipe))
       .filter((group) => isOfKind(group.responses))
       .filter((group) => !search || searchable(textOf(group, group.responses)).includes(search));
     const isPart = search && chosen === "all" && run.sampled.length < run.steps.length;
@@ -46,6 +47,21 @@ function startGroups(runs) {
     browser.list(groups, address.get("group"));
   });
   address.watch(["group"], () => browser.choose(address.get("group")));
+}
+
+// An older release's log does not say which groups were flat. Under these settings, equal rewards leave no gradient.
+function withFlatMarked(group, recipe) {
+  const isOff = (key) => !Number(recipe[`algorithm.${key}`]) && recipe[`algorithm.${key}`] !== "true";
+  const others = ["kl_coef", "entropy_coef", "overlong_buffer", "whiten_advantages"];
+  const byRewardsAlone = recipe["algorithm.norm_mean"] === "group" && others.every(isOff);
+  const turns = group.responses.flatMap(({ turns }) => turns ?? []);
+  const isPenalized =
+    turns.some(({ flags }) => flags.length) &&
+    !["invalid_tool_call_advantage", "malformed_thinking_advantage"].every(isOff);
+  const isFlat = scored(group.responses).length > 1 && !KINDS["Rewards differ"](group.responses);
+  if (!byRewardsAlone || isPenalized || !isFlat) return group;
+  const marked = (one) => (one.notTrained || one.reward === null ? one : { ...one, notTrained: "flat" });
+  return { ...group, responses: group.responses.map(marked) };
 }
 
 function describeSample({ sampled, steps, recipe }) {

@@ -10,9 +10,15 @@ function startHeldOut(runs) {
     detail: (item) => comparisonView(item, view),
     onChoose: (key, gesture) => change({ "held.row": key }, gesture),
   });
-  for (const key of ["run", "set"]) {
-    byId(`held-${key}`).onchange = ({ target }) => change({ [`held.${key}`]: target.value });
-  }
+  byId("held-set").onchange = ({ target }) => change({ "held.set": target.value });
+  // Another run keeps the prompt, and gives up a filter that would hide it there.
+  byId("held-run").onchange = ({ target }) => {
+    const [row, gesture] = [browser.key(), Symbol()];
+    change({ "held.run": target.value, "held.row": row }, gesture);
+    if (browser.key() !== row && promptsAt(view).some(({ key }) => key === row)) {
+      change({ "held.kind": null, "held.search": null, "held.row": row }, gesture);
+    }
+  };
   // These keep the prompt, so that it can be followed through the run.
   for (const key of ["mode", "before", "after"]) {
     byId(`held-${key}`).onchange = ({ target }) => change({ [`held.${key}`]: target.value, "held.row": browser.key() });
@@ -24,9 +30,9 @@ function startHeldOut(runs) {
     const kinds = kindsOfPrompt(view);
     const kind = kinds.find(({ key }) => key === address.get("held.kind")) ?? kinds[0];
     const search = showSearch(byId("held-search"), address.get("held.search"));
-    const everyResponse = ({ answers }) => Object.values(answers).flatMap(({ responses }) => responses);
+    const shownResponses = ({ old, now }) => [...(old?.responses ?? []), ...now.responses];
     const held = promptsAt(view).filter(kind.has).sort(kind.order);
-    const found = held.filter((item) => !search || searchable(textOf(item, everyResponse(item))).includes(search));
+    const found = held.filter((item) => !search || searchable(textOf(item, shownResponses(item))).includes(search));
     const tab = (one) =>
       element(
         "button",
@@ -143,7 +149,9 @@ function comparisonView(item, view) {
       element("h3", {}, title, note(` · ${joined(isTrained(run) && `step ${step}`, score(answer))}`)),
       answer?.count > answer?.responses.length &&
         note(`The ${answer.responses.length} lowest and highest of ${plain(answer.count)} responses.`, "p"),
-      ...(answer?.responses ?? []).map((one) => responseView(one, !isAccuracy)),
+      ...(answer?.responses ?? []).map((one) =>
+        responseView({ ...one, isHeldOut: true, turns: one.isEpisode ? [] : undefined }, !isAccuracy),
+      ),
     );
   const sides =
     before === undefined

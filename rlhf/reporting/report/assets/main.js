@@ -21,9 +21,10 @@ function startLinks() {
     };
     return section;
   });
-  // After a reload or Back, the browser restores the exact place.
+  // Only a shared address has no exact place to go back to.
   const wanted = sections.find(({ id }) => id === address.get("at"));
-  if (wanted && performance.getEntriesByType("navigation")[0]?.type === "navigate") goTo(wanted);
+  if (wanted && !history.state) goTo(wanted);
+  restorePlace();
 }
 
 function start() {

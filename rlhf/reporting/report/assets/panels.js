@@ -12,6 +12,10 @@ const metricPanel = (metric, title, more) => ({
   ...more,
 });
 
+// RL and offline methods log different things under one name, such as `accuracy`.
+const onlyOf = (has, panel) => ({ ...panel, curve: (run) => (has(run) ? panel.curve(run) : []) });
+const hasVerdicts = (run) => !isOffline(run) && run.metric === "accuracy";
+
 function standardPanels(runs) {
   const share = { format: percent, min: 0 };
   const heldOut = headlinePanels(runs);
@@ -22,7 +26,9 @@ function standardPanels(runs) {
     metricPanel("margin", "Margin", { about: "chosen less rejected reward" }),
     metricPanel("reward/chosen", "Reward of the chosen"),
     metricPanel("reward/rejected", "Reward of the rejected"),
-  ].filter(({ metric }) => runs.some((run) => isOffline(run) && metric in run.metrics));
+  ]
+    .filter(({ metric }) => runs.some((run) => isOffline(run) && metric in run.metrics))
+    .map((panel) => onlyOf(isOffline, panel));
   const episodes = [
     metricPanel("turns/mean", "Turns", { about: "mean per episode", min: 0 }),
     metricPanel("tools/error_rate", "Tool errors", { about: "calls that failed", ...share }),
@@ -34,8 +40,9 @@ function standardPanels(runs) {
   const gradient = metricPanel("grad_norm", "Gradient norm", { about: "before clipping", min: 0 });
   const time = metricPanel("time/step", "Time per step", { about: "seconds", min: 0 });
   if (runs.every(isOffline)) return [...offline, ...heldOut, gradient, metricPanel("lr", "Learning rate"), time];
-  // Under a shaped reward nearly every response is above 0, so Correct and Incorrect tell nothing.
-  const isShaped = runs.every((run) => run.metric !== "accuracy");
+  // Under a shaped reward, Correct and Incorrect tell little.
+  const isShaped = !runs.some(hasVerdicts);
+  const accuracy = metricPanel("accuracy", "Training accuracy", { about: "responses that were right", ...share });
   const lengths = (isShaped ? [""] : ["Correct", "Incorrect"]).map((kind) =>
     metricPanel(`response_len/${kind && `${kind}/`}mean`, `Length of ${kind && `${kind} `}responses`, {
       about: "mean tokens",
@@ -43,7 +50,7 @@ function standardPanels(runs) {
   );
   return [
     metricPanel("reward/mean", "Reward", { about: "mean of the step" }),
-    ...(isShaped ? [] : [metricPanel("accuracy", "Training accuracy", { about: "reward above 0", ...share })]),
+    ...(isShaped ? [] : [onlyOf(hasVerdicts, accuracy)]),
     ...heldOut,
     ...lengths,
     ...episodes,
@@ -51,7 +58,7 @@ function standardPanels(runs) {
     metricPanel("entropy", "Entropy", { about: "nats per token" }),
     gradient,
     metricPanel("clip_fraction", "Clipping", { about: "tokens whose ratio was clipped", ...share }),
-    ...offline.filter(({ metric }) => metric !== "accuracy"),
+    ...offline,
     time,
   ];
 }

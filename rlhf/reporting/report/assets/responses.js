@@ -1,6 +1,11 @@
 // A prompt and a scored response, for training groups and held-out prompts alike.
 
-const outcome = ({ reward }) => (reward === null ? "unscored" : reward > 0 ? "correct" : "incorrect");
+const outcome = ({ reward, correct }) => (reward === null ? "unscored" : correct ? "correct" : "incorrect");
+const NOT_TRAINED = new Map([
+  ["flat", "not trained: its group is flat"],
+  ["surplus", "not trained: the step had enough groups"],
+  ["overlong", "not trained: overlong filtering"],
+]);
 
 function promptViews({ prompt, reference }) {
   const expected = reference === null ? [] : conversationView({ messages: [{ role: "reference", text: reference }] });
@@ -8,12 +13,13 @@ function promptViews({ prompt, reference }) {
 }
 
 function responseView(response, isShaped) {
-  const { reward, tokens, truncated, masked, sequences, verdicts } = response;
+  const { reward, tokens, truncated, masked, notTrained, sequences, verdicts } = response;
   const facts = [
     tokens !== null && counted(tokens, "token"),
     sequences && counted(sequences, "sequence"),
     truncated && "truncated",
     masked && "kept out of the loss",
+    NOT_TRAINED.get(notTrained),
   ];
   const verdictView = ([name, score, reason]) =>
     element("p", { className: "note verdict" }, element("b", {}, `${name}: ${score ?? "no score"}`), reason);

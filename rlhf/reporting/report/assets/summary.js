@@ -1,13 +1,12 @@
 // The table at the top of the page. Each figure says which step it is of, and a family's is of one step.
 
 function drawSummary(report, allSeries) {
-  const [title, metric] = report.runs.every(isOffline) ? ["Loss", "loss"] : ["Reward", "reward/mean"];
   const panels = headlinePanels(report.runs);
   const heldOut = panels.map((panel) => ({
     title: panel.title,
     about: panel.about,
     className: "headline",
-    cell: (runs) => heldOutCell(runs, panel),
+    cell: (runs) => [...heldOutCell(runs, panel), caveatView(runs, panel)],
   }));
   const votes = panels
     .map((panel) => ({ panel, figures: voteFigures(report.runs, panel) }))
@@ -19,13 +18,18 @@ function drawSummary(report, allSeries) {
       cell: (runs) => votesCell(runs, panel, figures),
     }));
   const training = [
-    {
-      title: `Training ${title.toLowerCase()}`,
-      about: "first → last tenth",
-      cell: (runs) => trainingCell(runs, metric),
-    },
+    ...[
+      { title: "Training reward", metric: "reward/mean", has: (run) => isTrained(run) && !isOffline(run) },
+      { title: "Training loss", metric: "loss", has: isOffline },
+    ]
+      .filter(({ has }) => report.runs.some(has))
+      .map(({ title, metric, has }) => ({
+        title,
+        about: "first → last tenth",
+        cell: (runs) => trainingCell(runs.filter(has), metric),
+      })),
     { title: "Steps", cell: progressCell },
-    { title: "Time in steps", className: "time", cell: timeCell },
+    { title: "Time in steps", cell: timeCell },
   ];
   const columns = [...heldOut, ...votes, ...(report.runs.some(isTrained) ? training : [])];
   const heading = ({ title, about }) => element("th", {}, title, about && note(about));
@@ -72,6 +76,13 @@ function heldOutCell(runs, panel) {
     facts && note(facts),
     !isWhole && runs.every(isTrained) && (isBehind ? warning : note)(steps),
   ];
+}
+
+// Of each run's newest evaluation: what was unscored or dropped.
+function caveatView(runs, { heldOut: { set, mode } }) {
+  const newest = runs.map((run) => run.evaluations.findLast((entry) => entry.set === set && entry.mode === mode));
+  const caveats = unique(newest.map((entry) => entry?.caveat).filter(Boolean));
+  return caveats.length && warning(caveats.join("; "));
 }
 
 // pass@K and maj@K at the largest K. They count responses as right or wrong, so they go only with accuracy.
@@ -145,8 +156,15 @@ function progressCell(runs) {
         )}${ofEpochs}`,
       ),
     bestView(runs),
+    changesView(runs),
     skipped && warning(`gradient not finite in ${counted(skipped, "step")}`),
   ];
+}
+
+// The Recipe section has the values before and after.
+function changesView(runs) {
+  const changes = unique(runs.flatMap((run) => run.changes).map(({ key, step }) => `${key} after step ${step - 1}`));
+  return changes.length && note(`changed: ${changes.length > 3 ? counted(changes.length, "key") : changes.join(", ")}`);
 }
 
 function bestView(runs) {
