@@ -174,7 +174,7 @@ def test_a_quantized_model_is_refused_with_a_command_that_widens_it(tiny, tmp_pa
 def test_a_row_with_an_image_is_refused(tiny, tmp_path, row):
     settings = live_settings(tiny("gemma3"), tmp_path)
     write_rows(tmp_path / "prompts.jsonl", [row])
-    with pytest.raises(rlhf.InputError, match="images or videos, and only text"):
+    with pytest.raises(rlhf.InputError, match="an image, audio or video, and only text"):
         train(settings)
 
 
