@@ -23,7 +23,6 @@ from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
 from rlhf.models.attention_pairs import attention_pairs
 from rlhf.models.experts import balance_metrics
-from rlhf.runtime.errors import RunError
 from rlhf.samples import Sample, TokenSequence
 from rlhf.training.dispatch import Dispatcher, Objective, Update
 from rlhf.training.engine import LossFunction, ShardedModel
