@@ -41,13 +41,8 @@ def needed_bytes(recipe: AnyRecipe, sources: ModelSources, width: int, last_step
     if train.keep_best:  # any evaluation may add a checkpoint, and the best weights are replaced only once whole
         coming, best = last_step - done, model * (2 - RunFolder(recipe.output_dir).best.exists())
     kept = min(coming, train.keep_checkpoints + train.keep_best - len(steps))
-    added_at_most = max(_most_checkpoints(recipe) - len(steps), 1)
-    return best + max(min(coming, added_at_most) * each, kept * each + model)
-
-
-def _most_checkpoints(recipe: AnyRecipe) -> int:
-    """The oldest is deleted only once the newest is whole, and a run keeps one that it knows to be healthy."""
-    return max(recipe.train.keep_checkpoints, 2) + 1 + recipe.train.keep_best
+    # The oldest is deleted only once the newest is whole.
+    return best + max(min(coming, max(kept, 0) + 1) * each, kept * each + model)
 
 
 def free_bytes(folder: RunFolder) -> int | None:
@@ -61,11 +56,12 @@ def require_room(recipe: AnyRecipe, sources: ModelSources, width: int, last_step
     folder = RunFolder(recipe.output_dir)
     needed, free = needed_bytes(recipe, sources, width, last_step), free_bytes(folder)
     if free is not None and needed > free:
-        keep, most = recipe.train.keep_checkpoints, _most_checkpoints(recipe)
+        keep = recipe.train.keep_checkpoints
+        most = keep + 1 + recipe.train.keep_best
         raise InputError(
             f"output_dir={folder.path} has {amount(free)} free, and this run needs {amount(needed)}: "
             f"a checkpoint takes {amount(checkpoint_bytes(recipe, sources))}, and up to {most} exist at once. "
-            f"Make room, {'lower train.keep_checkpoints, ' * (keep > 2)}or choose another output_dir."
+            f"Make room, {'lower train.keep_checkpoints, ' * (keep > 1)}or choose another output_dir."
         )
 
 
