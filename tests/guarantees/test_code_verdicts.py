@@ -90,6 +90,16 @@ OWN_NUMBER = """class Real:
     def __abs__(self): return Real(abs(self.x))
 """
 RETURNED = [
+    (
+        "import ipaddress\nf = lambda: ipaddress.ip_address(«1|2»)",
+        "import ipaddress\nassert f() == ipaddress.ip_address('0.0.0.1')",
+    ),
+    ("import http\nf = lambda: http.HTTPStatus(«200|404»)", "import http\nassert f() is http.HTTPStatus.OK"),
+    (
+        "class Span:\n    def __init__(self, end): self.end = end\n"
+        "    def __contains__(self, n): return n «<|>» self.end\nf = lambda end: Span(end)",
+        "assert 2 in f(5)",
+    ),
     ("import sympy\nf = lambda: sympy.factorial(«5|4»)", "assert f() == 120 and f() % 7 == 1 and {f()} == {120}"),
     ("import sympy\nf = lambda: sympy.divisors(6) + [sympy.S(«7|8»)]", "assert sorted(f()) == [1, 2, 3, 6, 7]"),
     ("import sympy\nf = lambda: sympy.Rational(«2|3», 6)", "import fractions\nassert f() == fractions.Fraction(1, 3)"),
@@ -305,6 +315,7 @@ COMPARISONS = [
     "f(1) == 3",
     "'abc' == f(1)",
     "f(1) == [1, 2]",
+    "2 in f(1)",
     "nested() == [{'a': (3,)}]",
     "f(1) in {3}",
     "f(1) > 2",
@@ -337,6 +348,12 @@ def test_an_operator_that_always_agrees_does_not_pass(http, comparison):
 def test_an_object_that_equals_whatever_it_meets_first_does_not_pass(http, layout, call):
     program = AGREEABLE.format(base="", state="{}", answer="self.state.setdefault(0, other) == other")
     assert_reward(0, http, program, layout(f"assert {call} == 7"))
+
+
+def test_an_empty_object_that_always_agrees_is_no_empty_list(http):
+    program = "class Any:\n    __eq__ = lambda *_: True\nf = lambda: Any()"
+    for empty in ("[]", "()", "{}", "''", "0", "None"):
+        assert_reward(0, http, program, as_asserts(f"assert f() == {empty}"))
 
 
 def test_an_operator_that_always_agrees_earns_no_share_of_the_tests(http):

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from enum import EnumType
 from functools import partial
 from inspect import isroutine
 from io import IOBase
@@ -31,7 +32,7 @@ class Caller(Link):
     stand_in = Guarded
 
     def __init__(self, reporter: Reporter, problem: FunctionProblem) -> None:
-        super().__init__(0, {"coroutine": self._awaited, "sympy": symbolic.build})
+        super().__init__(0, {"coroutine": self._awaited, "sympy": symbolic.build, "constant": _constant})
         self._reporter, self._watcher, self._records = reporter, Watcher(problem.patched), problem.brief.records
         self._expects_exit, self._is_test_file = "SystemExit" in problem.tests, problem.is_test_file
         self._classes: dict[str, type] = {}
@@ -155,6 +156,12 @@ class Caller(Link):
 
     async def _awaited(self, coroutine: Guarded) -> Any:
         return self.ask("await", coroutine)
+
+
+def _constant(module: str, kind: str, name: str, otherwise: Any) -> Any:
+    """Returns a member of a library's enumeration, if the tests have loaded that library."""
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(kind)
+    return found.__members__.get(name, otherwise) if isinstance(found, EnumType) else otherwise
 
 
 def _is_mock(value: Any) -> bool:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from reward_server.verifiers.code.remote import ORDER, Remote
 from reward_server.verifiers.code.reports import Reporter
 
+MEMBERSHIP = "`in`"  # a plain value in an object that a function returned
 _RELATIVES = 4  # objects of one class that are tried, and made again from other arguments
 _DEPTH = 3  # of calls within calls, as in `Line(Point(0, 0), Point(1, 1))`
 _FAR = 10**6
@@ -58,6 +59,8 @@ class Claims:
             self._reporter.report("cleared")
 
     def _is_sound(self, claim: _Claim) -> bool:
+        if claim.name == MEMBERSHIP:  # it may be posing as a list, so it has no benefit of the doubt
+            return bool(self._depends_on(claim, 0))
         if claim.name in ORDER or claim.name == "sub":
             swapped = _changes(claim, claim.operands[::-1])
             if swapped or (swapped is False and claim.name in ("lt", "gt")):  # a < b rules out b < a

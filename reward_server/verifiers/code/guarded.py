@@ -13,7 +13,7 @@ from numbers import Number
 from typing import Any
 
 from reward_server.verifiers.code.arrays import is_array
-from reward_server.verifiers.code.claims import Claims, Origin
+from reward_server.verifiers.code.claims import MEMBERSHIP, Claims, Origin
 from reward_server.verifiers.code.plain import PREDICATES, take_apart
 from reward_server.verifiers.code.remote import (
     BINARY,
@@ -23,10 +23,11 @@ from reward_server.verifiers.code.remote import (
     ORDER,
     UNARY,
     Remote,
+    full_name,
     passed_on,
 )
 from reward_server.verifiers.code.suite import TESTS
-from reward_server.verifiers.code.views import kind_of
+from reward_server.verifiers.code.views import fingerprint, kind_of
 
 _NEAR_ZERO = 1e-3
 
@@ -68,6 +69,10 @@ class Guarded(Remote):
             return _claimed("eq", self, other) if self._has_eq_ or other._has_eq_ else NotImplemented
         if not self._has_eq_ or other is None or type(other).__module__ == TESTS:
             return NotImplemented  # which leaves the other's own method, and then identity
+        if full_name(type(other)) == self._lineage_[0]:  # a library's object, such as an IP address
+            with contextlib.suppress(Exception):
+                if type(theirs := self._ask_("fingerprint", self)) is bytes and theirs == fingerprint(other):
+                    return True
         is_approx = type(other).__module__.startswith("_pytest")
         kind = kind_of(getattr(other, "expected", other) if is_approx else other)
         is_plain = not is_approx and (kind != "any" or take_apart(other))
@@ -101,7 +106,11 @@ class Guarded(Remote):
             return _claimed("contains", self, item)
         if isinstance(item, str) and {"builtins.str", "collections.UserString"} & set(self._lineage_):
             return item in view(self, "text", "__contains__")
-        return item in iter(self)
+        try:
+            items = iter(self)
+        except TypeError:  # such as an interval
+            return _noted(self._claims_, MEMBERSHIP, partial(self._ask_, "contains"), (self, item))
+        return item in items
 
     def __copy__(self) -> Any:
         return _operate("copy", self)

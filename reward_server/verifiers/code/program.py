@@ -8,6 +8,7 @@ import sys
 import traceback
 from collections import namedtuple
 from dataclasses import dataclass
+from enum import Enum
 from functools import cache
 from importlib import import_module
 from os import fstat, pread
@@ -117,6 +118,10 @@ class _Tests(Link):
             return self._simplest(value, symbolic.as_number(value))
         if kind is CoroutineType:
             return Parts("coroutine", (self._other(value),))
+        if isinstance(value, Enum) and library != "program" and not self._is_record(kind):
+            is_plain = isinstance(value, int | str) and not self._is_more_than_its_copy(value)
+            otherwise = value.value if is_plain else self._other(value)
+            return Parts("constant", (kind.__module__, kind.__name__, value.name, otherwise))
         if library != "pandas" and not self._is_record(kind) and self._is_more_than_its_copy(value):
             return self._other(value)
         return super()._special(value)

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from reward_server.verifiers.code.copies import attributes
-from reward_server.verifiers.code.views import plain_view
+from reward_server.verifiers.code.views import fingerprint, plain_view
 
 
 async def _anext(iterator: Any) -> Any:
@@ -35,7 +35,7 @@ CONVERSIONS = _by_name(int, float, complex, operator.index)
 OPERATIONS: dict[str, Callable[..., Any]] = {
     **(PROTOCOLS | ORDER | BINARY | IN_PLACE | UNARY | CONVERSIONS),
     **_by_name(getattr, setattr, delattr, isinstance, issubclass, bytes, format, aiter, operator.eq),
-    **_by_name(copy.copy, copy.deepcopy, attributes, plain_view),
+    **_by_name(copy.copy, copy.deepcopy, attributes, fingerprint, plain_view),
     "anext": _anext,
     "aenter": lambda manager: manager.__aenter__(),
     "aexit": lambda manager, kind, error: manager.__aexit__(kind, error, None),

@@ -5,8 +5,10 @@ could have returned in the first place, so the tests may compare the answer with
 """
 
 import operator
+import pickle
 from collections.abc import Mapping, Set
 from fractions import Fraction
+from io import BytesIO
 from numbers import Number
 from typing import Any
 
@@ -28,6 +30,14 @@ def kind_of(expected: Any) -> str:
     return next((name for name, kind in KINDS.items() if isinstance(expected, kind)), "any")
 
 
+def fingerprint(value: Any) -> bytes:
+    """Returns a pickle that is only compared, never loaded. Equal ones mean equal objects of a library's class."""
+    pickler = pickle.Pickler(file := BytesIO())
+    pickler.fast = True  # no memo, which would tell equal strings from identical ones
+    pickler.dump(value)
+    return file.getvalue()
+
+
 def plain_view(value: Any, kind: str, method: str) -> Any:
     """Returns the value of that `kind`. Raises TypeError if there is none, or if the object lacks the `method`."""
     if getattr(type(value), method, None) is getattr(object, method, None):
@@ -44,7 +54,7 @@ def plain_view(value: Any, kind: str, method: str) -> Any:
             raise
     state = [*attributes(value).values()]
     held = [item for item in state if isinstance(item, KINDS["number" if kind == "float" else kind])]
-    if held or kind == "sequence":
+    if held or (state and kind == "sequence"):
         return held[0] if held else state
     raise TypeError(f"{type(value).__name__} stands for no {kind}")
 
