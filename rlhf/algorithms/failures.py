@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 from rlhf.samples import Sample, by_group
 
+_NOTE = "adjusted reward"  # a key of `details`, whose other keys are the names of rewards
+
 
 def settle_failures(samples: Sequence[Sample]) -> None:
     """Compare each sample with its group, or with the whole round where a group is a single sample."""
@@ -32,7 +34,7 @@ def _charge_unfinished(peers: list[Sample]) -> None:
             )
             if (escaped := min(rivals, default=0.0) - own.penalties) < 0:
                 sample.reward += escaped
-                sample.details["reward"] = f"{escaped:g} for the penalties that it escaped by being truncated"
+                sample.details[_NOTE] = f"{escaped:g} for the penalties that it escaped by being truncated"
 
 
 def _rank_failures_last(peers: list[Sample]) -> None:
@@ -44,4 +46,4 @@ def _rank_failures_last(peers: list[Sample]) -> None:
     for sample in peers if rewards else ():
         if sample.failure == "response" and (worst := min(*rewards, sample.reward or 0.0)) != sample.reward:
             sample.reward = worst
-            sample.details["reward"] = f"set to {worst:g}, so that its failure earns no more than its group's worst"
+            sample.details[_NOTE] = f"set to {worst:g}, so that its failure earns no more than its group's worst"

@@ -12,7 +12,7 @@ MAX_BONUS = 0.5
 _GIVE_PARTIAL_CREDIT = ("code", "instructions", "reasoning_gym")
 _CHECK_ANSWERS = ("math", *_GIVE_PARTIAL_CREDIT)
 _NAMES_ACCURACY = re.compile("accura|correct", re.IGNORECASE)
-_NAMES_BONUS = re.compile("format|bonus|length|penalt", re.IGNORECASE)
+_NAMES_BONUS = re.compile("(?<!in)format|bonus|length|penalt", re.IGNORECASE)
 _ENVIRONMENT_WEIGHT = 0.5  # an environment often leaves the verdict to `rewards`, but not to one of little weight
 
 
@@ -31,14 +31,15 @@ class Correctness:
         def rank(name: str) -> tuple[float, ...]:
             entry = entries.get(name)
             weight, kind = (entry.weight, entry.kind) if entry else (_ENVIRONMENT_WEIGHT, None)
-            given = [value for values in batch if (value := values.get(name))]
+            # Only a small positive peak marks a bonus: where every answer is wrong, the judge gives 0 or less.
+            peak = max((values.get(name) or 0.0 for values in batch), default=0.0)
             return (
                 metric == f"reward/{name}",
                 weight >= 0,
                 name in extracting or kind in _CHECK_ANSWERS,
-                bool(_NAMES_ACCURACY.search(name)),
                 kind != "format" and not _NAMES_BONUS.search(name),
-                not given or max(given) > MAX_BONUS,
+                bool(_NAMES_ACCURACY.search(name)),
+                weight >= MAX_BONUS and not 0 < peak <= MAX_BONUS,
                 weight,
             )
 

@@ -27,20 +27,26 @@ class Detokenizer:
         self._mark_text = _any_of(self._marks.values())
         self._own_mark_text = _any_of(set(self._marks.values()) - {THINKING, END_THINKING})
 
-    def __call__(self, tokens: TokenIds, after: Sequence[int] = ()) -> tuple[str, str]:
-        """Return the text with its special tokens, and with only those that are marks of reasoning."""
+    def __call__(self, tokens: TokenIds, after: Sequence[int] = (), follows_mark: bool = False) -> tuple[str, str]:
+        """Return the text with its special tokens, and with only those that are marks of reasoning.
+
+        `follows_mark` says that the prompt has opened or closed the reasoning.
+        """
         ids = tokens.tolist()
-        whole = self._with_true_marks(ids, after)
+        whole = self._with_true_marks(ids, after, follows_mark)
         if self._hidden.isdisjoint(ids):
             return whole, whole
-        return whole, self._with_true_marks([token for token in ids if token not in self._hidden], after)
+        return whole, self._with_true_marks([token for token in ids if token not in self._hidden], after, follows_mark)
 
-    def _with_true_marks(self, ids: list[int], after: Sequence[int]) -> str:
+    def _with_true_marks(self, ids: list[int], after: Sequence[int], follows_mark: bool) -> str:
         """Decode, and break up each mark that has a token of its own but was spelled with other tokens."""
         text = self.decode(ids, after)
         found = len(self._mark_text.findall(text))
         if not found or found == sum(map(ids.count, self._marks)):
             return text
+        if not follows_mark and self._marks.keys().isdisjoint(ids):
+            # A base model may never have learned the tokens for <think> and </think>, and spells both out.
+            return self._own_mark_text.sub(as_plain_text, text)
         is_true: list[bool] = []
         for are_marks, run in itertools.groupby(ids, self._marks.__contains__):
             is_true += [are_marks] * len(self._mark_text.findall(self.decode(list(run))))

@@ -80,12 +80,8 @@ class _Exchange:
 
 class Dialogue:
     def __init__(self, task: Task, rules: Rules, complete: Complete) -> None:
-        self._task, self._rules, self._codec, self._complete = (
-            task,
-            rules,
-            rules.codec.for_prompt(task.prompt),
-            complete,
-        )
+        self._task, self._rules, self._complete = task, rules, complete
+        self._codec = rules.codec.for_prompt(task.prompt)
         self.sample = Sample(
             group=task.group,
             prompt=task.prompt,
@@ -201,8 +197,10 @@ class Dialogue:
         codec, detokenize, tokens, is_first = self._codec, self._codec.detokenizer, completion.tokens, not self._texts
         prefill, tail = prefill_of(query.messages), query.tokens[-TAIL:].tolist()
         continues = prefill or not self._codec.chat.tokenizer.chat_template
-        text, plain = detokenize(tokens[:-1] if tokens[-1] in stop_tokens else tokens, tail if continues else ())
         prompt_end = detokenize.decode(tail)
+        follows_mark = THINKING in prefill or prompt_end.rstrip().endswith((THINKING, END_THINKING))
+        written = tokens[:-1] if tokens[-1] in stop_tokens else tokens
+        text, plain = detokenize(written, tail if continues else (), follows_mark)
         in_own_form = codec.reasoning.is_left_open(prompt_end, prefill)
         is_open = in_own_form or (not prefill and opens_thinking(prompt_end))
         said = codec.translate(plain, in_own_form)

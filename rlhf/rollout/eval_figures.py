@@ -164,7 +164,7 @@ def why_no_headline(result: Mapping[str, Any]) -> str | None:
         outages = figures.get("outages", figures["unscored"])  # older releases did not record the cause
         if outages > MAX_OUTAGES * size * whole:
             return f"outages left {outages} of {size * whole} {mode} responses unscored, which is over 5%"
-        if (missing := figures["unscored"] + size * dropped) > MAX_MISSING * size * whole:
+        if (missing := figures.get("failed", 0) + outages + size * dropped) > MAX_MISSING * size * whole:
             fate = "failed or were dropped" if dropped else "failed"
             return f"{missing} of {size * whole} {mode} responses {fate}, which is over half"
     return None

@@ -73,7 +73,7 @@ class Evaluator:
         if not held_out.prompts:
             return with_verdict(result)
         if not self._recipe.has_rewards:
-            return result | {mode: tally.counts() for mode, tally in tallies.items()}
+            return result | {mode: tally.counts() | {"outages": 0} for mode, tally in tallies.items()}
         for row in held_out.dropped:
             rewards = self._rewards_for(held_out.table.prompt(row, None))
             for tally in tallies.values():

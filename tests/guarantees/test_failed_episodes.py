@@ -1,10 +1,11 @@
 """A response gains nothing by breaking off its episode or its scoring, and an outage is no score."""
 
 import json
+import random
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import groupby
+from itertools import groupby, product
 from statistics import fmean
 
 import httpx
@@ -175,6 +176,37 @@ class Fragile(Strict):
         return rlhf.Reply(done=True, reward=-2.0 - ("w6" in message))
 
 
+class Scheduled:
+    """Each row has its own seeded rewards, one for each turn. It raises on `w5`, and on an empty turn in some rows."""
+
+    def reset(self, prompt, seed):
+        rng = random.Random(seed)
+        self.rewards = rng.choices([-2.0, -0.5, 0.0, 0.5, 1.0], k=rng.randint(1, 3))
+        self.needs_text = rng.random() < 0.5
+
+    def step(self, message):
+        if "w5" in message or (self.needs_text and not message):
+            raise ValueError("no such move")
+        return rlhf.Reply("w6", reward=self.rewards.pop(0), done=not self.rewards)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_neither_a_failure_nor_a_truncation_raises_a_responses_rank(run, seed):
+    environment = {"factory": named("Scheduled"), "max_turns": 2 + seed % 2}
+    groups = run(environment, seed=seed, rollout={"prompts_per_step": 12, "max_new_tokens": 8 + 4 * seed})
+    failures = cuts = 0
+    for group in groups:
+        sound = [row for row in group if not row.get("failure")]
+        for row, other in product(group, sound):
+            if row.get("failure"):
+                failures += 1
+                assert row["reward"] <= min(other["reward"], 0)
+            elif is_cut(row) and not is_cut(other):  # it played the start of the same schedule
+                cuts += 1
+                assert row["reward"] <= other["reward"]
+    assert failures and cuts
+
+
 def test_a_crash_ranks_last_an_outage_is_unscored_and_the_log_replays(run, tiny, tmp_path):
     groups = run({"factory": named("Fragile")}, data={"shuffle": False}, rollout={"max_new_tokens": 5})
     for index, group in enumerate(groups):
@@ -234,8 +266,9 @@ def service():
 )
 def test_a_response_gains_nothing_by_breaking_its_verifier(run, service, reward, weight, on_w5, expected):
     service.reward, service.on_w5 = reward, on_w5
-    rewards = [{"verifier": "judge", "url": service.url, "weight": weight}]
+    rewards = [{"verifier": "judge", "name": "reward", "url": service.url, "weight": weight}]
     rows = rows_of(run(rewards=rewards, rollout={"max_new_tokens": 3}))
+    assert all(row["details"]["reward"].startswith(on_w5["status"]) for row in rows if "w5" in row["response"])
     assert {row["reward"] for row in rows if "w5" in row["response"]} == {expected}
     assert {row["reward"] for row in rows if "w5" not in row["response"]} == {reward * weight}
 

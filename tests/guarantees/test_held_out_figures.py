@@ -49,6 +49,12 @@ class Crashing:
         return rlhf.Reply(done=True, reward=1.0)
 
 
+def entry(reward):
+    """A reward of this module, from its name or from its name and more keys."""
+    name, keys = (reward, {}) if isinstance(reward, str) else reward
+    return {"function": f"{__name__}:{name}"} | keys
+
+
 @pytest.fixture(scope="module")
 def api():
     with MockApi() as server:
@@ -80,7 +86,7 @@ def scripted(api, tmp_path):
             "output_dir": str(tmp_path / output),
             "model": {"name": MODEL},
             "data": {"eval": data},
-            "rewards": [{"function": f"{__name__}:{name}"} for name in rewards],
+            "rewards": list(map(entry, rewards)),
             "eval": {"endpoint": api.url, "samples_per_prompt": len(script[0])} | keys,
         }
         found, text = run_command("eval", write_recipe(tmp_path / "recipe.yaml", recipe))
@@ -137,6 +143,24 @@ def test_a_bonus_makes_no_wrong_answer_right(scripted, tmp_path, rewards, rights
     assert json.loads(compared)["differences"][0]["first"] == rights / 4
 
 
+@pytest.mark.parametrize(
+    ("rewards", "good", "bad"),
+    [
+        (["number"], "2", "0"),
+        (["number", "right"], "1", "-1"),
+        ([("right", {"weight": 0.1}), "number"], "1", "-1"),
+        ([("right", {"weight": 0.1}), "number"], "1", "0.3"),
+        ([("right", {"weight": 0.2}), ("number", {"weight": 0.4})], "1", "0"),
+        ([("right", {"name": "correct_format"}), "number"], "1", "0"),
+        ([("right", {"weight": 0.5}), ("number", {"name": "information"})], "1", "0"),
+    ],
+)
+@pytest.mark.parametrize("rights", [0, 1])
+def test_the_reward_that_judges_decides_whatever_its_scale(scripted, rewards, good, bad, rights):
+    figures = scripted([[good]] * rights + [[bad]] * (4 - rights), rewards)[0]["eval"]["greedy"]
+    assert figures["accuracy"] == rights / 4
+
+
 def test_a_right_or_wrong_set_keeps_its_interval_in_a_mix(scripted):
     sets, text = scripted([[WRONG], [WRONG], ["0.3"], ["0.3"]], sets={"verdicts": [0, 1], "graded": [2, 3]})
     assert sets["verdicts"]["greedy"]["intervals"]["reward"] == pytest.approx([0, 0.6576], abs=1e-4)  # Wilson's
@@ -184,6 +208,23 @@ def test_an_environment_that_raises_on_67_of_80_responses(tiny, tmp_path):
     assert (result["greedy"]["accuracy"], result["greedy"]["failed"]) == (13 / 80, 67)
     assert "67 of 80 responses failed" in text and "no headline" in text and "% after" not in text
     assert not (tmp_path / "run/best").exists()
+
+
+def test_an_environment_that_raises_on_every_held_out_response(tiny, tmp_path):
+    rollout = {"environment": {"factory": f"{__name__}:Crashing"}, "max_new_tokens": 20, "stop": ["w", "<"]}
+    settings = live_settings(tiny(), tmp_path, rewards=[], rollout=rollout)
+    result, text = train_once(settings, tmp_path, [{"prompt": "w6"}] * 3)
+    assert [result["sampled"][key] for key in ("accuracy", "pass@4", "failed")] == [0, 0, 12]
+    assert "no headline" in text and not (tmp_path / "run/best").exists()
+
+
+def test_a_recipe_without_rewards_reports_no_outage(tiny, tmp_path):
+    algorithm = {"name": "opd", "teachers": {"a": str(tiny())}}
+    data = {"eval": write_rows(tmp_path / "held_out.jsonl", [{"prompt": "w6"}])}
+    settings = live_settings(tiny(), tmp_path, rewards=[], algorithm=algorithm, data=data, train={"steps": 1})
+    status, text = run_command("train", write_recipe(tmp_path / "recipe.yaml", settings))
+    assert status == 0 and "After step 1" in text and "outage" not in text.replace(str(tmp_path), ""), text
+    assert "not compared" not in text
 
 
 @pytest.mark.parametrize(("dropped", "has_best"), [(2, True), (3, False)])

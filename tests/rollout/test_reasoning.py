@@ -33,6 +33,7 @@ def test_what_a_template_writes_comes_back_in_think_tags(name):
         ("gemma4", "<|channel>thought\na<channel|>4<channel|>5", "<think>a</think>4</think>5", True),
         ("gemma4", "<think>a</think>4", "<think>a</think>4", False),
         ("qwen3", ["<think>a</", "think>b</think>4"], "<think>a< /think>b</think>4", False),
+        ("qwen3", ["<th", "ink>a</", "think>4"], "<think>a</think>4", False),
         ("qwen2_5", "◁think▷a◁/think▷4", "<think>a</think>4", False),
     ],
 )

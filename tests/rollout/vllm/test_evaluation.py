@@ -118,6 +118,24 @@ def test_a_server_of_another_tokenizer_is_refused(served, responses, tmp_path):
         responses(foreign, rollout=on(served))
 
 
+def test_prompts_that_fill_a_servers_context_count_as_wrong(model, served, tmp_path):
+    """The server holds 512 tokens: one prompt leaves room for a single token, and one for none."""
+    settings = {
+        "output_dir": str(tmp_path),
+        "model": {"name": str(model), "dtype": "float32"},
+        "data": {"max_prompt_tokens": 900},
+        "rollout": on(served) | {"max_new_tokens": 12},
+        "eval": {"samples_per_prompt": 0},
+    }
+
+    def right(completions, **_):
+        return [1.0] * len(completions)
+
+    rows = [{"prompt": prompt} for prompt in (*PROMPTS, " ".join("3" * 511), " ".join("3" * 600))]
+    greedy = rlhf.evaluate(settings, [right], eval_data=rows)["eval"]["greedy"]
+    assert [greedy[key] for key in ("accuracy", "reward", "failed", "outages")] == [3 / 5, 3 / 5, 2, 0]
+
+
 def test_a_server_without_room_for_a_response_is_refused(served, responses):
     with pytest.raises(InputError, match=r"max-model-len, 512.*eval.max_new_tokens=600"):
         responses(rollout=on(served), eval={"max_new_tokens": 600})
