@@ -20,19 +20,31 @@ _SHORTEST, _DISTINCT = 4, 8
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_ENDING = re.compile(
     r"(key|token|secret|password|passwd|passphrase|credentials?|authorization|cookie)$"
-    r"|(^|_)(auth|pwd|sig|signature|secrets|passwords|api_?keys|(access|api|auth)_?tokens)$"
+    r"|(^|_)(auth|pwd|secrets|passwords|api_?keys|(access|api|auth)_?tokens)$"
 )
 _DOUBTFUL_WORD = re.compile(
     r"(\w*(token|secret|password|passwd|passphrase|credential)|(api|access|secret|private|auth|openai)?key)s?"
     r"|auth|authorization|bearer|cookies?|creds|pass|pwd|pat"
 )
 _HARMLESS = re.compile(
-    r"(^|_)(prompt|answer|teacher|chosen|rejected|response|reference|question|solution|messages|text|label|sort)_keys?$"
-    r"|(^|_)(eos|bos|pad|unk|sep|mask|stop|end|special|per|batch|train)_tokens?$"
-    r"|(^|_)(mon|don|tur|hoc|whis|hot)key$|(^|_)(function|method)_signature$|_(env|file|path)$|token_ids?$"
+    r"(^|_)(prompt|answer|teacher|chosen|rejected|response|reference|question|solution|messages|text|label|sort|target"
+    r"|input|output|completion|context|truth|gold|score|metric|result|column|field|group|metadata)_keys?$"
+    r"|(^|_)(eos|bos|eot|pad|unk|sep|separator|cls|mask|start|stop|end|special|think|answer|step|yes|no|good|bad"
+    r"|positive|negative|max|min|per|batch|train)_tokens?$"
+    r"|(^|_)(mon|don|tur|hoc|whis|hot)key$|_(env|file|path)$|token_ids?$"
 )
-_PROSE = re.compile(r"prompt|template|rubric|instruction")  # in such text, `key=value` is only an example
-_NAMED_BY_THE_USER = ("eval", "teachers")  # a held-out set may be called `secret`
+_NO_VALUE = {
+    "true",
+    "false",
+    "none",
+    "null",
+    "empty",
+    "dummy",
+}  # a switch, or the stand-in for a key that nobody checks
+_TOKENIZER_TOKEN = re.compile(r"<[^<>]+>|\[/?[A-Z]{3,5}\]|\W+")
+_AMBIGUOUS_NAME = re.compile(r"(?<!api_)(?<!access_)(?<!auth_)(?<!secret_)(?<![a-z])key$")  # often a column
+_PROSE = re.compile(r"prompt|template|rubric|criteri|instruction|pattern|regex")  # there, `key=value` is only text
+_NAMED_BY_THE_USER = ("data.eval", "algorithm.teachers")  # a held-out set may be called `secret`
 
 _USER_AND_PASSWORD = (
     # In a whole URL the password may hold anything, and in other text anything but a space. A port is no password.
@@ -41,6 +53,7 @@ _USER_AND_PASSWORD = (
     re.compile(r"\b(?:http|ws)s?://(?P<value>[^\s/?#,'\"]+)@"),  # a token in place of a user
     re.compile(r"^(?!mailto:)(?P<value>[\w.-]+:[^\s/]+)@[\w.-]+(?::\d+)?(?:/\S*)?$"),  # the scheme was left out
 )
+_SIGNATURE = re.compile(r"(^|[-_])(sig|signature)$", re.IGNORECASE)  # a secret only in a URL's query
 _PARAMETER = re.compile(r"""[?&](?P<name>[\w-]+)=(?P<value>[^\s&#'"]+)""")
 _QUERY = re.compile(r"://[^\s?]*\?(?P<value>\S+)")
 _BEARER = re.compile(r"(?:\bAuthorization: *(?:\w+ )?|\bBearer )(?P<value>\S+)")
@@ -55,8 +68,8 @@ _known: set[str] = set()
 
 def remember(settings: Any, name: Any = None) -> None:
     """Teach `redact` the secrets in `settings`, and those of the environment, such as HF_TOKEN."""
-    variables = (value for key, value in os.environ.items() if len(value) >= _DISTINCT and is_secret(key, value))
-    for secret in (*secrets_in(settings, name), *variables):
+    variables = {key: value for key, value in os.environ.items() if len(value) >= _DISTINCT and is_secret(key, value)}
+    for secret in (*_secrets_in(settings, name), *_secrets_in(variables)):
         _known.update(form for form in _spellings(secret) if len(form) >= _SHORTEST and form.strip("*"))
 
 
@@ -102,24 +115,12 @@ def masked_arguments(words: Sequence[str]) -> list[str]:
     return shown
 
 
-def secrets_in(value: Any, name: Any = None) -> Iterator[str]:
-    """Yield each secret that `masked` would hide."""
-    if isinstance(value, dict | list):
-        for inner, item in _named_items(value, name):
-            yield from secrets_in(item, inner)
-    elif is_secret(name, value) and not REFERENCE.search(str(value)):
-        yield str(value)
-    elif isinstance(value, str):
-        yield from (value[start:end] for start, end in _spans(value, name, doubtful=False))
-
-
 def is_secret(name: Any, value: Any, doubtful: bool = False) -> bool:
     """True if the whole of `value` is a secret, by its `name`."""
-    words = [word.lower() for word in _WORD.findall(name)] if isinstance(name, str) else []
-    if not words or isinstance(value, bool) or value in (None, "", [], {}) or _HARMLESS.search("_".join(words)):
+    words = _words(name) if isinstance(name, str) else []
+    if not words or value in ("", [], {}) or str(value).lower() in _NO_VALUE or _HARMLESS.search("_".join(words)):
         return False
-    is_a_tokenizers = words[-1] == "token" and re.fullmatch(r"<[^<>]+>", str(value))
-    if is_a_tokenizers or name == "PWD":  # that variable is the working folder
+    if name == "PWD" or (words[-1] == "token" and _TOKENIZER_TOKEN.fullmatch(str(value))):  # PWD is the working folder
         return False
     if _SECRET_ENDING.search("_".join(words)):
         return True
@@ -128,12 +129,41 @@ def is_secret(name: Any, value: Any, doubtful: bool = False) -> bool:
     return doubtful and any(map(_DOUBTFUL_WORD.fullmatch, words))
 
 
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def _secrets_in(value: Any, name: Any = None) -> Iterator[str]:
+    """Yield each secret that `masked` would hide, unless it is an ordinary word."""
+    if isinstance(value, dict | list):
+        for inner, item in _named_items(value, name):
+            yield from _secrets_in(item, inner)
+    elif is_secret(name, value) and not REFERENCE.search(str(value)):
+        if not _is_ordinary_word(str(value), name):
+            yield str(value)
+    elif isinstance(value, str):
+        for start, end in _spans(value, name, doubtful=False):
+            if not _is_ordinary_word(value[start:end], value[:start]):
+                yield value[start:end]
+
+
+def _is_ordinary_word(value: str, label: str) -> bool:
+    """True for a mere user name, and for the likes of `lookup_key: answer`. `label` is what stands before `value`.
+
+    Such a word is masked where it stands. Masking it in other text would garble paths, and errors that a model reads.
+    """
+    if label.endswith("://"):
+        return bool(re.fullmatch(r"[\w.-]{1,11}:?", value))
+    return bool(_AMBIGUOUS_NAME.search("_".join(_words(label))) and re.fullmatch(r"[a-z_]{1,11}", value))
+
+
 def _named_items(value: dict[Any, Any] | list[Any], name: Any) -> Iterator[tuple[Any, Any]]:
     """Yield each item with the name that decides whether it is a secret. All under a secret's name is secret."""
     outer = name if is_secret(name, value) else None
     if isinstance(value, dict):
         for key, item in value.items():
-            yield outer or (None if name in _NAMED_BY_THE_USER else key), item
+            inner = f"{name}.{key}" if f"{name}.{key}" in _NAMED_BY_THE_USER else key
+            yield outer or (None if name in _NAMED_BY_THE_USER else inner), item
         return
     flag = None
     for item in value:
@@ -141,7 +171,7 @@ def _named_items(value: dict[Any, Any] | list[Any], name: Any) -> Iterator[tuple
             flag = item if re.fullmatch(r"--[\w.-]+", item) else None
             yield outer, item
         else:
-            yield outer or flag, item
+            yield outer or flag or name, item
 
 
 def _spans(text: str, name: Any, doubtful: bool) -> list[Span]:
@@ -160,7 +190,11 @@ def _spans_in_urls(text: str) -> list[Span]:
     is_one_url = plain.count("://") == 1
     patterns = _USER_AND_PASSWORD if is_one_url else _USER_AND_PASSWORD[1:]
     users = (match for pattern in patterns for match in pattern.finditer(plain))
-    parameters = (match for match in _PARAMETER.finditer(plain) if is_secret(match["name"], match["value"]))
+    parameters = (
+        match
+        for match in _PARAMETER.finditer(plain)
+        if is_secret(match["name"], match["value"]) or _SIGNATURE.search(match["name"])
+    )
     return [match.span("value") for match in (*users, *parameters) if "\0" not in _password(match["value"])]
 
 

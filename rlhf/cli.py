@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from reward_server.arguments import rewrite_arguments
+from reward_server.secrets import masked_arguments, redact
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
@@ -24,7 +25,6 @@ from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, describe_failure
 from rlhf.runtime.launcher import Nodes, follow_launcher, front_arguments, holding_signals, is_fronted, launch
 from rlhf.runtime.network import LOOPBACK, LOOPBACK_INTERFACE, is_one_machine
-from rlhf.runtime.secrets import masked_arguments, redact
 
 _EXIT_SECONDS = 10
 _MOST_GPU_GIB = 2000

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rlhf.config.derived import split_derived
+from reward_server.secrets import remember
+from rlhf.config.derived import split_derived, value_at
 from rlhf.config.files import combine, read_layers
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import LoraConfig
@@ -12,7 +13,6 @@ from rlhf.config.section import Origin
 from rlhf.config.stored import as_written, dump_recipe
 from rlhf.config.validation import validate
 from rlhf.config.variables import leaves, place, references_in, with_variables
-from rlhf.runtime.secrets import remember
 
 __all__ = ["dump_recipe", "load_recipe", "settings_of"]
 
@@ -23,16 +23,17 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: I
     That is a `Recipe` or, as `algorithm.name` decides, an `OfflineRecipe`.
     """
     layers = [split_derived(dict(source))] if isinstance(source, Mapping) else read_layers(os.fspath(source))
-    written = combine([settings for settings, _ in layers], overrides)
+    written = combine([layer.settings for layer in layers], overrides)
     settings = with_variables(written)
     remember(settings)
-    recipe = validate(settings)
+    unchecked = [key for layer in layers for key, value in layer.unchecked.items() if value_at(written, key) == value]
+    recipe = validate(settings, may_go_unread=unchecked)
     references = references_in(written)
     values = leaves(recipe.model_dump(mode="json")) if references else ()
     recipe._origin = Origin(
         references=references,
         loaded={place(at): value for at, value in values if place(at) in references},
-        derived={key: value for _, derived in layers for key, value in derived.items()},
+        derived={key: value for layer in layers for key, value in layer.derived.items()},
     )
     return recipe
 

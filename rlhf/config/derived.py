@@ -1,7 +1,7 @@
 """Defaults that follow from other keys. A run's `config.yaml` spells them out, and they must go on following."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.offline import AnyRecipe
@@ -23,6 +23,16 @@ _FILLED_IN_RL = {
 _FILLED_OFFLINE = {"train_on", "loss", "beta", "label_smoothing", "sft_coef", "center_coef"}
 _COMMENT = re.compile(rb"^# The defaults of (\S+) are filled in here\.", re.MULTILINE)
 _NULLABLE = [key for key, field in AlgorithmConfig.model_fields.items() if field.default is None]
+# Those files may also give these keys where nothing reads them, which their releases did not refuse.
+_ONCE_UNCHECKED = ("algorithm.kl_estimator", "algorithm.sampler_clip_low", "algorithm.sampler_clip_high")
+
+
+class Layer(NamedTuple):
+    """One file or mapping of a recipe."""
+
+    settings: Settings  # with null for each default that was filled in
+    derived: Settings  # those defaults, by key
+    unchecked: Settings  # values that an earlier release stored, and that need not be read
 
 
 def derived_values(recipe: AnyRecipe) -> Settings:
@@ -33,9 +43,11 @@ def derived_values(recipe: AnyRecipe) -> Settings:
     return values if "lr" in optimizer.model_fields_set else values | {LR: optimizer.lr}
 
 
-def split_derived(settings: Settings, text: bytes = b"") -> tuple[Settings, Settings]:
-    """Return the settings with null for each default that was filled in, and those defaults. `text` is their file."""
+def split_derived(settings: Settings, text: bytes = b"") -> Layer:
+    """Take the defaults that were filled in out of `settings`. `text` is their file."""
     settings = dict(settings)
+    is_released = text and DERIVED not in settings and _has_keys(settings, _FILLED_IN_RL)
+    unchecked = {key: value_at(settings, key) for key in _ONCE_UNCHECKED} if is_released else {}
     recorded = settings.pop(DERIVED) if DERIVED in settings else _inferred(settings, text)
     if not isinstance(recorded, dict | None):
         raise InputError(f"{DERIVED} should list the defaults that a run filled in, by key. Remove it.")
@@ -43,12 +55,16 @@ def split_derived(settings: Settings, text: bytes = b"") -> tuple[Settings, Sett
     for key in derived:
         section, name = key.split(".", 1)
         settings[section] = settings[section] | {name: None}
-    return settings, derived
+    return Layer(settings, derived, unchecked)
 
 
 def value_at(settings: Settings, key: str) -> Any:
     section, _, name = key.partition(".")
     return settings[section].get(name) if isinstance(settings.get(section), dict) else None
+
+
+def _has_keys(settings: Settings, keys: set[str]) -> bool:
+    return isinstance(settings.get("algorithm"), dict) and settings["algorithm"].keys() >= keys
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -63,10 +79,9 @@ def _is_same(first: Any, second: Any) -> bool:
 
 def _inferred(settings: Settings, text: bytes) -> Settings:
     """For a full dump that does not list its defaults: each value that is what the dump's other keys would give."""
-    section = settings.get("algorithm")
-    if not isinstance(section, dict) or not (section.keys() >= _FILLED_IN_RL or section.keys() >= _FILLED_OFFLINE):
+    if not _has_keys(settings, _FILLED_IN_RL) and not _has_keys(settings, _FILLED_OFFLINE):
         return {}
-    comment = _COMMENT.search(text)
+    section, comment = settings["algorithm"], _COMMENT.search(text)
     name = comment[1].decode(errors="replace") if comment else section.get("name", AlgorithmConfig().name)
     section = section | {"name": name}
     if isinstance(name, str) and name in ALGORITHMS and "plugin" in section:

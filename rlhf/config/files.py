@@ -9,18 +9,17 @@ from typing import Any
 
 import yaml
 
+from reward_server.secrets import masked
 from rlhf.config.bounded_yaml import MAX_DEPTH, BoundedLoader, PastLimit, read_yaml
-from rlhf.config.derived import Settings, split_derived
+from rlhf.config.derived import Layer, Settings, split_derived
 from rlhf.config.recipe import OTHER_LENGTH
 from rlhf.config.section import Unquoted
 from rlhf.config.variables import expand
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import masked
 
 SHIPPED = Path(str(files("rlhf.configs")))
 MAX_RECIPE_BYTES = 2**20
 
-Layer = tuple[Settings, Settings]  # and the derived defaults that were taken out of it
 _MAY_HOLD_A_SECRET = re.compile(r"key|token|secret|pass|auth|cred|cookie|@", re.IGNORECASE)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from reward_server.secrets import MASK, REFERENCE, is_secret, masked
 from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.derived import DERIVED, LR, Settings, derived_values, value_at
 from rlhf.config.offline import AnyRecipe
@@ -17,7 +18,6 @@ from rlhf.config.refusals import unread_keys
 from rlhf.config.validation import full_rate
 from rlhf.config.variables import Location, leaves, map_leaves, place
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import MASK, REFERENCE, is_secret, masked
 
 CONFIG, VARIABLES = "config.yaml", "variables.json"
 _DERIVED_NOTE = "# Defaults that were filled in above. Each follows the keys that it came from, unless it is changed.\n"

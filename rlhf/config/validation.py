@@ -1,25 +1,27 @@
 """The one validator: merged settings in, a resolved recipe or every mistake out."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from reward_server.secrets import MASK, masked
+from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.hints import hint, known_hint
 from rlhf.config.offline import METHODS, AnyRecipe, OfflineRecipe, offline_refusals
 from rlhf.config.recipe import LORA_RATE_FACTOR, OptimizerConfig, Recipe
-from rlhf.config.refusals import engine_refusals, refusals
+from rlhf.config.refusals import engine_refusals, refusals, unread_keys
 from rlhf.config.registry import ALGORITHMS, load_plugin
 from rlhf.config.variables import leaves, map_leaves
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import MASK, masked
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
 
-def validate(settings: dict[str, Any]) -> AnyRecipe:
+def validate(settings: dict[str, Any], may_go_unread: Collection[str] = ()) -> AnyRecipe:
+    """Return the resolved recipe. A key in `may_go_unread` that nothing reads is set to its default, not refused."""
     _refuse(list(_masked_secrets(settings)))
     recipe = parse(settings)
     if "lr" not in recipe.optimizer.model_fields_set:
@@ -30,6 +32,9 @@ def validate(settings: dict[str, Any]) -> AnyRecipe:
         return recipe
     updates = recipe.train.updates_per_step * recipe.train.passes_per_step
     recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, updates)
+    for key in unread_keys(recipe).keys() & may_go_unread:
+        name = key.removeprefix("algorithm.")
+        recipe.algorithm.fill(name, AlgorithmConfig.model_fields[name].default)
     _refuse(refusals(recipe))
     return recipe
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from reward_server.secrets import REFERENCE, is_secret, remember
 from rlhf.config.section import Unquoted
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import REFERENCE, is_secret, remember
 
 Location = tuple[str | int, ...]
 

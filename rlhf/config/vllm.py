@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from pydantic import Field, NonNegativeInt
 
+from reward_server.secrets import masked
 from rlhf.config.section import Section
-from rlhf.runtime.secrets import masked
 
 if TYPE_CHECKING:
     from rlhf.config.recipe import Recipe

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from rich.console import Console
 
+from reward_server.secrets import redact
 from rlhf.config.offline import AnyRecipe
 from rlhf.doctor import parts
 from rlhf.doctor.findings import Finding, Status, Visit
@@ -23,7 +24,6 @@ from rlhf.doctor.worker import Worker
 from rlhf.runtime.errors import InputError, Stopped
 from rlhf.runtime.launcher import stop_signals
 from rlhf.runtime.network import free_ports
-from rlhf.runtime.secrets import redact
 from rlhf.runtime.text import printable
 
 _POLL_SECONDS = 0.2

@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from reward_server.secrets import for_sharing, masked_arguments
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.stored import recorded_settings
 from rlhf.reporting.excerpts import Excerpt, Excerpts
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import for_sharing, masked_arguments
 
 Tracker = Callable[[int, dict[str, float], Excerpts], None]
 

@@ -16,11 +16,11 @@ import httpx
 from tenacity import RetryError, Retrying, retry_if_exception_type, wait_fixed
 
 from reward_server.protocol import TOKEN_VARIABLE
+from reward_server.secrets import redact
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.gpus import assign_gpus
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.forks import close_in_forks
-from rlhf.runtime.secrets import redact
 
 _MAX_WORKERS = 16
 _RESTARTS = 3

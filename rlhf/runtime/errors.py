@@ -3,7 +3,7 @@
 import signal
 import traceback
 
-from rlhf.runtime.secrets import redact
+from reward_server.secrets import redact
 from rlhf.runtime.text import printable
 
 OUT_OF_MEMORY_ADVICE = (

@@ -19,9 +19,9 @@ from dataclasses import dataclass
 
 import psutil
 
+from reward_server.secrets import masked_arguments
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.network import free_ports
-from rlhf.runtime.secrets import masked_arguments
 
 _LAUNCHER = "deepspeed.launcher.launch"
 _FRONT = "RLHF_FRONT"  # the front's own arguments, for the ranks: any user could read a secret in their command

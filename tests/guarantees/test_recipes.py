@@ -112,6 +112,27 @@ def test_a_released_recipe_keeps_its_values(name, tmp_path, monkeypatch):
         assert json.loads(json.dumps(before[section])).items() <= now[section].items()
 
 
+@pytest.mark.parametrize(
+    ("first", "key", "default", "value", "reader"),
+    [
+        ("algorithm.sampler_correction=none", "sampler_clip_high", 2.0, 5.0, "algorithm.sampler_correction=tis"),
+        ("algorithm.sampler_correction=none", "sampler_clip_low", 0.0, 0.5, "algorithm.sampler_correction=icepop"),
+        ("seed=1", "kl_estimator", "k3", "k1", "algorithm.kl_coef=0.1"),
+    ],
+)
+def test_only_a_released_recipe_may_keep_a_key_that_it_never_read(tmp_path, first, key, default, value, reader):
+    def with_the_key(as_released):
+        path = stored(tmp_path, first, as_released=as_released)
+        path.write_text(path.read_text().replace(f" {key}: {default}", f" {key}: {value}"))
+        return path
+
+    assert run_command("check", with_the_key(as_released=False))[0] == 2
+    released = with_the_key(as_released=True)
+    assert checked(released)["algorithm"][key] == default
+    assert checked(released, reader)["algorithm"][key] == value
+    assert run_command("check", stored(tmp_path, first, as_released=True), f"algorithm.{key}={value}")[0] == 2
+
+
 @pytest.mark.parametrize("name", ["grpo", "sft"])
 @pytest.mark.parametrize(
     ("earlier", "later", "length"),

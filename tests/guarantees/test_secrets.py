@@ -46,6 +46,8 @@ PLACES = [
     "rewards.0.options.headers=['X-Api-Key: $']",
     "rewards.0.options.url=https://host/v1?api-version=1&key=$",
     "rewards.0.options.database=postgresql://me:a/$@host/db",
+    "rewards.0.options.url=https://host/rows?sv=1&X-Amz-Signature=$",
+    "rewards.0.options={eval: {api_key: $}, teachers: {password: $}}",
     "rewards.0.options.dsn=host=db password=$",
     "rollout.urls=['http://user:$@[::1]:8000']",
     "rollout.vllm.args=[--api-key, $, $]",
@@ -135,7 +137,9 @@ def test_what_only_looks_like_a_secret_stays(tmp_path):
     options = {
         "max_tokens": 9, "answer_key": "a", "eos_token": "</s>", "think_token": "<think>", "required_keys": ["a"],
         "token_level": "word", "monkey": "b", "api_key": None, "rule": "***", "template": '{"key": "{{ x }}"}',
-        "url": "http://host:8000/@me?api-version=1",
+        "url": "http://host:8000/@me?api-version=1", "target_key": "gold", "max_token": 4096, "yes_token": "Yes",
+        "split_token": "####", "first_token": "[CLS]", "signature": "def f(x)", "judge_key": "EMPTY", "use_auth": False,
+        "rubric": ["Uses key=value pairs"], "pattern": "token=(.+)",
     }  # fmt: skip
     data = {
         "train": "hf://datasets/me/set@main", "eval": {"secret": "rows.jsonl"}, "prompt_key": "question",
@@ -149,6 +153,28 @@ def test_what_only_looks_like_a_secret_stays(tmp_path):
     assert "rows.jsonl" in str(shown["data"]["eval"])
     (tmp_path / "stored.yaml").write_text(output)
     assert run_command("check", tmp_path / "stored.yaml") == (0, output)
+
+
+@pytest.mark.parametrize(
+    ("options", "word", "is_shown"),
+    [
+        ("{use_auth: false, needs_key: true}", "false-true", True),
+        ("{api_key: EMPTY}", "EMPTY", True),
+        ("{lookup_key: ordinary}", "ordinary", True),
+        ("{url: 'http://alice@host'}", "alice", True),
+        ("{url: 'http://bobby:zq7other@host'}", "bobby", True),
+        ("{url: 'http://host?key=colour'}", "colour", True),
+        ("{password: swordfish}", "swordfish", False),
+        ("{api_key: letmein}", "letmein", False),
+        ("{token: mytoken}", "mytoken", False),
+        ("{lookup_key: zq7lookup}", "zq7lookup", False),
+        ("{url: 'http://key:opensesame@host'}", "opensesame", False),
+        ("{url: 'http://zq7token_for_a_user@host'}", "zq7token_for_a_user", False),
+    ],
+)
+def test_other_text_loses_a_secret_and_keeps_ordinary_words(options, word, is_shown):
+    status, output = run_command("check", "quickstart", f"rewards.0.options={options}", f"seed={word}")
+    assert status == 2 and f"seed={word if is_shown else '***'}:" in output
 
 
 def test_a_variable_takes_its_keys_type(monkeypatch):

@@ -16,10 +16,10 @@ import msgspec
 import numpy as np
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_fixed
 
+from reward_server.secrets import redact
 from rlhf.rollout.engine import Completion, Request
 from rlhf.rollout.vllm.completions import Choice, read_choices, request_body
 from rlhf.runtime.errors import RunError
-from rlhf.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 
