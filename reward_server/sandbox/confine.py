@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pyseccomp
 from landlock import FSAccess, Ruleset, landlock_abi_version
+from landlock.plumbing import get_prctl, get_restrict_self
 
 from reward_server.linux import load_seccomp_filter, memfd_create
 from reward_server.sandbox.folders import MAX_FILE_BYTES
@@ -19,6 +20,11 @@ from reward_server.sandbox.readable import library_folders, readable_paths
 _MAX_OPEN_FILES = 32
 _THREAD_FLAGS = 0x10000 | 0x400  # CLONE_THREAD and CLONE_FILES
 _TRUNCATE_ABI = 3  # before it, Landlock lets a process truncate a file that it may only read
+# Combined here, as the first use of each combination is slow, and would be repeated in every child.
+_READ = FSAccess.READ_FILE | FSAccess.READ_DIR
+_READ_AND_WRITE_FILE = FSAccess.READ_FILE | FSAccess.WRITE_FILE | FSAccess.TRUNCATE
+_OWN = _READ | _READ_AND_WRITE_FILE | FSAccess.MAKE_REG | FSAccess.REMOVE_FILE  # no link for the service to follow
+_OWN_NESTED = _OWN | FSAccess.MAKE_DIR | FSAccess.REMOVE_DIR | FSAccess.REFER
 
 # Every other call fails with EPERM: no sockets, processes, signals to others, or changes of mode, owner or time.
 _CALLS = """
@@ -42,9 +48,11 @@ class Confinement:
     def __init__(self, root: str, with_packages: bool, package_data: tuple[str, ...]) -> None:
         if landlock_abi_version() < _TRUNCATE_ABI:
             raise OSError("this kernel's Landlock is older than that of Linux 6.2")
-        self._folders = library_folders()
+        self._folders, self._all_rights = library_folders(), FSAccess.all()
         self._files = [file for file in ("/etc/ld.so.cache", "/dev/urandom") if Path(file).exists()]
         self._calls = {nested: _compiled(_call_filter(nested)) for nested in (False, True)}
+        for bind in (get_prctl, get_restrict_self):
+            bind()  # cached, so that no child has to look them up
         # A second layer narrows the libraries' folders to their code. It has too many rules to build for each run.
         self._code = Ruleset(FSAccess.READ_FILE | FSAccess.REFER)
         self._code.allow(root)
@@ -62,13 +70,11 @@ class Confinement:
             resource.RLIMIT_CORE: 0,
         }.items():
             resource.setrlimit(kind, (limit, limit))
-        read, write = FSAccess.READ_FILE | FSAccess.READ_DIR, FSAccess.WRITE_FILE | FSAccess.TRUNCATE
-        paths = Ruleset()
-        paths.allow(*self._folders, rules=read)
+        paths = Ruleset(self._all_rights)
+        paths.allow(*self._folders, rules=_READ)
         paths.allow(*self._files, rules=FSAccess.READ_FILE)
-        paths.allow(os.devnull, rules=FSAccess.READ_FILE | write)
-        own = read | write | FSAccess.MAKE_REG | FSAccess.REMOVE_FILE  # no link for the service to follow
-        paths.allow(folder, rules=own | FSAccess.MAKE_DIR | FSAccess.REMOVE_DIR | FSAccess.REFER if nested else own)
+        paths.allow(os.devnull, rules=_READ_AND_WRITE_FILE)
+        paths.allow(folder, rules=_OWN_NESTED if nested else _OWN)
         paths.apply()
         self._code.apply()
         load_seccomp_filter(self._calls[nested])
