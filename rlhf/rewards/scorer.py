@@ -143,9 +143,9 @@ class Scorer:
         for sample, verdicts in zip(samples, own, strict=True):
             sample.environment = None  # frees it for another episode
             self._record(sample, verdicts)
-        values = list(map(self._values, samples))
-        correctness = Correctness(self.entries, values, self._extracting, self._recipe.eval.metric)
-        for sample, verdicts, given in zip(samples, own, values, strict=True):
+        batch = list(map(self._values, samples))
+        correctness = Correctness(self.entries, batch, self._extracting, self._recipe.eval.metric)
+        for sample, verdicts, given in zip(samples, own, batch, strict=True):
             if first := next((name for name in verdicts if name in self._extracting), None):
                 sample.vote = Vote(verdicts[first].extracted or "", correctness.accepts(first, given))
             if sample.failure != "outage":
@@ -198,8 +198,12 @@ class Scorer:
             sample.failure = sample.failure or "outage"
 
     def _values(self, sample: Sample) -> Values:
-        has_own = self._recipe.rollout.environment_gives_rewards
-        return sample.rewards | ({ENVIRONMENT: sample.environment_reward} if has_own else {})
+        if not self._recipe.rollout.environment_gives_rewards:
+            return sample.rewards
+        earned, activity = sample.environment_reward, sample.activity
+        if earned is not None and activity and not activity.ended_on_penalty:
+            earned -= activity.penalties  # what the turns before cost does not make a win wrong
+        return sample.rewards | {ENVIRONMENT: earned}
 
     def _warn_once(self, name: str, status: str, sample: Sample, reason: str) -> None:
         if (name, status) not in self._warned:

@@ -327,6 +327,19 @@ def test_a_bonus_makes_no_wrong_answer_right(run, rewards):
     assert run.metrics[0]["accuracy"] == pytest.approx(fmean(expected))
 
 
+class Costly(Strict):
+    """The first turn costs more than the second wins."""
+
+    def step(self, message):
+        self.turns += 1
+        return rlhf.Reply("w5", done=self.turns == 2, reward=1.0 if self.turns == 2 else -2.0)
+
+
+def test_the_cost_of_earlier_turns_makes_no_win_wrong(run):
+    rows = rows_of(run({"factory": named("Costly")}, rollout={"max_new_tokens": 40}))
+    assert {(row["reward"], row["correct"]) for row in rows if not is_cut(row)} == {(-1.0, True)}
+
+
 @pytest.mark.parametrize(("algorithm", "mark"), [({}, "flat"), ({"kl_coef": 0.1}, None), ({"name": "ppo"}, None)])
 def test_the_log_says_that_a_flat_group_was_not_trained_on(run, algorithm, mark):
     groups = run(rewards=[{"function": named("always")}], algorithm=algorithm)
