@@ -17,8 +17,8 @@ _SPECIAL_TOKEN = (
 )
 _END_TOKENS = re.compile(rf"(?:\s*(?:{_SPECIAL_TOKEN}))+\s*$")
 _TEMPLATED = re.compile(rf"{_SPECIAL_TOKEN}|\[/INST\]")
-_MID_SENTENCE = re.compile(r"(?:\b[a-z]{2,}|,) ?$")
-_SHORTEST_LIMIT_CHARS = 200
+_ENDS_IN_A_TAG = re.compile(r"<[^<>\s]+>\s*$")  # a stop string such as </answer>, or an end token of another family
+_DANGLING = re.compile(r"(?:\w,| (?:the|an|of|and|or|but|which|because|we|than|into|=|\+)) ?$")
 _MIN_OVERLAP = 4
 # These clients send a model's own marks around its reasoning: gpt-oss's, Gemma 4's, Magistral's and Seed's.
 _THINKING_STARTS = re.compile(r"<\|channel\|>analysis<\|message\|>|<\|channel>thought\n?|\[THINK\]|<seed:think>")
@@ -54,16 +54,17 @@ class SlimeRequest(BaseModel):
     prompt: Prompt | None = None
     response: str
     label: Any = None
-    truncated: bool | None = Field(default=None, description="If null, a missing end token tells")
+    truncated: bool | None = Field(default=None, description="If null, it is inferred from the response's end")
 
 
 def compat_routes(service: Service) -> APIRouter:
     router = APIRouter(responses={503: {"description": "The service failed on an item"}})
     served = Path(examples=[spec.name for spec in service.specs])
+    sent_end_tokens: set[str] = set()  # the verifiers for which a slime client has been seen to keep them
 
     @router.post("/compat/{name}/get_reward")
     async def openrlhf(
-        name: Annotated[str, served], request: OpenRLHFRequest, end_token: EndToken = True
+        name: Annotated[str, served], request: OpenRLHFRequest, end_token: EndToken = None
     ) -> OpenRLHFReply:
         rows = zip(
             request.query,
@@ -71,8 +72,10 @@ def compat_routes(service: Service) -> APIRouter:
             request.labels or itertools.repeat(None),
             strict=False,
         )
+        # A query is decoded in one piece, so a client that keeps any special token keeps the end token too.
+        keeps_tokens = any(map(_TEMPLATED.search, request.query))
         items = [
-            _item(prompt, response_in(query, prompt), label, _is_cut_off(query, prompt, end_token))
+            _item(prompt, response_in(query, prompt), label, _is_cut_off(query, end_token, keeps_tokens))
             for query, prompt, label in rows
         ]
         results = await service.score(name, items)
@@ -83,11 +86,15 @@ def compat_routes(service: Service) -> APIRouter:
 
     @router.post("/compat/{name}/reward")
     async def slime(name: Annotated[str, served], request: SlimeRequest, end_token: EndToken = None) -> float:
+        # slime has an option to drop special tokens from responses, and its prompts look the same either way.
+        is_templated = isinstance(request.prompt, str) and bool(_TEMPLATED.search(request.prompt))
         truncated = request.truncated
         if truncated is None:
-            truncated = _is_cut_off(request.response, request.prompt, end_token)
+            truncated = _is_cut_off(request.response, end_token, is_templated and name in sent_end_tokens)
         item = _item(request.prompt, _without_end_token(request.response), request.label, truncated)
         [result] = await service.score(name, [item])
+        if is_templated and _END_TOKENS.search(request.response[-200:]):
+            sent_end_tokens.add(name)
         return _reward(result)
 
     if runner := next((spec.name for spec in service.specs if spec.source == "code"), None):
@@ -115,15 +122,14 @@ def _item(prompt: Prompt | None, response: str, reference: Any, truncated: bool)
     return Item(prompt=prompt, response=response, reference=reference, truncated=truncated)
 
 
-def _is_cut_off(text: str, prompt: Prompt | None, keeps_end_token: bool | None) -> bool:
-    """Infers truncation, which neither protocol states, from a missing end token."""
-    if _END_TOKENS.search(text[-200:]):
+def _is_cut_off(text: str, end_token: bool | None, keeps_tokens: bool) -> bool:
+    """Infers truncation, which neither protocol states. `end_token` is the URL's word, and `keeps_tokens` our guess."""
+    ending = text[-200:]
+    if _END_TOKENS.search(ending):
         return False
-    if keeps_end_token is not None:
-        return keeps_end_token
-    # slime keeps the token by default, but its protocol does not promise that, so a second sign is needed.
-    is_templated = isinstance(prompt, str) and _TEMPLATED.search(prompt)
-    return bool(is_templated or (len(text) > _SHORTEST_LIMIT_CHARS and _MID_SENTENCE.search(text[-40:])))
+    if end_token is not None:
+        return end_token
+    return not _ENDS_IN_A_TAG.search(ending) and (keeps_tokens or bool(_DANGLING.search(ending)))
 
 
 def _reward(result: Result) -> float:

@@ -14,6 +14,7 @@ _MOST = 0.7  # of the distinct words of a response, or of a request
 _MUCH = 0.4  # of the words of a request, which is enough where the response adds none
 _NEARLY_ALL = 0.85
 _MIN_SHUFFLED_WORDS = 10  # a shorter question, turned round, may be its own answer
+_MIN_EXCERPT_WORDS = 8
 _MIN_LOOP_WORDS = 50
 _MIN_FRESH_TRIGRAMS = 0.15  # a song with its choruses has over a third
 
@@ -23,6 +24,7 @@ _TEMPLATE_MARK = re.compile(r"(?:<[|｜]?[\w▁-]+[|｜]>|<\w+_of_turn>|\[/?INST
 _POINTS_AT_A_PASSAGE = re.compile(
     r"(?i)\b(?:th(?:is|ese)|following|above|below|rewrite|convert|correct|fix|proofread|capitalize)\b|[:：]$"
 )
+_OPENER = re.compile(r"(?i)^\W*(?:sure|certainly|of course|ok(?:ay)?|here (?:it is|you go)|answer|response)[!.,:]\s+")
 _ASKS_FOR_COPIES = re.compile(r"repeat|copy|echo")  # in the names of IFBench's and open-instruct's constraints
 _REPEATED_ARGUMENTS = ("prompt_to_repeat", "original_prompt")
 
@@ -36,22 +38,27 @@ def is_copy(text: str, prompt: Prompt | None, constraints: list[Constraint]) -> 
     for repeated in (str(one.arguments.get(key, "")).strip() for one in constraints for key in _REPEATED_ARGUMENTS):
         if repeated and text.strip().lower().startswith(repeated.lower()):
             # This copy was asked for. What follows it must not be only more of the prompt.
-            rest = _words(text.strip()[len(repeated) :])
+            rest = text.strip()[len(repeated) :]
             parts = [repeated, *(request.replace(repeated, "") for request in requests)]
-            return set(rest) <= set(_words(" ".join(parts))) and any(
+            return set(_words(rest)) <= set(_words(" ".join(parts))) and any(
                 _copies(rest, part) for part in [*parts, *requests]
             )
+    return any(_copies(_OPENER.sub("", text), request) for request in requests)
+
+
+def _copies(text: str, request: str) -> bool:
     said = _words(text)
-    return any(_copies(said, request) for request in requests)
-
-
-def _copies(said: list[str], request: str) -> bool:
     used, asked = set(said), set(_words(request))
     shared = len(used & asked)
     if len(asked) < 2 or shared < _MOST * len(used) or shared < (_MUCH if used <= asked else _MOST) * len(asked):
         return False
     pairs = set(itertools.pairwise(said))
     sentences = {sentence: words for sentence in _SENTENCE_BREAK.split(request) if (words := _words(sentence))}
+    is_excerpt = len(said) >= _MIN_EXCERPT_WORDS and " ".join(said) in " ".join(_words(request))
+    is_unedited = is_excerpt and " ".join(text.split()) in " ".join(request.split())
+    openings = [words[:2] for words in sentences.values()]
+    if is_unedited and said[:2] not in openings[1:] and (said[:2] == openings[0] or 2 * shared > len(asked)):
+        return True  # a passage that was asked for would start at a later sentence
     left_out = [
         sentence
         for sentence, words in sentences.items()
@@ -61,8 +68,10 @@ def _copies(said: list[str], request: str) -> bool:
         return False  # an edited passage, without the instruction to edit it
     if used <= asked and len(asked) >= _MIN_SHUFFLED_WORDS and shared >= _NEARLY_ALL * len(asked):
         return True
+    if is_excerpt and 2 * shared > len(asked):
+        return True
     # "Jupiter is the largest planet" has the words of its question, but not the opening "Which is".
-    return any(tuple(words[:2]) in pairs for words in sentences.values())
+    return any(tuple(opening) in pairs for opening in openings)
 
 
 def is_loop(text: str, prompt: str, constraints: list[Constraint]) -> bool:

@@ -7,9 +7,10 @@ from typing import Self
 _ASKS_FOR_ROUNDING = re.compile(
     r"(?i)\bto the nearest|\bround(?:ed|ing)? (?:off|up|down|to|it|your|the (?:\w+ )?(?:answer|result))\b"
     r"|decimal (?:place|digit|point)|\d ?d\.?p\b|significant (?:fig|dig)|\bapproximate (?:value|the)|保留|精确到"
+    r"|\bnearest (?:\d|cent|penny|ten|hundredth|thousandth)|(?:\d|one|two|three|four|five) decimals\b"
 )
 _ASKS_FOR_AN_AMOUNT = re.compile(r"(?i)\bhow (?:many|much|long|old|far|tall)\b(?! of\b)")
-_MENTIONS_A_SHARE = re.compile(r"(?i)per ?cent|likel|probab|chance|fraction|\(\\?%\)|(?:in|many|a) \\?%")
+_MENTIONS_A_SHARE = re.compile(r"(?i)per ?cent|\brate\b|likel|probab|chance|fraction|\(\\?%\)|(?:in|many|a) \\?%")
 
 
 @dataclass(frozen=True)

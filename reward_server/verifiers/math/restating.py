@@ -11,6 +11,7 @@ from reward_server.verifiers.math.units import SCALES
 
 _NUMBER = re.compile(r"\d*\.\d+|\d{1,3}(?:,\d{3})+(?![\d.])|\d+")
 _SCALE_WORD = r"(?:dozen|hundred|thousand|million|billion|trillion)\b"
+_QUANTITY = re.compile(rf"[\d.,]+ ?(?:{'|'.join(SCALES)})[^\d\\]*")
 _SPELLED = re.compile(rf"\b(?:{NUMBER_WORD}|{_SCALE_WORD})(?:(?:(?<=d) and)?[ -](?:{NUMBER_WORD}|{_SCALE_WORD}))*")
 _ORDINALS = "second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
 # Words that stand for a number which the problem does not write.
@@ -24,16 +25,21 @@ _PERCENT = re.compile(r"%|per ?cent")
 _OPERATION = re.compile(r"[\d})!%] ?[-+(]|[\^!|%]|\\(?!frac)[a-z]")
 _DIVISION = re.compile(r"/|\\frac")
 _ASKS_TO_DIVIDE = re.compile(r"divide|quotient|reduce|simplif|(?:lowest|simplest) (?:terms|form)|\d over \d")
+_CHOOSE = r"\d \\?choose \d|binom|\bc ?\(\d|\d ?c ?\d"
 # Counts are often left in these forms, and finding one is the work. They restate only a problem that names them.
 _COUNTING_FORMS = {
-    r"\^": r"power|raised|exponent|squared|cubed|root|to the (?:\d|\w+(?:th|ird|ond)\b)|(?:square|cube)s? (?:of|\d)",
-    "!": r"factorial|\d choose \d",
-    r"\\binom": r"\d choose \d|binomial coefficient|combinations? of|\bc ?\(\d|\d ?c ?\d",
+    r"\^(?!\{?1\b)": (
+        r"\braised?\b.{0,30}(?:power|exponent|to the)|\d to the (?:power|\d|\w+(?:th|ird|ond)\b)"
+        r"|exponent (?:of |is )?\d|(?:\dst|nd|rd|th) power|\d (?:squared|cubed)|(?:square|cube)s? (?:of|\d)|root of \d"
+    ),
+    r"(?<!\b[01])!": rf"factorial|{_CHOOSE}",
+    r"\\binom": rf"{_CHOOSE}|combinations? of",
 }
 _ASKS_FOR_AN_EXPRESSION = re.compile(
     r"(?:write|give|find|as|set up) (?:an?|the) (?:\w+ )?expression|as an? (?:\w+ )?(?:power|product|sum|difference)"
     r"|in terms of|factori[sz]|prime factors|scientific notation|(?:exponent\w*|index|expanded|factored) (?:form|not)"
-    r"|(?:not|n't|without|no need to) (?:\w+ )?(?:simplif|evaluat|comput|calculat)|leave (?:your|the|it)"
+    r"|(?:not|n't|without|no need to) (?:\w+ )?(?:simplif|evaluat|comput[ei]|calculat[ei])"
+    r"|leave (?:your|the|it)\b.{0,40}(?:\bas\b|\bform\b|notation|unsimplified|unevaluated|factorial|binomial|power)"
 )
 _UNARY = {
     "square root of": r"\sqrt{%s}",
@@ -53,7 +59,7 @@ _MAX_GAP_CHARS = 15
 
 def restates(answer: str, reference: Fraction, prompt: str) -> bool:
     """True if `answer`, which equals the reference but is not evaluated, is built from the problem's own numbers."""
-    prompt = _SPELLED.sub(_in_digits, undress(in_english(prompt)).lower())
+    prompt = _plain_words(prompt)
     if _ASKS_FOR_AN_EXPRESSION.search(prompt):
         return False
     cues = [cue for form, cue in _COUNTING_FORMS.items() if re.search(form, answer)]
@@ -65,9 +71,27 @@ def restates(answer: str, reference: Fraction, prompt: str) -> bool:
     if not (is_division or _OPERATION.search(answer) or len(_DIVISION.findall(answer)) > 1):
         return False
     used, given = _numbers(answer), _numbers(prompt)
+    if is_named and re.search(_CHOOSE, prompt):  # 10 choose 3 is also written with a 7
+        return bool(used & given)
     adds_no_number = bool(used & given) and used <= given | _implied(prompt, given) | {0, 1}
     pads_them = bool(given) and given <= used and (is_named or len(given) > 1 or bool(_implied(prompt, given)))
     return adds_no_number or pads_them
+
+
+def is_quantity(answer: str) -> bool:
+    """True for a number with a scale word, such as `2.5 million`, which is read as a product but is no formula."""
+    return bool(_QUANTITY.fullmatch(answer))
+
+
+def repeats_quantity(answer: str, prompt: str) -> bool:
+    """True for `5 dozen` to "How many are 5 dozen?": the problem has no other number, so converting it is the task."""
+    prompt = _plain_words(prompt)
+    given = _numbers(prompt)
+    return given == _numbers(answer) and not _implied(prompt, given)
+
+
+def _plain_words(prompt: str) -> str:
+    return _SPELLED.sub(_in_digits, undress(in_english(prompt)).lower())
 
 
 def _numbers(text: str) -> set[Fraction]:

@@ -27,6 +27,7 @@ from reward_server.verifiers.math.extract import (
 )
 from reward_server.verifiers.math.notation import normalize
 from reward_server.verifiers.math.question import Question
+from reward_server.verifiers.math.restating import is_quantity, repeats_quantity
 from reward_server.verifiers.math.spelling import spelling
 from reward_server.verifiers.math.structure import Answer, Bracketed, Parts, Scalar, read
 from reward_server.verifiers.math.units import SCALES
@@ -97,11 +98,18 @@ def _judge_text(text: str, reference: str, prompt: str, metadata: dict[str, Any]
     extracted = spelling(final.offered)
     try:
         matches = _matches(reference, final, prompt)
-        if any(expected != given and is_copied(expected, given, prompt) for expected, given in matches):
+        if _repeats_the_problem(matches, shown, prompt):
             return Result.ok(0, f"repeats the problem's formula: {shown}", extracted)
     except _SYMPY_REFUSALS:  # left unscored, such answers would escape their penalty
         return Result.ok(0, f"cannot evaluate {shown}", extracted)
     return Result.ok(bool(matches), f"extracted {shown}", extracted)
+
+
+def _repeats_the_problem(matches: list[tuple[Answer, Answer]], answer: str, prompt: str) -> bool:
+    respelled = [(expected, given) for expected, given in matches if expected != given]
+    if respelled and is_quantity(answer := normalize(answer)):
+        return repeats_quantity(answer, prompt)
+    return any(is_copied(expected, given, prompt) for expected, given in respelled)
 
 
 def _reference_text(reference: Any) -> str:
