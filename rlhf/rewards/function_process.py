@@ -75,7 +75,12 @@ class FunctionProcess:
             whole = self._call(samples, progress)
             if whole.seconds is not None:
                 return [whole]
-        return [answer for part in parts for answer in self._score_group(part, progress)]
+        answers: list[_Answer] = []
+        for part in parts:
+            # A function that has failed on every response so far would cost a timeout for each of the others too.
+            is_dead = bool(answers) and all(answer.seconds is None for answer in answers)
+            answers += [self._call(part, progress)] if is_dead else self._score_group(part, progress)
+        return answers
 
     def _score_group(self, group: list[Sample], progress: Progress) -> list[_Answer]:
         """Score a group. If that is lost, find the responses to blame, and score the others together."""

@@ -30,6 +30,7 @@ _CHECK_SECONDS = 10
 _BACKOFF = wait_exponential(multiplier=0.1, max=5)
 _MAX_REST_SECONDS = 30  # for which a failed replica is asked only if the others fail too
 _ERRORS_OF_AN_OUTAGE = 16
+_SINGLE_ITEM_SECONDS = 15  # at the default timeout, a dead service still stops the run within two minutes
 # Finds a host that has vanished without closing its connections, in 25 s.
 _KEEP_ALIVE = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -45,6 +46,10 @@ class _Unavailable(Exception):
     def __init__(self, reason: str, retry_after: float = 0.0) -> None:
         super().__init__(reason)
         self.retry_after = retry_after
+
+
+class _Split(Exception):
+    """The batch is given up, and its items are to be sent one by one."""
 
 
 @dataclass(eq=False)
@@ -67,6 +72,7 @@ class _Post:
     replica: _Replica
     sent_at: float
     heard_at: float
+    items: int
     task: asyncio.Task[httpx.Response] = field(init=False)
 
     def note_progress(self) -> None:
@@ -83,6 +89,8 @@ class RemoteVerifier:
         self._senders: set[asyncio.Task[None]] = set()
         self._failure: Exception | None = None
         self._errors, self._errors_since = 0, 0.0
+        self._open_batches = 0  # of several items
+        self._split_at = 0.0  # when the open batches were last given up
 
     async def check(self, key: str) -> None:
         for replica in self._replicas:
@@ -140,14 +148,17 @@ class RemoteVerifier:
 
     async def _score_batch(self, items: list[bytes], began: float) -> list[Result]:
         body = orjson.dumps({"items": [orjson.Fragment(item) for item in items]})
-        reply = await self._post_until_answered(body, began) if len(body) <= MAX_BODY_BYTES else None
+        reply = None
+        if len(body) <= MAX_BODY_BYTES and (len(items) == 1 or not self._is_splitting):
+            with contextlib.suppress(_Split):
+                reply = await self._post_until_answered(body, len(items), began)
         if reply and reply.status_code != 413:
             return _results(reply, len(items))
         if len(items) == 1:
             return [Result.error(f"the item has {len(body)} bytes, which is more than the service takes")]
         return [result for item in items for result in await self._score_batch([item], began)]
 
-    async def _post_until_answered(self, body: bytes, began: float) -> httpx.Response:
+    async def _post_until_answered(self, body: bytes, items: int, began: float) -> httpx.Response:
         """Send a batch until one copy is answered. A slow copy stays open, so that it keeps its place in a queue."""
 
         def pause(state: RetryCallState) -> float:
@@ -158,13 +169,15 @@ class RemoteVerifier:
 
         posts: list[_Post] = []
         retrying = AsyncRetrying(retry=retry_if_exception_type(_Unavailable), wait=pause)
+        self._open_batches += items > 1
         try:
-            return await retrying(self._post_to_best_replica, body, began, posts)
+            return await retrying(self._post_to_best_replica, body, items, began, posts)
         finally:
+            self._open_batches -= items > 1
             for post in posts:
                 post.task.cancel()
 
-    async def _post_to_best_replica(self, body: bytes, began: float, posts: list[_Post]) -> httpx.Response:
+    async def _post_to_best_replica(self, body: bytes, items: int, began: float, posts: list[_Post]) -> httpx.Response:
         if self._failure:
             raise self._failure
         if reply := _first_reply(posts):
@@ -173,7 +186,7 @@ class RemoteVerifier:
         candidates = self._without_a_copy(posts) or self._replicas
         replica = min(candidates, key=lambda r: (max(r.rests_until, now), r.in_flight, r.answered_at))
         replica.in_flight += 1
-        post = _Post(replica, sent_at=now, heard_at=now)
+        post = _Post(replica, sent_at=now, heard_at=now, items=items)
         post.task = asyncio.create_task(self._post(post, body))
         post.task.add_done_callback(lambda _: setattr(replica, "in_flight", replica.in_flight - 1))
         posts.append(post)
@@ -189,13 +202,30 @@ class RemoteVerifier:
         while not (reply := _first_reply(posts)):
             if newest.task.done():
                 return newest.task.result()  # raises its failure
+            self._split_if_overdue(began)
+            if newest.items > 1 and posts[0].sent_at < self._split_at:
+                raise _Split
             limit = max(min(self._next_copy_at(posts), self._deadline(began)), newest.sent_at + 1)
             if (left := limit - time.monotonic()) <= 0:
                 newest.replica.went_silent = True
                 raise _Unavailable("timed out")
             waiting = [post.task for post in posts if not post.task.done()]
-            await asyncio.wait(waiting, timeout=min(left, 1), return_when=asyncio.FIRST_COMPLETED)
+            tick = min(left, self._config.timeout / 20, 1)  # to notice a split that another batch has begun
+            await asyncio.wait(waiting, timeout=tick, return_when=asyncio.FIRST_COMPLETED)
         return reply
+
+    def _split_if_overdue(self, began: float) -> None:
+        """Give up all open batches before the run is stopped: a service that shows no progress may only be slow.
+
+        All go at once, since a single item would wait in the service's queue behind any that stayed.
+        """
+        if self._open_batches and not self._is_splitting and (now := time.monotonic()) >= self._deadline(began):
+            self._split_at = now
+
+    @property
+    def _is_splitting(self) -> bool:
+        """True from a split until the service's next answer."""
+        return self._split_at > max(replica.answered_at for replica in self._replicas)
 
     def _next_copy_at(self, posts: list[_Post]) -> float:
         """Return the time at which a silent batch is sent again: never, if the copy would only queue behind it."""
@@ -214,6 +244,8 @@ class RemoteVerifier:
 
     def _note_failure(self, replica: _Replica, error: _Unavailable, began: float) -> None:
         now = time.monotonic()
+        if replica.went_silent:
+            self._split_if_overdue(began)
         if now >= self._deadline(began):
             raise RunError(
                 f"the verifier {self._verifier!r} at {self._urls} has answered nothing for "
@@ -228,7 +260,11 @@ class RemoteVerifier:
 
     def _deadline(self, began: float) -> float:
         """A request may wait in the service's queue for as long as others are being answered."""
-        return max(began, *(replica.answered_at for replica in self._replicas)) + self._config.timeout
+        timeout = self._config.timeout
+        deadline = max(began, *(replica.answered_at for replica in self._replicas)) + timeout
+        if self._is_splitting:
+            return max(deadline, self._split_at + min(timeout / 2, max(timeout / 8, _SINGLE_ITEM_SECONDS)))
+        return deadline
 
     async def _post(self, post: _Post, body: bytes) -> httpx.Response:
         replica = post.replica

@@ -65,6 +65,34 @@ def test_a_service_that_answers_late_but_within_the_timeout_is_waited_for(replic
     assert replicas > 1 or requests[-1] - requests[0] < 2  # nothing was sent again
 
 
+def test_a_shared_service_that_answers_all_within_7_s_outlives_a_timeout_of_10(tiny, tmp_path):
+    requests = []
+
+    def wait():
+        requests.append(time.monotonic())
+        time.sleep(7)  # a client that hangs up starts again at the back of the queue
+
+    with service(wait) as url:
+        assert are_lengths(train(tiny(), tmp_path, {"verifier": "length", "url": url, "timeout": 10}))
+    assert requests[-1] - requests[0] < 5
+
+
+def test_a_slow_service_that_shows_no_progress_gets_its_items_one_by_one(tiny, tmp_path):
+    ended, sizes = threading.Event(), []
+
+    def answer(body, _):
+        sizes.append(len(body["items"]))
+        ended.wait(0.05 if sizes[-1] == 1 else 60)
+        return 200, {"results": [{"reward": len(item["response"]), "status": "ok"} for item in body["items"]]}
+
+    with json_server({"verifiers": ["length"]}, answer) as url:
+        try:
+            assert are_lengths(train(tiny(), tmp_path, {"verifier": "length", "url": url, "timeout": 2}))
+        finally:
+            ended.set()
+    assert max(sizes) > 1
+
+
 def test_a_silent_replica_is_left_in_time(tiny, tmp_path):
     ended = threading.Event()
     with service(ended.wait) as silent, service(lambda: None) as working:

@@ -84,6 +84,15 @@ def test_a_batch_function_in_a_process_logs_blames_one_response_and_ends_with_th
     assert (pid := int(samples[0].details["batched/pid"])) != os.getpid() and not psutil.pid_exists(pid)
 
 
+@pytest.mark.integration
+def test_a_process_that_fails_on_everything_is_not_tried_on_every_response(tmp_path):
+    log, samples = tmp_path / "calls", [sample(number) for number in range(4)]
+    samples[2].group = samples[3].group = 1
+    with Scorer(recipe({"function": OWN + "dying", "process": True, "options": {"log": str(log)}})) as scorer:
+        assert scorer.finish(samples, 1)["reward/dying/errors"] == 4
+    assert log.read_text().split() == ["4", "2", "1", "1", "2"]
+
+
 def test_a_fallback_is_asked_only_about_what_the_rules_rejected():
     rules = {"function": OWN + "moody", "name": "rules"}
     with Scorer(recipe(rules, {"verifier": "math", "fallback_for": "rules", "weight": 0.5})) as scorer:

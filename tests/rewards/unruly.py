@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 
 def alarmed(completions, **_):
@@ -36,6 +37,12 @@ def moody(solution_str, **_):
     if solution_str == "die":
         os._exit(0)
     return float(solution_str)
+
+
+def dying(completions, log):
+    with Path(log).open("a") as file:
+        print(len(completions), file=file)
+    os._exit(0)
 
 
 def batched(completions, log_extra, log_metric):
