@@ -1,6 +1,7 @@
 """The files of a model folder other than its weights. An export copies them, and edits only what a recipe changed."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
@@ -17,18 +18,16 @@ _TEMPLATES = (CHAT_TEMPLATE_FILE, "chat_template.json", f"{CHAT_TEMPLATE_DIR}/*"
 # Any of these, left over from another tokenizer, would override a part of the new one.
 _OF_ONE_TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", *_TEMPLATES)
 
-_WEIGHTS = (
-    "*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.distcp", "*.pkl", "*.npy", "*.npz", "*.h5", "*.msgpack",
-    "*.ot", "*.pb", "*.gguf", "*.ggml", "*.onnx*", "*.tflite", "*.mlmodel", "*.engine", "*.nemo", "*.llamafile",
-    "*.tar*", "*.zip", "*.gz", "*.index.json", "adapter_*", "params.json", "*quant*config.json", "*.sha256", "*.chk",
+# Exports get published, and a base's folder may hold anything of its owner's. So only these names are copied.
+_MODEL_FILES = (
+    "config.json", "configuration.json", "generation_config.json", "*processor_config.json",
+    TOKENIZER_CONFIG, *_OF_ONE_TOKENIZER, "tokenizer.[0-9]*.json", "tokenizer.model", "tokenizer.model.v*",
+    "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "spm.model", "sentencepiece*.model",
+    "tiktoken.model", "*.tiktoken", "tekken*.json", "configuration_*.py", "modeling_*.py", "tokenization_*.py",
+    "*licen[cs]e", "*licen[cs]e*.md", "licen[cs]e.txt", "licen[cs]e.pdf", "license-model", "copying",
+    "notice", "notice.md", "notice.txt", "use_policy*", "usage_policy*",
 )  # fmt: skip
-_ABOUT_THE_OLD_WEIGHTS = (
-    "readme*", "model*card*", "*.png", "*.jpg", "*.jpeg", "*.gif", "*.svg", "*.pdf", "*.html", "*.ipynb",
-    "*results.json", "trainer_*", "*args.json", "events.out.*", "*.log", "*.yaml", "*.yml", "*.jsonl", "*.csv",
-    "*.parquet", "zero_to_fp32.py", "latest", "best.json", "origin.txt", "step",
-)  # fmt: skip
-_NEVER_COPIED = (".*", *_WEIGHTS, *_ABOUT_THE_OLD_WEIGHTS)
-_LARGEST_BYTES = 2**27  # more than any tokenizer takes, so a larger file is weights or data under another name
+_MODULE = re.compile(rb'"(\w+)\.[A-Z]\w*"|from \.(\w+) import')  # custom code, in `auto_map` or in an import
 
 
 def find_file(name: str, file: str) -> Path | None:
@@ -44,15 +43,23 @@ def read_files(name: str, known_file: str) -> Files:
     folder = Path(name)
     if not folder.is_dir():
         with suppress(OSError):  # offline, the cache has all that there is to copy
-            snapshot_download(name, ignore_patterns=[*_NEVER_COPIED, "*/*"])
+            spellings = [spell(one) for one in _MODEL_FILES for spell in (str.lower, str.upper, str.capitalize)]
+            snapshot_download(name, allow_patterns=[*spellings, "*.py"])
         if not (known := find_file(name, known_file)):
             raise FileNotFoundError(f"it has no {known_file}")
         folder = known.parent
-    files = {}
-    for path in sorted([*folder.iterdir(), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*.jinja")]):
-        if path.is_file() and not _matches(path.name, _NEVER_COPIED) and path.stat().st_size <= _LARGEST_BYTES:
+    paths = [*folder.iterdir(), *folder.glob(f"{CHAT_TEMPLATE_DIR}/*.jinja")]
+    names = (path.relative_to(folder).as_posix() for path in paths if not path.name.startswith("."))
+    wanted, files = [file for file in names if _matches(file, _MODEL_FILES)], Files()
+    while wanted:
+        file = wanted.pop()
+        if file not in files and (folder / file).is_file():
             with suppress(PermissionError):  # the model has loaded without it
-                files[path.relative_to(folder).as_posix()] = path.read_bytes()
+                files[file] = (folder / file).read_bytes()
+                if file.endswith(("config.json", ".py")):
+                    wanted += [
+                        f"{(mapped or imported).decode()}.py" for mapped, imported in _MODULE.findall(files[file])
+                    ]
     return files
 
 

@@ -19,14 +19,19 @@ from tests.support.runs import command, live_settings, merge, start, write_rows
 
 KEPT = {
     "tokenizer.model": b"\x00\xffpieces", "vocab.json": b"{ }", "merges.txt": b"a b\r\n", "LICENSE": b"Terms",
-    "USE_POLICY.md": b"Rules", "preprocessor_config.json": b'{"size":2}', "modeling_own.py": b"# code",
-    "special_tokens_map.json": b'{"eos_token":"<end>"}', "never_heard_of.table": b"1",
+    "USE_POLICY.md": b"Rules", "preprocessor_config.json": b'{"size":2}', "NOTICE.txt": b"By",
+    "modeling_own.py": b"from .layers import Layer", "layers.py": b"from .modeling_own import Own", "mapped.py": b"",
+    "special_tokens_map.json": b'{"eos_token":"<end>"}', "tokenizer.model.v3": b"1", "tekken.json": b"{}",
     "chat_template.json": b'{"chat_template":"a processor\'s"}',
     "additional_chat_templates/rag.jinja": b"{{ messages }}",
 }  # fmt: skip
 STALE = (
     "README.md", "pytorch_model.bin", "model.gguf", "consolidated.safetensors", "params.json", "onnx/model.onnx",
     "pytorch_model.bin.index.json", "optimizer.pt", "trainer_state.json", "eval_results.json", "best.json", ".env",
+)  # fmt: skip
+PRIVATE = (
+    "token", "hf_token.txt", "credentials.json", "id_rsa", "server.pem", "prod.env", "train.json", "notes.md",
+    "reward.py", "run.sh", "nohup.out", "tokenizer_train.log", "license.key", "state.json", "data.arrow",
 )  # fmt: skip
 LORA = {"model": {"lora": {"rank": 4}}}
 
@@ -53,7 +58,7 @@ def published(tmp_path_factory):
     """A base in bfloat16 with all that a hub repository may hold, and the files that an export should have."""
     folder = write_model(tmp_path_factory.mktemp("published"), hidden_size=99, intermediate_size=301)
     load(folder).bfloat16().save_pretrained(folder)
-    edit_json(folder / "config.json")
+    edit_json(folder / "config.json", auto_map={"AutoModel": "mapped.Own"}, trained_on="reward.py")
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
     edit_json(
         folder / "generation_config.json", temperature=0.6, eos_token_id=[END, 4]
@@ -65,6 +70,12 @@ def published(tmp_path_factory):
     (folder / "onnx").mkdir()
     for name in STALE:
         (folder / name).write_text("of the old weights")
+    for name in PRIVATE:
+        (folder / name).write_text("the user's")
+    outside = tmp_path_factory.mktemp("outside")
+    (outside / "key").write_text("the user's")
+    (folder / "linked").symlink_to(outside / "key")
+    (folder / "merges.txt").symlink_to((folder / "merges.txt").rename(outside / "blob"))  # as in the hub's cache
     return folder, expected
 
 
@@ -111,6 +122,12 @@ def test_every_export_has_the_bases_own_files_and_none_about_its_weights(publish
     assert small_files(lora_run / "model/adapter") == {n: c for n, c in expected.items() if n != "config.json"}
     assert [path.name for path in (lora_run / "model").glob("*.safetensors")] == ["model.safetensors"]
     assert not (lora_run / "model/.env").exists()
+
+
+def test_no_other_file_of_the_bases_folder_reaches_an_export_or_a_checkpoint(lora_run):
+    files = [path for path in lora_run.parent.rglob("*") if path.is_file()]
+    assert {"model", "adapter", "best", "out", "policy"} <= {path.parent.name for path in files}
+    assert not [path for path in files if path.read_bytes() == b"the user's" or path.is_symlink()]
 
 
 def test_weights_are_as_readable_as_other_files(lora_run):
