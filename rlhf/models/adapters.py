@@ -27,7 +27,7 @@ class Targets:
     linear: list[str]
     experts: list[str]
 
-    def peft_config(self, rank: int, alpha: float, **settings: Any) -> Any:
+    def peft_config(self, rank: int, alpha: float, task_type: str = "CAUSAL_LM", **settings: Any) -> Any:
         from peft import LoraConfig as PeftConfig
 
         return PeftConfig(
@@ -35,7 +35,8 @@ class Targets:
             lora_alpha=alpha,  # type: ignore[arg-type]
             target_modules=self.linear,
             target_parameters=self.experts or None,
-            **{"task_type": "CAUSAL_LM"} | settings,
+            task_type=task_type,
+            **settings,
         )
 
 

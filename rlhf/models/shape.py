@@ -87,7 +87,9 @@ class ModelShape:
         targets = find_targets(self.backbone, lora)
         linear = sum(sum(self.backbone.get_submodule(name).weight.shape) for name in targets.linear)
         stacks = (self.backbone.get_parameter(name).shape for name in targets.experts)
-        return lora.rank * (linear + sum(count * (rows + columns) for count, rows, columns in stacks))
+        factors = lora.rank * (linear + sum(count * (rows + columns) for count, rows, columns in stacks))
+        matrices = 2 if self.parameters > self.backbone_parameters and self.has_logits else 1  # an untied head's too
+        return factors + len(lora.train_tokens or ()) * self.hidden * matrices
 
 
 def read_shape(name: str, key: str) -> ModelShape:

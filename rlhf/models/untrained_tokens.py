@@ -5,8 +5,8 @@ tokens. LoRA leaves such rows alone, so the model could not tell the token from 
 """
 
 import json
+import math
 import re
-from collections.abc import Iterator
 
 import torch
 from safetensors import SafetensorError
@@ -21,16 +21,19 @@ from rlhf.models.model_files import find_file
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError
 
-# Of a typical row's distance from the mean. SmolLM2-135M's end-of-turn token is 0.02 from an unused one in the base
-# model and 0.2 in the instruct model. Words are 0.45 or more from each other.
-NEAR = 0.125
+# Gaps between rows, as shares of a typical row's distance from the mean. Words are 0.45 or more from each other.
+NEAR = 0.125  # once a model is known to be a base, a control token this near another is trained
+# Fine-tuning moves rows very little, so only smaller gaps show that a model is a base. In the head, SmolLM2-135M's
+# end-of-turn token is 0.02 from an unused one, and 0.2 in the instruct model.
+UNWRITABLE, IDENTICAL = 0.04, 0.003
 _SAMPLE_ROWS = _CHUNK_ROWS = 4096
-_EMBEDDING_OR_HEAD = re.compile(r"(\D*\.)?(embed_tokens|embed_in|word_embeddings|wte|lm_head|embed_out)\.weight")
+_EMBEDDING = re.compile(r"(\D*\.)?(embed_tokens|embed_in|word_embeddings|wte)\.weight")
+_HEAD = re.compile(r"(\D*\.)?(lm_head|embed_out)\.weight")
 _TAG = re.compile(r"<[^<>\s]+>")
 
 
 def untrained_tokens(source: Pretrained, data: SourcesConfig) -> list[str]:
-    """Return the template's untrained control tokens, or none if those of a plain chat are all trained.
+    """Return the template's untrained control tokens, or none if the model can already read a prompt and end a turn.
 
     So a chat model whose tokens for tools or images are unused keeps an adapter that vLLM can load.
     """
@@ -39,41 +42,57 @@ def untrained_tokens(source: Pretrained, data: SourcesConfig) -> list[str]:
     try:
         template = ChatFormat(tokenizer, data)
         end = TurnFinder(template, source.stop_tokens).end
-        plain = template.render(chat[:1], True) + template.render(chat, False) + end
+        prompt = template.render(chat[:1], True)
+        written = f"{prompt}{template.render(chat, False)}{end} {tokenizer.chat_template}"
     except InputError:  # there is no template, or it writes no answers
         return []
-    written, known = f"{plain} {tokenizer.chat_template}", tokenizer.get_vocab()
+    known = tokenizer.get_vocab()
     controls = {token for token in (*tokenizer.get_added_vocab(), *_TAG.findall(written)) if token.strip() in written}
     ids = {
         token: known[token] for token in controls if token.strip() and known.get(token, -1) in range(source.vocabulary)
     }
-    # A model that does not stop at the end of a turn was not trained on this template.
-    untrained = {known[end]} - source.stop_tokens if end in ids else set()
-    for matrix in _embedding_and_head(source.weights):
-        untrained |= _indistinct(matrix, [number for number in ids.values() if number < len(matrix)])
-    tokens = sorted((token for token in ids if ids[token] in untrained), key=ids.__getitem__)
-    return tokens if any(token in plain for token in tokens) else []
+    embedding, head = _embedding_and_head(source.weights)
+    padding = getattr(source.text_config, "pad_token_id", None)
+    read = _gaps(embedding, ids, padding)
+    emitted = read if head is None else _gaps(head, ids, padding)
+
+    is_new_end = end in ids and ids[end] not in source.stop_tokens  # so the model was not trained on this template
+    cannot_end = end in ids and emitted[end] <= UNWRITABLE
+    cannot_read = any(read[token] <= IDENTICAL for token in ids if token in prompt)
+    if not (is_new_end or cannot_end or cannot_read):
+        return []
+    untrained = (token for token in ids if min(read[token], emitted[token]) <= NEAR or (is_new_end and token == end))
+    return sorted(untrained, key=ids.__getitem__)
 
 
-def _indistinct(matrix: Tensor, ids: list[int]) -> set[int]:
-    """Return those of `ids` whose rows are near zero, the mean, or another token's row."""
+def _gaps(matrix: Tensor | None, ids: dict[str, int], padding: int | None) -> dict[str, float]:
+    """Return how far each token's row is from zero, the mean or another row, as a share of a typical distance."""
+    gaps = dict.fromkeys(ids, math.inf)
+    if matrix is None:
+        return gaps
+    # A new model's padding row is zero by design. Rows beyond the matrix are an adapter's own.
+    ids = {token: row for token, row in ids.items() if row < len(matrix) and (row != padding or matrix[row].any())}
     sample = matrix[:: max(len(matrix) // _SAMPLE_ROWS, 1)].float()
-    mean, rows = sample.mean(0, keepdim=True), matrix[ids].float()
+    mean, rows = sample.mean(0, keepdim=True), matrix[list(ids.values())].float()
     others = (torch.zeros_like(mean), mean, *matrix.split(_CHUNK_ROWS))
     distances = torch.cat([torch.cdist(rows, part.float()) for part in others], dim=1)
     nearest = distances.kthvalue(2).values  # the first is the row itself
-    is_near = nearest <= NEAR * (sample - mean).norm(dim=1).median()
-    return {number for number, near in zip(ids, is_near.tolist(), strict=True) if near}
+    return gaps | dict(zip(ids, (nearest / (sample - mean).norm(dim=1).median()).tolist(), strict=True))
 
 
-def _embedding_and_head(name: str) -> Iterator[Tensor]:
-    """Yield the two matrices from the model's files. Of a hub model, only the shards that hold them are downloaded."""
+def _embedding_and_head(name: str) -> tuple[Tensor | None, Tensor | None]:
+    """Read the two matrices, or None for one that is not stored. Of a hub model, only their shards are downloaded."""
+    embedding = head = None
     try:
         for path in filter(None, (find_file(name, shard) for shard in _shards(name))):
-            tensors = load_state_dict(str(path))
-            yield from (tensor for key, tensor in tensors.items() if _EMBEDDING_OR_HEAD.fullmatch(key))
+            for key, tensor in load_state_dict(str(path)).items():
+                if _EMBEDDING.fullmatch(key):
+                    embedding = tensor
+                elif _HEAD.fullmatch(key):
+                    head = tensor
     except (OSError, ValueError, KeyError, SafetensorError) as error:
         raise InputError(f"the weights of {name} cannot be opened: {error}") from None
+    return embedding, head
 
 
 def _shards(name: str) -> set[str]:
@@ -82,5 +101,5 @@ def _shards(name: str) -> set[str]:
             return {file}
         if index := find_file(name, f"{file}.index.json"):
             shards = json.loads(index.read_bytes())["weight_map"]
-            return {shard for key, shard in shards.items() if _EMBEDDING_OR_HEAD.fullmatch(key)}
+            return {shard for key, shard in shards.items() if _EMBEDDING.fullmatch(key) or _HEAD.fullmatch(key)}
     return set()

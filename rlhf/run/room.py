@@ -11,7 +11,7 @@ from rlhf.training.model_set import ModelSources, shape_of
 
 
 def checkpoint_bytes(recipe: AnyRecipe, sources: ModelSources) -> int:
-    """Of one checkpoint, less norms, biases and small files."""
+    """Return the size of one checkpoint, less norms, biases and the tokenizer."""
     lora, numbers = recipe.model.lora, 0
     for source, is_critic in ((sources.policy, False), (sources.critic, True)):
         if source is None:

@@ -86,6 +86,30 @@ def test_the_default_is_the_templates_tokens_that_the_base_never_trained(tmp_pat
     assert bool(config["trainable_token_indices"]) is bool(expected)
 
 
+def test_a_chat_model_whose_fine_tuning_barely_moved_its_control_tokens_trains_none(tmp_path):
+    base = write_model(tmp_path / "base", tie_word_embeddings=False)
+    model = load(base).float()
+    model.get_input_embeddings().weight.data[END:TOOL] *= 0.02  # they began at zero
+    head = model.lm_head.weight.data
+    head[END:TOOL] = head[UNUSED] + 0.08 * head[END:TOOL]
+    model.save_pretrained(base)
+    assert trained_tokens(rlhf.train(sft_settings(base, tmp_path, 1))) is None
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_new_model_that_pads_with_its_end_token_trains_none(tmp_path, tied):
+    base = write_model(tmp_path / "base", pad_token_id=END, tie_word_embeddings=tied)
+    assert not load(base).get_input_embeddings().weight[END].any()
+    assert trained_tokens(rlhf.train(sft_settings(base, tmp_path, 1))) is None
+
+
+def test_role_tokens_that_were_just_added_are_trained(tmp_path):
+    model = load(base := write_model(tmp_path / "base")).float()
+    model.lm_head.weight.data[END + 1 : TOOL] = model.lm_head.weight.data.mean(0)
+    model.save_pretrained(base)
+    assert trained_tokens(rlhf.train(sft_settings(base, tmp_path, 1))) == ["<user>", "<assistant>"]
+
+
 def test_an_end_token_that_a_new_template_brings_is_trained_and_goes_with_the_adapter(tiny, tmp_path):
     base = shutil.copytree(tiny(), tmp_path / "base")
     tokenizer = AutoTokenizer.from_pretrained(base)

@@ -9,6 +9,7 @@ from transformers import AutoConfig
 import rlhf
 from rlhf.run import checkpoints, room
 from rlhf.training.model_set import open_sources
+from tests.support.models import WORDS
 from tests.support.runs import live_settings, merge, train
 
 
@@ -38,6 +39,14 @@ def test_the_estimate_is_the_most_that_a_run_and_its_resume_add(tiny, tmp_path, 
         rlhf.train(recipe)
         assert max([*sizes, tensor_bytes(run) + old_model]) - before == pytest.approx(estimate, rel=0.05)
         sizes.clear()
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_checkpoints_estimate_counts_trained_tokens(tiny, tmp_path, tied):
+    settings = live_settings(tiny(hidden_size=108, tie_word_embeddings=tied), tmp_path, train={"steps": 1})
+    recipe = rlhf.load_recipe(merge(settings, {"model": {"lora": {"rank": 8, "train_tokens": WORDS}}}))
+    written = tensor_bytes(rlhf.train(recipe) / "checkpoints")
+    assert room.checkpoint_bytes(recipe, open_sources(recipe)) == pytest.approx(written, rel=0.05)
 
 
 def test_qwen3_32b_takes_393_gb(tiny):
