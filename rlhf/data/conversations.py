@@ -27,10 +27,11 @@ _SPEAKER = re.compile(r"(?:^\s*|\r?\n\r?\n)(Human|Assistant):")
 
 
 def read_conversation(value: Any, column: str) -> list[Message]:
-    value = decoded(value, f"{column!r} should be a list of chat messages")
+    if isinstance(value, str):
+        value = decoded(value, f"{column!r} should be a list of chat messages")
     if not value or not isinstance(value, list | dict):
         raise BadRow(f"{column!r} should be a list of chat messages, not {value!r:.60}")
-    messages = [standard_message(message) for message in (value if isinstance(value, list) else [value])]
+    messages = list(map(standard_message, value if isinstance(value, list) else [value]))
     for message in messages:
         if message["role"] not in ROLES:
             raise BadRow(f"{message['role']!r:.40} is not a role. Use system, user, assistant or tool.")
@@ -105,7 +106,7 @@ def standard_message(message: Any) -> Message:
         return message  # as nearly all are, which decides how soon a large file is read
     if isinstance(message, str) and message.startswith("{"):  # Arrow holds each item of a `Json` feature as text
         message = decoded(message, "a chat message should be a mapping")
-    if isinstance(message, dict) and "from" in message:  # ShareGPT
+    if isinstance(message, dict) and "from" in message and not _is_openai(message):  # ShareGPT
         message = {_SHAREGPT.get(key, key): value for key, value in message.items()}
     if isinstance(message, dict) and message.get("function_call"):  # OpenAI's older form
         call, message = message["function_call"], {k: v for k, v in message.items() if k != "function_call"}
@@ -119,6 +120,10 @@ def standard_message(message: Any) -> Message:
     if calls := decoded(message.pop("tool_calls", None) or None, "'tool_calls' should be a list"):
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     return message | {"role": role}
+
+
+def _is_openai(message: Message) -> bool:
+    return "content" in message and str(message.get("role")) in _ALIASES
 
 
 def _call(call: Any) -> dict[str, Any]:

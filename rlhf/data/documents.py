@@ -34,7 +34,16 @@ from rlhf.data.layout import (
     system_of,
     with_options,
 )
-from rlhf.data.masks import is_masked, is_trained, refuse_masked_row
+from rlhf.data.masks import (
+    LABELS,
+    SPLIT_FLAGS,
+    is_masked,
+    is_trained,
+    mask_columns,
+    refuse_masked_row,
+    refuse_rejected_answer,
+)
+from rlhf.data.media import suspects
 from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
 from rlhf.data.unused import Unused, holds_the_turn
 from rlhf.samples import Message
@@ -59,6 +68,7 @@ class Document(TypedDict):
 class Row(dict[str, Any]):
     """A row that remembers which of its columns were used."""
 
+    __slots__ = ("used",)
     used: set[str]
 
 
@@ -79,6 +89,8 @@ class DocumentLayout:
         self._renamed = Renamer([*_COLUMNS, KWARGS, *OPTION_COLUMNS, *self._inputs, *self._completion_keys])
         self._answer_kind = options.AnswerKind()
         self.unused = Unused()
+        self.is_held_out = False
+        self._settled: set[str] = set()  # unused columns that are noted, and can get no row refused
 
     def checked(self, raw: Any) -> Document | None:
         """Return a row's document, or None if the row is blank."""
@@ -88,37 +100,51 @@ class DocumentLayout:
         row.used = set()
         if all(map(is_empty, row.values())):
             return None
-        refuse_media(row, (*self._inputs, *self._completion_keys))
         document = self._pair(row) if self._pairs else self._single(row)
         if isinstance(document["prompt"], list):
             self._finish_chat(document, row)
         elif document["prompt"]:
             document["prompt"] = plain_with_system(document["prompt"], _system(row, []))
-        if len(row) > len(row.used):
-            # Beside a plain `text`, a label is its class. Beside an answer, it says whether that is a good one.
-            reads_labels = not self._pairs and document["prompt"] != ""
-            refuse_masked_row(row, [name for name in row if name not in row.used], reads_labels)
-            self.unused.note_columns(row, row.used)
+        if not self._settled.issuperset(row.keys() - row.used):
+            self._check_unused(row, document)
         return document
 
     def identity(self, document: Document) -> list[str]:
         """Return all that a document says, without its system messages."""
-        parts = [document["prompt"], *document["completions"]]
-        return parts if isinstance(parts[0], str) else [text for part in parts for text in said_in(part)]
+        prompt, completions = document["prompt"], document["completions"]
+        return [prompt, *completions] if isinstance(prompt, str) else said_in(sum(completions, prompt))
+
+    def _check_unused(self, row: Row, document: Document) -> None:
+        """Note the columns that are left over, or refuse the row if it would be wrong without one."""
+        prompt, answer = document["prompt"], document["completions"][0]
+        if prompt != "":  # a plain text, such as a transcript, asks nothing about its recording
+            refuse_media(row, row.used)
+        names = tuple(row)
+        for column in mask_columns(names):
+            if column in row.used or (self.is_held_out and fold(column) in SPLIT_FLAGS):
+                continue
+            if fold(column) not in LABELS:
+                refuse_masked_row(column, row[column], len(prompt) + len(answer) if isinstance(answer, list) else 0)
+            elif prompt != "" and not self._pairs:
+                refuse_rejected_answer(
+                    column, row[column], answer if isinstance(answer, str) else answer[-1]["content"]
+                )
+        self.unused.note_columns(row, row.used)
+        self._settled |= (row.keys() & self.unused.columns).difference(suspects(names), mask_columns(names))
 
     def _single(self, row: Row) -> Document:
         for key in self._completion_keys:
-            if not is_empty(row.get(key)):
+            if key in row and not is_empty(row[key]):
                 return self._answered(self._prompt(row), row, key)
         if self._is_named:
             keys = [*self._completion_keys, *["output"] * (self._completion_keys == _COMPLETIONS)]
-            return self._joined(self._prompt(row), [_content(row, next((k for k in keys if k in row), keys[0]))])
+            return self._joined(self._prompt(row), [self._content(row, next((k for k in keys if k in row), keys[0]))])
         for key in _CHATS:
             if not is_empty(row.get(key)):
                 row.used.add(key)
-                return {"prompt": [], "completions": [read_conversation(row[key], key)]}
+                return {"prompt": [], "completions": [self._conversation(row[key], key)]}
         if not is_empty(row.get("output")) or not is_empty(row.get("instruction")):
-            return self._joined(self._prompt(row), [_content(row, "output")])
+            return self._joined(self._prompt(row), [self._content(row, "output")])
         if not is_empty(row.get("chosen")):
             pair = self._pair(row, "rejected" if "rejected" in row else "chosen")
             row.used.discard("rejected")
@@ -134,8 +160,9 @@ class DocumentLayout:
 
     def _answered(self, prompt: Content, row: Row, key: str) -> Document:
         """A multiple-choice row shows its options, as in RL, and an index among them becomes that option's letter."""
-        answer = _content(row, key)
-        if row.used.isdisjoint(options.COLUMNS) and (shown := with_options(prompt, row, row[key])) != prompt:
+        answer = self._content(row, key)
+        has_options = not row.keys().isdisjoint(options.COLUMNS) and row.used.isdisjoint(options.COLUMNS)
+        if has_options and (shown := with_options(prompt, row, row[key])) != prompt:
             self._answer_kind.observe(row, row[key])
             try:
                 option = options.named_option(row | self._answer_kind.column(row), row[key])
@@ -147,7 +174,7 @@ class DocumentLayout:
         return self._joined(prompt, [answer])
 
     def _pair(self, row: Row, other: str = "rejected") -> Document:
-        sides = [_content(row, "chosen"), _content(row, other)]
+        sides = [self._content(row, "chosen"), self._content(row, other)]
         prompt = self._prompt(row, required=False)
         if all(map(is_transcript, sides)):
             document = self._implied(list(map(read_transcript, sides)) if self._has_template else sides)  # type: ignore[arg-type]
@@ -171,19 +198,33 @@ class DocumentLayout:
             row.used.update(name for name in self._inputs if name in row)
             return render_template(self._template, self._inputs, row)
         if not is_empty(row.get(self._prompt_key)):
-            return _content(row, self._prompt_key)
+            return self._content(row, self._prompt_key)
         if not is_empty(row.get("instruction")):
             return self._alpaca(row)
         for key in (key for key in _CHATS if not is_empty(row.get(key))):
-            if (chat := read_conversation(row[key], key))[-1]["role"] != "assistant":
+            if (chat := self._conversation(row[key], key))[-1]["role"] != "assistant":
                 row.used.add(key)
                 return chat
         if self._pairs and self._prompt_key not in row and not self._is_named:
             for key in (key for key in ("question", "input") if key in row):
-                return _content(row, key)
+                return self._content(row, key)
         if required or self._prompt_key != "prompt":
-            _content(row, "instruction" if "instruction" in row else self._prompt_key)  # says what is wrong
+            self._content(row, "instruction" if "instruction" in row else self._prompt_key)  # says what is wrong
         return None
+
+    def _content(self, row: Row, key: str) -> Content:
+        if is_empty(value := row.get(key)):
+            absent = f"there is no column {key!r}. The columns are {list(row)}."
+            raise BadRow(f"{key!r} is empty" if key in row else absent)
+        row.used.add(key)
+        if isinstance(value, dict) or is_chat(value):
+            return self._conversation(value, key)
+        return value if type(value) is str else _text(row, key)
+
+    @staticmethod
+    def _conversation(value: Any, column: str) -> list[Message]:
+        """Read a column's chat. `FormerLayout` keeps less of it."""
+        return read_conversation(value, column)
 
     def _alpaca(self, row: Row) -> Content:
         prompt = "\n\n".join(
@@ -197,7 +238,7 @@ class DocumentLayout:
         earlier = [
             _said(role, text) for turn in history for role, text in zip(("user", "assistant"), turn, strict=True)
         ]
-        return read_conversation([*earlier, _said("user", prompt)], "history")
+        return self._conversation([*earlier, _said("user", prompt)], "history")
 
     def _joined(self, prompt: Content, completions: list[Any]) -> Document:
         if not self._has_template and all(isinstance(part, str) for part in (prompt, *completions)):
@@ -229,7 +270,7 @@ class DocumentLayout:
         if not self._has_template:
             raise BadRow("a chat needs a chat template, and the model has none. Name one in data.chat_template.")
         for completion in document["completions"]:
-            turns = [message for message in completion if is_trained(message)]
+            turns = list(filter(is_trained, completion))
             if not document["prompt"] and turns and turns[0] is completion[0]:
                 del turns[0]  # a greeting follows no prompt
             # Preference data sets have empty answers, which are fair to reject.
@@ -243,12 +284,15 @@ class DocumentLayout:
             document["tools"] = tools
             for part in (document["prompt"], *document["completions"]):
                 drop_foreign_nulls(part, tools)
-        if KWARGS in row and (template_kwargs := read_template_kwargs(row[KWARGS])):
-            document["chat_template_kwargs"] = template_kwargs
-        row.used.update(row.keys() & {KWARGS})
+        if KWARGS in row:
+            row.used.add(KWARGS)
+            if template_kwargs := read_template_kwargs(row[KWARGS]):
+                document["chat_template_kwargs"] = template_kwargs
         for completion in document["completions"]:
-            self.unused.note_chat(document["prompt"] + completion, document.get("chat_template_kwargs", {}))
-            self._check_masks(document["prompt"], completion)
+            messages = document["prompt"] + completion
+            if KWARGS in row or max(map(len, messages)) > 2:  # few have more than a role and a text
+                self.unused.note_chat(messages, document.get("chat_template_kwargs", {}))
+                self._check_masks(document["prompt"], completion)
 
     def _check_masks(self, prompt: list[Message], completion: list[Message]) -> None:
         """Note the masks that ask for what the method does not do, such as to train a user's message."""
@@ -284,13 +328,6 @@ def _system(row: Row, chat: list[Message]) -> str | None:
 
 def _said(role: str, text: str) -> Message:
     return {"role": role, "content": text}
-
-
-def _content(row: Row, key: str) -> Content:
-    if is_empty(value := row.get(key)):
-        raise BadRow(f"{key!r} is empty" if key in row else f"there is no column {key!r}. The columns are {list(row)}.")
-    row.used.add(key)
-    return read_conversation(value, key) if isinstance(value, dict) or is_chat(value) else _text(row, key)
 
 
 def _text(row: Row, key: str) -> str:

@@ -1,6 +1,5 @@
 """The rows of SFT, reward models and DPO: read at start-up, and tokenized when they are drawn."""
 
-import hashlib
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
@@ -8,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from rlhf.config.data import SourceConfig
 from rlhf.config.offline import OfflineRecipe
 from rlhf.data.chat import TemplateFailure
-from rlhf.data.conversations import without_nulls
-from rlhf.data.documents import Document, DocumentLayout
+from rlhf.data.documents import DocumentLayout
 from rlhf.data.encoding import Encoder, Overlong
 from rlhf.data.formats import Rows
+from rlhf.data.former import FormerLayout
 from rlhf.data.logged import from_log, is_logged
-from rlhf.data.sources import read_source
-from rlhf.data.store import RowStore, as_record
+from rlhf.data.sources import EVAL_SPLITS, Opened, read_source
+from rlhf.data.store import RowStore
 from rlhf.data.trial import MOST_FAILURES, ROWS_RENDERED, ROWS_TRIED, random_rows
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
@@ -28,38 +27,38 @@ _FAILURES_SHOWN = 10
 
 class ExampleTable(RowStore):
     def __init__(self, source: SourceConfig, splits: Sequence[str], recipe: OfflineRecipe, encoder: Encoder) -> None:
-        pairs, chat = recipe.algorithm.spec.reads_pairs, encoder.chat
+        self._splits, self._recipe, self._encoder, chat = splits, recipe, encoder, encoder.chat
         layout = DocumentLayout(source, recipe.data, recipe.algorithm, bool(chat.tokenizer.chat_template))
-        opened = read_source(source, splits, layout.header_columns)
-        self._former_digest = hashlib.sha256(chat.given_template.encode())
+        layout.is_held_out = splits == EVAL_SPLITS
         self.is_log = False
+        super().__init__(source, self._open(source, layout), layout, chat.given_template)
+        self._failures = 0
+        self._dropped: dict[int, str] = {}  # so that no epoch pays for such a row again
+        layout.unused.report(source.path, chat, self.origin, is_rl=False)
+        self._try_rows()
+
+    def former_fingerprint(self) -> str | None:
+        """Read the source again, for the fingerprint that it has in a checkpoint of formats 1 to 3."""
+        source, recipe, chat = self.source, self._recipe, self._encoder.chat
+        layout = FormerLayout(source, recipe.data, recipe.algorithm, bool(chat.tokenizer.chat_template))
+        try:
+            return RowStore(source, self._open(source, layout), layout, chat.given_template).fingerprint
+        except InputError:  # so no such run has trained on it
+            return None
+
+    def _open(self, source: SourceConfig, layout: DocumentLayout) -> Opened:
+        recipe, opened = self._recipe, read_source(source, self._splits, layout.header_columns)
 
         def parts() -> Iterator[tuple[str, Rows]]:
             for place, rest in opened.parts:
                 first = list(itertools.islice(rest, 1))
                 rows: Rows = itertools.chain(first, rest)
                 if first and is_logged(first[0][1]):
-                    self.is_log, rows = True, from_log(rows, place, pairs, recipe.data.min_reward)
+                    self.is_log = True
+                    rows = from_log(rows, place, recipe.algorithm.spec.reads_pairs, recipe.data.min_reward)
                 yield place, rows
 
-        super().__init__(source, opened._replace(parts=parts()), layout, chat.given_template)
-        self._encoder, self._failures = encoder, 0
-        self._dropped: dict[int, str] = {}  # so that no epoch pays for such a row again
-        layout.unused.report(source.path, chat, self.origin, is_rl=False)
-        self._try_rows()
-
-    @property
-    def former_fingerprint(self) -> str:
-        """The fingerprint in checkpoints of releases that kept neither template arguments nor nulls of a row."""
-        return self._former_digest.hexdigest()
-
-    def _append(self, row: Document, number: int) -> bytes:
-        record = super()._append(row, number)
-        former = record
-        if b":null" in record or "chat_template_kwargs" in row:
-            former = as_record(without_nulls(row | {"chat_template_kwargs": None}))  # type: ignore[operator]
-        self._former_digest.update(former)
-        return record
+        return opened._replace(parts=parts())
 
     def draw(self, index: int) -> Example | str:
         """The row, or why it is dropped. It is not refused, since mending it would change the rows and bar a resume."""

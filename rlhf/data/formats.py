@@ -100,10 +100,11 @@ def _json(path: Path, _: Collection[str]) -> Rows:
     with _open(path) as file:
         text = _JsonText(file)
         try:
-            while text.peek():
-                if not text.skip("["):
+            while start := text.peek():
+                if start != "[":
                     yield next(numbers) if numbers else text.line, text.value()
                     continue
+                text.skip("[")
                 while not text.skip("]"):
                     yield next(numbers) if numbers else text.line, text.value()
                     if not text.skip(",") and text.peek() != "]":
@@ -127,6 +128,9 @@ class _JsonText:
 
     def peek(self) -> str:
         """The next character that is not white space; nothing at the end of the file."""
+        if self._text.startswith("\n{", self._at):  # between two rows of JSONL
+            self.line, self._at = self.line + 1, self._at + 1
+            return "{"
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_on():

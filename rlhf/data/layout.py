@@ -20,8 +20,9 @@ from rlhf.data.conversations import (
     without_nulls,
 )
 from rlhf.data.formats import CommaNumber, PaddedRow, ShortRow, SpelledNumber, fold
+from rlhf.data.media import suspects
 from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
-from rlhf.data.prefill import is_finished_answer
+from rlhf.data.prefill import Endings
 from rlhf.data.unused import Unused
 from rlhf.runtime.errors import InputError
 from rlhf.samples import Message, Prompt
@@ -37,6 +38,7 @@ _KNOWN_COLUMNS = {
 }
 KWARGS = "chat_template_kwargs"
 OPTION_COLUMNS = (*options.COLUMNS, options.KIND_COLUMN)
+_STRUCTURED = {"tools", KWARGS, *options.COLUMNS}  # these are checked in every row
 _SCHEMAS_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](function|parameters)["']\s*:""", re.DOTALL)
 _VERL_REFERENCE = ["reward_model", "ground_truth"]
 
@@ -87,7 +89,8 @@ class Layout:
         self._system_prompt = config.system_prompt
         self._answer_kind = options.AnswerKind()
         self._padded: set[str] = set()
-        self.unused = Unused()
+        self._settled: set[str] = set()  # columns of which no later row can say anything new
+        self.unused, self.endings = Unused(), Endings()
         self.first_chat: int | None = None
         self.has_tools = False
         self._identity: list[str] = []
@@ -111,7 +114,10 @@ class Layout:
         content = None
         if not (is_complete and self._template):  # a template is slow, and can wait if it has all that it reads
             content = self._content(row)
-        refuse_media(row, self._used)
+        chat = content if isinstance(content, list) else []
+        is_settled = self._settled.issuperset(row) and ("system" not in row or self._row_system(row, chat))
+        if not is_settled:
+            refuse_media(row, self._used)
         reference = None if is_empty(value := holder.get(key)) else value
         if isinstance(reference, CommaNumber):
             raise BadRow(
@@ -120,37 +126,42 @@ class Layout:
             )
         if self._require_reference and reference is None:
             raise BadRow(_absent(row, self._answer_keys[0], "answer_key"))
-        answer_column = key if holder is row else next(path[0] for path in self._nested_answers if path[-1] == key)
-        self._survey(self._renamed_settings(row), content, reference, answer_column)
+        self._identity = said_in(_question(chat)) if chat else [str(row.get(name)) for name in self._inputs]
+        template_kwargs: dict[str, Any] = {}
+        if not is_settled:
+            answer = key if holder is row else next(path[0] for path in self._nested_answers if path[-1] == key)
+            template_kwargs = self._survey_columns(self._renamed_settings(row), chat, reference, answer)
+        if chat or template_kwargs:
+            self._survey_chat(chat, reference, template_kwargs)
         if self._data_source:
             row["data_source"] = self._data_source
         return row
 
-    def _survey(self, row: Row, content: str | list[Message] | None, reference: Any, answer_column: str) -> None:
-        """Check the columns that shape the prompt, and note what the model will not see."""
+    def _survey_columns(self, row: Row, chat: list[Message], reference: Any, answer_column: str) -> dict[str, Any]:
+        """Check the columns that shape the prompt, note the others, and return the row's template arguments."""
         used = {answer_column, *self._always_used}
-        template_kwargs = read_template_kwargs(row[KWARGS]) if KWARGS in row else {}
-        chat = content if isinstance(content, list) else []
         if "system" in row and self._row_system(row, chat):
             used.add("system")
         if "tools" in row and tools_of(row):
             used.add("tools")
             self.has_tools = True
-        if chat:
-            asked = _without_finished_answer(chat, reference)
-            self.unused.finished_answers += len(asked) < len(chat)
-            self.first_chat = self.unused.row if self.first_chat is None else self.first_chat
-            self._identity = said_in(asked)
-            chat = asked
-        else:
-            self._identity = [str(row.get(name)) for name in self._inputs]
         if not row.keys().isdisjoint(options.COLUMNS):
             self._answer_kind.observe(row, reference)
             if listed := options.unlisted_options(row, reference, ""):
                 used.update(options.COLUMNS)
                 self._identity.append(listed)
-        self.unused.note_chat(chat, template_kwargs)
         self.unused.note_columns(row, used)
+        if row.keys().isdisjoint(_STRUCTURED):
+            self._settled |= (row.keys() & {*used, *self.unused.columns}).difference(suspects(tuple(row)))
+        return read_template_kwargs(row[KWARGS]) if KWARGS in row else {}
+
+    def _survey_chat(self, chat: list[Message], reference: Any, template_kwargs: dict[str, Any]) -> None:
+        if chat and self.first_chat is None:
+            self.first_chat = self.unused.row
+        if chat and chat[-1]["role"] == "assistant":
+            self.endings.observe(chat, reference)
+            chat = self.endings.without_answer(chat, reference)
+        self.unused.note_chat(chat, template_kwargs)
 
     def identity(self, row: Row) -> list[str]:
         """Return the prompt of the row that was just checked, without its system messages."""
@@ -165,7 +176,7 @@ class Layout:
         content, reference, tools = self._content(row), self._reference(row), tools_of(row)
         chat: list[Message] = []
         if isinstance(content, list):
-            content = chat = _without_finished_answer(content, reference)
+            content = chat = self.endings.without_answer(content, reference)
             drop_foreign_nulls(chat, tools or [])
         row |= self._answer_kind.column(row)
         if all(name in self._settings for name in options.COLUMNS):  # else the recipe shows them in its own way
@@ -189,7 +200,8 @@ class Layout:
         )
 
     def _row_system(self, row: Row, chat: list[Message]) -> str | None:
-        return system_of(row, chat) if "system" in self._settings else None
+        """Return the row's system prompt. A column of that name that holds no text is only metadata."""
+        return system_of(row, chat) if "system" in self._settings and isinstance(row.get("system"), str) else None
 
     def _require_cells(self, row: ShortRow) -> None:
         """Of several columns that may hold the answer, one is enough."""
@@ -240,6 +252,10 @@ def said_in(chat: list[Message]) -> list[str]:
     return [message["content"] for message in chat if message["role"] != "system"]
 
 
+def _question(chat: list[Message]) -> list[Message]:
+    return chat[:-1] if chat[-1]["role"] == "assistant" else chat
+
+
 def with_options(content: str | list[Message], row: Row, reference: Any) -> str | list[Message]:
     """Append a multiple-choice row's options to its question, unless it lists them."""
     if isinstance(content, str):
@@ -249,13 +265,6 @@ def with_options(content: str | list[Message], row: Row, reference: Any) -> str 
         return content
     last = questions[-1]
     return [*content[:last], content[last] | {"content": content[last]["content"] + listed}, *content[last + 1 :]]
-
-
-def _without_finished_answer(chat: list[Message], reference: Any) -> list[Message]:
-    """Verifiers get a prefill before the response, so a finished answer in its place would earn the reward."""
-    while len(chat) > 1 and chat[-1]["role"] == "assistant" and is_finished_answer(chat[-1], reference):
-        chat = chat[:-1]
-    return chat
 
 
 def tools_of(row: Row) -> Tools:

@@ -11,7 +11,7 @@ from rlhf.samples import Message
 
 ROLES = {"system", "user", "assistant", "tool"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
-_PART_KEYS = {"type", "text", "annotations", "cache_control", "logprobs"}
+_PART_KEYS = {"type", "text", "annotations", "citations", "cache_control", "logprobs", "id", "index", "signature"}
 _CHAT_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 

@@ -22,7 +22,7 @@ class Order:
         self._salt = salt
         self.fingerprint = self.fingerprint_of([table.fingerprint for table in tables])
 
-    def fingerprint_of(self, fingerprints: Sequence[str]) -> str:
+    def fingerprint_of(self, fingerprints: Sequence[str | None]) -> str:
         """Return the mix's fingerprint, given those of its tables."""
         mix = [(fingerprint, str(share)) for fingerprint, share in zip(fingerprints, self._shares, strict=True)]
         return hashlib.sha256((repr(mix) + self._salt).encode()).hexdigest()[:16]

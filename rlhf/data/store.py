@@ -101,15 +101,10 @@ class RowStore:
                 if len(self._numbers) == self.source.limit:
                     return
 
-    def _append(self, row: Any, number: int) -> bytes:
-        record = as_record(row)
+    def _append(self, row: Any, number: int) -> None:
+        record = pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)
         if len(record) > MAX_ROW_BYTES:
             raise BadRow(ROW_TOO_LARGE)
         self._digest.update(record)
         self._offsets.append(self._offsets[-1] + self._file.write(record))
         self._numbers.append(number)
-        return record
-
-
-def as_record(row: Any) -> bytes:
-    return pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)

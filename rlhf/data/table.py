@@ -17,7 +17,7 @@ class Table(RowStore):
     def __init__(self, source: SourceConfig, config: DataConfig, splits: Sequence[str], require_reference: bool):
         self._layout = layout = Layout(source, config, require_reference)
         super().__init__(source, read_source(source, splits, layout.prompt_columns), layout, layout.template_text or "")
-        self.first_chat = layout.first_chat
+        self.first_chat, layout.unused.finished_answers = layout.first_chat, layout.endings.finished
         self._whole: set[Outline] = set()  # the shapes of chat of which the template leaves nothing out
 
     def report_unused(self, chat_format: ChatFormat | None) -> None:

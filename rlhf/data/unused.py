@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 _MOST_NAMES = 200  # of each kind, in case a file's keys are data
 _NAMES_SHOWN = 30
 _STRUCTURE = {"role", "content", "tool_calls", "tool_call_id", *PREFILL_FIELDS}
-_CALLS = re.compile(r"(?i)calls?$|tool_?uses?$|^(functions?|tools?|actions?)$")
+_CALLS = re.compile(r"(?i)(?<!re)calls?$|tool_?uses?$|^(functions?|tools?)$")
+_METADATA = re.compile(
+    r"(^|_)(id|identifier|name|model|source|lang|language|country|date|time|timestamp|created|at|reason|usage|metadata)$"
+)
 
 
 class _Field(NamedTuple):
@@ -108,12 +111,14 @@ class Unused:
 
 def holds_the_turn(message: Message, name: str) -> bool:
     """True if an assistant's field is named like calls, or is all that an otherwise empty message says."""
-    if message["role"] != "assistant" or name in _STRUCTURE or name in ("name", "id", *REASONING_FIELDS):
+    if message["role"] != "assistant" or "tool_calls" in message or name in _STRUCTURE or name in REASONING_FIELDS:
         return False
     value = message[name]
-    if fold(name) in MASK_FIELDS or not isinstance(value, str | list | dict) or not value:
+    if fold(name) in MASK_FIELDS or not isinstance(value, str | list | dict) or not value or value in ("[]", "null"):
         return False
-    return "tool_calls" not in message and (is_empty(message["content"]) or bool(_CALLS.search(name)))
+    if is_empty(message["content"]):
+        return not _METADATA.search(fold(name))
+    return bool(_CALLS.search(name)) and str(value) not in message["content"]
 
 
 def _is_rendered(name: str, sighting: _Sighting, chat: ChatFormat, is_rl: bool) -> bool:

@@ -31,7 +31,8 @@ class Epochs:
         self._config, self._tables = recipe.train, tables
         self._order = Order(tables, recipe.seed, recipe.data.shuffle)
         self.rows = sum(map(len, tables))
-        if state.fingerprint == self._order.fingerprint_of([table.former_fingerprint for table in tables]):
+        differs = state.fingerprint not in (None, self._order.fingerprint)
+        if differs and state.fingerprint == self._order.fingerprint_of([one.former_fingerprint() for one in tables]):
             state = replace(state, fingerprint=self._order.fingerprint)
         self.start = with_fingerprint(state, self._order.fingerprint, recipe.output_dir)
 

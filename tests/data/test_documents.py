@@ -169,16 +169,37 @@ def test_a_bad_row_is_named(table, name, row, message):
         table(name, [SFT[0][0] if name == "sft" else PAIRS[0], row])
 
 
-def test_a_checkpoint_knows_rows_by_the_fingerprint_that_ignored_nulls_and_template_arguments(table, tmp_path):
-    def row(arguments, **columns):
-        call = {"name": "f", "arguments": arguments}
-        return {"messages": [*chat("w5"), {"role": "assistant", "tool_calls": [call]}], **columns}
+def calling(**fields):
+    return {"messages": [*chat("w5"), {"role": "assistant", "content": "w6", **fields}]}
 
-    template = tmp_path / "chat.jinja"
-    template.write_text("{% for m in messages %}{{ m.content }} {{ m.tool_calls }} <end> {% endfor %}")
-    plain = table("sft", [row({"a": 1})], chat_template=str(template))
-    richer = table("sft", [row({"a": 1, "b": None}, chat_template_kwargs={"c": 1})], chat_template=str(template))
-    assert plain.fingerprint == plain.former_fingerprint == richer.former_fingerprint != richer.fingerprint
+
+NULLABLE = {"name": "f", "parameters": {"properties": {"a": {"default": None}}}}
+FORMER_CALLS = [
+    calling(tool_calls=[{"name": "f", "arguments": {"a": 1, "b": None}}], meta={"c": None}),
+    calling(tool_calls=[{"id": "1", "function": {"name": "f", "arguments": '{"b": null}'}}]) | {"tools": [NULLABLE]},
+    *(calling(tool_calls=[{"name": "f", name: {"a": 1}}]) for name in ("args", "parameters", "input")),
+    calling(function_call={"name": "f"}, tool_calls=[{"name": "g"}]) | {"chat_template_kwargs": {"c": 1}},
+    {"conversations": [*shared("w5"), {"from": "function_call", "value": '{"name": "f", "args": {"a": 1}}', "id": 1}]},
+]
+PADDED_CALLS = [calling(tool_calls=[{"name": "f", "arguments": {name: 1}}], meta={name: 1}) for name in "ab"]
+QUIZ = [{"prompt": "w5", "system": "w6", "choices": ["w7", "w8"], "completion": 0}]
+FORMER_TEMPLATE = "{{ tools }} {% for m in messages %}{{ m.content }} {{ m.tool_calls }} <end> {% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "data", "stored"),
+    [
+        (FORMER_CALLS, "jsonl", {}, "3dbdead4e66bda15"),
+        (PADDED_CALLS, "parquet", {}, "23cb9486276246f6"),
+        (QUIZ, "jsonl", {}, "c3c59fe8c25a4478"),
+        (QUIZ, "jsonl", {"prompt_template": "{{ system }} {{ prompt }}"}, "38c44f884d42f074"),
+    ],
+)
+def test_rows_still_give_the_fingerprint_of_an_older_checkpoint(table, tmp_path, rows, kind, data, stored):
+    """`stored` was computed by the last release that wrote format 3."""
+    (template := tmp_path / "chat.jinja").write_text(FORMER_TEMPLATE)
+    read = table("sft", rows, kind, chat_template=str(template), **data)
+    assert read.former_fingerprint()[:16] == stored != read.fingerprint[:16]
 
 
 def test_a_rollout_log_gives_each_groups_best_and_worst(table):

@@ -175,11 +175,52 @@ def test_an_unclear_mask_is_refused(refusal, fields):
 
 
 @pytest.mark.parametrize(
-    "columns", [{"label": False}, {"label": 0}, {"kto_tag": "false"}, {"weight": 0}, {"loss_mask": [0, 0, 0, 1]}]
+    "columns",
+    [
+        {"label": False},
+        {"kto_tag": 0},
+        {"weight": 0},
+        {"loss_mask": [0, 0, 0, 1]},
+        {"mask": "[1, 1, 1, 0]"},
+        {"ignore": True},
+    ],
 )
 def test_a_row_that_is_marked_as_bad_is_refused(refusal, columns):
     said = refusal("sft", [two_turns() | {"label": True}, two_turns() | columns])
     assert "line 2" in said and repr(next(iter(columns))) in said
+
+
+@pytest.mark.parametrize("method", ["grpo", "sft"])
+def test_columns_that_only_look_like_masks_or_media_are_named(show, method):
+    others = [
+        *({"label": label} for label in (0, "no")),
+        *({"mask": mask} for mask in ("[MASK]", [{"start": 0}], [0, 1, 1])),
+        {"train": [{"input": 1}], "masked": True},
+        {"video": "How to fold a crane", "audio": {"path": None, "bytes": None}, "image": None, "images": [None]},
+        {"video_url": "https://example.org/1", "profile_image": "a.png", "file_name": "scan.png"},
+        {"docker_image": {"name": "python"}},
+    ]
+    shown = show(method, [row_for(method, "a") | columns for columns in others])
+    assert all(repr(name) in shown for columns in others for name in columns.keys() - {"image"})
+
+
+def test_a_label_that_the_answer_gives_a_transcript_and_a_split_flag_are_only_named(show, tmp_path):
+    rows = [{"prompt": "a", "completion": "No, it is not.", "label": False}, {"text": "hello", "audio": "a.wav"}]
+    assert "columns not used: 'label', 'audio'" in show("sft", rows)
+    held_out = {"train": [], "eval": str(tmp_path / "rows.jsonl")}
+    assert "columns not used: 'train'" in show("sft", [row_for("sft", "a", train=False)], data=held_out)
+
+
+def test_rl_passes_on_a_system_that_is_no_text_and_a_sender(show):
+    shown = show("grpo", [{"prompt": [user("a", **{"from": "Ann"})], "system": ["x + y = 1"]}])
+    assert "only: 'system'" in shown and "'from' (user)" in shown and "\nuser:a<end>" in shown
+
+
+def test_notes_on_an_assistants_message_are_no_calls(show):
+    notes = [{"action": "greet"}, {"recall": "high"}, {"function_calls": "[]"}, {"function_call_id": "1"}]
+    rows = [two_turns(**fields) for fields in notes]
+    rows.append({"messages": [user("a"), assistant("", language="English"), user("b"), assistant("c")]})
+    assert "'action' (assistant)" in show("sft", rows)
 
 
 def test_the_class_of_a_plain_text_is_only_named(show):
@@ -306,6 +347,8 @@ def test_json_features_of_a_saved_data_set_are_read(show, method, tmp_path):
         {"video": "https://example.org/watch?v=1"},
         {"audio": "a.wav"},
         {"audios": ["a"]},
+        {"decoded_image": {"bytes": "AAAA"}},
+        {"prompt": "<image> Who?", "image_url": "https://example.org/1"},
         {"image": "data:image/png;base64,AAAA"},
         {"prompt": [user("a", images=["a.png"])]},
         {"prompt": [user([{"type": "text", "text": "a"}, {"type": "image", "text": ""}])]},
@@ -325,6 +368,13 @@ def test_one_list_names_what_is_not_used(show, method):
     [line] = [line for line in shown.splitlines() if "'image'" in line]
     assert all(name in line for name in ("'system'", "'speaker' (user)", "'colour'")) and "blank" not in line
     assert ("passed on to rewards" in line) == (method == "grpo")
+
+
+@pytest.mark.parametrize("method", ["grpo", "sft"])
+def test_a_column_that_was_harmless_in_earlier_rows_is_still_checked(show, refusal, method):
+    assert "line 3" in refusal(method, [row_for(method, "a", id=1, image=image) for image in ("a cat", None, "a.png")])
+    prompts = ["a", "b", [{"role": "system", "content": "own"}, user("c")]]
+    assert "'system'" in show(method, [row_for(method, prompt, system="s") for prompt in prompts])
 
 
 def test_what_a_method_does_not_read_is_named(show):
@@ -359,6 +409,11 @@ FINISHED = [
     ("<think>hm</think><answer>seven</answer>", "7"),
     ("```python\nprint(7)\n```", None),
     ("Paris is the capital of France.", None),
+    ("So we get $1/2$", "0.5"),
+    ("Let's see: 14/2.", "7"),
+    ("That makes 7 apples\n\nHope this helps :)", 7),
+    ("```python\nprint(7)\n```\n- prints seven", None),
+    ("It is Paris", ["Paris", "paris"]),
 ]
 STARTS = [
     "The answer is",
@@ -366,6 +421,8 @@ STARTS = [
     "Let's think step by step.",
     "<think>\nFirst, 7.",
     "Step 7:",
+    "Step 1",
+    "Plan:\n1.",
     "```python\n",
     "Sure!",
 ]
@@ -379,6 +436,12 @@ def test_a_finished_answer_is_taken_off_a_prompt_and_a_prefill_stays(show):
     shown = show("grpo", [{"prompt": [user("q"), start], "answer": 7} for start in starts])
     assert all(f"assistant:{start['content']}" in shown.replace("⟦", "\n") for start in starts)
     assert "taken off" not in shown
+
+
+@pytest.mark.parametrize("start", ["Denken wir nach.", "Schritt 1"])
+def test_an_ending_that_rows_with_different_answers_share_is_a_prefill(show, start):
+    shown = show("grpo", [{"prompt": [user(f"q{n}"), assistant(start)], "answer": n} for n in (1, 2)])
+    assert shown.count(f"assistant:{start}⟦") == 2 and "taken off" not in shown
 
 
 def test_held_out_chats_that_end_with_the_worked_answer_earn_nothing_by_it(run, tmp_path):

@@ -12,7 +12,7 @@ from rlhf.rollout.source import DataState
 
 
 class Rows(list):
-    fingerprint, former_fingerprint, source = "", "", SimpleNamespace(weight=None)
+    fingerprint, source = "", SimpleNamespace(weight=None)
 
     def draw(self, index):
         return (index,) if self[index] else OVERLONG
