@@ -11,7 +11,7 @@ _FINAL_ANSWER = re.compile(
     r"\\(boxed|fbox)(\s*\{[\s\S]*\}| \w)|^####\s*\S+\s*\Z|</answer>|\banswer(?: is\b:?|:)[\s*$(\[\\-]*+(?!boxed)\w",
     re.I | re.M,
 )
-_NUMBER_AT_END = re.compile(r"\d[\s$*%)\]}\\]*+\Z")
+_NUMBER_AT_END = re.compile(r"(?<![A-Za-z_\d])\d++[\s$*%)\]}\\]*+\Z")
 _SENTENCE_END = re.compile(r"(?<!\.\.)[.!?。！？][\"'”)*$]*\Z")  # not "..."
 _NUMBERED_STEP = re.compile(r"(?i)(\bstep \d\.?|\n\d\.|\A1\.)\**\Z")
 _OPENING = re.compile(
