@@ -195,4 +195,5 @@ def _export(run: Run, folder: Path, label: Callable[[Path], None] = lambda _: No
         run.weights.export(draft)
         if run.topology.is_lead:
             label(draft)
+            run.folder.note_written(draft)
         run.topology.from_lead(lambda: publish(folder))

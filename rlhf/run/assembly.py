@@ -11,7 +11,7 @@ from rlhf.reporting.console import Console
 from rlhf.reporting.throughput import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
 from rlhf.run.auto import choose_engine, choose_micro_batch
-from rlhf.run.bases import confirm_bases
+from rlhf.run.bases import confirm_bases, fingerprint, weights_checksum
 from rlhf.run.best import require_held_out_rows
 from rlhf.run.checkpoints import RunState, checkpoint_path, load_checkpoint
 from rlhf.run.folder import RunFolder
@@ -99,7 +99,8 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     if adapter_note:
         console.say(adapter_note)
     models = load_models(loaded, sources, topology)
-    state.bases = topology.from_lead(lambda: confirm_bases(loaded, state.bases))
+    state.bases = topology.from_lead(lambda: confirm_bases(loaded, state.bases, fingerprint))
+    state.base_checksums = topology.from_lead(lambda: confirm_bases(loaded, state.base_checksums, weights_checksum))
     for model in models.trained.values():
         model.network.rounding_key = state.settle_rounding_key(recipe.seed)
     if state.step:

@@ -1,6 +1,9 @@
 """The pretrained models that a run starts from. They are known by their weights, so their folders may move."""
 
+import functools
 import hashlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -10,9 +13,14 @@ from transformers import AutoConfig
 from rlhf.config.offline import AnyRecipe
 from rlhf.models.hub import local_folder, weight_files
 from rlhf.models.shape import ModelShape
+from rlhf.runtime.checksums import file_checksum
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.fingerprints import digest
 
 _BLOCKS, _BLOCK_BYTES = 256, 4096  # read from each file of weights
+_READERS = 8
+
+Measure = Callable[[str], str | None]
 
 
 def base_names(settings: dict[str, Any]) -> dict[str, str]:
@@ -27,15 +35,22 @@ def base_names(settings: dict[str, Any]) -> dict[str, str]:
 def fingerprint(name: str) -> str | None:
     """Of blocks spread evenly over a model's weights. None if they are not on this machine; nothing is downloaded."""
     with suppress(OSError, ValueError, KeyError):
-        digest = hashlib.sha256()
+        blocks = hashlib.sha256()
         for path in _weight_files(local_folder(name)):
             size = path.stat().st_size
-            digest.update(f"{size}:".encode())
+            blocks.update(f"{size}:".encode())
             with path.open("rb") as file:
                 for offset in range(0, size, max(size // _BLOCKS, _BLOCK_BYTES)):
                     file.seek(offset)
-                    digest.update(file.read(_BLOCK_BYTES))
-        return digest.hexdigest()[:16]
+                    blocks.update(file.read(_BLOCK_BYTES))
+        return blocks.hexdigest()[:16]
+    return None
+
+
+def weights_checksum(name: str) -> str | None:
+    """Checksum every byte of a model's weights, as `fingerprint` may miss a few changed tensors."""
+    with suppress(OSError, ValueError, KeyError), ThreadPoolExecutor(_READERS) as readers:
+        return digest(readers.map(file_checksum, _weight_files(local_folder(name))))
     return None
 
 
@@ -51,10 +66,10 @@ def describe_move(key: str, old: str, new: str, recorded: str | None, checkpoint
     return None
 
 
-def confirm_bases(recipe: AnyRecipe, recorded: dict[str, str]) -> dict[str, str]:
-    """Return the fingerprints of the models that were just loaded, by their keys, and refuse any that has changed."""
-    names = base_names(recipe.model_dump(mode="json"))
-    found = {key: value for key, name in names.items() if (value := fingerprint(name))}
+def confirm_bases(recipe: AnyRecipe, recorded: dict[str, str], measure: Measure) -> dict[str, str]:
+    """Return the `measure` of each model that was just loaded, by its key, and refuse any that has changed."""
+    names, measure = base_names(recipe.model_dump(mode="json")), functools.cache(measure)
+    found = {key: value for key, name in names.items() if (value := measure(name))}
     for key, value in found.items():
         if recorded.get(key, value) != value:
             raise InputError(

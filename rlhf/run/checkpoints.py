@@ -42,6 +42,7 @@ class RunState:
     data: DataState = field(default_factory=DataState)
     learner: LearnerState = field(default_factory=LearnerState)
     bases: dict[str, str] = field(default_factory=dict)  # each pretrained model's fingerprint, by its recipe key
+    base_checksums: dict[str, str] = field(default_factory=dict)  # of all their bytes; format 3 has none
     inputs: Inputs = field(default_factory=dict)  # the fingerprints of the code and files that the recipe names
     rounding_key: str | None = None  # of float32 weights to bfloat16; formats 1 and 2 have none
     micro_batch_tokens: int | None = None  # what `auto` chose on a GPU, which a resume keeps
@@ -96,9 +97,18 @@ def save_checkpoint(folder: RunFolder, recipe: AnyRecipe, state: RunState, model
 def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path]) -> None:
     """Delete all but the newest `keep` checkpoints and the `spared`. What the user has put into one is set aside."""
     for old in set(list_checkpoints(folder)[:-keep]).difference(spared):
-        if foreign := [path for path in old.iterdir() if path.name not in _CONTENTS and path.name[0] != "."]:
-            log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, foreign))
+        if not old.is_symlink() and (foreign := _foreign_files(old)):
+            log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, foreign, old))
         discard(old)
+
+
+def _foreign_files(checkpoint: Path) -> list[Path]:
+    found = [path for path in checkpoint.glob("[!.]*") if path.name not in _CONTENTS]
+    with suppress(OSError, ValueError, KeyError, TypeError):  # format 1 does not list its files
+        stored = json.loads((checkpoint / "state.json").read_bytes())
+        own = {checkpoint.joinpath(*Path(name).parts[:2]) for name in stored["checksums"]}
+        found += [path for model in stored["models"] for path in (checkpoint / model).glob("[!.]*") if path not in own]
+    return found
 
 
 def last_healthy(folder: RunFolder, learner: LearnerState) -> Path | None:

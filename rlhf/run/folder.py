@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.rollout.eval_samples import EVAL_SAMPLES, EVAL_SETTINGS, draft_in
+from rlhf.runtime.checksums import checksum, file_checksum
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.forks import close_in_forks
 
@@ -32,6 +33,7 @@ OF_RLHF_EVAL = (PASS_RATES, EVAL_SETTINGS, EVAL_SAMPLES)  # beside its eval.json
 PARTIAL = ".partial"
 EARLIER = "earlier"  # what would otherwise have been overwritten
 _LAST_SAVED = ".last-saved"  # the step of the newest checkpoint, which shows that one has been moved away
+_WRITTEN = ".written"  # the checksums of the weights and recipes that the run wrote, which alone it may overwrite
 _EXPORT = r"model|best(-\d+)?"
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|best\.json")
 
@@ -102,13 +104,16 @@ class RunFolder:
         Results that a kill did not cut short, but whose checkpoints were moved away, go to the folder that is returned.
         """
         for leftover in self.leftovers():
-            shutil.rmtree(leftover)
+            _remove(leftover)
+        if step and not (self.path / _WRITTEN).exists():  # a folder of an earlier release
+            self.note_written(self.config, *self._matching(_EXPORT))
         for old in self._matching(rf"\.({_EXPORT})\.replaced"):
             _finish_replacing(old.with_name(old.stem[1:]))
         self._set_eval_aside()
         place = None
-        if not step and (self.has_logged_steps() or self.best.exists()):
-            files = (self.path / name for name in (*LOGS, VARIABLES, CONFIG))
+        if not step and (self.has_logged_steps() or self.best.exists() or self._has_foreign_logs()):
+            # metrics.jsonl goes late, so that a start after a kill still finds something to set aside.
+            files = (self.path / name for name in (*reversed(LOGS), VARIABLES, CONFIG))
             place = set_aside(self.path, [*self._matching(_EXPORT), *files])
         elif step and step < self._last_saved():
             place = _new_earlier(self.path)
@@ -126,9 +131,20 @@ class RunFolder:
         return place if place and place.exists() else None
 
     def write_recipe(self, recipe: AnyRecipe) -> None:
+        files = recipe_files(recipe)
+        self._note({checksum(files[CONFIG].encode())})
+        if self.config.exists() and not _is_written_by(self.path, self.config):
+            kept = _new_earlier(self.path)
+            kept.mkdir(parents=True)
+            log.warning("%s is written anew. Yours is now %s.", self.config, shutil.copy(self.config, kept))
         (self.path / VARIABLES).unlink(missing_ok=True)
-        for name, text in recipe_files(recipe).items():
+        for name, text in files.items():
             write_whole(self.path / name, text)
+
+    def note_written(self, *paths: Path) -> None:
+        """Record these files, and the weights in these folders, as the run's own."""
+        weights = (file for path in paths for file in path.rglob("*") if _WEIGHTS.fullmatch(file.name))
+        self._note({file_checksum(file) for file in (*paths, *weights) if file.is_file()})
 
     def note_saved(self, step: int) -> None:
         write_whole(self.path / _LAST_SAVED, str(step))
@@ -139,6 +155,14 @@ class RunFolder:
 
     def _matching(self, pattern: str) -> list[Path]:
         return [path for path in self.path.glob("*") if re.fullmatch(pattern, path.name)]
+
+    def _note(self, checksums: set[str]) -> None:
+        self.append(_WRITTEN, map(str.encode, sorted(checksums - _written(self.path))))
+
+    def _has_foreign_logs(self) -> bool:
+        """A run writes its recipe before any log, so a file such as `eval.jsonl` without it is the user's."""
+        is_started = _is_written_by(self.path, self.config)
+        return not is_started and any((self.path / name).exists() for name in LOGS)
 
     def _last_saved(self) -> float:
         """A folder of an earlier release does not say, so none of its rows is given up."""
@@ -192,7 +216,8 @@ def _end_of_step(file: BinaryIO, step: int) -> int:
 def saved_steps(checkpoints: Path) -> dict[int, Path]:
     """The checkpoints in a folder by their steps, oldest first."""
     numbers = (path.name.removeprefix("step-") for path in checkpoints.glob("step-*"))
-    return {step: checkpoints / f"step-{step:06}" for step in sorted(map(int, filter(str.isdecimal, numbers)))}
+    steps = sorted(int(number) for number in numbers if number.isdecimal() and number == f"{int(number):06}")
+    return {step: checkpoints / f"step-{step:06}" for step in steps}
 
 
 def finite(metrics: dict[str, float]) -> dict[str, float]:
@@ -260,7 +285,7 @@ def _finish_replacing(folder: Path) -> None:
     elif old.is_symlink():
         old.unlink()
     else:
-        if edited := list(_carry_over(old, folder)):
+        if edited := list(_carry_over(old, folder, folder.parent)):
             place = _new_earlier(folder.parent) / folder.name
             for path in edited:
                 (place / path.relative_to(old)).parent.mkdir(parents=True, exist_ok=True)
@@ -270,26 +295,38 @@ def _finish_replacing(folder: Path) -> None:
         shutil.rmtree(old)
 
 
-def _carry_over(old: Path, new: Path) -> Iterator[Path]:
-    """Move what only `old` has into `new`, but for weights. Yield the other files that `new` has in another form."""
+def _carry_over(old: Path, new: Path, run: Path) -> Iterator[Path]:
+    """Move what only `old` has into `new`, but for weights. Yield the user's files that cannot stay in `new`."""
     for path in sorted(old.iterdir()):
-        twin = new / path.name
-        if _WEIGHTS.fullmatch(path.name):
+        twin, is_weights = new / path.name, _WEIGHTS.fullmatch(path.name)
+        if is_weights and _is_written_by(run, path):
             continue
-        if not os.path.lexists(twin):
+        if not is_weights and not os.path.lexists(twin):
             path.rename(twin)
         elif path.is_dir() and not path.is_symlink() and twin.is_dir():
-            yield from _carry_over(path, twin)
+            yield from _carry_over(path, twin, run)
         elif not (path.is_file() and twin.is_file() and filecmp.cmp(path, twin, shallow=False)):
             yield path
 
 
-def set_aside(run: Path, paths: Iterable[Path]) -> Path:
-    """Move those of `paths` that exist into a new folder `earlier/N` of the run folder, and return that folder."""
+def _written(run: Path) -> set[str]:
+    return set((run / _WRITTEN).read_text().split()) if (run / _WRITTEN).exists() else set()
+
+
+def _is_written_by(run: Path, file: Path) -> bool:
+    return file.is_file() and file_checksum(file) in _written(run)
+
+
+def set_aside(run: Path, paths: Iterable[Path], within: Path | None = None) -> Path:
+    """Move those of `paths` that exist into a new folder `earlier/N` of the run folder, and return that folder.
+
+    Each keeps its place `within` a folder, or else only its name.
+    """
     place = _new_earlier(run)
     for path in filter(os.path.lexists, paths):
-        place.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, place / path.name)
+        target = place / path.relative_to(within or path.parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
     return place
 
 
@@ -300,7 +337,14 @@ def _new_earlier(run: Path) -> Path:
 
 def discard(folder: Path) -> None:
     """Delete a folder. It is renamed first, so that a half-deleted folder never passes for a whole one."""
-    shutil.rmtree(folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}")))
+    _remove(folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}")))
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():  # the user has moved it elsewhere, and keeps it there
+        folder.unlink()
+    else:
+        shutil.rmtree(folder)
 
 
 def sync(path: Path) -> None:

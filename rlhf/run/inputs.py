@@ -42,6 +42,9 @@ def input_fingerprints(recipe: AnyRecipe) -> Inputs:
 
 def edited_files(before: Files, now: Files) -> list[str]:
     """Return the paths in `now` whose content `before` does not have. A file that has only moved is not among them."""
+    if any("/snapshots/" in path for path in before):  # the hub's cache had only the files that were needed by then
+        names = {Path(path).name for path in before}
+        now = {path: value for path, value in now.items() if Path(path).name in names}
     return [path for path, value in now.items() if before.get(path, value) != value or value not in before.values()]
 
 

@@ -16,15 +16,13 @@ _OWN_PACKAGES = ("rlhf", "reward_server")
 Imports = dict[str, Path]  # files by their module's name
 
 
-def import_graph(source: str) -> dict[Path, Imports]:
+def import_graph(source: str, folders: list[str]) -> dict[Path, Imports]:
     """Map the file of `source`, and each file of the user's that it leads to, to the ones that it imports.
 
-    `source` is `file.py` or `package.module`. Imports of installed libraries are not followed.
+    `source` is `file.py` or `package.module`, and `folders` its `sys.path`. Installed libraries are not followed.
     """
-    folders = list(sys.path)
     if source.endswith(".py"):
         path = Path(source).expanduser().resolve()
-        folders.insert(0, str(path.parent))
         waiting = [("", path)] if path.is_file() else []
     else:
         waiting = list(reversed(_find(source, folders).items()))
@@ -36,6 +34,13 @@ def import_graph(source: str) -> dict[Path, Imports]:
             graph[path] = {module: file for module, file in found if not is_installed(file)}
             waiting += graph[path].items()
     return graph
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """True if `file` belongs neither to Python, nor to an installed library, nor to this toolkit."""
+    path, root = Path(file).resolve(), Path(__file__).resolve().parents[2]
+    return not is_installed(path) and not any(path.is_relative_to(root / name) for name in _OWN_PACKAGES)
 
 
 def is_installed(path: Path) -> bool:

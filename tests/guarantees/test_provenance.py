@@ -1,11 +1,14 @@
 """A result belongs to the code, weights and files that made it."""
 
 import functools
+import importlib
 import json
+import runpy
 import shutil
 import sys
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 import rlhf
 from tests.support.commands import run_command
@@ -69,6 +72,30 @@ def test_so_does_an_edited_module(reward_of, tmp_path, monkeypatch):
     for value in (1, 2):
         write(tmp_path / "my_lab/scoring.py", CONSTANT.format(value))
         assert reward_of("my_lab.scoring:score", f"run{value}") == value
+
+
+@pytest.mark.parametrize("edit", ["def value():\n    return {}", "VALUE = {}\ndef value():\n    return VALUE"])
+def test_a_module_that_the_program_imported_is_brought_up_to_date_in_place(reward_of, tmp_path, monkeypatch, edit):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    name = f"mine_{len(edit)}"
+    reward = write(tmp_path / "reward.py", f"from {name} import value\n" + CONSTANT.format("value()"))
+    write(tmp_path / f"{name}.py", edit.format(1))
+    module = importlib.import_module(name)
+    for value in (20, 300):
+        write(tmp_path / f"{name}.py", edit.format(value))
+        assert reward_of(f"{reward}:score", f"run{value}") == module.value() == value
+        assert importlib.reload(module) is module
+
+
+def test_an_edited_module_that_a_run_does_not_use_is_left_alone(reward_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    write(tmp_path / "lab/first.py", CONSTANT.format(1))
+    write(tmp_path / "lab/second.py", CONSTANT.format(2))
+    assert reward_of("lab.first:score", "one") == 1
+    write(tmp_path / "lab/first.py", CONSTANT.format(3))
+    assert reward_of("lab.second:score", "two") == 2 and sys.modules["lab"].first.score([""]) == [1]
+    assert reward_of("lab.first:score", "three") == 3
 
 
 def test_two_experiments_each_get_their_own_neighbours(reward_of, tmp_path):
@@ -163,6 +190,90 @@ def test_a_passed_function_is_known_by_its_code_and_constants(settings, make):
     assert len({rlhf.train(settings(), [function]) for function in (used, used, make(1.0))}) == 1
     with pytest.raises(rlhf.InputError, match=r"finished run with other code.*\n  rewards.0.function"):
         rlhf.train(settings(), [make(2.0)])
+
+
+# Each program defines `value()`. VALUE is what a user edits, and STEPS a setting that the reward does not read.
+PROGRAMS = {
+    "dict": "W = {'a': VALUE}\ndef value():\n    found = []\n    found.append(W['a'])\n    return found[0]",
+    "nested": "W = {'a': [VALUE], 'b': {'x', 'y'}}\ndef value():\n    return sum(W['a'])",
+    "state": """
+import collections, heapq
+W, STATS, BUCKETS, TOP, COUNTS = [VALUE], {'calls': 0}, {'a': []}, [], collections.defaultdict(int)
+def count():
+    STATS['calls'] += 1 + COUNTS[len(TOP)]
+    bucket = BUCKETS['a']
+    bucket.append(1)
+    heapq.heappush(TOP, 1)
+def value():
+    count()
+    return W[0] + 0 * STATS['calls']""",
+    "argument": "LOG = []\ndef note(log):\n    log.append(1)\ndef value():\n    note(LOG)\n    return VALUE",
+    "arguments": "import argparse\nargs = argparse.Namespace(w=VALUE, steps=STEPS)\ndef value():\n    return args.w",
+    "dataclass": """
+import dataclasses
+@dataclasses.dataclass
+class Config:
+    w: float = VALUE
+    steps: int = STEPS
+config = Config()
+def value():
+    return config.w""",
+    "object": """
+import functools
+class Judge:
+    def __init__(self):
+        self.weights, self.seen = {'a': VALUE}, []
+    @functools.cached_property
+    def weight(self):
+        return self.weights['a']
+    def score(self):
+        self.seen.append(self.weights['a'])
+        return self.weight
+value = Judge().score""",
+    "module": """
+import pathlib, types
+helpers = types.ModuleType('helpers')
+helpers.__file__ = __file__
+exec('def value():\\n    return VALUE', vars(helpers))
+HERE, API_KEY = pathlib.Path(__file__).parent, 'STEPS'
+def value():
+    return HERE and API_KEY and helpers.value()""",
+}
+
+
+@pytest.mark.parametrize("kind", PROGRAMS)
+def test_a_passed_function_is_known_by_the_values_that_it_reads_and_never_changes(settings, tmp_path, kind):
+    def make(folder, value, steps):
+        text = PROGRAMS[kind].replace("VALUE", value).replace("STEPS", steps) + "\n" + CONSTANT.format("value()")
+        return runpy.run_path(str(write(tmp_path / folder / "program.py", text)))["score"]
+
+    used = make("here", "1.0", "5")
+    assert len({rlhf.train(settings(), [function]) for function in (used, used, make("moved", "1.0", "9"))}) == 1
+    with pytest.raises(rlhf.InputError, match="finished run with other code"):
+        rlhf.train(settings(), [make("here", "2.0", "5")])
+
+
+def test_one_changed_number_in_a_large_base_is_refused(settings, tiny, tmp_path):
+    base = shutil.copytree(tiny(), tmp_path / "base")
+    weights = load_file(base / "model.safetensors")
+    name = max(weights, key=lambda name: weights[name].numel())
+    padding = {"format": "pt", "padding": "x" * 20_000_000}  # so that few of the tensors' bytes are in any sample
+    save_file(weights, base / "model.safetensors", padding)
+    train(settings(model={"name": str(base)}))
+    weights[name] = weights[name].clone()
+    weights[name].view(-1)[7] += 1
+    save_file(weights, tmp_path / "new.safetensors", padding)
+    (tmp_path / "new.safetensors").replace(base / "model.safetensors")
+    with pytest.raises(rlhf.InputError, match="holds other weights"):
+        train(settings(model={"name": str(base)}))
+
+
+def test_a_file_that_the_hub_s_cache_gains_later_is_no_change(settings, tiny, tmp_path):
+    snapshot = shutil.copytree(tiny(), tmp_path / "models--some--model/snapshots/abc")
+    (snapshot / "generation_config.json").rename(tmp_path / "later.json")
+    first = train(settings(model={"name": str(snapshot)}))
+    (tmp_path / "later.json").rename(snapshot / "generation_config.json")
+    assert train(settings(model={"name": str(snapshot)})) == first
 
 
 @pytest.mark.parametrize("steps", [1, 2])

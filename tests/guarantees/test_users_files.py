@@ -83,6 +83,36 @@ def test_an_edited_file_of_the_model_is_set_aside(settings, tmp_path):
     assert are_kept(tmp_path / "run/earlier/1/model", ["generation_config.json"])
 
 
+def test_own_weights_in_the_model_are_set_aside(settings, tmp_path):
+    names = ["model.safetensors", "adapter_model.safetensors", "model-00001-of-00002.safetensors"]
+    plant(rlhf.train(settings()) / "model", names)
+    train(settings(train={"steps": 2}))
+    assert are_kept(tmp_path / "run/earlier/1/model", names) and len(weights_of(tmp_path / "run/model"))
+
+
+def test_an_edited_recipe_in_the_run_folder_is_kept(settings):
+    recipe = rlhf.train(settings()) / "config.yaml"
+    recipe.write_text(text := "# Why I chose these\n" + recipe.read_text())
+    assert run_command("train", recipe, "train.steps=2")[0] == 0
+    assert (recipe.parent / "earlier/1/config.yaml").read_text() == text
+
+
+def test_own_files_with_a_run_s_names_survive_in_a_folder_that_a_refused_start_left(settings, tmp_path):
+    with pytest.raises(rlhf.InputError):
+        train(settings(rewards=[{"function": "missing.py:score"}]))
+    plant(tmp_path / "run", names := ["eval.jsonl", "config.yaml"])
+    train(settings())
+    assert are_kept(tmp_path / "run/earlier/1", names)
+
+
+def test_a_checkpoint_that_the_user_copied_or_linked_stays(settings, tmp_path):
+    first = rlhf.train(settings()) / "checkpoints/step-000001"
+    copy = shutil.copytree(first, first.with_name("step-1"))
+    first.symlink_to(first.rename(tmp_path / "archived"))
+    train(settings(train={"steps": 3, "checkpoint_every": 1}))
+    assert (copy / "state.json").exists() and (tmp_path / "archived/state.json").exists() and not first.exists()
+
+
 def test_own_files_survive_a_new_best_and_the_deletion_of_their_checkpoint(settings, tmp_path):
     def rising(completions, trainer_state, **_):
         return [float(len(steps))] * len(completions)
@@ -92,13 +122,13 @@ def test_own_files_survive_a_new_best_and_the_deletion_of_their_checkpoint(setti
             steps.append(event.step)
         elif event.step == 1:
             plant(event.folder / "best")
-            plant(event.folder / "checkpoints/step-000001", ["hf/config.json"])
+            plant(event.folder / "checkpoints/step-000001", ["hf/config.json", "policy/notes.txt"])
 
     steps, data = [], {"eval": str(tmp_path / "prompts.jsonl")}
     keys = {"steps": 3, "keep_best": True, "checkpoint_every": 1}
     run = rlhf.train(settings(data=data, train=keys, eval={"metric": "reward"}), [rising], callbacks=[after_each])
     assert read_rows(run / "best/best.json")[0]["step"] == 3 and are_kept(run / "best")
-    assert saved(run) == [2, 3] and are_kept(run / "earlier/1", ["hf/config.json"])
+    assert saved(run) == [2, 3] and are_kept(run / "earlier/1", ["hf/config.json", "policy/notes.txt"])
 
 
 @pytest.mark.integration
