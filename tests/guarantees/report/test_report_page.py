@@ -113,6 +113,12 @@ def test_only_episodes_that_gave_a_gradient_are_marked_trained(
     assert page.locator("#group .caption b").all_text_contents() == [status] * 4
 
 
+def test_a_plugin_may_train_on_a_flat_group(make_run, open_report):
+    run = make_run("run", rollouts=[{"messages": EPISODE, "reward": 1}] * 2)
+    (run / "config.yaml").write_text("algorithm: {name: own, plugin: own.py, norm_mean: group}")
+    assert open_report(run).locator("#group .caption b").all_text_contents() == ["trained"] * 4
+
+
 def test_dpo_and_rl_keep_their_own_accuracy_on_one_page(make_run, open_report):
     rl = make_run("rl", metrics=[{"step": 1, "reward/mean": 0.25, "accuracy": 0.25, "loss": 0}])
     dpo = make_run("dpo", metrics=[{"step": 1, "accuracy": 0.75, "loss": 0.5}], recipe="offline/dpo")

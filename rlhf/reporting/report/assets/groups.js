@@ -49,11 +49,14 @@ function startGroups(runs) {
   address.watch(["group"], () => browser.choose(address.get("group")));
 }
 
+const GROUP_RELATIVE = ["grpo", "dr_grpo", "dapo", "gspo", "sapo", "cispo", "m2po", "rloo"];
+
 // An older release's log does not say which groups were flat. Under these settings, equal rewards leave no gradient.
 function withFlatMarked(group, recipe) {
   const isOff = (key) => !Number(recipe[`algorithm.${key}`]) && recipe[`algorithm.${key}`] !== "true";
   const others = ["kl_coef", "entropy_coef", "overlong_buffer", "whiten_advantages"];
-  const byRewardsAlone = recipe["algorithm.norm_mean"] === "group" && others.every(isOff);
+  const isKnown = GROUP_RELATIVE.includes(recipe["algorithm.name"]); // a plug-in may train on a flat group
+  const byRewardsAlone = isKnown && recipe["algorithm.norm_mean"] === "group" && others.every(isOff);
   const turns = group.responses.flatMap(({ turns }) => turns ?? []);
   const isPenalized =
     turns.some(({ flags }) => flags.length) &&
