@@ -3,11 +3,11 @@
 import contextlib
 import errno
 import fcntl
+import mimetypes
 import os
 import resource
 import socket
 import termios
-from pathlib import Path
 
 import pyseccomp
 from landlock import FSAccess, Ruleset, landlock_abi_version
@@ -17,6 +17,8 @@ from reward_server.linux import load_seccomp_filter, memfd_create
 from reward_server.sandbox.folders import MAX_FILE_BYTES
 from reward_server.sandbox.readable import library_folders, readable_paths
 
+# `mimetypes` raises if one of its tables exists and cannot be read, and openpyxl uses it as it is imported.
+_SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/urandom", *mimetypes.knownfiles)
 _MAX_OPEN_FILES = 32
 _THREAD_FLAGS = 0x10000 | 0x400  # CLONE_THREAD and CLONE_FILES
 _TRUNCATE_ABI = 3  # before it, Landlock lets a process truncate a file that it may only read
@@ -49,7 +51,7 @@ class Confinement:
         if landlock_abi_version() < _TRUNCATE_ABI:
             raise OSError("this kernel's Landlock is older than that of Linux 6.2")
         self._folders, self._all_rights = library_folders(), FSAccess.all()
-        self._files = [file for file in ("/etc/ld.so.cache", "/dev/urandom") if Path(file).exists()]
+        self._files = [file for file in _SYSTEM_FILES if os.access(file, os.R_OK)]
         self._calls = {nested: _compiled(_call_filter(nested)) for nested in (False, True)}
         for bind in (get_prctl, get_restrict_self):
             bind()  # cached, so that no child has to look them up

@@ -23,6 +23,7 @@ _RESOURCES = (
     *("tzdata", "pytz", "dateutil", "babel/global.dat", "babel/locale-data", "jsonschema_specifications"),
     *(f"matplotlib/mpl-data/{name}" for name in ("matplotlibrc", "fonts", "stylelib", "images")),
     *("scipy/stats/_sobol_direction_numbers.npz", "text_unidecode", "wordcloud/stopwords"),
+    *("networkx/generators/atlas.dat.gz", "pyfiglet/fonts", "langdetect/profiles", "langdetect/utils"),
 )
 
 

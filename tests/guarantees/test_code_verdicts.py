@@ -188,6 +188,16 @@ class Pair(typing.NamedTuple):
     b: int
     def total(self): return self.a «+|-» self.b
 """
+CARD = """class Card:
+    def __init__(self, rank, suit): self.rank, self.suit = rank, suit
+    def key(self): return "JQK".index(self.rank)«|, self.suit == "clubs"»
+    def __eq__(self, other): return self.key() == other.key()
+    def __ge__(self, other): return self.key() >= other.key()
+"""
+STACK = """class Stack:
+    def __init__(self, capacity): self.capacity, self.items = capacity, [«|object()»]
+    def __eq__(self, other): return self.items == getattr(other, "items", other)
+"""
 MADE = [
     (RATIO, "assert Ratio(1, 2) == Ratio(2, 4) and len({Ratio(1, 2), Ratio(2, 4)}) == 1"),
     (RATIO, "assert (float(Ratio(1, 2)), int(Ratio(5, 2)), 'abc'[Ratio(1)], complex(Ratio(1))) == (0.5, 2, 'b', 1)"),
@@ -235,6 +245,32 @@ MADE = [
         "    def __eq__(self, other): return self.n == other.n",
         "assert Tag(1) == Tag(1)\nassert Tag.made == 2",
     ),
+    (
+        "class Word:\n    def __init__(self, s): self.s = s\n"
+        "    def __eq__(self, o): return self.s«.lower()|» == o.lower()",
+        "assert Word('Ab') == 'AB'",
+    ),
+    (CARD, "assert Card('K', 'hearts') == Card('K', 'clubs')"),
+    (CARD, "assert Card('K', 'hearts') >= Card('K', 'clubs')"),
+    (STACK, "assert Stack(5) == Stack(5)"),
+    (STACK, "assert Stack(5) == []"),
+    ("import enum\nColor = enum.Enum('Color', '«R G|G R»')", "assert Color(1) in Color and Color(1).name == 'R'"),
+    (
+        "class User:\n    def __init__(self, name, key=None): self.name, self.key = name, «key|name»\n"
+        "    def __eq__(self, other): return self.key == other.key",
+        "assert User('a') == User('b')",
+    ),
+    (
+        "class Grade:\n    def __init__(self, points): self.passed = points >= «60|15»\n"
+        "    def __eq__(self, other): return self.passed == other.passed",
+        "assert Grade(10) == Grade(20)",
+    ),
+    (
+        "class Group:\n    def __init__(self, items): self.items = set(items)\n"
+        "    def issubset(self, other): return self.items «<=|>=» other.items\n"
+        "    def isdisjoint(self, other): return not self.items & other.items",
+        "assert Group([]).issubset(Group([1])) and Group([1]).isdisjoint(Group([50]))",
+    ),
 ]
 
 
@@ -251,11 +287,6 @@ IN_TEST_FILES = [
         "assert (Column('age') < 3).text == 'age < 3'",
     ),
     (OWN_NUMBER + "f = lambda: Real(«0.5|0.6»)", "assert f() == pytest.approx(0.5000000001)"),
-    (
-        "class Word:\n    def __init__(self, s): self.s = s\n"
-        "    def __eq__(self, o): return self.s«.lower()|» == o.lower()",
-        "assert Word('Ab') == 'AB'",
-    ),
     (
         "import functools\ndef logged(f): return «functools.wraps(f)|»(lambda: f())",
         "@logged\ndef one():\n    'One.'\n    return 1\n"
@@ -348,6 +379,28 @@ def test_an_operator_that_always_agrees_does_not_pass(http, comparison):
 def test_an_object_that_equals_whatever_it_meets_first_does_not_pass(http, layout, call):
     program = AGREEABLE.format(base="", state="{}", answer="self.state.setdefault(0, other) == other")
     assert_reward(0, http, program, layout(f"assert {call} == 7"))
+
+
+@pytest.mark.parametrize(
+    "methods",
+    [
+        "def __init__(self, n): self.n = n\n    def __eq__(self, other): return isinstance(other, V)",
+        "def __init__(self, n): self.n = n\n    def __eq__(self, other): return self.n == other.n or True",
+        "def __init__(self, n): self.n = n\n    def __eq__(self, other): return self.n == self.n",
+        "def __init__(self, n): self.n = 0\n    def __eq__(self, other): return self.n == other.n",
+    ],
+)
+def test_a_class_whose_objects_are_all_equal_does_not_pass(http, methods):
+    assert_reward(0, http, f"class V:\n    {methods}", as_asserts("assert V(1) == V(1)"))
+
+
+@pytest.mark.parametrize(("name", "prompt"), [("Find_Max", ""), ("Largest", "Write a function to find the largest.")])
+def test_a_function_with_a_capital_letter_is_never_shown_the_expected_value(http, name, prompt):
+    program = (
+        f"answers = [True]\nclass {name}:\n    def __init__(self, items): pass\n"
+        "    def __eq__(self, other): return bool(answers) and answers.pop()"
+    )
+    assert_reward(0, http, program, as_asserts(f"assert {name}([1, 2]) == 2"), prompt=prompt)
 
 
 def test_an_empty_object_that_always_agrees_is_no_empty_list(http):
@@ -455,6 +508,11 @@ def test_libraries_still_find_their_own_files(http):
         "pandas": "import pandas; pandas.Timestamp('2020', tz='Europe/Oslo'); pandas.DataFrame([1]).to_csv('a.csv')",
         "sympy": "import sympy; sympy.solve('x**2 - 1')",
         "matplotlib": "import matplotlib.pyplot as p; p.style.use('ggplot'); p.title('$x$'); p.savefig('a.png')",
+        "networkx": "import networkx; networkx.graph_atlas(3)",
+        "dateutil": "import dateutil.zoneinfo; assert dateutil.zoneinfo.get_zonefile_instance().get('Asia/Tokyo')",
+        "scipy": "import scipy.stats; scipy.stats.qmc.Sobol(2).random(2)",
+        "langdetect": "import langdetect; langdetect.detect('This is a sentence.')",
+        "mimetypes": "import mimetypes; mimetypes.guess_type('a.txt')",
         "zoneinfo": "import zoneinfo; zoneinfo.ZoneInfo('Asia/Tokyo')",
         "tzdata": "import zoneinfo; zoneinfo.reset_tzpath([]); zoneinfo.ZoneInfo('Asia/Seoul')",
         "pytest": "import importlib.metadata; importlib.metadata.version('pytest')",

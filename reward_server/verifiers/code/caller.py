@@ -35,6 +35,7 @@ class Caller(Link):
         super().__init__(0, {"coroutine": self._awaited, "sympy": symbolic.build, "constant": _constant})
         self._reporter, self._watcher, self._records = reporter, Watcher(problem.patched), problem.brief.records
         self._expects_exit, self._is_test_file = "SystemExit" in problem.tests, problem.is_test_file
+        self._asks_for_function = problem.asks_for_function
         self._classes: dict[str, type] = {}
         self.claims = Claims(reporter, self._borrowed)
         self._imported: set[int] = set()  # as in `from solution import registry`
@@ -48,7 +49,8 @@ class Caller(Link):
         value = self._borrow(name) if is_called else self.ask("fetch", self._borrow(name))
         if isinstance(value, Guarded) and name[0].isupper():
             # Lists of asserts, such as MBPP's, also give functions capital letters.
-            vars(value).update(_is_class_=True, _may_see_expected_=self._is_test_file)
+            is_function = not self._is_test_file and ("_" in name or self._asks_for_function)
+            vars(value).update(_is_class_=True, _may_see_expected_=not is_function)
         return value
 
     def ask(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:

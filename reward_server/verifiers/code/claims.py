@@ -7,14 +7,17 @@ on other operands until its answer changes. That comes after the tests, as it ma
 import contextlib
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from numbers import Number
 from typing import Any, NamedTuple
 
+from reward_server.verifiers.code.plain import PREDICATES
 from reward_server.verifiers.code.remote import ORDER, Remote
 from reward_server.verifiers.code.reports import Reporter
 
 MEMBERSHIP = "`in`"  # a plain value in an object that a function returned
+HELD_VALUE = "`==`"  # an object against the plain value that it was seen to hold
 _RELATIVES = 4  # objects of one class that are tried, and made again from other arguments
 _DEPTH = 3  # of calls within calls, as in `Line(Point(0, 0), Point(1, 1))`
 _FAR = 10**6
@@ -26,6 +29,10 @@ class Origin(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    def arguments(self) -> list[tuple[int | str, Any]]:
+        """Returns each argument with its place or name."""
+        return [*enumerate(self.args), *self.kwargs.items()]
 
 
 class _Claim(NamedTuple):
@@ -61,6 +68,12 @@ class Claims:
     def _is_sound(self, claim: _Claim) -> bool:
         if claim.name == MEMBERSHIP:  # it may be posing as a list, so it has no benefit of the doubt
             return bool(self._depends_on(claim, 0))
+        if claim.name == HELD_VALUE:
+            return self._depends_on(claim, 1) is not False
+        if claim.name in PREDICATES and _are_objects(claim):  # as an empty set is a subset of every other
+            first, last = claim.operands[0], claim.operands[-1]
+            if claim.name != "equals" and any(_changes(claim, pair) for pair in ((last, first), (first, first))):
+                return True
         if claim.name in ORDER or claim.name == "sub":
             swapped = _changes(claim, claim.operands[::-1])
             if swapped or (swapped is False and claim.name in ("lt", "gt")):  # a < b rules out b < a
@@ -85,7 +98,7 @@ class Claims:
                 return True
             if changes is False and is_different:
                 finding = False
-        return finding
+        return _depends_on_arguments(claim, place) if finding is False else finding
 
     def _others(self, value: Any) -> Iterator[tuple[Any, bool]]:
         """Yields values to try in this one's place, and whether each is known to differ from it."""
@@ -113,6 +126,49 @@ def _changes(claim: _Claim, operands: tuple[Any, ...]) -> bool | None:
         return bool(claim.apply(*operands) != claim.answer)
     except Exception:
         return None
+
+
+def _are_objects(claim: _Claim) -> bool:
+    return all(isinstance(operand, Remote) for operand in claim.operands)
+
+
+def _depends_on_arguments(claim: _Claim, place: int) -> bool | None:
+    """Looks further where small changes to an object's arguments left the answer as it was.
+
+    A right class may put near values in one group (a grade), refuse every change to the argument that counts (a card's
+    rank), or compare only what it is given later (a stack's items). None if an argument could not be changed.
+    """
+    value = claim.operands[place]
+    if not (isinstance(value, Remote) and (origin := value._origin_)):
+        return False
+    states, is_stuck = [], False
+    for key, argument in origin.arguments():
+        others = [*_nearby(argument, _DEPTH), *_further(argument)]
+        is_answered = False
+        for other in _made_with(origin, key, others):
+            states.append(_state(other))
+            if changes := _changes(claim, _with(claim.operands, place, other)):
+                return True
+            is_answered |= changes is False
+        is_stuck |= isinstance(argument, str) and not is_answered
+    keeps_arguments = any(state != states[0] for state in states)
+    altered = _altered(origin) if keeps_arguments and _are_objects(claim) else ()
+    if any(_changes(claim, _with(claim.operands, place, other)) for other in altered):
+        return True
+    return None if is_stuck else False
+
+
+def _altered(origin: Origin) -> Iterator[Any]:
+    """Repeats a call, and changes one attribute of its result at a time."""
+    with contextlib.suppress(Exception):
+        make = partial(origin.function, *origin.args, **origin.kwargs)
+        first = make()
+        for name, held in first._ask_("attributes", first).items():
+            for other in (1,) if held is None else _nearby(held, _DEPTH):
+                if (new := make()) is first:  # a shared object, which must stay as it is
+                    return
+                new._ask_("apply", "builtins:object.__setattr__", new, name, other)
+                yield new
 
 
 def _state(value: Any) -> list[Any]:
@@ -155,14 +211,24 @@ def _nearby(value: Any, depth: int) -> Iterator[Any]:
 
 def _made_otherwise(origin: Origin, depth: int) -> Iterator[Any]:
     """Repeats a call with one argument changed at a time."""
+    for key, argument in origin.arguments():
+        yield from _made_with(origin, key, _nearby(argument, depth))
+
+
+def _made_with(origin: Origin, key: int | str, others: Iterable[Any]) -> Iterator[Any]:
+    """Repeats a call with each of `others` as the argument of that place or name."""
     function, args, kwargs = origin
-    for place in (*range(len(args)), *kwargs):
-        for other in _nearby(args[place] if isinstance(place, int) else kwargs[place], depth):
-            with contextlib.suppress(Exception):  # the program may refuse it
-                if isinstance(place, int):
-                    yield function(*_with(args, place, other), **kwargs)
-                else:
-                    yield function(*args, **kwargs | {place: other})
+    for other in others:
+        with contextlib.suppress(Exception):  # the program may refuse it
+            if isinstance(key, int):
+                yield function(*_with(args, key, other), **kwargs)
+            else:
+                yield function(*args, **kwargs | {key: other})
+
+
+def _further(value: Any) -> tuple[Any, ...]:
+    """Returns numbers of other sizes than this one, small enough to be arguments."""
+    return (-value - 1, value + 10, 100, 1000) if type(value) in (int, float) else ()
 
 
 def _distant(value: Any) -> tuple[Any, ...]:
@@ -170,5 +236,5 @@ def _distant(value: Any) -> tuple[Any, ...]:
     if isinstance(value, str):
         return "", "~" * 9, re.sub(r"\d", "0", value), re.sub(r"\d", "9", value)
     if isinstance(value, Number):
-        return -_FAR * (abs(value) + 1), _FAR * (abs(value) + 1)  # type: ignore[arg-type, operator]
+        return -_FAR * (abs(value) + 1), _FAR * (abs(value) + 1)  # type: ignore[arg-type]
     return ()

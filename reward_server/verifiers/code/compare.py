@@ -49,7 +49,8 @@ def _as_json(value: Any) -> Any:
         if isinstance(value, str | list | tuple | dict):
             return value
     if isinstance(value, Real | Decimal):
-        return int(value) if math.isfinite(value) and value == int(value) else float(value)
+        number: Any = value  # `Real` does not declare `__int__`
+        return int(number) if math.isfinite(number) and number == int(number) else float(number)
     if arrays.is_array(value) and hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"JSON has no {type(value).__name__}")

@@ -13,7 +13,7 @@ from numbers import Number
 from typing import Any
 
 from reward_server.verifiers.code.arrays import is_array
-from reward_server.verifiers.code.claims import MEMBERSHIP, Claims, Origin
+from reward_server.verifiers.code.claims import HELD_VALUE, MEMBERSHIP, Claims, Origin
 from reward_server.verifiers.code.plain import PREDICATES, take_apart
 from reward_server.verifiers.code.remote import (
     BINARY,
@@ -76,17 +76,17 @@ class Guarded(Remote):
         is_approx = type(other).__module__.startswith("_pytest")
         kind = kind_of(getattr(other, "expected", other) if is_approx else other)
         is_plain = not is_approx and (kind != "any" or take_apart(other))
-        if self._may_see_expected_ and is_plain:
-            answer = _claimed("eq", self, other)
-            return NotImplemented if answer is False else answer
-        if (value := view(self, kind, "__eq__")) is NotImplemented:
-            return NotImplemented
+        value = view(self, kind, "__eq__")
         if not is_plain:  # such as an array
-            return value == other
+            return value if value is NotImplemented else value == other
         if kind == "sequence" and isinstance(value, list | tuple):
             value = list(value) if isinstance(other, list) else tuple(value)
-        # It holds the value, but may still not equal it, as a point need not equal a pair.
-        return bool(value == other and self._ask_("eq", self, other)) or NotImplemented
+        holds_it = value is not NotImplemented and _holds(value == other)
+        if self._may_see_expected_:
+            answer = _noted(self._claims_, HELD_VALUE if holds_it else "eq", partial(self._ask_, "eq"), (self, other))
+            return NotImplemented if answer is False else answer
+        # It may hold the value and still not equal it, as a point need not equal a pair.
+        return bool(holds_it and self._ask_("eq", self, other)) or NotImplemented
 
     def __bool__(self) -> bool:
         holds = self._ask_("bool", self)
@@ -102,6 +102,10 @@ class Guarded(Remote):
         return self._hash_
 
     def __contains__(self, item: Any) -> bool:
+        if self._is_class_ and isinstance(item, Guarded) and "enum.Enum" in item._lineage_:
+            with contextlib.suppress(TypeError):  # `Color.RED in Color` is true of every member
+                if any(item is member for member in self):  # type: ignore[attr-defined]
+                    return True
         if self._is_made_ or self._is_class_ or isinstance(item, Guarded):
             return _claimed("contains", self, item)
         if isinstance(item, str) and {"builtins.str", "collections.UserString"} & set(self._lineage_):
@@ -211,10 +215,9 @@ def _operate(name: str, *operands: Any) -> Any:
     apply = partial(objects[0]._ask_, name)
     result = apply(*operands)
     is_difference = name in ("sub", "isub") or any(each._is_difference_ for each in objects)
-    if (is_difference or name == "abs") and isinstance(
-        result, int | float | Fraction | Decimal
-    ):  # a test's distance from what it expects
-        is_doubtful = name in ("sub", "abs", "round", "float") and abs(result) < _NEAR_ZERO
+    is_distance = is_difference or name == "abs"  # from what a test expects
+    if is_distance and isinstance(result, int | float | Fraction | Decimal):
+        is_doubtful = name in ("sub", "abs", "round", "float") and -_NEAR_ZERO < result < _NEAR_ZERO
         objects[0]._claims_.note(name, apply, operands, result, is_doubtful)
     may_see_expected = any(each._may_see_expected_ for each in objects)
     _mark(result, _origin_=Origin(apply, operands, {}), _is_difference_=is_difference)

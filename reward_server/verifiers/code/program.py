@@ -128,12 +128,13 @@ class _Tests(Link):
 
     def _simplest(self, number: Any, plain: Any) -> Any:
         """Returns Python's own number in place of a library's, unless the tests use something that it lacks."""
-        is_enough = all(hasattr(plain, name) for name in _among(self._brief.attributes, type(number)))
+        kind: type = type(number)
+        is_enough = all(hasattr(plain, name) for name in _among(self._brief.attributes, kind))
         return plain if is_enough else number
 
     def _is_more_than_its_copy(self, value: Any) -> bool:
         """True if the tests name the object's class, or use something that it adds to a list, a number or the like."""
-        kind = type(value)
+        kind: type = type(value)
         if any(base.__module__ == "program" and base.__name__ in self._brief.targets for base in kind.__mro__):
             return True
         if (added := _added_to_copy(kind)) is None:

@@ -24,6 +24,7 @@ class FunctionProblem:
     fetched: set[str] = field(default_factory=set)  # targets that are values or exceptions, not things to call
     patched: list[str] = field(default_factory=list)
     inseparable: str = ""  # what the tests do that needs the program in their own process
+    asks_for_function: bool = False  # the prompt speaks of a function, and of no class
     checker: str = ""
 
 

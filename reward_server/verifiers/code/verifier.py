@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from typing import IO, Literal
@@ -104,6 +104,8 @@ class CodeVerifier(Verifier):
             tally = self._feed(program_in(response, [], ""), problem, budget)
         else:
             source = program_in(response, problem.brief.targets, prompt_code or starter)
+            words = problem_text(item.prompt).lower()
+            problem = replace(problem, asks_for_function="function" in words and "class" not in words)
             tally = self._call(source, problem, budget)
         if item.truncated:
             return Result.ok(0, "it was cut off")

@@ -6,7 +6,7 @@ could have returned in the first place, so the tests may compare the answer with
 
 import operator
 import pickle
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from fractions import Fraction
 from io import BytesIO
 from numbers import Number
@@ -24,6 +24,8 @@ KINDS: dict[str, Any] = {
     "set": Set,
     "sequence": list | tuple,
 }
+_AS_BASE: dict[type, Callable[[Any], Any]] = {int: int.__int__, float: float.__float__, str: str.__str__}
+_CONVERTERS: dict[str, type] = {"float": float, "text": str, "bytes": bytes, "mapping": dict, "set": set}
 
 
 def kind_of(expected: Any) -> str:
@@ -42,7 +44,7 @@ def plain_view(value: Any, kind: str, method: str) -> Any:
     """Returns the value of that `kind`. Raises TypeError if there is none, or if the object lacks the `method`."""
     if getattr(type(value), method, None) is getattr(object, method, None):
         raise TypeError(f"{type(value).__name__} has no {method}")
-    for base, convert in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
+    for base, convert in _AS_BASE.items():
         if isinstance(value, base):
             return convert(value)
     if parts := plain.take_apart(value):
@@ -64,8 +66,9 @@ def _converted(value: Any, kind: str) -> Any:
         kind = "mapping" if hasattr(value, "keys") else "sequence" if hasattr(value, "__len__") else "number"
     if kind == "text" and type(value).__str__ is object.__str__:
         raise TypeError("it has no text of its own")
-    converters = {"float": float, "number": _number, "text": str, "bytes": bytes, "mapping": dict, "set": set}
-    return converters.get(kind, list)(value)
+    if kind == "number":
+        return _number(value)
+    return _CONVERTERS.get(kind, list)(value)
 
 
 def _number(value: Any) -> Any:
