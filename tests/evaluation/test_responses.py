@@ -127,7 +127,10 @@ def test_a_real_kill_between_the_greedy_and_the_sampled_responses(finished, tmp_
 def test_rewinding_keeps_the_responses_of_finished_evaluations(tmp_path, evaluated, step, kept):
     write_rows(tmp_path / "eval.jsonl", [{"step": at, "sets": {"step": {}}} for at in evaluated])
     write_rows(tmp_path / "eval_samples.jsonl", [{"step": 0}, {"step": 5}])
-    RunFolder(tmp_path).rewind(step)
+    folder = RunFolder(tmp_path)
+    folder.config.touch()
+    folder.note_written(folder.config)  # or the logs would be the user's
+    folder.rewind(step)
     assert [row["step"] for row in read_rows(tmp_path / "eval_samples.jsonl")] == kept
 
 

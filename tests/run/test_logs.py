@@ -96,6 +96,8 @@ def test_a_row_is_the_same_if_its_numbers_were_encoded_early_and_they_are_then_l
 def test_rewinding_keeps_exactly_the_whole_rows_up_to_the_step(tmp_path_factory, shape, step, torn):
     rows = [(at, json.dumps({"step": at, "response": '"step": 99' + "x" * size}) + "\n") for at, size in sorted(shape)]
     folder = RunFolder(tmp_path_factory.mktemp("rewound"))
+    folder.config.touch()
+    folder.note_written(folder.config)  # or the log would be the user's
     log = folder.path / "rollouts.jsonl"
     log.write_text("".join(line for _, line in rows) + '{"step": 1, "response": "cut short by a kill'[:torn])
     folder.rewind(step)
