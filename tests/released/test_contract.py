@@ -78,7 +78,8 @@ def test_every_recipe_key_keeps_its_default(released):
     now["rewards"] = [{key: entry[key] for key in old}]  # an entry may gain keys, as a recipe may
     changed = {key: now[key] for key, value in released["defaults"].items() if now[key] != value}
     assert changed.pop("train.activation_checkpointing", None) is None  # null gives the same update
-    assert changed == {"rollout.engine": "auto", "train.micro_batch_tokens": "auto"}  # with their upgrade steps
+    # Each has its upgrade step. The rate is that of LoRA.
+    assert changed == {"rollout.engine": "auto", "train.micro_batch_tokens": "auto", "optimizer.lr": 1e-5}
 
 
 def test_users_code_gets_the_same_types_and_the_logs_keep_their_fields(tiny, tmp_path, released):

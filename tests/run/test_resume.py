@@ -160,6 +160,8 @@ def test_a_run_folder_of_each_released_format_resumes(fixture, tmp_path, monkeyp
     folder = rlhf.train(rlhf.load_recipe("run/config.yaml", ["train.steps=4"]))
     assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == [1, 2, 3, 4]
     assert update_error("model", "expected", folder / "model") < 1e-3
+    if fixture == "format-4":  # its evaluations stay comparable with later ones
+        assert len({row["fingerprint"] for row in read_rows(folder / "eval.jsonl")}) == 1
 
 
 def test_a_released_checkpoint_still_rounds_to_the_same_bfloat16(tmp_path):
