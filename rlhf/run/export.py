@@ -22,8 +22,8 @@ from rlhf.models.published import PublishedLayout
 from rlhf.models.support import quantization
 from rlhf.models.trained_tokens import ROWS
 from rlhf.models.widening import widened
-from rlhf.run.bases import fingerprint
-from rlhf.run.checkpoints import list_checkpoints, read_state
+from rlhf.run.bases import fingerprint, weights_checksum
+from rlhf.run.checkpoints import RunState, list_checkpoints, read_state
 from rlhf.run.folder import RunFolder, sync
 from rlhf.run.integrity import verify_tensors
 from rlhf.runtime.errors import InputError, RunError, first_line
@@ -61,7 +61,7 @@ def export(source: Path, folder: Path, base_name: str | None = None, dtype_name:
             own = RunFolder(str(checkpoint.parent.parent)).base / "model.name"
             name = base_name or (str(exported_start(own, bool(model.lora))) if own.exists() else model.name)
             reuses = bool(model.lora and model.lora.reuse)
-            network = _load_base(name, dtype, state.bases.get("model.name"), scores, merges_adapter=not reuses)
+            network = _load_base(name, dtype, state, scores, merges_adapter=not reuses)
             network.source = replace(description, name=name, weights=name, base_name=network.source.base_name)
         if model.lora:
             network.add_adapters(model.lora)
@@ -139,14 +139,15 @@ def _load(source: Pretrained, dtype: torch.dtype, scores: bool) -> Network:
     return language_model(source, loading_dtype(dtype))
 
 
-def _load_base(name: str, dtype: torch.dtype, recorded: str | None, scores: bool, merges_adapter: bool) -> Network:
+def _load_base(name: str, dtype: torch.dtype, state: RunState, scores: bool, merges_adapter: bool) -> Network:
     advice = "Say where the run's base model is with --base."
     try:
         base = _load(replace(open_unchecked(name, "model.name"), merges_adapter=merges_adapter), dtype, scores)
     except InputError as error:
         raise InputError(f"{error}\n{advice}") from None
-    if recorded and fingerprint(name) not in (None, recorded):
-        raise InputError(f"{name} holds other weights than the run was trained on. {advice}")
+    for measure, recorded in ((fingerprint, state.bases), (weights_checksum, state.base_checksums)):
+        if "model.name" in recorded and measure(name) not in (None, recorded["model.name"]):
+            raise InputError(f"{name} holds other weights than the run was trained on. {advice}")
     return base
 
 
