@@ -113,7 +113,7 @@ def _read_tensors(name: str, keys: list[str]) -> dict[str, Tensor]:
             files = {single}
         else:
             continue
-        shards = (load_state_dict(utils.cached_file(name, file)) for file in files)
+        shards = (load_state_dict(str(utils.cached_file(name, file))) for file in files)
         return {key: shard[key].clone() for shard in shards for key in keys if key in shard}
     return {}
 

@@ -33,7 +33,7 @@ class _Field(NamedTuple):
 
 class _Sighting(NamedTuple):
     messages: list[Message]
-    index: int
+    position: int  # of the message that has the field
     template_kwargs: dict[str, Any]
     row: int
 
@@ -123,7 +123,7 @@ def holds_the_turn(message: Message, name: str) -> bool:
 
 def _is_rendered(name: str, sighting: _Sighting, chat: ChatFormat, is_rl: bool) -> bool:
     """True if the text changes with the field. A turn is trained as the chat's last; a prompt is rendered whole."""
-    chat, index = chat.for_row(None, sighting.template_kwargs), sighting.index
+    chat, index = chat.for_row(None, sighting.template_kwargs), sighting.position
     is_a_turn = not is_rl and sighting.messages[index]["role"] == "assistant"
     messages = sighting.messages[: index + 1] if is_a_turn else sighting.messages
     if name in REASONING_FIELDS and is_a_turn:

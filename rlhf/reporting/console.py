@@ -12,8 +12,8 @@ from typing import Any, TextIO
 from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
+from reward_server.secrets import redact
 from rlhf.reporting.headline import MODES, interval_of, on_one_floor, why_no_headline, written
-from rlhf.runtime.secrets import redact
 from rlhf.runtime.text import printable
 from rlhf.samples import Message, Sample, by_group
 

@@ -5,11 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from reward_server.secrets import masked
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.runtime.fingerprints import digest
-from rlhf.runtime.secrets import masked
 
 Inputs = Mapping[str, Mapping[str, str]]  # by recipe key: the hash of each file that it names
 

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 from reward_server.linux import set_parent_death_signal
 from reward_server.protocol import Result
+from reward_server.secrets import remember
 from rlhf.config.recipe import Recipe
 from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Scores, trainer_state
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.forks import close_in_forks
-from rlhf.runtime.secrets import remember
 from rlhf.runtime.user_code import load_object
 from rlhf.samples import Sample, by_group
 

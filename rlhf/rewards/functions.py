@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reward_server.protocol import Result
+from reward_server.secrets import redact
 from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.formats import fold
@@ -22,7 +23,6 @@ from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
 from rlhf.runtime.forks import ending_forks
 from rlhf.runtime.process_settings import OwnSettings
-from rlhf.runtime.secrets import redact
 from rlhf.samples import Sample
 
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")

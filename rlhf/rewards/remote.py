@@ -17,10 +17,10 @@ from pydantic import ValidationError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
+from reward_server.secrets import redact
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.balancing import ON_BYTES, BalancingTransport
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.secrets import redact
 
 log = logging.getLogger(__name__)
 

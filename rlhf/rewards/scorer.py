@@ -14,6 +14,7 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from reward_server.protocol import THINKING, TOKEN_VARIABLE, Result
+from reward_server.secrets import redact
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.rewards.correctness import ENVIRONMENT, Correctness, Values
@@ -23,7 +24,6 @@ from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Score
 from rlhf.rewards.remote import RemoteVerifier
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
-from rlhf.runtime.secrets import redact
 from rlhf.runtime.user_code import load_object
 from rlhf.samples import MAX_REWARD, Message, Prompt, Sample, Vote, prefill_of
 

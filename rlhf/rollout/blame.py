@@ -2,8 +2,8 @@
 
 import socket
 
+from reward_server.secrets import redact
 from rlhf.runtime.errors import RunError
-from rlhf.runtime.secrets import redact
 from rlhf.samples import Failure, Sample
 
 _MAX_CAUSES = 16  # a chain of exceptions can be circular

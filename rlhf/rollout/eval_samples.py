@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from reward_server.secrets import redact
 from rlhf.rollout.eval_figures import is_scored
-from rlhf.runtime.secrets import redact
 from rlhf.samples import Prompt, Sample
 
 EVAL_SAMPLES, EVAL_SETTINGS = "eval_samples.jsonl", "eval_settings.jsonl"

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import IO, Any
 from weakref import WeakSet
 
-from rlhf.runtime.secrets import redact
+from reward_server.secrets import redact
 
 File = IO[Any] | socket.socket | Connection
 

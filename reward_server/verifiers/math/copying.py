@@ -61,7 +61,7 @@ def _has_form(answer: Answer, form: str) -> bool:
     return form == ("decimal" if is_number(answer.text) else "fraction")
 
 
-def _is_evaluated(answer: Answer) -> bool:
+def _is_evaluated(answer: Answer | str) -> bool:
     """A plain number, or a fraction in lowest terms."""
     if not isinstance(answer, Scalar) or rational(answer.text) is None:
         return False

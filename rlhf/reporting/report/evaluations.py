@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from reward_server.secrets import for_sharing
 from rlhf.reporting.headline import choose_metric, metric_of, why_no_headline
 from rlhf.reporting.report.logs import DAMAGE, Parsed, Row, damaged, number, read_rows
 from rlhf.reporting.report.messages import shown_text
-from rlhf.runtime.secrets import for_sharing
 from rlhf.runtime.text import printable
 
 _COUNTS = ("prompts", "dropped_prompts", "rows", "samples")

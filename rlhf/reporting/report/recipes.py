@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reward_server.secrets import for_sharing
 from rlhf.config.stored import read_stored
 from rlhf.reporting.report.logs import Row, read_rows
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import for_sharing
 from rlhf.runtime.text import printable
 
 Settings = dict[str, str]  # by dotted key, as the page shows them

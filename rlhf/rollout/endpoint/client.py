@@ -17,11 +17,11 @@ from tenacity import (
     wait_random,
 )
 
+from reward_server.secrets import redact
 from reward_server.verifiers.judge_client import NoAnswer, is_local, is_worth_repeating, model_names, pause_before_retry
 from rlhf.rollout.endpoint.replies import Reply, read_reply
 from rlhf.rollout.urls import is_http, without_secrets
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import redact
 
 KEY_VARIABLE = "RLHF_EVAL_API_KEY"  # a name of our own, so that one provider's key never goes to another unasked
 ATTEMPTS = 8  # their pauses outlast a rate limit that is counted by the minute

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import aclosing, closing
 from typing import Any
 
+from reward_server.secrets import redact
 from rlhf.config.recipe import RolloutConfig
 from rlhf.data.chat import Tools
 from rlhf.rollout.environment import AssistantTurn, Environment, Reply, Session, ToolReply, Unsupported
@@ -16,7 +17,6 @@ from rlhf.rollout.environments.openenv_client import Connection, ServerError, ac
 from rlhf.rollout.environments.toolbox import invalid_call_reply, tool_message
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.event_loop import EventLoop
-from rlhf.runtime.secrets import redact
 from rlhf.samples import Message, Prompt
 
 log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from typing import Any
 from pydantic import ValidationError, validate_call
 from transformers.utils import get_json_schema
 
+from reward_server.secrets import redact
 from rlhf.rollout.blame import describe
 from rlhf.rollout.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported
 from rlhf.rollout.user_calls import UserCode
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.secrets import redact
 from rlhf.samples import Message
 
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from reward_server.secrets import for_sharing
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.reporting.report.recipes import read_recipe
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.secrets import for_sharing
 from tests.support.report import cells, drawn, evaluation, figure, readout, rewards
 
 pytestmark = pytest.mark.xdist_group("browser")
