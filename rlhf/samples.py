@@ -129,6 +129,7 @@ class Activity:
     whole_turns: int = 0  # those that no limit cut short
     penalties: float = 0.0  # the sum of the negative rewards that its environment gave
     ended_on_penalty: bool = False  # the environment's latest reward was negative
+    broke_off: bool = False  # an invalid action ended it before its environment would have
 
 
 @dataclass(kw_only=True, eq=False)

@@ -19,14 +19,14 @@ def settle_failures(samples: Sequence[Sample]) -> None:
 
 
 def _charge_unfinished(peers: list[Sample]) -> None:
-    """Give a truncated episode at least the penalties of any peer that played more turns, or ended on a penalty.
+    """Give an unfinished episode at least the penalties of any peer that played more turns, or ended on a penalty.
 
     Only penalties are compared, so an episode that earns more by lasting until a limit keeps its lead.
     """
     episodes = [(sample, sample.activity) for sample in peers if sample.activity and sample.reward is not None]
     penalized = [(sample, activity) for sample, activity in episodes if activity.penalties]
     for sample, own in episodes:
-        if sample.truncated and sample.reward is not None:
+        if (sample.truncated or own.broke_off) and sample.reward is not None:
             rivals = (
                 activity.penalties
                 for other, activity in penalized
@@ -34,7 +34,7 @@ def _charge_unfinished(peers: list[Sample]) -> None:
             )
             if (escaped := min(rivals, default=0.0) - own.penalties) < 0:
                 sample.reward += escaped
-                sample.details[_NOTE] = f"{escaped:g} for the penalties that it escaped by being truncated"
+                sample.details[_NOTE] = f"{escaped:g} for the penalties that it escaped by ending early"
 
 
 def _rank_failures_last(peers: list[Sample]) -> None:

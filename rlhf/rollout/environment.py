@@ -45,6 +45,7 @@ class Session:
 
     tools: Tools = None  # read after `reset`; None stands for the row's own
     lease: Any = None  # becomes `Sample.environment`
+    broke_off = False  # becomes `Activity.broke_off`
 
     async def reset(self, prompt: Prompt, seed: int) -> str | list[Message] | None:
         """What the model sees first, or None for the prompt as it is. A group's members get one `seed`."""

@@ -109,6 +109,7 @@ class EpisodeRunner:
             else:
                 with _recording_failure(dialogue):
                     query = await self._step(dialogue, session, asked, turn)
+        dialogue.activity.broke_off = session.broke_off
         if sample.environment_reward is not None:
             with _recording_failure(dialogue):
                 if (reward := await session.final_reward()) != 0:

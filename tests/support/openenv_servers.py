@@ -77,6 +77,14 @@ class Line(Toy):
         return Place(position=self.position, reward=self.position == 3, done=self.position == 3)
 
 
+class Toll(Line):
+    """Each of two steps costs 1."""
+
+    def step(self, action):
+        self.position += 1
+        return Place(position=self.position, reward=-1, done=self.position == 2)
+
+
 class Shop(openenv.MCPEnvironment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = openenv.State()
@@ -105,7 +113,12 @@ class Shop(openenv.MCPEnvironment):
         raise NotImplementedError
 
 
-KINDS = {Echo: (Say, Heard), Line: (Move, Place), Shop: (openenv.CallToolAction, openenv.CallToolObservation)}
+KINDS = {
+    Echo: (Say, Heard),
+    Line: (Move, Place),
+    Toll: (Move, Place),
+    Shop: (openenv.CallToolAction, openenv.CallToolObservation),
+}
 
 
 @dataclass

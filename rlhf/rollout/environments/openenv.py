@@ -145,7 +145,7 @@ class _Episode(Session):
         except ServerError as error:
             if not (fault := _fault_of_action(error, {*action, *self._server.form.fields})):
                 raise
-            self._done = error.code == "SESSION_ERROR"
+            self._done = self.broke_off = error.code == "SESSION_ERROR"
             return f"Error: the action is not valid: {redact(fault)}", True
         self._reward += float(answer.get("reward") or 0)
         self._done = bool(answer.get("done"))
