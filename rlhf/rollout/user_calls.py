@@ -59,6 +59,8 @@ class UserCode:
                         await self._abandon(loop, call)
                     left = self.timeout - call.own_seconds() + holding + deadline.paused_seconds
                     if left <= 0:
+                        call.is_given_up = True
+                        await call.stop()
                         raise TimeoutError(f"no answer within {self.timeout:g} s")
                     deadline.restart(left)
                 return outcome.result()
@@ -72,6 +74,7 @@ class UserCode:
             self._loop = None
             loop.submit(_stop())
         message = "an async function blocks the event loop that all of them share. Make it a plain function."
+        call.is_given_up = True
         if not call.is_running:  # it only waits for the one that does
             raise RunError(message)
         await call.stop()
@@ -92,6 +95,7 @@ class _Call(Interruptible):
         super().__init__(name, warned)
         self._work, self._loop = work, loop
         self._start = time.monotonic() - loop.held
+        self.is_given_up = False  # then it must not go on, as nobody would stop it if it never ended
 
     def own_seconds(self) -> float:
         return time.monotonic() - self._loop.held - self._start
@@ -105,10 +109,13 @@ class _Call(Interruptible):
     def __await__(self) -> Generator[Any, Any, Any]:
         steps, loop = self._work().__await__(), self._loop
         resume: Callable[[], Any] = steps.__next__
+        is_cancelled = False
         while True:
             loop.holding_since = time.monotonic()
             try:
                 with self.running():
+                    if self.is_given_up and not is_cancelled:
+                        resume, is_cancelled = functools.partial(steps.throw, asyncio.CancelledError()), True
                     awaited = resume()
             except StopIteration as end:
                 return end.value

@@ -149,7 +149,7 @@ def _imported_first(graph: dict[Path, Imports]) -> Iterator[Path]:
 
 def _is_outdated(module: ModuleType, path: Path) -> bool:
     """True if the program imported `module` itself, and its bytecode shows that the file was edited since."""
-    if is_installed(path) or type(vars(module).get("__loader__")) is not SourceFileLoader:  # pytest's rewrites code
+    if is_installed(path) or not isinstance(vars(module).get("__loader__"), SourceFileLoader):  # pytest's rewrites it
         return False
     cached = Path(importlib.util.cache_from_source(str(path)))
     if not sys.dont_write_bytecode and os.access(cached.parent, os.W_OK):  # then the import left its stamp there
