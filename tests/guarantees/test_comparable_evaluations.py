@@ -2,7 +2,7 @@
 
 import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -10,6 +10,7 @@ import rlhf
 from tests.support.commands import run_command
 from tests.support.offline import make_pairs, offline_settings
 from tests.support.runs import live_settings, read_rows, write_recipe, write_rows
+from tests.support.servers import MockServer
 
 REWARD = """
 def by_row(completions, pay, **_):
@@ -160,7 +161,7 @@ def served(tiny, tmp_path):
 
     def evaluate(*models, version="default", text_tokens=None, prompts=("w5",)):
         for model in models:
-            servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Vllm))
+            servers.append(server := MockServer(("127.0.0.1", 0), Vllm))
             server.model, server.version, server.text_tokens = model, version, text_tokens
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         urls = [f"http://127.0.0.1:{server.server_port}" for server in servers]

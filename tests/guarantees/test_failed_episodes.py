@@ -4,7 +4,7 @@ import json
 import random
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from itertools import groupby, product
 from statistics import fmean
 
@@ -15,6 +15,7 @@ import rlhf
 from tests.support.commands import run_command
 from tests.support.models import WORDS, update_error
 from tests.support.runs import live_settings, merge, read_rows, write_recipe
+from tests.support.servers import MockServer
 
 CALL = '<tool_call>{"name":"work","arguments":{}}</tool_call>'
 FEW_WORDS = [*WORDS[:8], CALL]  # so that a turn often ends, and often calls
@@ -247,7 +248,7 @@ def service():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with MockServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.prompts = f"http://127.0.0.1:{server.server_port}", []
         server.reward, server.on_w5 = 1.0, {"reward": 0.0, "status": "ok"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

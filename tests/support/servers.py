@@ -32,6 +32,10 @@ def score(url, verifier, *items):
     return reply.raise_for_status().json()["results"]
 
 
+class MockServer(ThreadingHTTPServer):
+    request_queue_size = 128  # at the default of 5, a burst of connections is reset
+
+
 @contextlib.contextmanager
 def json_server(listing, answer):
     """Yields a URL that gives `listing` to a GET, and `answer(body, headers)`, a status and a reply, to a POST."""
@@ -52,7 +56,7 @@ def json_server(listing, answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with MockServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
