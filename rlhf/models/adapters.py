@@ -99,14 +99,16 @@ class Adapter:
         )
 
     def write(self, folder: Path, base_name: str) -> None:
-        self.targets.peft_config(
+        config = self.targets.peft_config(
             self.rank,
             self.alpha,
             base_model_name_or_path=base_name,
             task_type="SEQ_CLS" if SCORE in self.replaced else "CAUSAL_LM",
             modules_to_save=[module for module in self.replaced if module != SCORE] or None,
             trainable_token_indices=dict.fromkeys(self.token_rows, self.token_ids) or None,
-        ).save_pretrained(folder)
+        )
+        config.target_modules = sorted(config.target_modules)  # PEFT's set has another order in each process
+        config.save_pretrained(folder)
         tensors = {f"{module}.{TOKEN_ROWS}": rows for module, rows in self.token_rows.items()}
         for layer, (a, b) in self.factors.items():
             tensors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}

@@ -74,6 +74,14 @@ def test_own_files_in_the_model_survive_a_repeat_and_more_steps(settings, tmp_pa
     assert not (tmp_path / "run/earlier").exists()
 
 
+@pytest.mark.integration
+def test_another_process_exports_the_same_files(settings, tmp_path):
+    lora = settings(model={"lora": {"rank": 2}})
+    train(lora)
+    again = command("train", write_recipe(tmp_path / "recipe.yaml", lora))
+    assert finish(start(again, env={"PYTHONHASHSEED": "random"}))[0] == 0 and not (tmp_path / "run/earlier").exists()
+
+
 def test_an_edited_file_of_the_model_is_set_aside(settings, tmp_path):
     model = rlhf.train(settings()) / "model"
     original = (model / "generation_config.json").read_text()
