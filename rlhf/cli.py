@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -24,7 +25,7 @@ from rlhf.config.registry import load_plugin
 from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, describe_failure
 from rlhf.runtime.launcher import Nodes, follow_launcher, front_arguments, holding_signals, is_fronted, launch
-from rlhf.runtime.network import LOOPBACK, LOOPBACK_INTERFACE, is_one_machine
+from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, NCCL_INTERFACE, on_loopback
 
 _EXIT_SECONDS = 10
 _MOST_GPU_GIB = 2000
@@ -81,29 +82,30 @@ def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
 
 def _train(options: argparse.Namespace) -> None:
     recipe = _recipe(options)
-    _keep_nccl_on_loopback(recipe)
-    _import_heavy("rlhf.jobs").run_training(recipe)
+    with _on_loopback(recipe):
+        _import_heavy("rlhf.jobs").run_training(recipe)
 
 
 def _eval(options: argparse.Namespace) -> None:
     recipe = _recipe(options)
-    _keep_nccl_on_loopback(recipe)
-    _import_heavy("rlhf.jobs").run_evaluation(recipe)
+    with _on_loopback(recipe):
+        _import_heavy("rlhf.jobs").run_evaluation(recipe)
 
 
 def _doctor(options: argparse.Namespace) -> int:
     recipe = _recipe(options) if options.recipe else None
-    _keep_nccl_on_loopback(recipe)
-    return _import_heavy("rlhf.doctor").run_doctor(recipe)
+    with _on_loopback(recipe):
+        return _import_heavy("rlhf.doctor").run_doctor(recipe)
 
 
 _ON_RANKS = (_train, _eval, _doctor)
 
 
-def _keep_nccl_on_loopback(recipe: AnyRecipe | None) -> None:
+def _on_loopback(recipe: AnyRecipe | None) -> AbstractContextManager[None]:
     """NCCL chooses one interface for the whole process, and a vLLM server elsewhere must reach it for the weights."""
-    if is_one_machine() and not (isinstance(recipe, Recipe) and recipe.rollout.urls):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK_INTERFACE)
+    if isinstance(recipe, Recipe) and recipe.rollout.urls:
+        return on_loopback(GLOO_INTERFACE)
+    return on_loopback(GLOO_INTERFACE, NCCL_INTERFACE)
 
 
 def _import_heavy(name: str) -> ModuleType:

@@ -27,6 +27,7 @@ from rlhf.run.pass_rates import PassRates
 from rlhf.run.starts import for_scoring
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.launcher import follow_launcher
+from rlhf.runtime.network import GLOO_INTERFACE, on_loopback
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology, connect, restoring_local_rank
 from rlhf.training.release import releasing_models
@@ -119,7 +120,7 @@ def _job(recipe: AnyRecipe) -> Iterator[tuple[Topology, Supervisor, ExitStack]]:
         recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
     follow_launcher()
     silence_libraries()
-    with restoring_local_rank(), releasing_models():
+    with restoring_local_rank(), on_loopback(GLOO_INTERFACE), releasing_models():
         topology = connect(recipe.train.sequence_parallel)
         with Supervisor(topology) as supervisor, ExitStack() as stack:
             stack.callback(_has_peers.reset, _has_peers.set(topology.world_size > 1))

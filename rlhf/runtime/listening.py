@@ -9,9 +9,7 @@ import psutil
 import torch.distributed as dist
 
 from rlhf.runtime.errors import RunError
-from rlhf.runtime.network import LOOPBACK, LOOPBACK_INTERFACE, address_toward, is_one_machine, local_ranks
-
-_VARIABLE = "GLOO_SOCKET_IFNAME"
+from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, address_toward, is_one_machine, local_ranks
 
 
 def prepare_to_listen(timeout: timedelta) -> dist.Store | None:
@@ -32,7 +30,6 @@ def loopback_store(port: int, timeout: timedelta) -> dist.TCPStore:
 
 def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
     """PyTorch's rendezvous shares a store that this process already hosts on the same port."""
-    os.environ.setdefault(_VARIABLE, LOOPBACK_INTERFACE)
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun hosts the store itself
     if has_agent or not {"RANK", "MASTER_PORT"} <= os.environ.keys():
         return None
@@ -49,12 +46,12 @@ def _choose_interface(timeout: timedelta) -> dist.Store | None:
     # On the first machine MASTER_ADDR may itself mean loopback, so that one looks toward the last.
     if rank == world_size - 1:
         store.set("rlhf/last_address", address_toward(os.environ["MASTER_ADDR"]))
-    if _VARIABLE not in os.environ and not _host_name_is_reachable():
+    if GLOO_INTERFACE not in os.environ and not _host_name_is_reachable():
         peer = store.get("rlhf/last_address").decode() if rank < on_this_machine else os.environ["MASTER_ADDR"]
         own = address_toward(peer)
         for name, entries in psutil.net_if_addrs().items():
             if any(entry.address == own for entry in entries):
-                os.environ[_VARIABLE] = name
+                os.environ[GLOO_INTERFACE] = name
     return store
 
 

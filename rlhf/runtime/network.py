@@ -3,8 +3,10 @@
 import contextlib
 import os
 import socket
+from collections.abc import Iterator
 
-LOOPBACK, LOOPBACK_INTERFACE = "127.0.0.1", "lo"
+LOOPBACK = "127.0.0.1"
+GLOO_INTERFACE, NCCL_INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
 
 
 def local_ranks() -> int | None:
@@ -19,6 +21,21 @@ def is_one_machine() -> bool:
     if local_ranks() is None:
         return world_size == 1 or os.environ.get("MASTER_ADDR") in (LOOPBACK, "localhost")
     return local_ranks() == world_size
+
+
+@contextlib.contextmanager
+def on_loopback(*variables: str) -> Iterator[None]:
+    """Point the `variables` that are unset at the loopback interface, if all ranks are on this machine.
+
+    They are unset again afterwards, or a job of several machines that this program launches later would hang.
+    """
+    unset = [name for name in variables if name not in os.environ and is_one_machine()]
+    os.environ.update(dict.fromkeys(unset, "lo"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
 def free_ports(count: int, host: str = LOOPBACK) -> list[int]:

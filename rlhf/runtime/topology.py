@@ -17,6 +17,7 @@ import torch.distributed as dist
 from rlhf.runtime.accelerator import ON_GPU, deepspeed
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.listening import prepare_to_listen
+from rlhf.runtime.network import GLOO_INTERFACE, on_loopback
 
 T = TypeVar("T")
 
@@ -138,6 +139,7 @@ def restoring_local_rank() -> Iterator[None]:
 
 
 @functools.cache
+@on_loopback(GLOO_INTERFACE)
 def connect(sequence_parallel: int) -> Topology:
     """Joins the launcher's ranks, or makes a world of one."""
     world_size = int(os.environ.get("WORLD_SIZE", "1"))

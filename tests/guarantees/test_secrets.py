@@ -357,6 +357,14 @@ def test_two_ranks_show_a_planted_secret_nowhere_and_listen_on_loopback(tiny, tm
     assert b"reward/mean" in sent and not [text for text in (*prompts, "w31 w32") if text.encode() in sent]
 
 
+def test_a_job_leaves_no_interface_set_for_the_jobs_that_its_program_launches(tiny, tmp_path, monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.delenv(name, raising=False)
+    recipe = write_recipe(tmp_path / "a.yaml", live_settings(tiny(), tmp_path, train={"steps": 1}))
+    rlhf.train(recipe)
+    assert run_command("train", recipe)[0] == 0 and not [name for name in os.environ if name.endswith("_IFNAME")]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ranks", [None, 1, 2])
 def test_one_process_and_deepspeeds_own_launcher_listen_on_loopback(ranks, tiny, tmp_path):
