@@ -43,7 +43,9 @@ def _rank_failures_last(peers: list[Sample]) -> None:
     Where all have failed, the row or an outage is the likelier cause, and they stay as they are.
     """
     rewards = [sample.reward for sample in peers if sample.reward is not None]
-    for sample in peers if rewards else ():
+    if not any(sample.failure is None and sample.reward is not None for sample in peers):
+        return
+    for sample in peers:
         if sample.failure == "response" and (worst := min(*rewards, sample.reward or 0.0)) != sample.reward:
             sample.reward = worst
             sample.details[_NOTE] = f"set to {worst:g}, so that its failure earns no more than its group's worst"
