@@ -59,7 +59,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
     recipe = recipe.model_copy(deep=True)
     if saved := topology.from_lead(lambda: settings_so_far(folder)):
         keep_derived(recipe, saved)
-    recipe.model.lora = topology.from_lead(lambda: saved_lora(recipe, folder))
+        recipe.model.lora = saved_lora(recipe.model.lora, saved)
     state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
     if not folder.is_marked():
         raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")

@@ -4,7 +4,7 @@ import copy
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import LoraConfig, Recipe
@@ -15,10 +15,8 @@ from rlhf.models.stored_adapter import settings_to_train_on
 from rlhf.models.trained_tokens import token_ids
 from rlhf.models.untrained_tokens import untrained_tokens
 from rlhf.run.bases import base_names
-from rlhf.run.checkpoints import list_checkpoints, read_state
 from rlhf.run.export import export, exported_start
 from rlhf.run.folder import RunFolder, write_whole
-from rlhf.run.resume import saved_settings
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
@@ -73,14 +71,11 @@ def with_models(recipe: Kind, folders: dict[str, str]) -> Kind:
     return recipe
 
 
-def saved_lora(recipe: AnyRecipe, folder: RunFolder) -> LoraConfig | None:
-    """`model.lora`, with what the run in `folder` once took from its starting model."""
-    lora, checkpoints = recipe.model.lora, list_checkpoints(folder)
-    if not lora or not (checkpoints or folder.has_logged_steps()):
-        return lora
-    if checkpoints:
-        read_state(checkpoints[-1])  # names a damaged file, and the checkpoint to go back to
-    saved = saved_settings(folder, checkpoints[-1] if checkpoints else None)["model"].get("lora") or {}
+def saved_lora(lora: LoraConfig | None, so_far: dict[str, Any]) -> LoraConfig | None:
+    """Return `lora`, with what the run whose recipe is `so_far` once took from its starting model."""
+    if not lora:
+        return None
+    saved = so_far["model"].get("lora") or {}
     given = lora.model_dump(exclude_unset=True, exclude_none=True)
     taken = saved if saved.get("reuse") else {key: saved.get(key) for key in ("reuse", "train_tokens")}
     return LoraConfig.model_validate(taken | given)
