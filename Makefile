@@ -10,9 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= logical
 PARALLEL = --numprocesses $(WORKERS) $(if $(filter logical,$(WORKERS)),--maxprocesses 4) --dist loadgroup
 EXACT := tests/end_to_end/test_exact_updates.py
-GPU_TESTS := tests/models tests/training tests/rollout/test_local.py tests/rollout/vllm/test_ipc.py tests/run/test_resume.py \
+GPU_TESTS := tests/models tests/trainer tests/samplers/test_local.py tests/samplers/vllm/test_ipc.py tests/runs/test_resume.py \
 	tests/api/test_release.py $(EXACT)
-VERSION_TESTS := $(EXACT) tests/models tests/training tests/rollout/test_local.py tests/api/test_release.py \
+VERSION_TESTS := $(EXACT) tests/models tests/trainer tests/samplers/test_local.py tests/api/test_release.py \
 	$(foreach name,sandbox shortages code workers,tests/reward_server/test_$(name).py)
 
 .PHONY: install quickstart pipeline comparison test test-integration test-vllm test-docker test-gpu test-slow test-versions lint docs

@@ -20,15 +20,15 @@ import transformers
 from workloads import hardware, random_model
 
 import rlhf
+from rlhf.methods.rl.learner import Learner, LearnerState
 from rlhf.models.planning import plan
 from rlhf.models.shape import ModelShape
 from rlhf.reporting.console import silence_libraries
 from rlhf.reporting.throughput import measure_peak
-from rlhf.rollout.rollout_file import RolloutRow
+from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
-from rlhf.samples import Sample, by_group
-from rlhf.training.learner import Learner, LearnerState
-from rlhf.training.model_set import load_models, open_sources
+from rlhf.trainer.model_set import load_models, open_sources
+from rlhf.types import Sample, by_group
 
 QWEN3_06B = {
     "vocab_size": 151_936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28,

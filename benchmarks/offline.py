@@ -78,8 +78,8 @@ def time_trl(work: Path, method: str, setting: int, options: argparse.Namespace)
 def time_reading(settings: dict) -> float:
     """What a run spends on its rows before the first step: all are read, and up to 200 are tokenized on trial."""
     from rlhf.data.examples import ExampleTable
-    from rlhf.run.offline import encoder_for
-    from rlhf.training.model_set import open_policy
+    from rlhf.methods.offline.setup import encoder_for
+    from rlhf.trainer.model_set import open_policy
 
     recipe = rlhf.load_recipe(settings)
     policy, started = open_policy(recipe), time.perf_counter()

@@ -11,6 +11,7 @@ import torch
 from workloads import MODEL, hardware, rollouts
 
 import rlhf
+from rlhf.methods.rl.learner import Learner, LearnerState
 from rlhf.models.cpu.linear import speed_up_linear_layers
 from rlhf.models.lean_layers import store_less
 from rlhf.models.networks import language_model
@@ -18,11 +19,10 @@ from rlhf.models.packing import pack
 from rlhf.models.planning import plan
 from rlhf.reporting.console import silence_libraries
 from rlhf.reporting.throughput import Throughput
-from rlhf.rollout.rollout_file import RolloutRow
+from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
-from rlhf.samples import Sample
-from rlhf.training.learner import Learner, LearnerState
-from rlhf.training.model_set import load_models, open_sources, shape_of
+from rlhf.trainer.model_set import load_models, open_sources, shape_of
+from rlhf.types import Sample
 
 
 def main() -> None:

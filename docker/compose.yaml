@@ -178,7 +178,7 @@ services:
       HF_TOKEN:
     logging: *logging
     ipc: host
-    volumes: [*models, *data, *runs, "../rlhf/rollout/vllm/plugin:/opt/rlhf-plugin:ro"]
+    volumes: [*models, *data, *runs, "../rlhf/samplers/vllm/plugin:/opt/rlhf-plugin:ro"]
     healthcheck: {<<: *health, start_period: 20m}
     deploy:
       resources:

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rlhf.callbacks import Callbacks
 from rlhf.config import load_recipe, settings_of
 from rlhf.config.offline import AnyRecipe
-from rlhf.run.callbacks import Callbacks
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.user_code import PASSED, passing
 

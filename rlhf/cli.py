@@ -125,7 +125,7 @@ def _check(options: argparse.Namespace) -> int:
     output = _preview(recipe, options.show) if options.show else dump_recipe(recipe)
     fits = True
     if options.memory:
-        from rlhf.run.fit.report import describe_memory
+        from rlhf.memory.report import describe_memory
 
         lines, fits = describe_memory(recipe, options.gpus, options.nodes, options.gpu_memory)
         output += "".join(f"# {line}\n" for line in lines)  # the output stays a recipe
@@ -141,7 +141,7 @@ def _preview(recipe: AnyRecipe, count: int) -> str:
     from rlhf.reporting.console import silence_libraries
 
     silence_libraries()
-    return "\n".join(_import_heavy("rlhf.run.preview").preview(recipe, count))
+    return "\n".join(_import_heavy("rlhf.reporting.preview").preview(recipe, count))
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -178,7 +178,7 @@ def _report(options: argparse.Namespace) -> None:
 
 
 def _compare(options: argparse.Namespace) -> None:
-    from rlhf.reporting.compare import compare, describe
+    from rlhf.evaluation.compare import compare, describe
 
     comparison = compare(options.runs, options.steps, options.metric, options.worst)
     print(json.dumps(comparison, indent=1) if options.json else describe(comparison))
@@ -186,7 +186,7 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     from rlhf.reporting.console import silence_libraries
-    from rlhf.run.export import export
+    from rlhf.runs.export import export
 
     silence_libraries()
     step = export(options.checkpoint, options.folder, options.base, options.dtype)

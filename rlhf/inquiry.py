@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from rlhf.rollout.environment import Reply
-from rlhf.rollout.thinking import after_thinking
-from rlhf.samples import Prompt
+from rlhf.chat.thinking import after_thinking
+from rlhf.episodes.environment import Reply
+from rlhf.types import Prompt
 
 COLORS = ("red", "blue", "green", "yellow", "black", "white", "pink", "brown", "purple", "gray")
 

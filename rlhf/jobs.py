@@ -6,31 +6,32 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from rlhf.assembly import assemble
+from rlhf.callbacks import Callbacks, Event
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
+from rlhf.evaluation.evaluator import Results, as_metrics
+from rlhf.evaluation.figures import MODES
+from rlhf.evaluation.headline import choose_metric, headlines
+from rlhf.evaluation.output import FIGURES, set_last_aside, write_figures, write_responses
+from rlhf.evaluation.pass_rates import PassRates
+from rlhf.evaluation.responses import EVAL_SAMPLES
+from rlhf.evaluation.settings import eval_settings, measure_fingerprint
+from rlhf.generation import open_scored_model, servers_scored
 from rlhf.loop import train_to_the_end
+from rlhf.methods.offline.setup import evaluate_offline
+from rlhf.plan import choose_engine
 from rlhf.reporting.console import Console, silence_libraries
-from rlhf.reporting.eval_settings import eval_settings, measure_fingerprint
-from rlhf.reporting.headline import MODES, choose_metric, headlines
-from rlhf.rollout.eval_samples import EVAL_SAMPLES
-from rlhf.rollout.evaluation import Results, as_metrics
-from rlhf.run.assembly import assemble
-from rlhf.run.auto import choose_engine
-from rlhf.run.callbacks import Callbacks, Event
-from rlhf.run.eval_output import FIGURES, set_last_aside, write_figures, write_responses
-from rlhf.run.folder import PASS_RATES, RunFolder
-from rlhf.run.generation import open_scored_model, servers_scored
-from rlhf.run.inputs import input_fingerprints
-from rlhf.run.offline import evaluate_offline
-from rlhf.run.pass_rates import PassRates
-from rlhf.run.starts import for_scoring
+from rlhf.runs.folder import PASS_RATES, RunFolder
+from rlhf.runs.inputs import input_fingerprints
+from rlhf.runs.starts import for_scoring
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.launcher import follow_launcher
 from rlhf.runtime.network import GLOO_INTERFACE, on_loopback
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.topology import Topology, connect, restoring_local_rank
-from rlhf.training.release import releasing_models
+from rlhf.trainer.release import releasing_models
 
 _has_peers = ContextVar("has_peers", default=False)  # inside a job of several ranks
 

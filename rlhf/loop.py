@@ -6,15 +6,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlhf.rollout.evaluation import as_metrics
-from rlhf.run.assembly import Run
-from rlhf.run.best import best_steps, describe_best, new_best
-from rlhf.run.callbacks import Callbacks, Event, Wishes
-from rlhf.run.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
-from rlhf.run.folder import drafting, publish, saved_steps
+from rlhf.assembly import Run
+from rlhf.callbacks import Callbacks, Event, Wishes
+from rlhf.evaluation.best import best_steps, describe_best, new_best
+from rlhf.evaluation.evaluator import as_metrics
+from rlhf.runs.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
+from rlhf.runs.folder import drafting, publish, saved_steps
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
-from rlhf.training.release import clear_frames
+from rlhf.trainer.release import clear_frames
 
 T = TypeVar("T")
 MAX_NONFINITE_STREAK = 5

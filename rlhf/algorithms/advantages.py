@@ -11,7 +11,7 @@ from rlhf.algorithms.normalize import Moments, is_flat, normalize
 from rlhf.algorithms.trajectory import Trajectory, in_chunks, in_loss, joined
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Turn, by_group
+from rlhf.types import Turn, by_group
 
 
 def assign_advantages(

@@ -5,7 +5,7 @@ Both rules change the raw reward before it is logged, so that a replay of the lo
 
 from collections.abc import Sequence
 
-from rlhf.samples import Sample, by_group
+from rlhf.types import Sample, by_group
 
 _NOTE = "adjusted reward"  # a key of `details`, whose other keys are the names of rewards
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf.algorithms.normalize import is_flat
 from rlhf.algorithms.trajectory import Trajectory
 from rlhf.config.algorithm import AlgorithmConfig
-from rlhf.samples import Sample, by_group
+from rlhf.types import Sample, by_group
 
 _MASK_COUNTS = ("num_unscored", "num_empty", "num_mask_sample_filtered", "num_overlong_filtered")
 

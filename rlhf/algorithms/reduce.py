@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rlhf.algorithms.trajectory import Trajectory, in_loss
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.registry import Reduction
-from rlhf.samples import by_group
+from rlhf.types import by_group
 
 
 def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig, count: int) -> list[list[Trajectory]]:

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rlhf.samples import Sample, Stretch
+from rlhf.types import Sample, Stretch
 
 CHUNK_TOKENS = 2**16
 

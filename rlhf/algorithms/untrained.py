@@ -6,7 +6,7 @@ from rlhf.algorithms.filters import sample_dynamically, shaped_reward
 from rlhf.algorithms.normalize import is_flat
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.recipe import Recipe
-from rlhf.samples import NotTrained, Sample, by_group
+from rlhf.types import NotTrained, Sample, by_group
 
 
 def mark_untrained(samples: Sequence[Sample], recipe: Recipe) -> None:

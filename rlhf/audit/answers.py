@@ -6,7 +6,7 @@ import re
 from reward_server.errors import InvalidReference
 from reward_server.verifiers.options import as_letters
 from reward_server.verifiers.text import problem_text
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 _FINAL = re.compile(r"(?:####|\\boxed|\\fbox)")
 

@@ -17,7 +17,7 @@ from rlhf.data.table import Table
 from rlhf.rewards.scorer import Scorer, applies
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.text import printable
-from rlhf.samples import Prompt, Sample
+from rlhf.types import Prompt, Sample
 
 ROWS_AT_ONCE = 256
 ROWS_SHOWN = 10

@@ -10,7 +10,7 @@ from decimal import Decimal
 
 from reward_server.verifiers.text import messages
 from rlhf.audit.answers import fenced, own_program, short_answer
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 GUESSES = 20
 WRONG = "I cannot tell."

@@ -15,7 +15,7 @@ from rlhf.rewards.scorer import Scorer, applies
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.event_loop import wait_for
 from rlhf.runtime.text import printable
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 _ROWS_IN_FLIGHT = 512
 _PLACEHOLDER = "```python\npass\n```"

@@ -1,6 +1,6 @@
 """From files to prompts."""
 
-from rlhf.data.chat import ChatFormat
+from rlhf.chat.template import ChatFormat
 from rlhf.data.held_out import eval_sets
 from rlhf.data.stream import PromptStream
 

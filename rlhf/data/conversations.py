@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.data.formats import SpelledNumber
 from rlhf.data.messages import ROLES, BadRow, decoded, is_empty, plain_role, read_message
-from rlhf.samples import Message
+from rlhf.types import Message
 
 _ALIASES = {
     **{role: role for role in (*ROLES, "function_call")},

@@ -9,9 +9,9 @@ import jinja2
 
 from reward_server.errors import InvalidReference
 from reward_server.verifiers import options
+from rlhf.chat.template import plain_with_system
 from rlhf.config.data import OfflineDataConfig, SourceConfig
 from rlhf.config.offline import OfflineAlgorithmConfig
-from rlhf.data.chat import plain_with_system
 from rlhf.data.conversations import (
     drop_foreign_nulls,
     is_transcript,
@@ -46,7 +46,7 @@ from rlhf.data.masks import (
 from rlhf.data.media import suspects
 from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
 from rlhf.data.unused import Unused, holds_the_turn
-from rlhf.samples import Message
+from rlhf.types import Message
 
 Content = str | list[Message]
 _COMPLETIONS = answer_keys(OfflineDataConfig.model_fields["answer_key"].default)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rlhf.chat.template import ChatFormat, TemplateFailure, Tools
+from rlhf.chat.turns import TurnFinder
 from rlhf.config.offline import OfflineAlgorithmConfig
-from rlhf.data.chat import ChatFormat, TemplateFailure, Tools
 from rlhf.data.documents import Document
 from rlhf.data.masks import is_masked, is_trained
-from rlhf.data.turns import TurnFinder
-from rlhf.samples import Message, TokenSequence
+from rlhf.types import Message, TokenSequence
 
 Tokenize = Callable[[str], list[int]]
 

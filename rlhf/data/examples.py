@@ -4,9 +4,9 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
+from rlhf.chat.template import TemplateFailure
 from rlhf.config.data import SourceConfig
 from rlhf.config.offline import OfflineRecipe
-from rlhf.data.chat import TemplateFailure
 from rlhf.data.documents import DocumentLayout
 from rlhf.data.encoding import Encoder, Overlong
 from rlhf.data.formats import Rows
@@ -17,7 +17,7 @@ from rlhf.data.store import RowStore
 from rlhf.data.trial import MOST_FAILURES, ROWS_RENDERED, ROWS_TRIED, random_rows
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
-from rlhf.samples import Example
+from rlhf.types import Example
 
 log = logging.getLogger(__name__)
 

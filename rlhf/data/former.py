@@ -9,7 +9,7 @@ from typing import Any
 from rlhf.data.conversations import as_schemas, read_conversation, read_system, without_nulls
 from rlhf.data.documents import Content, Document, DocumentLayout, Row
 from rlhf.data.messages import decoded, is_empty, plain_role
-from rlhf.samples import Message
+from rlhf.types import Message
 
 
 class FormerLayout(DocumentLayout):

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
-from rlhf.data.chat import ChatFormat
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.table import Table
 from rlhf.data.trial import require_a_usable_row, require_working_templates
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 
 class HeldOutPrompts(Sequence[Prompt]):

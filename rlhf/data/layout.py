@@ -9,8 +9,8 @@ import jinja2.meta
 import jinja2.sandbox
 
 from reward_server.verifiers import options
+from rlhf.chat.template import Tools
 from rlhf.config.data import DataConfig, SourceConfig
-from rlhf.data.chat import Tools
 from rlhf.data.conversations import (
     drop_foreign_nulls,
     read_system,
@@ -25,7 +25,7 @@ from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
 from rlhf.data.prefill import Endings
 from rlhf.data.unused import Unused
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Message, Prompt
+from rlhf.types import Message, Prompt
 
 Row = dict[str, Any]
 

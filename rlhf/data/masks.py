@@ -6,7 +6,7 @@ from typing import Any
 
 from rlhf.data.formats import fold
 from rlhf.data.messages import BadRow, is_empty
-from rlhf.samples import Message
+from rlhf.types import Message
 
 _TRAINED_IF_TRUE = {
     *("weight", "loss", "loss_mask", "step_loss_mask", "loss_weight", "loss_scale", "compute_loss", "calculate_loss"),

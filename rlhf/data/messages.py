@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rlhf.data.media import PART_TYPE, media_in
-from rlhf.samples import Message
+from rlhf.types import Message
 
 ROLES = {"system", "user", "assistant", "tool"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from reward_server.protocol import END_THINKING, THINKING
-from rlhf.samples import Message
+from rlhf.types import Message
 
 PREFILL_FIELDS = ("prefix", "partial")  # as Mistral's and DeepSeek's APIs, and Moonshot's, mark a prefill
 _FINAL_ANSWER = re.compile(

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 
 import pydantic_core
 
+from rlhf.chat.template import TemplateFailure
 from rlhf.config.data import SourceConfig
-from rlhf.data.chat import TemplateFailure
 from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.data.messages import BadRow
 from rlhf.data.sources import Opened

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from rlhf.chat.template import ChatFormat, TemplateFailure
 from rlhf.config.data import DataConfig
-from rlhf.data.chat import ChatFormat, TemplateFailure
 from rlhf.data.informative import Picker
 from rlhf.data.order import Order
 from rlhf.data.overlap import check_held_out
@@ -17,7 +17,7 @@ from rlhf.data.table import Table
 from rlhf.data.trial import require_a_usable_row, require_embedded_tokens, require_working_templates
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 log = logging.getLogger(__name__)
 

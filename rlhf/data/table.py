@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rlhf.chat.outline import Outline, outline_of, require_whole, stand_ins
+from rlhf.chat.template import PROBE_TOOL, ChatFormat, Tools
 from rlhf.config.data import DataConfig, SourceConfig
-from rlhf.data.chat import PROBE_TOOL, ChatFormat, Tools
 from rlhf.data.layout import Layout
-from rlhf.data.outline import Outline, outline_of, require_whole, stand_ins
 from rlhf.data.sources import read_source
 from rlhf.data.store import RowStore
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 
 class Table(RowStore):

@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from rlhf.data.chat import ChatFormat, TemplateFailure
+from rlhf.chat.template import ChatFormat, TemplateFailure
 from rlhf.data.store import RowStore
 from rlhf.data.table import Table
 from rlhf.runtime.errors import InputError

@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from rlhf.data.chat import REASONING_FIELDS, ChatFormat, TemplateFailure
+from rlhf.chat.template import REASONING_FIELDS, ChatFormat, TemplateFailure
 from rlhf.data.formats import fold
 from rlhf.data.masks import MASK_FIELDS
 from rlhf.data.messages import is_empty
 from rlhf.data.prefill import PREFILL_FIELDS
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
-from rlhf.samples import Message
+from rlhf.types import Message
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from rlhf.doctor.models import tiny_config, write_model
 from rlhf.doctor.runs import checkpoint_of, read_log, saved_tensors, tiny_recipe, write_rollouts
 from rlhf.doctor.tensors import relative_distance
 from rlhf.models.rounding import cast_trained
-from rlhf.run.checkpoints import read_state
+from rlhf.runs.checkpoints import read_state
 from rlhf.runtime.topology import connect
 
 LIMIT = 5e-2  # a GPU may add in another order the second time; lost state is off by about 1

@@ -11,15 +11,15 @@ import torch
 from rlhf.config.recipe import Recipe
 from rlhf.doctor.cached import not_downloaded
 from rlhf.doctor.findings import Finding, Status, Visit
+from rlhf.evaluation.evaluator import PROMPTS_A_ROUND
 from rlhf.models.tensors import compute_dtype
-from rlhf.rollout.evaluation import PROMPTS_A_ROUND
-from rlhf.rollout.vllm.dispatch import max_requests
-from rlhf.run import room
-from rlhf.run.auto import prefers_vllm
-from rlhf.run.bases import base_names
-from rlhf.run.folder import RunFolder
+from rlhf.plan import prefers_vllm
+from rlhf.runs import disk_space as room
+from rlhf.runs.bases import base_names
+from rlhf.runs.folder import RunFolder
 from rlhf.runtime.accelerator import ON_GPU
-from rlhf.training.model_set import open_sources
+from rlhf.samplers.vllm.dispatch import max_requests
+from rlhf.trainer.model_set import open_sources
 
 _BASE_DESCRIPTORS = 256  # libraries, devices, logs and data files
 _DESCRIPTORS_A_RANK = 8  # rank 0 has a socket to each other rank in every process group

@@ -13,9 +13,9 @@ from rlhf.config.recipe import Recipe
 from rlhf.doctor.findings import Visit
 from rlhf.doctor.models import END, VOCABULARY
 from rlhf.doctor.oracle import Row
-from rlhf.run.checkpoints import checkpoint_path
-from rlhf.run.folder import RunFolder
-from rlhf.training.snapshot import open_snapshot
+from rlhf.runs.checkpoints import checkpoint_path
+from rlhf.runs.folder import RunFolder
+from rlhf.trainer.snapshot import open_snapshot
 
 TEMPERATURE, MICRO_BATCH_TOKENS = 0.8, 256
 # A prompt's length, then its responses'. The first group does not fit one micro-batch.

@@ -13,11 +13,11 @@ from rlhf.doctor.models import shrink, tiny_config, write_model
 from rlhf.doctor.runs import TEMPERATURE, checkpoint_of, like, read_log, tiny_recipe, write_rows
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.tensors import compute_dtype
-from rlhf.rollout.vllm import is_installed, preflight
-from rlhf.run.auto import choose_engine
-from rlhf.run.export import export
+from rlhf.plan import choose_engine
+from rlhf.runs.export import export
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.topology import connect
+from rlhf.samplers.vllm import is_installed, preflight
 
 LIMITS = {"float32": 2e-3, "bfloat16": 1e-1}  # on the mean difference of logprobs
 PROMPT_WORDS = (1, 30, 60, 150)

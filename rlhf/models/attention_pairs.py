@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.models.prefix_tree import sort_by_prefix
-from rlhf.samples import TokenSequence
+from rlhf.types import TokenSequence
 
 
 def attention_pairs(text_config: Any, sequences: Sequence[TokenSequence]) -> int:

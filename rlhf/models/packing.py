@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from rlhf.models.prefix_tree import PrefixTree
-from rlhf.samples import TokenSequence
+from rlhf.types import TokenSequence
 
 GPU_TOKENS = 256  # a shard is a multiple of this there, so that one compiled kernel serves every length
 

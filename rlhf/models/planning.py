@@ -13,7 +13,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from rlhf.models.prefix_tree import sort_by_prefix
-from rlhf.samples import TokenIds, TokenSequence
+from rlhf.types import TokenIds, TokenSequence
 
 UNUSED_TOKEN_COST = 1 / 8  # of a computed token's: room that is left unused makes for more passes
 OUTPUTS_A_TOKEN = 4  # of the budget, at most. Equal responses cost no tokens, yet each has its own rows in the head.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rlhf.samples import TokenIds
+from rlhf.types import TokenIds
 
 Indices = NDArray[np.int32]
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_NAME, WEIGHTS_NAME
 
+from rlhf.chat.template import ChatFormat
+from rlhf.chat.turns import TurnFinder
 from rlhf.config.data import SourcesConfig
-from rlhf.data.chat import ChatFormat
-from rlhf.data.turns import TurnFinder
 from rlhf.models.model_files import find_file
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError

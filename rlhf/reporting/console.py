@@ -13,9 +13,10 @@ from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from reward_server.secrets import redact
-from rlhf.reporting.headline import MODES, interval_of, on_one_floor, why_no_headline, written
+from rlhf.evaluation.figures import MODES, why_no_headline
+from rlhf.evaluation.headline import interval_of, on_one_floor, written
 from rlhf.runtime.text import printable
-from rlhf.samples import Message, Sample, by_group
+from rlhf.types import Message, Sample, by_group
 
 _COLUMNS = (
     ("reward/mean", "reward {:.3f}"), ("loss", "loss {:+.4f}"), ("value_loss", "value {:.4f}"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rlhf.runtime.text import printable
-from rlhf.samples import Message, Sample, by_group
+from rlhf.types import Message, Sample, by_group
 
 GROUPS = 2  # of a training step
 PROMPTS = 4  # of a held-out set: the same at each evaluation, so that one can watch them change

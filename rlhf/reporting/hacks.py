@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from rlhf.reporting.headline import interval_of, written
-from rlhf.samples import Sample, by_group
+from rlhf.evaluation.headline import interval_of, written
+from rlhf.types import Sample, by_group
 
 STEPS = 10  # over which winners are counted
 LEAST_PROMPTS, LEAST_SHARE = 5, 0.25  # of the prompts on which any response won

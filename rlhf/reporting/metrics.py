@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from rlhf.algorithms.normalize import is_flat
-from rlhf.samples import Sample, by_group
+from rlhf.types import Sample, by_group
 
 
 def sample_metrics(step: int, samples: Sequence[Sample], has_rewards: bool) -> dict[str, float]:

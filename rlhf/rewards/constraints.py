@@ -11,7 +11,7 @@ from rlhf.rewards.scorer import Scorer, applies
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.event_loop import wait_for
 from rlhf.runtime.text import printable
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 
 _SHOWN = 10
 _NAMING = re.compile(r"instruction_id\w*[\\'\": ]+\[[^\]]*|func_name[^,}]*")

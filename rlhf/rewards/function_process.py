@@ -21,7 +21,7 @@ from rlhf.rewards.functions import FunctionLoop, Progress, RewardFunction, Score
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.forks import close_in_forks
 from rlhf.runtime.user_code import load_object
-from rlhf.samples import Sample, by_group
+from rlhf.types import Sample, by_group
 
 _LOAD_SECONDS = 600
 

@@ -23,7 +23,7 @@ from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
 from rlhf.runtime.forks import ending_forks
 from rlhf.runtime.process_settings import OwnSettings
-from rlhf.samples import Sample
+from rlhf.types import Sample
 
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 

@@ -25,7 +25,7 @@ from rlhf.rewards.remote import RemoteVerifier
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.user_code import load_object
-from rlhf.samples import MAX_REWARD, Message, Prompt, Sample, Vote, prefill_of
+from rlhf.types import MAX_REWARD, Message, Prompt, Sample, Vote, prefill_of
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 import rlhf
 from rlhf import jobs
+from rlhf.callbacks import Callbacks
 from rlhf.config.rewards import by_name
 from rlhf.data.passed import passed_rows
-from rlhf.run.callbacks import Callbacks
 
 ROWS = [{"prompt": "w5"}]
 

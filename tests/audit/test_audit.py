@@ -4,7 +4,7 @@ import pytest
 
 from rlhf.audit.cheats import cheats_for
 from rlhf.cli import main
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 from tests.support.runs import read_rows, write_recipe, write_rows
 
 SUMS = [{"prompt": f"Write solve(). What is ${a} \\times 13 + 4$?", "answer": a * 13 + 4} for a in (11, 12, 13, 11)]

@@ -4,7 +4,7 @@ import pytest
 
 from rlhf.audit.verify import verify
 from rlhf.config import load_recipe
-from tests.rewards.rig import recipe
+from tests.support.scoring import recipe
 
 HUMANEVAL = {
     "task_id": "Own/0",

@@ -9,8 +9,8 @@ import transformers
 import rlhf
 from rlhf.cli import main
 from rlhf.data import ChatFormat, PromptStream
-from rlhf.rollout.vllm.placement import place
-from rlhf.run.room import checkpoint_bytes, needed_bytes
+from rlhf.runs.disk_space import checkpoint_bytes, needed_bytes
+from rlhf.samplers.vllm.placement import place
 from tests.support.published_shapes import published_config
 from tests.support.runs import ROOT, write_rows
 

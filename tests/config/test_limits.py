@@ -45,7 +45,7 @@ def test_a_recipe_its_parent_or_an_override_exits_with_2(value, words, tmp_path,
 
 @pytest.mark.parametrize("name", ["aliases", "a list in itself", "brackets"])
 def test_a_run_s_own_file_exits_with_2(name, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/released/format-1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released/format-1", tmp_path / "copy"))
     shutil.copy("run/config.yaml", "recipe.yaml")
     value, words = VAST[name]
     for path in (tmp_path / "copy/run").rglob("config.yaml"):

@@ -67,7 +67,7 @@ def test_an_ablation_s_own_file_is_read_as_it_is(tmp_path):
 
 
 def test_a_released_run_s_file_takes_another_algorithm():
-    path = ROOT / "tests/run/released/format-1/run/config.yaml"
+    path = ROOT / "tests/runs/released/format-1/run/config.yaml"
     assert yaml.safe_load(path.read_text())["algorithm"]["name"] == "ppo"
     algorithm = rlhf.load_recipe(path, ["algorithm.name=dapo"]).algorithm
     assert (algorithm.norm_mean, algorithm.whiten_advantages, algorithm.kl_in_reward) == ("group", False, False)

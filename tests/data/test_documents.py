@@ -10,8 +10,8 @@ import pytest
 import rlhf
 from rlhf.data.examples import ExampleTable
 from rlhf.data.sources import TRAIN_SPLITS
-from rlhf.run.offline import encoder_for
-from rlhf.training.model_set import open_policy
+from rlhf.methods.offline.setup import encoder_for
+from rlhf.trainer.model_set import open_policy
 from tests.support.runs import write_rows
 
 

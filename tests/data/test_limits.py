@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from rlhf.chat import template as chat
 from rlhf.cli import main
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat, PromptStream, chat, eval_sets
+from rlhf.data import ChatFormat, PromptStream, eval_sets
 from rlhf.runtime.errors import InputError
 from tests.support.runs import live_settings, merge, read_rows, train, write_recipe, write_rows
 

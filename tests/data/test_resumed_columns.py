@@ -26,7 +26,7 @@ def test_a_source_s_own_columns_cannot_change_at_a_resume(tiny, tmp_path):
 
 
 def test_a_released_run_is_held_to_its_columns_too(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/released/format-1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released/format-1", tmp_path / "copy"))
 
     def resume(key):
         source = f"data.train={{path: prompts.jsonl, prompt_key: {key}}}"

@@ -18,7 +18,7 @@ from rlhf.data.sources import TRAIN_SPLITS
 from rlhf.data.table import Table
 from rlhf.rewards.scorer import applies
 from tests.docker.stack import ROOT, TOKEN, Stack, free_ports
-from tests.rewards.rig import eventually
+from tests.support.scoring import eventually
 
 
 def resolve(**variables):

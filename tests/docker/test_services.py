@@ -12,7 +12,7 @@ import pytest
 
 from tests.docker.stack import ROOT, docker, free_ports
 from tests.docs.pages import blocks, file_name
-from tests.rewards.rig import eventually
+from tests.support.scoring import eventually
 
 pytestmark = pytest.mark.docker
 

@@ -9,13 +9,13 @@ ELSEWHERE = {
     r"rlhf doctor|deepspeed .* doctor": "tests/doctor/test_command.py::test_a_sound_machine_passes_on_two_ranks",
     r"deepspeed --hostfile .*--module": "tests/end_to_end/test_two_nodes.py::test_two_nodes_give_the_weights_of_one",
     r"export (PYTHONPATH|VLLM_API_KEY)=|VLLM_TARGET_DEVICE=cpu .* vllm serve": (
-        "tests/rollout/vllm/test_training.py::test_the_manuals_command_starts_a_guarded_server_that_a_run_can_use"
+        "tests/samplers/vllm/test_training.py::test_the_manuals_command_starts_a_guarded_server_that_a_run_can_use"
     ),
     r"python benchmarks/gpu.py": (
         "tests/end_to_end/test_gpu_benchmark.py::test_the_gpu_benchmark_runs_at_its_small_size"
     ),
     r"rlhf export MODEL ": (
-        "tests/run/test_loading_and_exporting.py::test_a_quantized_model_is_refused_with_a_command_that_widens_it"
+        "tests/runs/test_loading_and_exporting.py::test_a_quantized_model_is_refused_with_a_command_that_widens_it"
     ),
     r"make docs$": "tests/docs/test_manual.py::test_generated_tables_are_current",
     r"pip install \.$": "tests/end_to_end/test_installed.py::test_commands_work_from_an_installed_package",

@@ -24,9 +24,9 @@ import rlhf
 from rlhf import cli
 from tests.docs.pages import MODEL, PAGES, SIZES, blocks, examples, file_name
 from tests.docs.routes import ELSEWHERE, lines_of, route, shell_examples
-from tests.rewards.rig import eventually
-from tests.rollout.vllm.rig import GLOO, PROCESSED, PROGRAM, real_server
 from tests.support.runs import ROOT, finish, free_port, read_rows, start, write_rows
+from tests.support.scoring import eventually
+from tests.support.vllm_servers import GLOO, PROCESSED, PROGRAM, real_server
 
 PLACEHOLDERS = {"RECIPE": "recipe.yaml", "RUN": "runs/quickstart", "FOLDER": "folder", "N": "2", "K": "0"}
 SMALL = ["train.steps=2", "data.eval=train.jsonl", "eval.samples_per_prompt=1"]

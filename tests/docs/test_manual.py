@@ -12,7 +12,7 @@ import yaml
 import rlhf
 from rlhf.config.offline import OfflineRecipe
 from rlhf.config.validation import recipe_keys
-from rlhf.rollout.user_calls import UserCode
+from rlhf.episodes.user_calls import UserCode
 from tests.docs.pages import BLOCK, LANGUAGES, PAGES, blocks, spans
 from tests.support.environments import call_tool
 from tests.support.runs import ROOT, live_settings, merge, train

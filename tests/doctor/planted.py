@@ -89,7 +89,7 @@ def one_wrong_gradient():
 
 
 def forgotten_moment():
-    from rlhf.training import snapshot
+    from rlhf.trainer import snapshot
 
     snapshot.MOMENTS = snapshot.MOMENTS[:1]
 
@@ -110,7 +110,7 @@ def no_compiler():
 
 
 def stale_weights():
-    from rlhf.training.weights import PolicyWeights
+    from rlhf.trainer.weights import PolicyWeights
 
     first = {}
 
@@ -125,7 +125,7 @@ def accidents():
     """The second rank raises, is killed, and raises inside the trainer, each while the first is at work."""
     import torch.distributed as dist
 
-    from rlhf.training.engine import ShardedModel
+    from rlhf.trainer.engine import ShardedModel
 
     def fail(*_, **__):
         raise ZeroDivisionError("planted \x1b[2J")

@@ -14,7 +14,7 @@ from rlhf.doctor.side_by_side import side_by_side
 from rlhf.doctor.versions import SUPPORTED
 from rlhf.models.heads import soft_capped
 from rlhf.models.pretrained import open_pretrained
-from rlhf.rollout import cache, prefill
+from rlhf.samplers.local import cache, prefill
 from tests.support.runs import ROOT
 
 CPU = torch.device("cpu")

@@ -9,7 +9,7 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file
 
-from rlhf.run.export import export
+from rlhf.runs.export import export
 from tests.support.families import FAMILIES, KINDS
 from tests.support.models import load, update_error, update_errors, weights_of
 from tests.support.oracle import Oracle

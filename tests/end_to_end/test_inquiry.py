@@ -7,7 +7,7 @@ import pytest
 
 import rlhf
 from rlhf.inquiry import COLORS, Inquiry
-from rlhf.samples import Prompt
+from rlhf.types import Prompt
 from tests.support.runs import ROOT, read_rows
 
 TRAIN, HELD_OUT = (read_rows(ROOT / f"configs/inquiry/{name}.jsonl") for name in ("train", "eval"))

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.rollout.vllm import rig
+from tests.support import vllm_servers as rig
 from tests.support.models import update_error
 from tests.support.runs import PROGRAMS, finish, live_settings, merge, read_rows, start, train, write_recipe
 

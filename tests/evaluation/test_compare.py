@@ -9,8 +9,8 @@ from statistics import fmean
 import pytest
 
 from rlhf import cli
-from rlhf.reporting.compare import compare
-from rlhf.reporting.eval_settings import eval_settings
+from rlhf.evaluation.compare import compare
+from rlhf.evaluation.settings import eval_settings
 from tests.support.runs import ROOT, write_rows
 
 
@@ -147,7 +147,7 @@ def test_sets_and_modes_that_only_one_has_are_named(folder, run):
 
 
 def test_unlike_settings_and_rewards_are_named_and_secrets_are_not(folder, run):
-    from tests.rewards.rig import recipe
+    from tests.support.scoring import recipe
 
     recipes = (
         recipe({"verifier": "math"}, {"function": "a.py:f"}, rollout={"temperature": 0.7}),

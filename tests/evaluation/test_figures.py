@@ -10,14 +10,14 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from rlhf.evaluation.headline import choose_metric, headlines
+from rlhf.evaluation.intervals import mean_interval
+from rlhf.evaluation.responses import encode_group
 from rlhf.reporting import excerpts
 from rlhf.reporting.hacks import HackWatch
-from rlhf.reporting.headline import choose_metric, headlines
 from rlhf.reporting.trackers import as_markdown
-from rlhf.rollout.eval_samples import encode_group
-from rlhf.rollout.intervals import mean_interval
-from tests.evaluation.tallies import summarize
 from tests.support.samples import sample
+from tests.support.tallies import summarize
 
 
 def sets(*rewards):

@@ -9,11 +9,11 @@ from reward_server.protocol import Item, Result, ScoreReply
 from reward_server.verifiers.math.spelling import spelling
 from reward_server.verifiers.math.values import expression
 from reward_server.verifiers.math.verifier import MathVerifier
+from rlhf.evaluation.figures import majority_score
 from rlhf.rewards import Scorer
-from rlhf.rollout.eval_figures import majority_score
-from rlhf.samples import Vote
-from tests.evaluation.tallies import summarize
-from tests.rewards.rig import recipe, sample
+from rlhf.types import Vote
+from tests.support.scoring import recipe, sample
+from tests.support.tallies import summarize
 
 ALIKE = [
     ["0.5", r"\frac{1}{2}", "1/2", r"\dfrac24", ".50", "x = 0.5", "5e-1"],

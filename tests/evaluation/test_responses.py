@@ -10,7 +10,7 @@ import pytest
 
 import rlhf
 from rlhf import cli
-from rlhf.run.folder import RunFolder
+from rlhf.runs.folder import RunFolder
 from tests.support.rewards import low_words
 from tests.support.runs import ROOT, command, finish, live_settings, merge, read_rows, start, write_recipe, write_rows
 
@@ -200,8 +200,8 @@ def test_pass_rates_are_filtered_as_the_manual_shows_and_then_trained_on(tiny, t
 
 
 def test_the_sampling_keys_reach_sampled_tasks_only_and_a_round_at_a_time(tiny, tmp_path, monkeypatch):
-    from rlhf.rollout import evaluation
-    from rlhf.rollout.worker import RolloutWorker
+    from rlhf.episodes.worker import RolloutWorker
+    from rlhf.evaluation import evaluator as evaluation
 
     rounds, begin = [], RolloutWorker.begin
     monkeypatch.setattr(

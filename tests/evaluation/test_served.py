@@ -1,4 +1,4 @@
-"""`rlhf eval` on `rollout.urls`, with a stand-in for the server. tests/rollout/vllm has the same on real ones."""
+"""`rlhf eval` on `rollout.urls`, with a stand-in for the server. tests/samplers/vllm has the same on real ones."""
 
 import json
 import threading

@@ -8,8 +8,8 @@ from statistics import fmean
 import pytest
 
 import rlhf
-from tests.rollout.endpoint.mock_api import MODEL, MockApi, completion, error, is_trial, question
 from tests.support.commands import run_command
+from tests.support.mock_api import MODEL, MockApi, completion, error, is_trial, question
 from tests.support.offline import make_pairs, offline_settings
 from tests.support.runs import live_settings, merge, read_rows, write_recipe, write_rows
 

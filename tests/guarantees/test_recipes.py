@@ -10,7 +10,7 @@ import rlhf
 from tests.support.commands import run_command
 from tests.support.runs import ROOT, live_settings, read_rows, write_recipe
 
-RELEASED = ROOT / "tests/run/released"
+RELEASED = ROOT / "tests/runs/released"
 PLAIN = {"model": {"name": "m"}, "data": {"train": "t"}}
 
 

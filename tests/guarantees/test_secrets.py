@@ -224,7 +224,7 @@ def test_a_rotated_secret_is_the_same_run_and_another_variable_is_not(tiny, tmp_
 
 
 def test_a_released_run_that_stored_its_secret_resumes_with_another(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/run/released/format-1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released/format-1", tmp_path / "copy"))
     for path in (tmp_path / "copy/run").rglob("config.yaml"):
         path.write_text(path.read_text().replace("options: {}", f"options: {{api_key: {SECRET}}}"))
     status, output = run_command("train", "run/config.yaml", "rewards.0.options.api_key=another-one", "train.steps=3")

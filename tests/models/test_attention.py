@@ -10,7 +10,7 @@ from rlhf.models.attention import key_head_copies, packed_attention
 from rlhf.models.cpu import block_attention, capped_attention
 from rlhf.models.flex_attention import FlexAttention
 from rlhf.models.prefix_tree import PrefixTree
-from tests.models.trees import forests, grow
+from tests.support.trees import forests, grow
 
 CPU = torch.device("cpu")
 shapes = forests(12)

@@ -13,7 +13,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from rlhf.models import delta_rule, recurrence
 from rlhf.models.prefix_tree import PrefixTree
 from rlhf.models.tree_recurrence import TreeRecurrence
-from tests.models.trees import grow
+from tests.support.trees import grow
 
 CHUNKED, STEPWISE = (
     delta_rule.plain_pytorch(getattr(modeling_qwen3_5, f"torch_{kind}_gated_delta_rule"))

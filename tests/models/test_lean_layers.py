@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlhf.config.recipe import TrainConfig
+from rlhf.memory.training import kept_by_a_layer
 from rlhf.models import compiling, heads, lean_layers
 from rlhf.models.compile_check import compiles_right
 from rlhf.models.cpu.linear import speed_up_linear_layers
@@ -13,8 +14,7 @@ from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.shape import ModelShape
-from rlhf.training import engine
-from rlhf.training.memory import kept_by_a_layer
+from rlhf.trainer import engine
 from tests.support.models import load, update_error
 from tests.support.oracle import Oracle
 from tests.support.runs import (

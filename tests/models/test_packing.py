@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.models.packing import pack
-from tests.models.trees import distinct_prefixes, forests, token_sequences
+from tests.support.trees import distinct_prefixes, forests, token_sequences
 
 CPU = torch.device("cpu")
 

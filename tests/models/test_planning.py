@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.models.planning import plan
-from tests.models.trees import distinct_prefixes, forests, token_sequences
 from tests.support.samples import sample
+from tests.support.trees import distinct_prefixes, forests, token_sequences
 
 
 @given(forests(30, most=20) | st.just([]), st.integers(1, 200), st.integers(1, 5), st.none() | st.integers(1, 12))

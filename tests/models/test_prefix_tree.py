@@ -15,12 +15,12 @@ from rlhf.models.lean_layers import store_less
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.pretrained import open_pretrained
-from rlhf.samples import TokenSequence
-from tests.models.trees import forests, token_sequences
+from rlhf.types import TokenSequence
 from tests.support.families import FAMILIES
 from tests.support.models import VOCABULARY, load
 from tests.support.oracle import token_outputs
 from tests.support.runs import TEMPERATURE, replay_settings, train, write_rows
+from tests.support.trees import forests, token_sequences
 
 CPU = torch.device("cpu")
 MODELS = {

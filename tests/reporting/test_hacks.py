@@ -1,10 +1,10 @@
 import pytest
 
 import rlhf
+from rlhf.evaluation.intervals import wilson_interval
 from rlhf.reporting.hacks import HackWatch
-from rlhf.rollout.intervals import wilson_interval
-from tests.rewards.rig import sample
 from tests.support.runs import live_settings, write_rows
+from tests.support.scoring import sample
 
 
 def step(*cases):

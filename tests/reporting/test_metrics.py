@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rlhf.evaluation.figures import pass_at_k
+from rlhf.evaluation.intervals import wilson_interval
 from rlhf.reporting.console import Console
 from rlhf.reporting.health import Health
 from rlhf.reporting.metrics import sample_metrics
-from rlhf.rollout.eval_figures import pass_at_k
-from rlhf.rollout.intervals import wilson_interval
-from rlhf.samples import Prompt
-from rlhf.training.settings import schedule_factor
+from rlhf.trainer.settings import schedule_factor
+from rlhf.types import Prompt
 from tests.support.samples import recipe, sample
 
 

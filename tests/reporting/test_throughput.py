@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rlhf.models.attention_pairs import attention_pairs
 from rlhf.models.shape import ModelShape
 from rlhf.reporting import throughput
-from rlhf.samples import TokenSequence
-from tests.models.trees import forests, token_sequences
+from rlhf.types import TokenSequence
+from tests.support.trees import forests, token_sequences
 
 LAYERS = {
     "llama": ({}, [None]),

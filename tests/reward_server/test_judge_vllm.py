@@ -25,7 +25,7 @@ def write_judge(folder):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-    from tests.rollout.vllm.rig import TEMPLATE, write_model
+    from tests.support.vllm_servers import TEMPLATE, write_model
 
     words = ["<unk>", "</s>", "user", "assistant"]
     words += sorted({word for _, said, reply in LESSONS for word in (said, *reply.split(" ")) if word} - set(words))
@@ -55,9 +55,9 @@ def write_judge(folder):
 @pytest.mark.slow
 @pytest.mark.vllm
 def test_vllm_judges_greedily_within_its_context(serve, refusal, tmp_path):
-    from rlhf.rollout.vllm.fleet import ServerProcess, find_program, serve_environment, still_starting
     from rlhf.runtime.network import free_ports
-    from tests.rollout.vllm.rig import PROGRAM
+    from rlhf.samplers.vllm.fleet import ServerProcess, find_program, serve_environment, still_starting
+    from tests.support.vllm_servers import PROGRAM
 
     program = str(find_program(PROGRAM))
     command = [program, "serve", str(write_judge(tmp_path / "model")), "--served-model-name=tiny", "--dtype=float32"]

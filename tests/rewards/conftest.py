@@ -1,6 +1,6 @@
 import pytest
 
-from tests.rewards.rig import Server
+from tests.support.scoring import Server
 
 
 @pytest.fixture(scope="package")

@@ -8,7 +8,7 @@ from itertools import repeat
 import pytest
 
 from rlhf.rewards import Scorer, balancing
-from tests.rewards.rig import Proxy, recipe, rewards
+from tests.support.scoring import Proxy, recipe, rewards
 
 ADDRESSES = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
 

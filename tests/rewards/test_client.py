@@ -8,7 +8,7 @@ import pytest
 from reward_server.protocol import MAX_BODY_BYTES
 from rlhf.rewards import Scorer
 from rlhf.runtime.errors import InputError, RunError
-from tests.rewards.rig import Proxy, Server, eventually, recipe, rewards, sample
+from tests.support.scoring import Proxy, Server, eventually, recipe, rewards, sample
 
 
 def client(*urls, **settings):

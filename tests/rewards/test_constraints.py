@@ -6,10 +6,10 @@ import rlhf
 from rlhf.rewards import Scorer
 from rlhf.rewards.constraints import require_known_constraints
 from rlhf.runtime.errors import InputError
-from rlhf.samples import Prompt
-from tests.rewards.rig import recipe
-from tests.rollout.vllm.rig import write_model
+from rlhf.types import Prompt
 from tests.support.runs import write_rows
+from tests.support.scoring import recipe
+from tests.support.vllm_servers import write_model
 
 
 def row(line, reference=None, source="if", **columns):

@@ -9,14 +9,14 @@ import pytest
 
 from rlhf.rewards import Scorer
 from rlhf.runtime.errors import InputError
-from tests.rewards.rig import ECHO, eventually, recipe, rewards, sample
 from tests.support.processes import alive
+from tests.support.scoring import ECHO, eventually, recipe, rewards, sample
 
 TRAINER = """
 import signal, sys
 from rlhf.rewards import Scorer
 from tests.support.processes import alive
-from tests.rewards.rig import ECHO, recipe, rewards
+from tests.support.scoring import ECHO, recipe, rewards
 signal.signal(signal.SIGINT, lambda *_: None)
 with Scorer(recipe({"verifier": ECHO})) as scorer:
     for line in sys.stdin:

@@ -12,7 +12,7 @@ from rlhf.config import dump_recipe, load_recipe
 from rlhf.rewards import Scorer, needs_reference
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.user_code import passing
-from tests.rewards.rig import recipe, rewards, sample
+from tests.support.scoring import recipe, rewards, sample
 
 CHAT = [{"role": "user", "content": "Hi"}]
 OWN = f"{__file__}:"

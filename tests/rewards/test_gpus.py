@@ -11,7 +11,7 @@ from rlhf.cli import main
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.embedded import EmbeddedServer
 from rlhf.runtime.errors import InputError
-from tests.rollout.vllm.rig import wait_for
+from tests.support.vllm_servers import wait_for
 
 
 def served(**options):

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from rlhf.config import dump_recipe
-from tests.rewards.rig import Server, eventually, recipe
 from tests.support.models import WORDS, weights_of, write_model
+from tests.support.scoring import Server, eventually, recipe
 
 
 @pytest.mark.slow

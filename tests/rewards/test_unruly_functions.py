@@ -9,9 +9,9 @@ import torch
 
 import rlhf
 from rlhf.rewards import Scorer
-from tests.rewards.rig import recipe, rewards, sample
 from tests.rewards.test_functions import scoring
 from tests.support.runs import live_settings, read_rows
+from tests.support.scoring import recipe, rewards, sample
 
 OWN = "tests.rewards.unruly:"
 

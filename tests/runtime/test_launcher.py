@@ -13,7 +13,7 @@ import pytest
 
 from rlhf.cli import main
 from rlhf.runtime.launcher import _choose_devices
-from tests.run.rig import USER_CODE, assert_all_gone, rank_of, saved_steps, start_stalled, wait_until
+from tests.support.checkpoints import USER_CODE, assert_all_gone, rank_of, saved_steps, start_stalled, wait_until
 from tests.support.runs import ROOT, command, finish, launcher, live_settings, read_rows, start, train, write_recipe
 
 pytestmark = pytest.mark.integration
@@ -130,7 +130,7 @@ def test_a_thread_that_hangs_in_a_users_function_does_not_keep_the_process(tiny,
 
 @pytest.mark.vllm
 def test_on_vllm_a_hung_reward_function_does_not_keep_a_python_program(stalling, tmp_path):
-    from tests.rollout.vllm.rig import PROGRAM, SMALL, write_model
+    from tests.support.vllm_servers import PROGRAM, SMALL, write_model
 
     program = "import rlhf, json, sys; rlhf.train(rlhf.load_recipe(sys.argv[1], sys.argv[2:]))"
     servers = json.dumps({"program": str(PROGRAM), "args": list(SMALL)})

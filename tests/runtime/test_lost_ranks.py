@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.run.rig import assert_all_gone, rank_of, saved_steps, start_stalled
+from tests.support.checkpoints import assert_all_gone, rank_of, saved_steps, start_stalled
 from tests.support.runs import command, finish, launcher
 
 pytestmark = pytest.mark.integration

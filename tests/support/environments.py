@@ -5,8 +5,8 @@ import random
 import time
 
 import rlhf
-from rlhf.rollout.environment import AssistantTurn
-from rlhf.rollout.environments.toolbox import Toolbox
+from rlhf.episodes.environment import AssistantTurn
+from rlhf.episodes.environments.toolbox import Toolbox
 
 CALL = '<tool_call>{"name":"lookup","arguments":{"key":"x"}}</tool_call>'  # one word, so a random model says it
 BROKEN_CALL = "<tool_call>{oops}</tool_call>"

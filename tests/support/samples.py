@@ -5,7 +5,7 @@ import torch
 
 import rlhf
 from rlhf.algorithms.trajectory import Trajectory
-from rlhf.samples import Prompt, Sample
+from rlhf.types import Prompt, Sample
 from tests.support.runs import merge
 
 

@@ -1,6 +1,6 @@
 """ZeRO-3 with thresholds to the scale of a tiny model. At DeepSpeed's own, it would never release or prefetch."""
 
-from rlhf.training import engine, settings
+from rlhf.trainer import engine, settings
 from tests.support.runs import merge
 
 THRESHOLDS = {

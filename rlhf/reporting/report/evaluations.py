@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reward_server.secrets import for_sharing
-from rlhf.reporting.headline import choose_metric, metric_of, why_no_headline
+from rlhf.evaluation.figures import why_no_headline
+from rlhf.evaluation.headline import choose_metric, metric_of
 from rlhf.reporting.report.logs import DAMAGE, Parsed, Row, damaged, number, read_rows
 from rlhf.reporting.report.messages import shown_text
 from rlhf.runtime.text import printable

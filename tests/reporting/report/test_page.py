@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from rlhf.config import dump_recipe, load_recipe
-from rlhf.rollout.rollout_file import encode_rows
-from rlhf.samples import Prompt, Sample
+from rlhf.runs.rollout_log import encode_rows
+from rlhf.types import Prompt, Sample
 from tests.support.report import MARKUP, cells, drawn, evaluation, figure, readout, rewards
 from tests.support.runs import write_rows
 

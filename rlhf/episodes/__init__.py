@@ -1,0 +1,1 @@
+"""Episodes: dialogues between the policy and a prompt, an environment or an outside agent."""

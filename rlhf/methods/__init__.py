@@ -1,0 +1,1 @@
+"""The training methods, written on the trainer, the sampler and the scorer."""

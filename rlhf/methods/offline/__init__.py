@@ -1,0 +1,1 @@
+"""SFT, reward models and DPO."""

@@ -1,0 +1,235 @@
+"""From a step's scored samples to new weights. The lead works out the whole step, and all ranks run its passes."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from rlhf.algorithms.adaptive_kl import adapt_kl_coef
+from rlhf.algorithms.advantages import assign_advantages
+from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
+from rlhf.algorithms.loss_inputs import PolicyInputs, ValueInputs
+from rlhf.algorithms.losses import can_skip_zero_advantages, policy_loss, value_loss
+from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
+from rlhf.algorithms.normalize import Moments
+from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
+from rlhf.algorithms.reduce import cut_into_updates
+from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
+from rlhf.config.recipe import Recipe
+from rlhf.models.attention_pairs import attention_pairs
+from rlhf.models.experts import balance_metrics
+from rlhf.trainer.dispatch import Dispatcher, Objective, Update
+from rlhf.trainer.engine import LossFunction, ShardedModel
+from rlhf.trainer.model_set import Models, teacher_of
+from rlhf.trainer.settings import schedule_factor, updates_of_a_step
+from rlhf.trainer.unlisted import check_on_samples
+from rlhf.types import Sample, TokenSequence
+
+_COUNTS = (
+    "num_loss_samples",
+    "num_loss_tokens",
+    "skipped_updates",
+    "nonfinite_updates",
+    "tokens/unshared",
+    "tokens/computed",
+    "tokens/predicted",
+    "tokens/attention_pairs",
+)
+
+
+@dataclass
+class LearnerState:
+    running: Moments = field(default_factory=Moments)
+    updates: dict[str, int] = field(default_factory=dict)  # applied so far, by model; places it in the schedule
+    nonfinite_streaks: dict[str, int] = field(default_factory=dict)
+    kl_coef: float | None = None  # the next step's, once `kl_target` has adapted it
+
+    def count(self, model: str, update: Update) -> bool:
+        """Whether the update was applied."""
+        applied = math.isfinite(update.grad_norm)
+        self.updates[model] = self.updates.get(model, 0) + applied
+        self.nonfinite_streaks[model] = 0 if applied else self.nonfinite_streaks.get(model, 0) + 1
+        return applied
+
+
+class Learner:
+    """Online RL's. Only rank 0 keeps `state` up to date."""
+
+    def __init__(self, recipe: Recipe, models: Models, state: LearnerState, last_step: Callable[[int], int]) -> None:
+        self._last_step = last_step
+        self.recipe, self.config, self.models, self.state = recipe, recipe.algorithm, models, state
+        self._ranks = Dispatcher([models.policy, *models.others])
+
+    def learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
+        """Every rank calls it. Rank 0 alone has samples, and gets metrics."""
+        return self._ranks.lead(lambda: self._learn(step, samples)) or {}
+
+    def _learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
+        if self.config.kl_target and self.state.kl_coef is not None:
+            self.config = self.config.model_copy(update={"kl_coef": self.state.kl_coef})
+        config, rollout = self.config, self.recipe.rollout
+        metrics: dict[str, float] = {}
+        if not self.state.updates.get("policy"):  # the weights are still those on disk
+            check_on_samples(self.models.policy, self._ranks, [part.sequence for s in samples for part in s.stretches])
+        if config.dynamic_sampling:
+            samples, metrics = sample_dynamically(samples, rollout.prompts_per_step)
+        trajectories = [Trajectory(sample, shaped_reward(sample, config, rollout.max_new_tokens)) for sample in samples]
+        if not self.recipe.has_rewards:
+            trajectories = [
+                Trajectory(t.sample, None if t.sample.environment_reward is None else 0.0) for t in trajectories
+            ]
+        metrics |= apply_masks(trajectories, config)
+
+        unmasked = in_loss(trajectories)
+        self._run_frozen_passes(unmasked)
+        advantage_metrics, self.state.running = assign_advantages(trajectories, config, self.state.running)
+        updates = cut_into_updates(trajectories, config, self.recipe.train.updates_per_step)
+        metrics |= advantage_metrics | self._run_updates(step, updates)
+        if config.kl_target:
+            self.state.kl_coef, kl_metrics = adapt_kl_coef(in_loss(trajectories), config)
+            metrics |= kl_metrics
+        return metrics | mismatch_metrics(unmasked, config)
+
+    def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
+        """Everything that masks or advantages depend on, before any weight moves."""
+        config, spec, models = self.config, self.config.spec, self.models
+        threshold = config.seq_logprob_error_threshold
+        if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
+            self._predict("old", models.policy, trajectories)
+        if threshold is not None:
+            mask_by_sequence_error(trajectories, threshold)
+        trajectories = in_loss(trajectories)
+        if config.needs_reference:
+            self._predict("reference", models.reference or models.policy, trajectories, adapters=bool(models.reference))
+        if models.critic:
+            self._predict("values", models.critic, trajectories)
+        for name, teacher in models.teachers.items():
+            self._predict("teacher", teacher, [t for t in trajectories if teacher_of(t.sample.prompt, config) == name])
+
+    def _run_updates(self, step: int, updates: list[list[Trajectory]]) -> dict[str, float]:
+        config, passes = self.config, self.recipe.train.passes_per_step
+        train_policy, skip_zeros = step > config.critic_warmup_steps, can_skip_zero_advantages(config)
+        batches = [
+            [t for t in update if not skip_zeros or t.advantages[0] or t.advantages.any()]
+            for update in updates
+            if update
+        ]
+        self._predict("old", self.models.policy, self._needing_old(batches, train_policy))
+
+        logged: dict[str, list[float]] = defaultdict(list)
+        logged["num_loss_samples"] = [len(update) for update in updates]
+        logged["num_loss_tokens"] = [t.length for update in updates for t in update]
+        logged["skipped_updates"] = [passes * (len(updates) - len(batches))]
+        total = passes * len(batches) + max(self._last_step(step) - step, 0) * updates_of_a_step(self.recipe)
+        failed: set[int] = set()  # not tried again, or one bad batch would make the streak that ends a run
+        for made, (index, batch) in enumerate(passes * list(enumerate(batches))):
+            if index in failed:
+                logged["skipped_updates"].append(int(train_policy))
+                continue
+            results = [self._update_critic(batch, total - made)] if self.models.critic else []
+            if train_policy:
+                results.append(self._update_policy(batch, total - made, weights_moved=made > 0))
+            for name, value in (item for row in results for item in row.items()):
+                logged[name].append(value)
+                if name == "nonfinite_updates":
+                    failed.add(index)
+        return {name: sum(logged.pop(name, [])) for name in _COUNTS} | {
+            name: fmean(row) for name, row in logged.items()
+        }
+
+    def _needing_old(self, batches: list[list[Trajectory]], train_policy: bool) -> list[Trajectory]:
+        """The samples whose `old` is needed, and is not given by an update's own pass."""
+        if not train_policy:
+            batches = batches if self.config.kl_target else []
+        elif self.config.force_on_policy_ratio:
+            batches = []
+        elif updates_of_a_step(self.recipe) > 1:
+            batches = batches[1:]  # the first of several updates still runs at the old weights
+        return [t for batch in batches for t in batch]
+
+    def _update_policy(self, batch: list[Trajectory], updates_left: int, weights_moved: bool) -> dict[str, float]:
+        band, band_metrics = self._band(batch, weights_moved)
+        lr = self._learning_rate("policy", self.recipe.optimizer.lr, updates_left)
+        objective = _objective(batch, PolicyInputs.of, functools.partial(policy_loss, config=self.config, band=band))
+        update = self._ranks.update(self.models.policy, objective, lr, self.config.router_balance_coef)
+        _fill("old", batch, _by_episode(batch, update.outputs))
+        work = work_metrics(self.models.policy, objective.sequences, update)
+        if not self.state.count("policy", update):
+            return {"skipped_updates": 1, "nonfinite_updates": 1, **work}
+        terms = {
+            name: update.terms.get(name, 0.0) for name in ("loss/policy", "loss/kl", "loss/entropy")
+        } | update.terms
+        summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": update.grad_norm, "lr": lr}
+        return summary | update.token_means | band_metrics | work
+
+    def _update_critic(self, batch: list[Trajectory], updates_left: int) -> dict[str, float]:
+        assert self.models.critic
+        peak = self.recipe.optimizer.lr if self.config.critic_lr is None else self.config.critic_lr
+        objective = _objective(batch, ValueInputs.of, functools.partial(value_loss, config=self.config))
+        update = self._ranks.update(self.models.critic, objective, self._learning_rate("critic", peak, updates_left))
+        if not self.state.count("critic", update):
+            return {"nonfinite_updates": 1}
+        return update.terms | update.token_means | {"value_grad_norm": update.grad_norm}
+
+    def _band(self, batch: list[Trajectory], weights_moved: bool) -> tuple[Band, dict[str, float]]:
+        """The range of the ratio. M2PO solves for it over the whole update, at the current weights."""
+        if self.config.spec.objective != "m2po":
+            return fixed_band(self.config), {}
+        in_ratio = self.config.sampler_correction == "in_ratio"
+        batch = batch if weights_moved or in_ratio else []  # otherwise every ratio is 1
+        log_ratios, now = [], self._outputs(self.models.policy, batch)
+        for trajectory, current in zip(batch, now, strict=True):
+            behaviour = (
+                trajectory.sampler_logprobs if in_ratio and trajectory.sampler_logprobs is not None else trajectory.old
+            )
+            log_ratios.append(current - (current if behaviour is None else behaviour))
+        return m2po_band(joined(log_ratios), joined(t.advantages for t in batch), self.config)
+
+    def _predict(self, name: str, model: ShardedModel, trajectories: list[Trajectory], adapters: bool = True) -> None:
+        missing = [t for t in trajectories if getattr(t, name) is None]
+        _fill(name, missing, self._outputs(model, missing, adapters))
+
+    def _outputs(self, model: ShardedModel, batch: list[Trajectory], adapters: bool = True) -> list[Tensor]:
+        sequences = [stretch.sequence for t in batch for stretch in t.stretches]
+        return _by_episode(batch, self._ranks.predict(model, sequences, adapters))
+
+    def _learning_rate(self, model: str, peak: float, updates_left: int) -> float:
+        return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0), updates_left)
+
+
+def work_metrics(model: ShardedModel, sequences: Sequence[TokenSequence], update: Update) -> dict[str, float]:
+    work: dict[str, float] = {
+        "tokens/predicted": sum(one.length for one in sequences),
+        "tokens/unshared": sum(len(one.prompt) - 1 + len(one.response) for one in sequences),
+        "tokens/computed": update.computed_tokens,
+        "tokens/attention_pairs": attention_pairs(model.network.source.text_config, sequences),
+    }
+    counts = update.expert_counts
+    return work if counts is None else work | balance_metrics(counts, model.network.routing.layers)
+
+
+def _objective(batch: list[Trajectory], inputs: Callable[[list[Trajectory]], Any], loss: LossFunction) -> Objective:
+    """An episode's sequences share a micro-batch and stand together in it, so the loss sees one sample."""
+    episodes = [index for index, t in enumerate(batch) for _ in t.stretches]
+
+    def inputs_of(members: list[int]) -> Any:
+        return inputs([batch[index] for index in dict.fromkeys(episodes[member] for member in members)])
+
+    return Objective([stretch.sequence for t in batch for stretch in t.stretches], inputs_of, loss, episodes)
+
+
+def _by_episode(batch: list[Trajectory], outputs: list[Tensor]) -> list[Tensor]:
+    rest = iter(outputs)
+    return [next(rest) if len(t.stretches) == 1 else joined(next(rest) for _ in t.stretches) for t in batch]
+
+
+def _fill(name: str, trajectories: list[Trajectory], outputs: list[Tensor]) -> None:
+    """A per-token field is set once, by the first pass that gives it."""
+    for trajectory, output in zip(trajectories, outputs, strict=True):
+        if getattr(trajectory, name) is None:
+            setattr(trajectory, name, output)

@@ -1,0 +1,146 @@
+"""Trains on a saved `rollouts.jsonl`: step k reads the rows of step k, and nothing is scored again."""
+
+import functools
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from rlhf.algorithms.untrained import mark_untrained
+from rlhf.config.recipe import Recipe
+from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
+from rlhf.episodes.worker import Scored
+from rlhf.methods.rl.source import DataState
+from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runtime.errors import InputError
+from rlhf.runtime.topology import Topology
+from rlhf.types import Prompt, Sample, by_group
+
+
+class RolloutFile:
+    """Checks every row, and keeps only where each step's rows lie."""
+
+    def __init__(self, recipe: Recipe, vocabulary: int, first_step: int) -> None:
+        self._recipe = recipe
+        self._path = Path(recipe.rollout.replay_path or "").expanduser()
+        self._lines: dict[int, list[tuple[int, int]]] = defaultdict(list)  # line number, offset
+        self._digests: dict[int, bytes] = defaultdict(bytes)
+        self._episodes: dict[Hashable, tuple[int, float | None]] = {}  # each one's first row, and its reward
+        try:
+            with self._path.open("rb") as file:
+                offset = 0
+                for number, line in enumerate(iter(functools.partial(file.readline, MAX_ROW_BYTES + 1), b""), 1):
+                    if len(line) > MAX_ROW_BYTES:
+                        raise InputError(f"{self._path}, row {number}: {ROW_TOO_LARGE}")
+                    if line.decode("utf-8-sig", errors="replace").strip():
+                        self._index(self._parse(line, number), number, offset, vocabulary)
+                    offset += len(line)
+        except OSError as error:
+            raise InputError(f"rollout.replay_path={self._path} cannot be read: {error.strerror}") from None
+        train = recipe.train
+        self.last_step = train.steps or max(self._lines, default=1)
+        if train.epochs:  # the file has no epochs of its own: it ends where the run that wrote it did
+            self.last_step = min(self.last_step, max(self._lines, default=1))
+        if missing := next((step for step in range(first_step, self.last_step + 1) if step not in self._lines), None):
+            raise InputError(
+                f"{self._path} has no rows of step {missing}, and train.steps={train.steps or 'null'}. "
+                + (f"Set train.steps={missing - 1}." if missing > 1 else "Steps count from 1.")
+            )
+
+    def samples(self, step: int) -> list[Sample]:
+        with self._path.open("rb") as file:
+            episodes: dict[Hashable, Sample] = {}
+            for number, offset in self._lines[step]:
+                file.seek(offset)
+                row = self._parse(file.readline(), number)
+                sample = row.to_sample(f"{self._path}, row {number}")
+                first = episodes.setdefault(number if row.episode is None else (row.group, row.episode), sample)
+                if first is not sample:
+                    first.later_parts += sample.parts
+                    first.mask_sample |= sample.mask_sample
+                    first.finish_reason = "length" if sample.truncated else first.finish_reason
+        mark_untrained(samples := list(episodes.values()), self._recipe)
+        return samples
+
+    def rows(self) -> Iterator[Prompt]:
+        return (sample.prompt for step in list(self._lines) for sample in self.samples(step))
+
+    def fingerprint(self, steps: int) -> str:
+        """Of the first `steps` steps only, so the file may grow between a stop and a resume."""
+        return hashlib.sha256(b"".join(self._digests[step] for step in range(1, steps + 1))).hexdigest()
+
+    def _index(self, row: RolloutRow, number: int, offset: int, vocabulary: int) -> None:
+        if (token := max(row.prompt_tokens + row.response_tokens)) >= vocabulary:
+            raise InputError(f"{self._path}, row {number}: token {token} is outside the model's {vocabulary} token ids")
+        if row.episode is not None:
+            first, reward = self._episodes.setdefault((row.step, row.group, row.episode), (number, row.reward))
+            if reward != row.reward:
+                raise InputError(
+                    f"{self._path}, row {number}: its reward is {row.reward}, and that of row {first} is {reward}. "
+                    "Rows with the same group and episode are one episode, and share its reward."
+                )
+        self._lines[row.step].append((number, offset))
+        content = repr((row.group, row.prompt_tokens, row.response_tokens, row.reward)).encode()
+        self._digests[row.step] = hashlib.sha256(self._digests[row.step] + content).digest()
+
+    def _parse(self, line: bytes, number: int) -> RolloutRow:
+        try:
+            return RolloutRow.model_validate(json.loads(line.decode("utf-8-sig")))
+        except ValidationError as error:
+            first = error.errors()[0]
+            cause = f"{'.'.join(map(str, first['loc'])) or 'the row'}: {first['msg'].removeprefix('Value error, ')}"
+            if first["type"] == "missing" and str(first["loc"][0]).endswith("_tokens"):
+                cause += ". A run logs its tokens only with log.rollouts=all."
+        except (ValueError, RecursionError) as error:
+            cause = f"it is not one JSON object in UTF-8 ({error})"
+        raise InputError(f"{self._path}, row {number}: {cause}")
+
+
+def open_rollouts(recipe: Recipe, vocabulary: int, steps_done: int, state: DataState) -> RolloutFile:
+    rollouts = RolloutFile(recipe, vocabulary, steps_done + 1)
+    if state.replayed not in (None, rollouts.fingerprint(steps_done)):
+        raise InputError(
+            f"output_dir={recipe.output_dir} holds a run whose first {steps_done} steps replayed other rows than "
+            f"rollout.replay_path={recipe.rollout.replay_path} has. Choose another output_dir for a new run."
+        )
+    return rollouts
+
+
+class ReplaySource:
+    """Rank 0 alone has the `rollouts`. They were sampled and scored already, so most stages have nothing to do."""
+
+    def __init__(self, rollouts: RolloutFile | None, topology: Topology, state: DataState, steps: int) -> None:
+        self._rollouts, self._topology, self.state, self._steps = rollouts, topology, state, steps
+        self._samples: list[Sample] = []
+        self._has_batch = False
+
+    def last_step(self, steps_done: int) -> int:
+        return self._steps
+
+    def generate(self, step: int) -> None:
+        self._topology.from_lead(lambda: self._read(step))
+        self._has_batch = True
+
+    def has_batch(self) -> bool:
+        return self._has_batch
+
+    def take_batch(self) -> Scored:
+        samples, self._samples, self._has_batch = self._samples, [], False
+        return samples, {}
+
+    def sync(self, steps_done: int) -> None: ...
+    def score(self) -> None: ...
+    def release(self) -> None: ...
+    def finish(self, steps_done: int) -> None: ...
+
+    def _read(self, step: int) -> None:
+        assert self._rollouts
+        self._samples, state = self._rollouts.samples(step), self.state
+        groups, replayed = len(by_group(self._samples)), self._rollouts.fingerprint(step)
+        self.state = replace(
+            state, position=state.position + groups, groups=state.groups + groups, replayed=replayed, decided=()
+        )

@@ -1,1 +1,0 @@
-"""SFT, reward models and DPO: their source of batches, their learner and their evaluator."""

@@ -1,0 +1,157 @@
+"""Writes down what each step did: in the run folder, on the console and in the trackers."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import Any
+
+from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import Recipe
+from rlhf.evaluation.evaluator import Results, as_metrics
+from rlhf.evaluation.headline import are_comparable, choose_metric, headlines, metric_of
+from rlhf.evaluation.responses import EVAL_SAMPLES, EVAL_SETTINGS, draft_in, lines_of
+from rlhf.evaluation.settings import eval_settings, measure_fingerprint
+from rlhf.reporting import excerpts
+from rlhf.reporting.console import Console
+from rlhf.reporting.hacks import HackWatch
+from rlhf.reporting.health import Health
+from rlhf.reporting.metrics import sample_metrics
+from rlhf.reporting.throughput import Throughput
+from rlhf.reporting.trackers import Tracker
+from rlhf.runs.folder import BESIDE_EVAL, RunFolder, finite, sync
+from rlhf.runs.inputs import input_fingerprints
+from rlhf.runs.rollout_log import encode_rows
+from rlhf.runtime.clock import Clock
+from rlhf.types import Sample
+
+EXCERPTS_EVERY, MOST_EXCERPTS = 10, 100  # steps between those whose responses trackers get, and such steps in a run
+
+
+@dataclass
+class RunLogger:
+    """It does nothing on other ranks than the first."""
+
+    recipe: AnyRecipe
+    folder: RunFolder
+    console: Console
+    throughput: Throughput
+    is_lead: bool
+    trackers: list[Tracker] = field(default_factory=list)
+    row_fingerprints: dict[str, str] = field(default_factory=dict)  # of the held-out sets, by name
+
+    def __post_init__(self) -> None:
+        self._health, self._hacks = Health(self.recipe), HackWatch()
+        self.last_metrics: dict[str, float] = {}
+        # Taken once, as the code that runs is the code that was loaded, whatever is edited later.
+        is_evaluated = self.is_lead and self.recipe.data.eval
+        self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if is_evaluated else {}
+        self._writer = ThreadPoolExecutor(1, "rollout-log")
+
+    def begin_step(self, step: int, samples: Sequence[Any]) -> None:
+        """Writes the rollouts while the step trains. A resumed run drops those of a step that it does again."""
+        if self.is_lead:
+            self._written = self._writer.submit(self._write_rollouts, step, samples)
+
+    def end_step(self, step: int, steps: int, samples: Sequence[Any], metrics: dict[str, float], clock: Clock) -> None:
+        if not self.is_lead:
+            return
+        with clock("log"):
+            if isinstance(self.recipe, Recipe):
+                metrics = metrics | sample_metrics(step, samples, self.recipe.has_rewards)
+            wait([self._written])
+        metrics |= clock.metrics()
+        metrics = finite(metrics | self.throughput.metrics(metrics))
+        self.folder.append("metrics.jsonl", [json.dumps({"step": step, **metrics}).encode()])
+        self.last_metrics = metrics
+        self._written.result()  # after the metrics, which may fit where the rollouts did not
+        self.console.step(step, steps, metrics)
+        if isinstance(self.recipe, Recipe):
+            self.console.sometimes_show(step, steps, samples)
+            for warning in self._hacks.after_step(samples):
+                self.console.warn(warning)
+        for warning in self._health.warnings(metrics, steps):
+            self.console.warn(warning)
+        is_due = (step - 1) % max(EXCERPTS_EVERY, steps // MOST_EXCERPTS) == 0 or step == steps
+        shown = excerpts.of_step(samples) if self.trackers and is_due and isinstance(self.recipe, Recipe) else {}
+        for tracker in self.trackers:
+            tracker(step, metrics, shown)
+
+    def evaluation(self, step: int, results: Results) -> None:
+        if not self.is_lead:
+            return
+        earlier, comparable = self.evaluation_rows(), self._comparable_rows()
+        if earlier and earlier[-1] not in comparable:
+            self.console.say(
+                f"Step {earlier[-1]['step']} was evaluated on other held-out rows, settings or rewards, or by an "
+                "older release. The figures that follow are not compared with it."
+            )
+        evaluations = {row["step"]: row["sets"] for row in comparable} | {step: results}
+        row: dict[str, Any] = {"step": step, **self._measure()}
+        shown: excerpts.Excerpts = {}
+        if isinstance(self.recipe, Recipe):
+            row["metric"] = choose_metric(self.recipe.eval.metric, evaluations.values())
+            shown = self._file_responses(step)
+        metric = metric_of([row])
+        self.folder.append("eval.jsonl", [json.dumps(row | {"sets": results}).encode()])
+        self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
+        if step and isinstance(self.recipe, Recipe):
+            rewards = {row["step"]: row["reward/mean"] for row in self._rows("metrics.jsonl") if "reward/mean" in row}
+            for warning in self._hacks.after_evaluation(evaluations, rewards, metric):
+                self.console.warn(warning)
+        for tracker in self.trackers:
+            tracker(step, as_metrics(results), shown)
+
+    def evaluations(self) -> dict[int, Results]:
+        """Those in the run folder, by step."""
+        return {row["step"]: row["sets"] for row in self._rows("eval.jsonl")}
+
+    def evaluation_rows(self) -> list[dict[str, Any]]:
+        return list(self._rows("eval.jsonl"))
+
+    def headlines(self) -> dict[int, float]:
+        """Return the headline of each step that was measured as this run measures. Higher is better."""
+        return headlines(self._comparable_rows())
+
+    def finish(self, step: int) -> None:
+        self.console.say(f"The trained model is in {self.folder.model}")
+        every = {row["step"] for row in self.evaluation_rows()}
+        rows = {row["step"]: row for row in self._comparable_rows()}
+        if 0 in rows and step in rows:
+            self.console.before_and_after(rows[0]["sets"], rows[step]["sets"], metric_of([rows[step]]))
+        elif self.row_fingerprints and (unlike := sorted({0, step} & every - rows.keys())):
+            self.console.say(
+                f"The start and the end are not compared: step {unlike[-1]} was evaluated on other held-out rows, "
+                "settings or rewards, or by an older release. `rlhf eval` scores a model on those of this recipe."
+            )
+
+    def close(self) -> None:
+        """Before the folder is unlocked, so that no row lands in the next run's log."""
+        self._writer.shutdown()
+
+    def _measure(self) -> dict[str, str]:
+        return {"fingerprint": measure_fingerprint(self._settings, self.row_fingerprints)}
+
+    def _comparable_rows(self) -> list[dict[str, Any]]:
+        measure = self._measure()
+        return [row for row in self._rows("eval.jsonl") if are_comparable(row, measure)]
+
+    def _rows(self, name: str) -> Iterator[dict[str, Any]]:
+        path = self.folder.path / name
+        return map(json.loads, path.read_bytes().splitlines() if self.is_lead and path.exists() else [])
+
+    def _file_responses(self, step: int) -> excerpts.Excerpts:
+        """They reach the disk before the row of `eval.jsonl`, which marks the evaluation as done."""
+        draft = draft_in(self.folder.path)
+        self.folder.append(EVAL_SAMPLES, lines_of(draft))
+        self.folder.append(EVAL_SETTINGS, [json.dumps({"step": step, "settings": self._settings}).encode()])
+        for log in BESIDE_EVAL:
+            sync(self.folder.path / log)
+        shown = excerpts.of_evaluation(lines_of(draft)) if self.trackers else {}
+        draft.unlink()
+        return shown
+
+    def _write_rollouts(self, step: int, samples: Sequence[Sample]) -> None:
+        if isinstance(self.recipe, Recipe) and (kept := self.recipe.log.rollouts) != "none":
+            rows = encode_rows(step, samples, self.recipe.algorithm.teacher_key, with_tokens=kept == "all")
+            self.folder.append("rollouts.jsonl", rows)

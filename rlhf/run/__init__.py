@@ -1,1 +1,0 @@
-"""What surrounds the loop: the run folder, checkpoints, resuming and stopping."""

@@ -1,0 +1,1 @@
+"""The local sampler, which decodes inside the trainer's ranks."""

@@ -1,0 +1,235 @@
+"""Rank 0's side of a weight update: the calls that take each server from its old weights to the new.
+
+A server that fails any of them is dropped while still paused, so half an update never meets a prompt.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, dataclass
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any, Literal
+
+import anyio
+import torch
+from torch import Tensor
+
+from rlhf.config.recipe import Recipe
+from rlhf.models.tensors import compute_dtype
+from rlhf.runtime.event_loop import on_thread
+from rlhf.samplers.vllm import ipc
+from rlhf.samplers.vllm.channels import Channel, GlooChannel, NcclChannel
+from rlhf.samplers.vllm.pool import Pool, on_each
+from rlhf.samplers.vllm.server import ADAPTER, Server, ServerFault
+
+Content = Literal["merged", "base", "adapter"]
+Bucket = list[tuple[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class WeightUpdate:
+    """Something that all ranks must gather, and the way that it travels."""
+
+    content: Content
+    streamed: bool
+    narrowed: bool = False  # from a float32 trainer to a bfloat16 server, which would round to the nearest
+
+    @property
+    def name(self) -> str:
+        return f"{self.content}-bfloat16" if self.narrowed else self.content
+
+
+def can_stream(backend: str | None, on_gpu: bool, shared_gpus: bool = False) -> bool:
+    return backend == "gloo" or (backend == "nccl" and on_gpu) or (backend == "ipc" and shared_gpus)
+
+
+def why_no_stream(backend: str | None) -> str:
+    return (
+        f"rollout.weight_sync=stream, but its transfer backend is {backend or 'not set'}. Start it with "
+        "--weight-transfer-config for nccl (trainer on GPUs) or gloo, or set rollout.weight_sync=auto"
+    )
+
+
+def describe(bucket: Bucket) -> dict[str, Any]:
+    return {
+        "names": [name for name, _ in bucket],
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
+        "shapes": [list(tensor.shape) for _, tensor in bucket],
+    }
+
+
+async def _require_workers_in_step(server: Server) -> None:
+    """Refuse a server of several workers that has failed a call, in this run or another, or has an update open.
+
+    When a call fails in one worker, vLLM leaves the later workers' answers unread. From then on it takes their
+    previous answer for the current one, so a call can return before they have made it, and hide their failure.
+    """
+    if server.info.workers == 1:
+        return
+    try:
+        await server.ask_workers("check_health")  # a worker that lags gives this call's None to the next
+        in_step = set(await server.ask_workers("has_incomplete_weight_update")) == {"False"}
+    except ServerFault as fault:
+        if fault.status != HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise
+        in_step = False  # the unread answer was a failure
+    if not in_step:
+        raise ServerFault("it has several workers, and an earlier call failed or was cut short. Restart it")
+
+
+async def _end_open_update(server: Server) -> None:
+    """End an update that a killed run or a fault left open on a server of one worker."""
+    if server.info.backend and await server.ask_workers("has_incomplete_weight_update") == ["True"]:
+        with contextlib.suppress(ServerFault):  # the update ends even if vLLM finds it incomplete
+            await server.post("/finish_weight_update")
+
+
+class Updater:
+    def __init__(self, recipe: Recipe, pool: Pool, device: torch.device, shared_gpus: bool) -> None:
+        self._recipe, self._pool, self._device, self._shared_gpus = recipe, pool, device, shared_gpus
+        self._channels: dict[Server, Channel] = {}
+        self._due: dict[Server, list[WeightUpdate]] = {}
+
+    def receivers(self, update: WeightUpdate) -> list[Server]:
+        return [server for server in self._pool.alive if update in self._due[server]]
+
+    def _takes_adapters(self, server: Server) -> bool:
+        lora = self._recipe.model.lora
+        return lora is not None and lora.rank <= server.info.adapter_rank
+
+    async def begin(self, version: int, stream_fits: bool) -> list[WeightUpdate]:
+        """Takes back servers that have returned, and pauses all. Returns what they need, in order."""
+        self._pool.hold()
+        await on_each([server for server in self._pool.servers if server.ready], Server.confirm)
+        newcomers = [server for server in self._pool.servers if not server.ready]
+        self.disconnect(newcomers)
+        for server in newcomers:
+            server.fault = None
+        await on_each(newcomers, Server.handshake)
+        await on_each([server for server in self._pool.alive if not server.ready], _require_workers_in_step)
+        await on_each(self._pool.alive, functools.partial(self._pause, version, stream_fits))
+        needed = {update for server in self._pool.alive for update in self._due[server]}
+        return sorted(needed, key=lambda update: (update.content == "adapter", *astuple(update)))
+
+    async def _pause(self, version: int, stream_fits: bool, server: Server) -> None:
+        wanted, backend = self._recipe.rollout.weight_sync, server.info.backend
+        possible = can_stream(backend, self._device.type == "cuda", self._shared_gpus)
+        if wanted == "stream" and not possible:
+            raise ServerFault(why_no_stream(backend))
+        streamed = wanted == "stream" or (wanted == "auto" and possible and stream_fits)
+        if self._takes_adapters(server):
+            self._due[server] = [
+                *([] if server.ready else [WeightUpdate("base", streamed)]),
+                WeightUpdate("adapter", False),
+            ]
+        else:
+            narrowed = server.info.dtype == "bfloat16" and compute_dtype(self._recipe, self._device) == torch.float32
+            self._due[server] = [WeightUpdate("merged", streamed, narrowed)]
+        if not self._shared_gpus:  # there it is asleep, and so paused, with an empty cache
+            # Requests in flight are frozen, and later go on from a cache that is computed anew.
+            await server.post("/pause?mode=keep&clear_cache=true")
+        await server.label(version)  # first, so that a restart at any later moment shows as a missing label
+
+    async def prepare(self) -> None:
+        """Makes the paused servers ready to receive. On shared GPUs, their weights take memory from here on."""
+        await on_each(self._pool.alive, self._prepare)
+        self._disconnect_the_dropped()
+
+    async def _prepare(self, server: Server) -> None:
+        if self._shared_gpus:
+            await server.post("/wake_up?tags=weights")
+        if server.ready:
+            return
+        await _end_open_update(server)
+        streamed = self._due[server][0].streamed
+        if streamed:
+            await self._connect(server)
+        # vLLM may skip a tensor without an error. The first update is often what the server already holds, so the probe
+        # sees a skipped tensor only if it was zeroed. A stream would not restore a tower.
+        if not (streamed and server.info.has_tower):
+            await server.post("/weight_checker", action="reset")
+
+    async def _connect(self, server: Server) -> None:
+        if server.info.backend == "ipc":
+            await server.post("/init_weight_transfer_engine", init_info={"packed": True})
+            return
+        channel: Channel
+        try:
+            if server.info.backend == "nccl":
+                channel = NcclChannel(server.info.workers, self._device)
+            else:
+                channel = GlooChannel(server.url, server.info.workers, self._recipe.rollout.vllm.timeout)
+        except (OSError, RuntimeError) as error:
+            raise ServerFault(f"no weight stream can be opened: {error}. Try rollout.weight_sync=folder") from None
+        self._channels[server] = channel
+        await on_each(
+            [server],
+            lambda _: server.post("/init_weight_transfer_engine", init_info=channel.init_info),
+            lambda _: self._in_thread(channel.join),
+        )
+
+    async def _in_thread(self, transfer: Callable[[], None]) -> None:
+        try:
+            await on_thread(transfer, self._recipe.rollout.vllm.timeout)
+        except (RuntimeError, TimeoutError) as error:
+            await anyio.sleep(1)  # the server's own answer, if one comes, says more
+            raise ServerFault(f"the weight stream broke: {error}") from None
+
+    def disconnect(self, servers: Iterable[Server]) -> None:
+        for server in servers:
+            if channel := self._channels.pop(server, None):
+                channel.close()
+
+    def _disconnect_the_dropped(self) -> None:
+        """At once, since a transfer that waits for one of them would stall the trainer's GPU."""
+        self.disconnect(server for server in self._pool.servers if server.fault is not None)
+
+    async def post(self, update: WeightUpdate, route: str) -> None:
+        await on_each(self.receivers(update), lambda server: server.post(route))
+
+    async def send(self, update: WeightUpdate, bucket: Bucket, handles: Sequence[ipc.Handle]) -> None:
+        tensors = [tensor for _, tensor in bucket]
+        info = describe(bucket)
+        if handles:
+            info |= ipc.update_fields(tensors, handles)
+
+        async def broadcast(server: Server) -> None:
+            if channel := self._channels.get(server):
+                await self._in_thread(functools.partial(channel.send, tensors))
+
+        await on_each(
+            self.receivers(update), lambda server: server.post("/update_weights", update_info=info), broadcast
+        )
+        self._disconnect_the_dropped()
+
+    async def read_folder(self, update: WeightUpdate, folder: Path) -> None:
+        async def read(server: Server) -> None:
+            try:
+                if update.content == "adapter":
+                    await server.post(
+                        "/v1/load_lora_adapter", lora_name=ADAPTER, lora_path=str(folder), load_inplace=True
+                    )
+                    server.model = ADAPTER
+                else:
+                    await server.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+            except ServerFault as fault:
+                needs = "It must serve the architecture of model.name and see that path, and may now need a restart"
+                raise ServerFault(f"it did not load {folder}: {fault}. {needs}") from None
+
+        await on_each(self.receivers(update), read)
+
+    async def resume(self) -> None:
+        async def resume(server: Server) -> None:
+            await server.post("/wake_up?tags=kv_cache" if self._shared_gpus else "/resume")
+            await server.confirm()
+
+        await on_each(self._pool.alive, resume)
+
+    async def sleep(self) -> None:
+        def level(server: Server) -> int:  # 1 keeps the weights in host memory, 2 forgets them
+            has_its_base = server in self._due  # also during the probe, when it is not yet ready
+            return 1 if has_its_base and self._takes_adapters(server) else 2
+
+        self._pool.hold()
+        await on_each(self._pool.alive, lambda server: server.post(f"/sleep?level={level(server)}"))

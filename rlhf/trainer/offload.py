@@ -1,0 +1,103 @@
+"""Moves models to host memory and back, while vLLM uses their GPUs.
+
+DeepSpeed's `offload_states` needs ZeRO-3, its own Adam and no frozen weights. This empties each tensor's storage in
+place, which leaves every view and all of DeepSpeed's bookkeeping as it was.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from rlhf.trainer.engine import ShardedModel
+
+# Torch rounds each pinned block up to a power of two and keeps it, so storages share blocks of one such size.
+CHUNK_BYTES = 2**26
+_GRADIENT_BUFFERS = ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat")  # of ZeRO-3 and of BF16_Optimizer
+
+Offloaded = list[tuple[UntypedStorage, list[Tensor] | int]]  # with its contents, or just its size if it held gradients
+
+
+def offload(models: Sequence[ShardedModel], keep: ShardedModel | None = None) -> Offloaded:
+    """Move the models' state to the host, and free their gradients, which are dead between updates.
+
+    The compute weights of `keep` stay, and can still be gathered. Nothing else may be touched until `reload`.
+    A second call moves what the first one left.
+    """
+    device = models[0].topology.device
+    on_gpu = device.type == "cuda"
+    for model in models:
+        model.release_prefetched()
+    if on_gpu:
+        torch.cuda.synchronize(device)  # DeepSpeed's streams too
+    offloaded: Offloaded = []
+    for storage in _storages((tensor for model in models for tensor in _gradients(model)), device).values():
+        offloaded.append((storage, storage.nbytes()))
+        storage.resize_(0)
+    kept = _storages(_weights(keep), device) if keep else {}
+    state = _storages((tensor for model in models for tensor in _state(model)), device)
+    room = torch.empty(0, dtype=torch.uint8)
+    for storage in (storage for address, storage in state.items() if address not in kept):
+        rest, copies = _as_bytes(storage), []
+        while len(rest):
+            if not len(room):
+                room = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
+            size = min(len(rest), len(room))
+            copies.append(room[:size].copy_(rest[:size]))
+            rest, room = rest[size:], room[size:]
+        storage.resize_(0)
+        offloaded.append((storage, copies))
+    return offloaded
+
+
+def reload(offloaded: Offloaded) -> None:
+    for storage, copies in offloaded:
+        if isinstance(copies, int):
+            storage.resize_(copies)
+            _as_bytes(storage).zero_()  # ZeRO-1 adds the next gradients to it
+            continue
+        sizes = [len(copy) for copy in copies]
+        storage.resize_(sum(sizes))
+        for piece, copy in zip(_as_bytes(storage).split(sizes), copies, strict=True):
+            piece.copy_(copy)
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _storages(tensors: Iterable[Tensor], device: torch.device) -> dict[int, UntypedStorage]:
+    """Return the storages that can be emptied on `device`, by address."""
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.device == device)
+    return {storage.data_ptr(): storage for storage in storages if storage.nbytes() and storage.resizable()}
+
+
+def _weights(model: ShardedModel) -> Iterator[Tensor]:
+    for parameter in model.network.parameters():
+        yield from _tensors_in([parameter.data, getattr(parameter, "ds_tensor", None)])
+
+
+def _state(model: ShardedModel) -> Iterator[Tensor]:
+    yield from _weights(model)
+    if model.optimizer:
+        yield from _tensors_in([model.optimizer.state, vars(model.engine.optimizer)])
+
+
+def _gradients(model: ShardedModel) -> Iterator[Tensor]:
+    """Yield the gradient buffers that outlive an update: ZeRO-3's, and those of ZeRO-1 in bfloat16."""
+    if not model.optimizer:
+        return
+    optimizer = model.engine.optimizer
+    yield from _tensors_in([parameter.grad for parameter in model.network.parameters()])
+    yield from _tensors_in([value for name, value in vars(optimizer).items() if name in _GRADIENT_BUFFERS])
+    if model.config.zero_stage == 3:
+        yield from _tensors_in([bucket.buffer for bucket in optimizer.ipg_buckets.values()])
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _tensors_in(item)

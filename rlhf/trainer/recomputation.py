@@ -1,0 +1,62 @@
+"""Activation checkpointing, of only as many layers as a micro-batch and the free memory demand."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from rlhf.config.recipe import EngineConfig
+from rlhf.memory.training import layers_to_recompute, pass_bytes
+from rlhf.models.backbones import layers_of
+from rlhf.models.networks import Network
+from rlhf.runtime.topology import Topology
+
+
+class Recomputation:
+    def __init__(self, network: Network, config: EngineConfig, topology: Topology, dtype: torch.dtype) -> None:
+        self._shape = network.shape
+        self._config, self._topology, self._width = config, topology, dtype.itemsize
+        trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+        # Below stage 3, DeepSpeed makes its gradient accumulators anew in each update.
+        accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage, 4)
+        compiled = bool(network.lm_head.compiled)
+        parts = pass_bytes(self._shape, config, self._width, topology.world_size, trained, compiled)
+        self._reserved = trained * accumulator + sum(parts.values())
+        self._room: float | None = None
+        self.layers = self._shape.layers if config.activation_checkpointing else 0
+        for index, layer in enumerate(layers_of(network.model)):
+            # Inside ZeRO-3's hooks, so that a recomputed layer is gathered no more often than any other.
+            layer.forward = functools.partial(self._run, index, False, layer.forward)
+            # Experts would keep views of their weights, and so all that ZeRO-3 has gathered, until the backward pass.
+            for name, experts in layer.named_modules():
+                if name.rpartition(".")[2] == "experts":
+                    experts.forward = functools.partial(self._run, index, True, experts.forward)
+
+    def measure_room(self) -> None:
+        """Once an update. Ranks agree on it, because recomputing repeats Ulysses's exchanges."""
+        if self._config.activation_checkpointing is None and (free := free_bytes(self._topology.device)) is not None:
+            self._room = min(self._topology.gather(free)) - self._reserved
+
+    def fit(self, tokens: int) -> None:
+        if self._room is not None:
+            self.layers = layers_to_recompute(self._shape, self._config, tokens, self._room, self._width)
+
+    def _run(
+        self, index: int, inner: bool, forward: Callable[..., Tensor], /, *arguments: Any, **keywords: Any
+    ) -> Tensor:
+        """Recomputes the whole layer, or else its `inner` part."""
+        if (index < self.layers) != inner and torch.is_grad_enabled():
+            return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
+        return forward(*arguments, **keywords)
+
+
+def free_bytes(device: torch.device) -> float | None:
+    """What PyTorch could still allocate. None on a CPU."""
+    if device.type != "cuda":
+        return None
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    return min(allowed, free + torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)

@@ -1,0 +1,107 @@
+"""A trained model's float32 weights and AdamW moments as whole tensors, which any number of ranks can load."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from rlhf.models.tensors import buckets, usual_permissions
+from rlhf.runtime.accelerator import deepspeed
+from rlhf.runtime.checksums import file_checksum
+from rlhf.trainer.engine import ShardedModel, Work
+
+FILE_BYTES = 2**28
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
+    """Ranks take turns to write the files, each in the background while the next ones are gathered.
+
+    Returns the checksums of this rank's files, by name.
+    """
+    topology = model.topology
+    files: dict[str, Future[str]] = {}
+    with ThreadPoolExecutor(1) as writer:
+        writing: Future[str] | None = None
+        for number, bucket in enumerate(buckets(_whole_tensors(model), FILE_BYTES)):
+            if number % topology.world_size == topology.rank:
+                if writing:
+                    writing.result()
+                name = f"state-{number:05}.safetensors"
+                writing = files[name] = writer.submit(_write, dict(bucket), folder / name)
+    return {name: written.result() for name, written in files.items()}
+
+
+def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
+    """`updates` is how many optimizer steps made it."""
+    assert model.optimizer is not None
+    files = open_snapshot(folder)
+    for name, parameter in _trained(model):
+        _assign(model, parameter, None, files[f"weight/{name}"].get_tensor(f"weight/{name}"))
+    # An update that changes nothing makes DeepSpeed spread the master weights and AdamW allocate its state.
+    model.update([Work()], None, lr=0.0)
+    for name, parameter in _trained(model):
+        for moment in MOMENTS:
+            if (key := f"{moment}/{name}") in files:
+                _assign(model, parameter, moment, files[key].get_tensor(key))
+    for state in model.optimizer.state.values():
+        if "step" in state:
+            state["step"].fill_(updates)
+
+
+def open_snapshot(folder: Path) -> dict[str, Any]:
+    """For each tensor's key, the open file that holds it."""
+    files = [safe_open(path, "pt") for path in sorted(folder.glob("state-*.safetensors"))]
+    return {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+
+def _trained(model: ShardedModel) -> list[tuple[str, Any]]:
+    return [(name, parameter) for name, parameter in model.network.named_parameters() if parameter.requires_grad]
+
+
+def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
+    assert model.optimizer is not None
+    has_moments = any(MOMENTS[0] in state for state in model.optimizer.state.values())
+    partitioned = model.config.zero_stage > 0
+    for name, parameter in _trained(model):
+        yield f"weight/{name}", deepspeed.utils.safe_get_full_fp32_param(parameter) if partitioned else parameter.data
+        for moment in MOMENTS if has_moments else ():
+            if partitioned:
+                yield f"{moment}/{name}", deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
+            else:
+                yield f"{moment}/{name}", model.optimizer.state[parameter][moment]
+
+
+def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tensor) -> None:
+    assert model.optimizer is not None
+    match model.config.zero_stage:
+        case 0:
+            (model.optimizer.state[parameter][moment] if moment else parameter.data).copy_(whole)
+        case 3:
+            # DeepSpeed's setters for whole tensors fail on a size that the ranks do not divide.
+            size = parameter.partition_numel()
+            own = whole.flatten()[model.topology.rank * size :][:size]
+            own = torch.nn.functional.pad(own, (0, size - len(own)))
+            if moment:
+                deepspeed.utils.safe_set_local_optimizer_state(parameter, own, moment)
+            else:
+                deepspeed.utils.safe_set_local_fp32_param(parameter, own)
+        case _ if moment:
+            deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, moment)
+        case _:
+            deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+
+
+def _write(tensors: dict[str, Tensor], path: Path) -> str:
+    with usual_permissions(path):
+        save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
+    checksum = file_checksum(path)  # while the file is still in the system's cache
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+    return checksum

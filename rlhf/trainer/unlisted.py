@@ -1,0 +1,84 @@
+"""A family that is not listed trains only if its packed logprobs are those of transformers' own eager model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.models.families import FAMILIES
+from rlhf.models.networks import load_model
+from rlhf.runtime.errors import InputError, first_line
+from rlhf.trainer.dispatch import Dispatcher
+from rlhf.trainer.engine import ShardedModel
+from rlhf.trainer.recomputation import free_bytes
+from rlhf.types import TokenSequence
+
+SAMPLES = 8  # of the first batch
+TOKENS_AT_ONCE = 512  # eager attention makes all their scores
+TOLERANCE = 2e-3  # in nats
+ROUNDINGS = 3  # in bfloat16, how many times the eager model's own rounding error is allowed besides
+
+
+def check_on_loading(model: ShardedModel) -> ShardedModel:
+    """Every rank. Short samples that fork show whether anything leaks between those of a micro-batch."""
+    source = model.network.source
+    if source.config.model_type in FAMILIES:
+        return model
+    tokens = np.random.default_rng(0).integers(
+        source.vocabulary, size=(2 * model.topology.replicas, 4, 6), dtype=np.int32
+    )
+    sequences = [TokenSequence(prompt, response) for prompt, *responses in tokens for response in responses]
+    ranks = Dispatcher([model])
+    try:
+        ranks.lead(lambda: _compare(model, ranks, sequences, "short random samples"))
+    except InputError:
+        raise
+    except Exception as error:  # code that expects a mask or a cache can fail in any way
+        raise InputError(f"{_subject(model)} does not run on packed samples: {first_line(error)}") from error
+    model.release_prefetched()
+    return model
+
+
+def check_on_samples(model: ShardedModel, ranks: Dispatcher, sequences: Sequence[TokenSequence]) -> None:
+    """On rank 0. The longest are taken, as they show a window that the model would apply only through its mask."""
+    if model.network.source.config.model_type not in FAMILIES:
+        ordered = sorted((one for one in sequences if one.length), key=lambda one: -len(one.prompt) - len(one.response))
+        if ordered:
+            _compare(model, ranks, ordered[:SAMPLES], "the first batch")
+
+
+def _compare(model: ShardedModel, ranks: Dispatcher, sequences: Sequence[TokenSequence], what: str) -> None:
+    packed, network = torch.cat(ranks.predict(model, sequences)), model.network
+    fits = (free_bytes(model.topology.device) or 0) > 6 * network.shape.parameters
+    results = {}
+    for dtype in {model.dtype, torch.float32}:
+        eager = load_model(network.source, dtype, attn_implementation="eager", experts_implementation="eager")[0]
+        eager.to(model.topology.device if fits else "cpu").eval()
+        results[dtype] = torch.cat([_eager_logprobs(eager, one, network.lm_head.temperature) for one in sequences])  # type: ignore[arg-type]
+        del eager
+    gaps, rounding = ((logprobs - results[torch.float32]).abs() for logprobs in (packed, results[model.dtype]))
+    for summary in (torch.max, torch.mean):
+        if not summary(gaps) <= (limit := TOLERANCE + ROUNDINGS * summary(rounding)):
+            raise InputError(
+                f"{_subject(model)} cannot be trained exactly: on {what}, its packed and eager logprobs differ by a "
+                f"{summary.__name__} of {summary(gaps):.2g}, where rounding explains {limit:.2g}. "
+                "Choose a listed family."
+            )
+
+
+@torch.no_grad()
+def _eager_logprobs(model: Any, sequence: TokenSequence, temperature: float) -> Tensor:
+    tokens = torch.from_numpy(np.concatenate([sequence.prompt, sequence.response])).long().to(model.device)
+    parts, cache = [], dict[str, Any]()
+    for inputs, targets in zip(tokens[:-1].split(TOKENS_AT_ONCE), tokens[1:].split(TOKENS_AT_ONCE), strict=True):
+        output = model(input_ids=inputs[None], use_cache=len(tokens) > TOKENS_AT_ONCE + 1, **cache)
+        cache = {name: value for name, value in output.items() if name in ("cache", "past_key_values")}
+        parts.append((output.logits[0].float() / temperature).log_softmax(1).gather(1, targets[:, None])[:, 0].cpu())
+    return torch.cat(parts)[len(sequence.prompt) - 1 :][sequence.actions].double()
+
+
+def _subject(model: ShardedModel) -> str:
+    source = model.network.source
+    return f"{source.name}, an unlisted {source.config.model_type} model,"

@@ -1,0 +1,93 @@
+"""`rollout.engine: auto` and `train.micro_batch_tokens: auto`, on a CPU and with a GPU's memory pretended."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+import rlhf
+from rlhf import plan as auto
+from rlhf.runtime.topology import connect
+from tests.support.runs import live_settings, merge, train
+
+GIB = 2**30
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """`gpu(gib)` gives the device that much memory, or makes it a CPU."""
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    return lambda gib: monkeypatch.setattr(auto, "gpu_memory", lambda device: gib and gib * GIB)
+
+
+@pytest.mark.parametrize(
+    ("memory", "installed", "keys", "expected"),
+    [
+        (80, True, [], "vllm"),
+        (80, False, [], "local"),
+        (None, True, [], "local"),
+        (80, True, ["rollout.engine=local"], "local"),
+        (80, False, ["rollout.vllm.gpus=[1]"], "vllm"),
+        (80, True, ["model.unlisted=true"], "local"),
+        (None, False, ["rollout.urls=[http://127.0.0.1:8000]"], "vllm"),
+        (80, False, ["rollout.vllm.program=/missing/vllm"], "vllm"),
+    ],
+)
+def test_the_engine_is_vllm_on_a_gpu_that_has_it(gpu, monkeypatch, tmp_path, memory, installed, keys, expected):
+    gpu(memory)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    if installed:
+        (tmp_path / "vllm").touch(0o755)
+    recipe = rlhf.load_recipe("quickstart", keys)
+    auto.choose_engine(recipe, connect(1))
+    assert recipe.rollout.engine == expected
+
+
+@pytest.mark.parametrize(("version", "expected"), [("0.35.1", "vllm"), ("0.11.0", "local")])
+def test_a_vllm_of_another_series_is_passed_over(gpu, monkeypatch, tmp_path, caplog, version, expected):
+    gpu(80)
+    (tmp_path / "vllm").touch(0o755)
+    (info := tmp_path / f"vllm-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.syspath_prepend(tmp_path)
+    recipe = rlhf.load_recipe("quickstart")
+    auto.choose_engine(recipe, connect(1))
+    assert (recipe.rollout.engine, version in caplog.text) == (expected, expected == "local")
+
+
+@pytest.mark.parametrize(("keys", "staleness"), [([], 0), (["rollout.vllm.gpus=[1]"], 1)])
+def test_only_servers_with_gpus_of_their_own_may_lag(gpu, keys, staleness):
+    gpu(80)
+    recipe = rlhf.load_recipe("quickstart", ["rollout.vllm.program=mine", "rollout.max_staleness=1", *keys])
+    auto.choose_engine(recipe, connect(1))
+    assert (recipe.rollout.engine, recipe.rollout.max_staleness) == ("vllm", staleness)
+
+
+def test_the_micro_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu, tiny, tmp_path, capsys):
+    settings = live_settings(tiny(intermediate_size=20_000), tmp_path)
+
+    def size_of_step(step, memory, **keys):
+        gpu(memory)
+        train(merge(settings, {"train": {"steps": step, **keys}}))
+        recorded = json.loads((tmp_path / f"run/checkpoints/step-{step:06}/state.json").read_text())
+        shown = capsys.readouterr().out.partition("micro-batches of ")[2].split()[0]
+        return recorded["micro_batch_tokens"], int(shown.replace(",", ""))
+
+    assert size_of_step(1, None) == (None, 4096)
+    middling, shown = size_of_step(2, 16)
+    assert 4096 < middling == shown < 32_768
+    assert size_of_step(3, 140) == (middling, middling)
+    assert size_of_step(4, 4) == (4096, 4096)
+    assert size_of_step(5, 140, micro_batch_tokens=50) == (None, 50)
+    assert size_of_step(6, 140) == (32_768, 32_768)
+    assert rlhf.load_recipe(tmp_path / "run/config.yaml").train.micro_batch_tokens == "auto"
+
+
+@pytest.mark.parametrize("value", ["0", "many", "1.5", "null"])
+def test_a_wrong_micro_batch_size_gets_one_message(value):
+    with pytest.raises(rlhf.InputError) as raised:
+        rlhf.load_recipe("quickstart", [f"train.micro_batch_tokens={value}"])
+    assert str(raised.value) == f"train.micro_batch_tokens={value}: should be `auto` or a whole number of at least 1."

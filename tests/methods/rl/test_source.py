@@ -1,0 +1,235 @@
+"""The real source and stream, with a worker that gives each prompt the rewards that its name asks for."""
+
+import json
+import random
+from collections import Counter
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import TypeAdapter
+from transformers import AutoTokenizer
+
+import rlhf
+from rlhf.data import ChatFormat, PromptStream
+from rlhf.data.record import PromptRecord
+from rlhf.episodes.worker import Round
+from rlhf.methods.rl.source import DataState, LiveSource, seek
+from rlhf.types import Sample
+from tests.support.runs import merge, write_rows
+
+INFORMATIVE = {"data": {"sampling": "informative"}}
+REWARDS = {
+    "solved": lambda task: 1.0,
+    "rounded": lambda task: (0.3, 0.1 + 0.2)[task.member % 2],
+    "shaped": lambda task: -7.5 + task.member / 1000,
+    "lucky": lambda task: float(random.Random(task.group * 10 + task.member).random() < 0.3),
+    "unscored": lambda task: None,
+}
+
+
+def rows(**counts):
+    """A `long` row is dropped."""
+    return [
+        {"prompt": f"{kind} {number}" + " w5" * 30 * (kind == "long")}
+        for kind, count in counts.items()
+        for number in range(count)
+    ]
+
+
+class Run:
+    def __init__(self, recipe, tokenizer, state=None, record=None, step=0):
+        self.recipe, self.tokenizer, self.step, self.record = recipe, tokenizer, step, record or PromptRecord()
+        self.begun, self.rounds, self.metrics = 0, [], []
+        stream = PromptStream(recipe.data, ChatFormat(tokenizer, recipe.data), recipe.seed, 20, False)
+        worker = SimpleNamespace(begin=self.begin, topology=SimpleNamespace(from_lead=lambda compute: compute()))
+        self.source = LiveSource(recipe, worker, stream, seek(stream, state or DataState(), "run"), self.record)
+
+    def begin(self, tasks, step):
+        def score():
+            self.rounds.append([task.prompt.content for task in tasks if not task.member])
+            fixed = {"response_tokens": np.ones(1, np.int32), "finish_reason": "stop"}
+            rewards = [REWARDS[task.prompt.content.split()[0]](task) for task in tasks]
+            pairs = zip(tasks, rewards, strict=True)
+            return [Sample(group=task.group, prompt=task.prompt, reward=reward, **fixed) for task, reward in pairs], {}
+
+        self.begun += 1
+        return Round(lambda: None, score)
+
+    def go(self, until=10**9):
+        source = self.source
+        while self.step < min(source.last_step(self.step), until):
+            self.step += 1
+            while not source.has_batch():
+                source.generate(self.step)
+                source.score()
+            self.metrics.append(source.take_batch()[1])
+            assert source.last_step(self.step) >= self.step
+        return self
+
+    def resumed(self, recipe, folder):
+        state = TypeAdapter(DataState).validate_python(json.loads(json.dumps(asdict(self.source.state))))
+        record = PromptRecord()
+        self.record.save(folder / "record")
+        record.load(folder / "record")
+        run = Run(recipe, self.tokenizer, state, record, self.step)
+        run.rounds, run.metrics = list(self.rounds), list(self.metrics)
+        return run
+
+    @property
+    def prompts(self):
+        return [prompt for prompts in self.rounds for prompt in prompts]
+
+    def kinds(self, after=0):
+        return Counter(prompt.split()[0] for prompt in self.prompts[after:])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("source")
+
+
+@pytest.fixture(scope="module")
+def start(tiny, folder):
+    tokenizer = AutoTokenizer.from_pretrained(tiny())
+
+    def run(*sources, weights=(None, None), more=None, **sections):
+        train = [
+            {"path": write_rows(folder / f"{number}.jsonl", source), "weight": weight}
+            for number, (source, weight) in enumerate(zip(sources, weights, strict=False))
+        ]
+        base = {
+            "model": {"name": "m"},
+            "data": {"train": train},
+            "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4},
+        }
+        return Run(rlhf.load_recipe(merge(merge(base, sections), more or {})), tokenizer)
+
+    return run
+
+
+def changed(run, **sections):
+    return rlhf.load_recipe(merge(run.recipe.model_dump(mode="json"), sections))
+
+
+@pytest.mark.parametrize(
+    ("count", "epochs", "steps"), [(12, 1, 3), (11, 1, 3), (13, 1, 4), (40, 0.3, 3), (11, 40, 110)]
+)
+def test_a_run_ends_with_the_step_that_draws_its_last_row(start, count, epochs, steps):
+    run = start(rows(solved=count), train={"epochs": epochs})
+    assert run.source.last_step(0) == run.go(1).source.last_step(1) == run.go().step == steps
+    assert run.metrics[-1]["data/epoch"] == 4 * steps / count
+
+
+def test_rows_that_are_dropped_at_the_end_cost_no_step(start):
+    run = start(rows(solved=8, long=3), data={"shuffle": False}, train={"epochs": 1}).go()
+    assert run.prompts == [row["prompt"] for row in rows(solved=8)] and run.metrics[-1]["data/epoch"] == 1
+
+
+def test_steps_and_epochs_end_at_whichever_comes_first(start):
+    assert [start(rows(solved=12), train={"epochs": 2, "steps": steps}).go().step for steps in (4, 9)] == [4, 6]
+
+
+def test_dynamic_sampling_uses_up_epochs_and_the_estimate_follows(start):
+    algorithm = {"dynamic_sampling": True}
+    data = [row for pair in zip(rows(solved=40), rows(shaped=40), strict=True) for row in pair]
+    run = start(data, data={"shuffle": False}, algorithm=algorithm, train={"epochs": 1})
+    assert (run.source.last_step(0), run.go(1).source.last_step(1), run.go().step) == (20, 10, 10)
+    assert len(set(run.prompts)) == len(run.prompts) == 80
+
+
+def test_prompts_that_teach_are_favoured_and_none_is_given_up(start):
+    data = rows(solved=10, rounded=10, shaped=10, unscored=10)
+    uniform, run = (start(data, train={"epochs": 40}, more=more).go() for more in ({}, INFORMATIVE))
+    assert run.prompts[:40] == uniform.prompts[:40]
+    kinds = run.kinds(40)
+    assert abs(kinds["shaped"] - kinds["unscored"]) <= 10
+    assert all(0 < kinds[flat] < kinds["shaped"] / 10 for flat in ("solved", "rounded"))
+    assert [row["data/new_prompts"] for row in run.metrics[:12]] == [4] * 10 + [0, 0]
+    assert [row["data/passed_over"] for row in run.metrics[:10]] == [0] * 10 and run.metrics[-1][
+        "data/flat_share"
+    ] == 0.5
+    assert sum(row["data/passed_over"] for row in run.metrics) == run.source.state.cursors[0] - 1600
+    assert start(data, train={"epochs": 3}, seed=1, more=INFORMATIVE).go().prompts != run.prompts[:120]
+
+
+def test_a_mix_keeps_its_weights_its_epochs_and_its_dropped_rows(start):
+    sources = rows(solved=9, long=3), rows(shaped=20, rounded=20)
+    runs = [start(*sources, weights=(3, 1), train={"epochs": 3}, more=more).go() for more in ({}, INFORMATIVE)]
+    uniform, informative = (
+        (
+            [prompt.startswith("solved") for prompt in run.prompts],
+            [(m["data/epoch"], m["num_overlong_prompts"]) for m in run.metrics],
+        )
+        for run in runs
+    )
+    assert uniform == informative and runs[0].prompts != runs[1].prompts
+    assert 3 <= runs[0].metrics[-1]["data/epoch"] < 3.2
+
+
+@pytest.mark.parametrize("solved", [0, 1, 2, 3, 6])
+def test_no_prompt_is_twice_in_a_round_where_the_data_allows(start, solved):
+    run = start(rows(shaped=1, solved=solved, long=2), train={"steps": 15}, more=INFORMATIVE).go()
+    assert {(len(prompts), len(set(prompts))) for prompts in run.rounds} == {(4, min(4, 1 + solved))}
+
+
+@settings(max_examples=40)
+@given(
+    sampling=st.sampled_from(["uniform", "informative", "informative"]),
+    dynamic=st.booleans(),
+    staleness=st.integers(0, 3),
+    stops=st.lists(st.integers(1, 8), min_size=1, max_size=3),
+    limit=st.sampled_from(["signal", "steps", "epochs"]),
+)
+def test_a_resumed_run_draws_what_an_unbroken_one_does(start, folder, sampling, dynamic, staleness, stops, limit):
+    def fresh():
+        return start(
+            rows(lucky=7, solved=5, long=2), rows(lucky=4, shaped=1), weights=(2, 1), train={"epochs": 9},
+            data={"sampling": sampling}, algorithm={"dynamic_sampling": dynamic},
+            rollout={"engine": "vllm", "max_staleness": staleness},
+        )  # fmt: skip
+
+    whole, run = fresh().go(), fresh()
+    assert whole.begun == len(whole.rounds)
+    for number, stop in enumerate(sorted(stops)):
+        recipe = whole.recipe if limit == "signal" else changed(whole, train={limit: stop})
+        run = run.resumed(recipe, folder) if number else Run(recipe, run.tokenizer)
+        run.go(stop if limit == "signal" else 10**9)
+    run = run.resumed(whole.recipe, folder).go()
+    assert (run.rounds, run.metrics, run.source.state) == (whole.rounds, whole.metrics, whole.source.state)
+
+
+def test_a_pick_made_ahead_that_no_longer_fits_repeats_no_prompt(start):
+    data = rows(shaped=1) + rows(long=1) + rows(solved=8)
+    run = start(data, data={"shuffle": False}, more=INFORMATIVE)
+    run = Run(run.recipe, run.tokenizer, replace(run.source.state, decided=(1, 2, 3, 4))).go(1)
+    assert run.prompts == ["shaped 0", "solved 0", "solved 1", "solved 2"]
+
+
+def test_rounds_are_begun_ahead_up_to_the_last(start):
+    run = start(rows(solved=16), train={"epochs": 1}, rollout={"engine": "vllm", "max_staleness": 2})
+    assert [run.go(step).begun for step in (1, 2, 3, 4)] == [3, 4, 4, 4]
+
+
+def test_a_step_that_is_broken_off_leaves_no_trace(start):
+    run = start(rows(solved=20), algorithm={"dynamic_sampling": True}, more=INFORMATIVE)
+    before = run.source.state
+    run.source.generate(1)
+    run.source.score()
+    assert run.source.state == before and all(run.record.is_new(0, row) for row in range(20))
+
+
+def test_it_may_be_switched_on_and_off(start, folder):
+    uniform = start(rows(solved=20, shaped=20), train={"steps": 30})
+    on = uniform.go(10).resumed(changed(uniform, **INFORMATIVE), folder).go(20)
+    assert on.kinds(40)["shaped"] > 34
+    off = on.resumed(uniform.recipe, folder).go()
+    assert off.prompts[80:] == uniform.go().prompts[80:]
+
+
+def test_a_run_of_epochs_without_any_reward_fails(start):
+    with pytest.raises(rlhf.RunError, match="No sample of 2 steps"):
+        start(rows(unscored=8), train={"epochs": 1}).go()

@@ -1,0 +1,110 @@
+import json
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rlhf
+from rlhf.methods.rl.learner import Learner
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.rollout_log import encode_early, encode_rows
+from tests.support.models import weights_of
+from tests.support.runs import live_settings, read_rows, replay_settings, train
+from tests.support.samples import sample
+
+NUMBERS = {"prompt_tokens", "response_tokens", "sampler_logprobs"}
+
+
+def logging(tiny, folder, kept, steps=2):
+    sections = {"log": {"rollouts": kept}, "rollout": {"prompts_per_step": 10}, "train": {"steps": steps}}
+    return live_settings(tiny(), folder, kept, **sections)
+
+
+@pytest.fixture(scope="module")
+def runs(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("logs")
+    for kept in ("all", "text", "none"):
+        train(logging(tiny, folder, kept))
+    return folder
+
+
+def test_a_log_of_text_has_each_steps_first_eight_groups_without_their_numbers(runs):
+    expected = [
+        {key: row[key] for key in row.keys() - NUMBERS} | {"length": len(row["response_tokens"])}
+        for row in read_rows(runs / "all/rollouts.jsonl")
+        if row["group"] % 10 < 8
+    ]
+    assert len(expected) == 2 * 8 * 4
+    assert read_rows(runs / "text/rollouts.jsonl") == expected
+
+
+def test_what_is_logged_changes_no_weight(runs):
+    assert not (runs / "none/rollouts.jsonl").exists()
+    assert all(weights_of(runs / kept / "model").equal(weights_of(runs / "all/model")) for kept in ("text", "none"))
+
+
+def test_a_log_of_text_cannot_be_replayed_and_the_message_says_why(tiny, runs, tmp_path):
+    with pytest.raises(rlhf.InputError, match=r"row 1: prompt_tokens.*log\.rollouts=all"):
+        train(replay_settings(tiny(), runs / "text/rollouts.jsonl", tmp_path))
+
+
+def test_a_resumed_run_may_log_otherwise(tiny, tmp_path):
+    for steps, kept in enumerate(("none", "all", "text"), 1):
+        train(logging(tiny, tmp_path, kept, steps) | {"output_dir": str(tmp_path / "run")})
+    assert [row["step"] for row in read_rows(tmp_path / "run/rollouts.jsonl")] == [2] * 40 + [3] * 32
+
+
+@pytest.mark.parametrize("typed", ["none", "'none'"])
+def test_none_is_typed_as_it_is_in_the_docs(typed):
+    assert rlhf.load_recipe("quickstart", [f"log.rollouts={typed}"]).log.rollouts == "none"
+
+
+def test_rollouts_are_written_while_the_step_trains(tiny, tmp_path, monkeypatch):
+    """Each side waits for the other to begin, which would never happen if one came after the other."""
+    both, append, learn = threading.Barrier(2, timeout=60), RunFolder.append, Learner.learn
+
+    def appending(folder, log, rows):
+        if log == "rollouts.jsonl":
+            both.wait()
+        append(folder, log, rows)
+
+    monkeypatch.setattr(RunFolder, "append", appending)
+    monkeypatch.setattr(Learner, "learn", lambda *arguments: [both.wait(), learn(*arguments)][1])
+    train(logging(tiny, tmp_path, "all"))
+    assert len(read_rows(tmp_path / "all/rollouts.jsonl")) == 80
+
+
+@given(st.lists(st.floats(width=32), min_size=1, max_size=20), st.text(st.characters()))
+def test_a_row_is_json_that_keeps_every_finite_logprob_and_any_text(logprobs, text):
+    written = sample(length=len(logprobs), sampler_logprobs=logprobs, response=text + "\udc80")
+    row = json.loads(next(encode_rows(1, [written], "data_source", with_tokens=True)))
+    read = sample(length=len(logprobs), sampler_logprobs=row["sampler_logprobs"]).sampler_logprobs.tolist()
+    assert json.dumps(row["response"]) == json.dumps(written.response)
+    assert [value for value in read if value == value] == [value for value in logprobs if abs(value) < float("inf")]
+
+
+@pytest.mark.parametrize("with_tokens", [True, False])
+def test_a_row_is_the_same_if_its_numbers_were_encoded_early_and_they_are_then_let_go(with_tokens):
+    late, early = (sample(length=3, sampler_logprobs=[-0.5, -1.25, -3.0]) for _ in range(2))
+    encode_early(early)
+    first, second = encode_rows(1, [late, early], "data_source", with_tokens)
+    assert first == second and early.log_text is None
+
+
+@given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 90))), st.integers(0, 12), st.integers(0, 30))
+def test_rewinding_keeps_exactly_the_whole_rows_up_to_the_step(tmp_path_factory, shape, step, torn):
+    rows = [(at, json.dumps({"step": at, "response": '"step": 99' + "x" * size}) + "\n") for at, size in sorted(shape)]
+    folder = RunFolder(tmp_path_factory.mktemp("rewound"))
+    folder.config.touch()
+    folder.note_written(folder.config)  # or the log would be the user's
+    log = folder.path / "rollouts.jsonl"
+    log.write_text("".join(line for _, line in rows) + '{"step": 1, "response": "cut short by a kill'[:torn])
+    folder.rewind(step)
+    assert log.read_text() == "".join(line for at, line in rows if step and at <= step)
+
+
+def test_a_row_that_cannot_be_encoded_leaves_none_of_its_step(tmp_path):
+    with pytest.raises(TypeError):
+        RunFolder(tmp_path).append("rollouts.jsonl", (json.dumps(row).encode() for row in ({"step": 1}, {2})))
+    assert (tmp_path / "rollouts.jsonl").read_text() == ""

@@ -1,0 +1,188 @@
+"""NCCL, CUDA IPC and sleep: what a CPU vLLM can check of them, and the whole of them wherever a GPU exists."""
+
+import json
+import subprocess
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlhf.samplers.vllm import VllmEngine, gpu_memory, ipc, placement
+from rlhf.samplers.vllm import engine as engine_module
+from rlhf.samplers.vllm.channels import NcclChannel
+from rlhf.samplers.vllm.fleet import find_program, serve_command, serve_environment
+from rlhf.samplers.vllm.gpu_memory import GpuMemory
+from rlhf.samplers.vllm.placement import Placement
+from rlhf.samplers.vllm.server import Server
+from rlhf.samplers.vllm.update import describe
+from rlhf.trainer.weights import PolicyWeights
+from tests.support.runs import REWARDS, live_settings, merge, train
+from tests.support.vllm_servers import PROGRAM, SMALL, PlainWeights, is_asleep, one_rank, recipe_for, write_model
+from tests.trainer.test_offload import bytes_on_device
+
+pytestmark = pytest.mark.vllm
+
+READ_AS_VLLM = """
+import json, sys, torch
+from vllm.distributed.device_communicators.pynccl_wrapper import ncclDataTypeEnum
+from vllm.distributed.weight_transfer import packed_tensor
+from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferUpdateInfo
+from vllm.entrypoints.cli.serve import make_arg_parser
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+case = torch.load(sys.argv[1])
+consumer = packed_tensor.PackedIpcConsumer(0, "uuid")
+for buffer, fields, tensors in case["buckets"]:
+    packed_tensor.rebuild_cuda_tensor = lambda *arguments: buffer  # the one step that needs a GPU
+    info = IPCWeightTransferUpdateInfo(**fields)
+    received = consumer.receive(
+        info.ipc_handles, info.names, info.shapes, info.dtype_names, info.chunk_capacity, info.last
+    )
+    torch.testing.assert_close(dict(received), tensors, rtol=0, atol=0)
+consumer.close()
+assert all(ncclDataTypeEnum.from_torch(dtype) == code for dtype, code in case["nccl_dtypes"].items())
+parser = FlexibleArgumentParser()
+make_arg_parser(parser.add_subparsers().add_parser("serve"))
+parsed = [parser.parse_args(command) for command in case["commands"]]
+print(json.dumps([
+    [each.weight_transfer_config.backend, each.enable_sleep_mode, each.gpu_memory_utilization, each.max_model_len]
+    + each.middleware
+    for each in parsed
+]))
+"""
+
+
+def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
+    torch.manual_seed(0)
+    buckets = []
+    for count in (1, 2, 7, 20):
+        dtypes = [(torch.bfloat16, torch.float32)[index % 2] for index in range(count)]
+        shapes = torch.randint(1, 9, (count, 2)).tolist()
+        tensors = {str(index): torch.randn(shapes[index]).to(dtypes[index]).T for index in range(count)}
+        fields = describe(list(tensors.items()))
+        fields |= ipc.update_fields(list(tensors.values()), [ipc.Handle("uuid", (0,) * 15)])
+        buckets.append((ipc.pack(list(tensors.values()), torch.device("cpu")), fields, tensors))
+    recipe = recipe_for("model", tmp_path, lora={"rank": 20}, vllm={"program": PROGRAM, "tensor_parallel": 2})
+    commands = [serve_command(recipe, "bfloat16", True, *shared)[1:] for shared in ([False], [True, 0.7])]
+    (tmp_path / "own.yaml").write_text("max_model_len: 300\ngpu-memory-utilization: 0.3\n")
+    flags = ["--max_model_len", "500", "--gpu-memory-utilization=0.5", "--middleware=own.Own"]
+    for args in (flags, ["--config", str(tmp_path / "own.yaml")]):
+        recipe = recipe_for("model", tmp_path, weight_sync="folder", vllm={"program": PROGRAM, "args": args})
+        commands.append(serve_command(recipe, "bfloat16", on_gpu=True, shared=False)[1:])
+    torch.save({"buckets": buckets, "nccl_dtypes": NcclChannel._DTYPES, "commands": commands}, tmp_path / "case.pt")
+
+    program = find_program(PROGRAM)
+    result = subprocess.run(
+        [program.with_name("python"), "-c", READ_AS_VLLM, tmp_path / "case.pt"],
+        env=serve_environment(str(program), [], shared=False) | {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"},
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout.splitlines()[-1]) == [
+        ["nccl", False, 0.9, -1, "rlhf_guard.Guard"],
+        ["ipc", True, 0.7, -1, "rlhf_guard.Guard"],
+        ["nccl", False, 0.5, 500, "rlhf_guard.Guard", "own.Own"],
+        ["nccl", False, 0.3, 300, "rlhf_guard.Guard"],
+    ]
+
+
+def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypatch):
+    """The order of the calls on shared GPUs. A CPU server keeps track of sleep, though it frees nothing."""
+    monkeypatch.setattr(placement, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    model = write_model(tmp_path / "model", "qwen2", tie_word_embeddings=False)
+    recipe = recipe_for(model, tmp_path, lora={"rank": 4}, vllm={"program": PROGRAM, "args": SMALL})
+
+    def asleep():
+        return is_asleep(engine._cluster.servers[0].url, engine._cluster.key)
+
+    class Watched(list):
+        def append(self, call):
+            assert self == [] or asleep()  # the first offload comes before the server starts
+            super().append(call)
+
+    post, levels = Server.post, []
+
+    async def noting_levels(server, route, **body):
+        if route.startswith("/sleep?level="):
+            levels.append(int(route[-1]))
+        await post(server, route, **body)
+
+    monkeypatch.setattr(Server, "post", noting_levels)
+    weights = PlainWeights(recipe)
+    weights.calls = Watched()
+    children = psutil.Process().children(recursive=True)
+    engine = VllmEngine(recipe, one_rank(), weights)
+    with engine:
+        for version in range(3):
+            engine.load(version)
+            assert not asleep()
+            assert weights.worst_gap(engine) < 1e-3
+            if version == 0:  # `load` must also cope without it
+                engine.release()
+            weights.update()
+    first = ["offload optimizer", "save adapter", "stream base", "offload"]
+    step = ["reload", "offload optimizer", "save adapter", "offload"]
+    assert weights.calls == ["offload", "reload", *first, "reload", "predict", *step[1:], *step, *step]
+    assert levels == [2, 1, 1, 1]  # the base is sent once, so no sleep after the first may forget it
+    assert psutil.Process().children(recursive=True) == children
+
+
+def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_do_not_fit(model, tmp_path, monkeypatch):
+    """A real trainer shares a pretended GPU, which another process fills after the first step."""
+    monkeypatch.setattr(placement, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    trainers, held = [], []
+    create, post = PolicyWeights.__init__, Server.post
+
+    def noting_the_trainer(weights, policy, *others):
+        trainers.append(policy)
+        create(weights, policy, *others)
+
+    async def noting_memory(server, route, **body):
+        if route == "/wake_up?tags=weights":
+            held.append(bytes_on_device(trainers[0]))
+        await post(server, route, **body)
+
+    monkeypatch.setattr(PolicyWeights, "__init__", noting_the_trainer)
+    monkeypatch.setattr(Server, "post", noting_memory)
+    monkeypatch.setattr(gpu_memory, "measure", lambda device: GpuMemory(2**32 if len(held) < 3 else 2**16, 2**33))
+    rollout = {"engine": "vllm", "vllm": {"program": PROGRAM, "args": SMALL}, "max_new_tokens": 12}
+    sections = {"model": {"dtype": "bfloat16"}, "train": {"steps": 4, "zero_stage": 3}, "optimizer": {"lr": 0.01}}
+    settings = live_settings(model, tmp_path, rollout=rollout, rewards=[{"function": f"{REWARDS}:low_tokens"}])
+    metrics = train(merge(settings, sections))
+    assert all(row["grad_norm"] > 0 and row["token_mult_prob_error"] < 1.03 for row in metrics)
+    compute_weights = sum(2 * tensor.numel() for tensor in load_file(model / "model.safetensors").values())
+    assert held == pytest.approx([compute_weights] * 3 + [0] * 2, abs=1024)  # the probe costs one update more
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("gpus", "settings"),
+    [
+        ([0], {}),  # CUDA IPC
+        ([0], {"weight_sync": "folder"}),
+        ([0], {"lora": {"rank": 8}}),
+        ([1], {}),  # NCCL
+        ([1], {"lora": {"rank": 8}}),
+        ([1, 2], {}),  # NCCL to two tensor-parallel workers
+    ],
+)
+def test_logprobs_match_on_gpus(tmp_path, monkeypatch, gpus, settings):
+    if torch.cuda.device_count() <= max(gpus):
+        pytest.skip(f"needs {max(gpus) + 1} CUDA devices")
+    if (find_program(PROGRAM).parents[1] / "needs.txt").exists():
+        pytest.skip("RLHF_VLLM names the CPU build of scripts/build-cpu-vllm.sh")
+    monkeypatch.setattr(engine_module, "BUCKET_BYTES", 20_000)
+    model = write_model(tmp_path / "model", num_key_value_heads=2, head_dim=64)
+    fleet = {"program": PROGRAM, "gpus": gpus, "tensor_parallel": len(gpus), "args": [*SMALL, "--enforce-eager"]}
+    recipe = recipe_for(model, tmp_path, dtype="bfloat16", vllm=fleet, **settings)
+    weights = PlainWeights(recipe, "cuda:0")
+    with VllmEngine(recipe, one_rank("cuda:0"), weights) as engine:
+        for version in range(3):
+            engine.load(version)
+            assert weights.worst_gap(engine) < 0.15
+            weights.update()
+            assert weights.worst_gap(engine) > 0.3
+            engine.release()

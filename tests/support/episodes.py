@@ -1,0 +1,76 @@
+"""Episodes whose turns are given as text, on a tokenizer of bytes and any chat template."""
+
+import asyncio
+from contextlib import closing
+from types import SimpleNamespace
+
+import numpy as np
+
+from rlhf.episodes.dialogue import Task
+from rlhf.episodes.runner import EpisodeRunner
+from rlhf.runtime.user_code import passing
+from rlhf.samplers.interface import Completion
+from rlhf.types import Prompt
+from tests.chat.test_turns import TEMPLATES, tokenizer_for
+from tests.support.samples import recipe
+
+QWEN = TEMPLATES["qwen2_5"]
+
+
+class Stage:
+    """`stops` are the model's own end tokens. `objects` are named in the recipe by their keys."""
+
+    def __init__(self, template=QWEN, stops=("<|im_end|>",), context=10**5, tokenizer=None, objects=None, **sections):
+        self.tokenizer = tokenizer = tokenizer or tokenizer_for(template)
+        ids = frozenset(map(tokenizer.convert_tokens_to_ids, stops))
+        policy = SimpleNamespace(name="m", tokenizer=tokenizer, vocabulary=None, context=context, stop_tokens=ids)
+        policy.stop_at = lambda end: setattr(policy, "stop_tokens", ids | {tokenizer.convert_tokens_to_ids(end)})
+        self.recipe = recipe(**sections)
+        with passing(objects or {}):
+            self.runner = EpisodeRunner(self.recipe, policy)
+
+    def run(self, *turns, content="Hi", max_tokens=10**4, **prompt):
+        """A turn is text, or a list of texts that are tokenized apart, or an exception."""
+        self.turns, self.contexts = list(turns), []
+        prompt = Prompt(content=content, tokens=self.runner.chat.encode(content, tools=prompt.get("tools")), **prompt)
+        task = Task(group=0, member=0, prompt=prompt, temperature=0.7, max_tokens=max_tokens)
+        with closing(self.runner):
+            return self.runner.play(self, [task], lambda _: None)()[0]
+
+    def play(self, episodes):
+        return lambda: [asyncio.run(episode(self.complete)) for episode in episodes]
+
+    async def complete(self, request):
+        assert request.temperature == 0.7
+        self.contexts.append(self.text(request.tokens))
+        if isinstance(turn := self.turns.pop(0), Exception):
+            raise turn
+        tokens, reason = [], "length"
+        for token in self.ids(turn)[: request.max_tokens]:
+            tokens.append(token)
+            if request.is_stopped_by(tokens):
+                reason = "stop"
+                break
+        await asyncio.sleep(0.01)
+        return Completion(tokens=np.int32(tokens), logprobs=np.float32([-1] * len(tokens)), finish_reason=reason)
+
+    def ids(self, turn):
+        return [token for text in ([turn] if isinstance(turn, str) else turn) for token in self.runner.chat.ids(text)]
+
+    def text(self, tokens):
+        return self.tokenizer.decode(list(tokens))
+
+    def trained(self, sample):
+        """Each stretch's sampled text, in the order in which the trainer sees them."""
+        return [self.text(one.sequence.response[one.sequence.actions]) for one in sample.stretches]
+
+    def served(self, messages, **keywords):
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **keywords)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}

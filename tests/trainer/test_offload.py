@@ -1,0 +1,74 @@
+import gc
+
+import pytest
+import torch
+
+from rlhf.methods.rl import online
+from rlhf.methods.rl.learner import Learner
+from rlhf.trainer.offload import offload, reload
+from rlhf.trainer.weights import PolicyWeights
+from tests.support.models import weights_of
+from tests.support.runs import live_settings, merge, train
+
+
+def bytes_on_device(model):
+    """Count the storages that a model's parameters and optimizer reach through DeepSpeed's objects and containers."""
+    parameters = list(model.network.parameters())
+    waiting = [model.engine.optimizer, *parameters, *(getattr(each, "ds_tensor", None) for each in parameters)]
+    seen, sizes = {}, {}
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            waiting.append(value.grad if value.is_leaf else None)
+            if value.device.type == model.engine.device.type:
+                sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
+        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith("deepspeed"):
+            waiting += gc.get_referents(value)
+    return sum(sizes.values())
+
+
+def elements(model, trained=False):
+    parameters = (each for each in model.network.parameters() if each.requires_grad or not trained)
+    return sum(getattr(each, "ds_numel", each.numel()) for each in parameters)
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"train": {"zero_stage": 3}},
+        {"model": {"lora": {"rank": 2}}},
+        *({"train": {"zero_stage": stage}, "model": {"dtype": "bfloat16"}} for stage in (1, 2, 3)),
+    ],
+)
+def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(tiny, tmp_path, monkeypatch, sections):
+    class Commuter(Learner):
+        def learn(self, step, samples):
+            policy, others = self.models.policy, self.models.others
+            weights = PolicyWeights(policy, None)
+            before = {name: tensor.clone() for name, tensor in weights.named_weights()}
+            offloaded = offload([policy, *others], keep=policy)
+            assert bytes_on_device(policy) == pytest.approx(elements(policy) * policy.dtype.itemsize, abs=1024)
+            assert max(map(bytes_on_device, others), default=0) < 1024
+            torch.testing.assert_close(dict(weights.named_weights()), before, rtol=0, atol=0)
+
+            offloaded += offload([policy, *others])
+            assert bytes_on_device(policy) < 1024
+            copies = [copy for _, copies in offloaded if isinstance(copies, list) for copy in copies]
+            blocks = {copy.untyped_storage().data_ptr(): copy.untyped_storage().nbytes() for copy in copies}
+            assert set(blocks.values()) == {1024} and 0 <= sum(blocks.values()) - sum(map(len, copies)) < 2048
+            # The host holds weights, float32 master weights and AdamW's two moments, and no gradient.
+            needed = sum(elements(m) * m.dtype.itemsize + 12 * elements(m, trained=True) for m in [policy, *others])
+            assert sum(map(len, copies)) < needed + 4096
+            reload(offloaded)
+            return super().learn(step, samples)
+
+    monkeypatch.setattr("rlhf.trainer.offload.CHUNK_BYTES", 1024)
+    settings = merge(
+        live_settings(tiny(), tmp_path, algorithm={"name": "ppo", "kl_coef": 0.1}, train={"steps": 3}), sections
+    )
+    train(settings)
+    monkeypatch.setattr(online, "Learner", Commuter)
+    train(merge(settings, {"output_dir": str(tmp_path / "offloaded")}))
+    assert weights_of(tmp_path / "run/model").equal(weights_of(tmp_path / "offloaded/model"))
