@@ -22,7 +22,7 @@ def passed_rows(data: Any, name: str) -> Rows:
             return _with_decoded(rows, names, decode) if names else rows
     elif not isinstance(data, Sequence) or isinstance(data, bytes):
         raise InputError(f"{name} should be a datasets.Dataset or a list of rows, not {_advice(data)}")
-    return ((number, _plain(row, f"{name}, row {number}")) for number, row in enumerate(data, 1))
+    return ((number, plain_row(row, f"{name}, row {number}")) for number, row in enumerate(data, 1))
 
 
 def _with_decoded(rows: Rows, names: list[str], decode: Callable[[dict[str, Any]], dict[str, Any]]) -> Rows:
@@ -41,7 +41,7 @@ def _advice(data: Any) -> str:
     return f"a {kind}." + " A run needs all its rows at hand, so pass list(...)." * isinstance(data, Iterable)
 
 
-def _plain(row: Any, place: str) -> Any:
+def plain_row(row: Any, place: str) -> Any:
     def convert(value: Any) -> Any:
         if isinstance(value, Mapping):
             return dict(value)

@@ -96,15 +96,24 @@ class RowStore:
                         self._append(row, number)
                         self.keys.append(hash(" ".join(layout.identity(row)).strip().lower()))
                         layout.unused.row += 1
-                except (BadRow, pydantic_core.PydanticSerializationError) as error:
+                except BadRow as error:
                     raise InputError(f"{place} {number}: {error}") from None
                 if len(self._numbers) == self.source.limit:
                     return
 
     def _append(self, row: Any, number: int) -> None:
-        record = pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)
-        if len(record) > MAX_ROW_BYTES:
-            raise BadRow(ROW_TOO_LARGE)
+        record = serialize_row(row)
         self._digest.update(record)
         self._offsets.append(self._offsets[-1] + self._file.write(record))
         self._numbers.append(number)
+
+
+def serialize_row(row: Any) -> bytes:
+    """Return a checked row as JSON. These bytes are what a source's fingerprint hashes."""
+    try:
+        record = pydantic_core.to_json(row, inf_nan_mode="null", bytes_mode="base64", fallback=str)
+    except pydantic_core.PydanticSerializationError as error:
+        raise BadRow(str(error)) from None
+    if len(record) > MAX_ROW_BYTES:
+        raise BadRow(ROW_TOO_LARGE)
+    return record

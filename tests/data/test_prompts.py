@@ -1,10 +1,12 @@
+import copy
 import json
+from dataclasses import replace
 
 import pytest
 
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat, PromptStream
+from rlhf.data import ChatFormat, PromptStream, prompts_from
 from rlhf.runtime.errors import InputError
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -126,3 +128,56 @@ def test_sources_dump_as_typed_and_load_again(data, write):
 def test_a_mistake_in_a_source_names_its_key(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe({"model": {"name": "m"}}, [override])
+
+
+def listed(tokenizer, items, max_tokens=None, **settings):
+    config = DataConfig(**settings)
+    return prompts_from(items, config, ChatFormat(tokenizer, config), max_tokens)
+
+
+def test_listed_rows_give_the_prompts_of_a_file_and_stay_unchanged(tokenizer, write, epoch):
+    rows = [
+        {"Prompt": "Hi", "answer": 1, "note": float("nan"), "system": "Be kind."},
+        {"prompt": CHAT, "reward_model": {"ground_truth": "2"}, "chat_template_kwargs": {"opening": "So"}},
+        {"prompt": "Which?", "choices": ["x", "y"], "answer": "B"},
+        {"prompt": CHAT, "tools": [{"name": "add", "parameters": {}}]},
+    ]
+    before = repr(copy.deepcopy(rows))
+    from_file = epoch(write("a.jsonl", rows), require_reference=False, system_prompt="Be brief.")
+    expected = [replace(prompt, origin=f"prompts[{index}]") for index, prompt in enumerate(from_file)]
+    assert listed(tokenizer, rows, system_prompt="Be brief.") == expected
+    assert repr(rows) == before
+
+
+def test_a_listed_text_or_chat_is_the_prompt_itself(tokenizer):
+    source = {"path": "unread.jsonl", "prompt_template": "{{ q }}?", "data_source": "sums"}
+    prompts = listed(tokenizer, ["Hi", CHAT, {"q": "Hi"}], train=source)
+    assert [prompt.content for prompt in prompts] == ["Hi", CHAT, "Hi?"]
+    assert tokenizer.decode(prompts[0].tokens) == tokenizer.decode(prompts[1].tokens) == "<s>user:Hi|assistant:"
+    assert {prompt.metadata["data_source"] for prompt in prompts} == {"sums"}
+    assert listed(tokenizer, []) == []
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        (" ", "it is empty"),
+        ([], "it is empty"),
+        ({}, "it is empty"),
+        (None, "it should be a text"),
+        ([5, 6], "a chat message needs a 'role'"),
+        ({"question": "Hi"}, "there is no column 'prompt'"),
+        ({"prompt": "Hi", 3: object()}, "it holds a object"),
+        ("\ud83d", ".*surrogate"),
+        ("Hi!", "it has 20 tokens or more, and the limit is 19"),
+    ],
+)
+def test_a_bad_listed_prompt_is_named_by_its_index(item, message, tokenizer):
+    with pytest.raises(InputError, match=rf"prompts\[1\]: {message}"):
+        listed(tokenizer, ["Hi", item], max_tokens=19)
+
+
+@pytest.mark.parametrize("items", ["Hi", {"prompt": "Hi"}, None])
+def test_one_prompt_is_not_taken_for_a_list(items, tokenizer):
+    with pytest.raises(InputError, match="prompts should be a list"):
+        listed(tokenizer, items)
