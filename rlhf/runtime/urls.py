@@ -1,16 +1,24 @@
-"""The addresses of servers that a recipe names."""
+"""Checking and printing the URLs of servers that a recipe names."""
 
-import httpx
+from urllib.parse import urlsplit
 
 
 def is_http(url: str) -> bool:
-    try:
-        parsed = httpx.URL(url)
-    except httpx.InvalidURL:
+    """Return whether `url` is a well-formed http or https URL, with a host and no whitespace."""
+    import httpx  # slow to import, and most recipes have no URL
+
+    if not url.isprintable() or " " in url:
         return False
-    return parsed.scheme in ("http", "https") and bool(parsed.host) and (parsed.port or 0) < 2**16
+    try:
+        httpx.URL(url)
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except (ValueError, httpx.InvalidURL):
+        return False
 
 
 def without_secrets(url: str) -> str:
-    """For messages: a password or a query may hold a key."""
+    """Return `url` without its user, password, query and fragment, any of which may hold a key."""
+    import httpx
+
     return str(httpx.URL(url).copy_with(userinfo=b"", query=None, fragment=None))
