@@ -16,12 +16,11 @@ import uvicorn
 import uvloop
 
 from reward_server.app import create_app
-from reward_server.arguments import rewrite_arguments, with_variables
-from reward_server.connections import KEEP_ALIVE_SECONDS, Connections, raise_descriptor_limit
+from reward_server.connections import KEEP_ALIVE_SECONDS, ConnectionDeadlines, raise_descriptor_limit
 from reward_server.errors import SetupError
 from reward_server.protocol import TOKEN_VARIABLE
 from reward_server.registry import BUILT_IN, parse_specs
-from reward_server.secrets import masked_arguments, redact, remember
+from reward_server.secrets import REFERENCE, masked_arguments, redact, remember, rewrite_arguments
 from reward_server.service import Service
 
 log = logging.getLogger(__name__)
@@ -30,17 +29,19 @@ SHUTDOWN_SECONDS = 30
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that prints each error as one line, with secrets masked."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {' '.join(redact(message).split())}\n")
 
 
-def _positive(text: str) -> int:
+def _positive_integer(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
 
 
-def _parser() -> _Parser:
+def _build_parser() -> _Parser:
     parser = _Parser(
         prog="reward-server",
         description="Serves verifiers over HTTP.",
@@ -59,10 +60,16 @@ def _parser() -> _Parser:
         help="a verifier's setting, in which ${env:NAME} reads a variable; repeatable",
     )
     cores = len(os.sched_getaffinity(0))
-    add("--workers", type=_positive, default=cores, metavar="N", help="processes per verifier; default: one per core")
+    add(
+        "--workers",
+        type=_positive_integer,
+        default=cores,
+        metavar="N",
+        help="processes per verifier; default: one per core",
+    )
     add(
         "--max-queue",
-        type=_positive,
+        type=_positive_integer,
         default=4096,
         metavar="N",
         help="pending items per verifier; default: %(default)s",
@@ -74,24 +81,34 @@ def _parser() -> _Parser:
 
 
 def main() -> None:
+    """Run the `reward-server` command: parse its arguments, start the verifiers and serve until stopped."""
     rewrite_arguments(masked_arguments)
     remember(sys.argv[1:])
-    parser = _parser()
+    parser = _build_parser()
     args = parser.parse_args()
     logging.basicConfig(format="reward-server: %(message)s")
     log.setLevel(logging.INFO)
     if args.exit_with_stdin:
         threading.Thread(target=_terminate_at_end_of_stdin, daemon=True).start()
     try:
-        specs = parse_specs(args.verifiers, list(map(with_variables, args.option)))
+        specs = parse_specs(args.verifiers, list(map(_expand_variables, args.option)))
         service = Service(specs, args.workers, args.max_queue)
         with contextlib.suppress(KeyboardInterrupt):
-            uvloop.run(_serve(service, _listener(args), args.access_log))
+            uvloop.run(_serve(service, _open_listener(args), args.access_log))
     except SetupError as error:
         parser.error(str(error))
 
 
-def _listener(args: argparse.Namespace) -> socket.socket:
+def _expand_variables(option: str) -> str:
+    """Replace each `${env:NAME}` in an `--option` by that variable's value."""
+    for name in REFERENCE.findall(option):
+        if name not in os.environ:
+            raise SetupError(f"--option {option.partition('=')[0]} reads the variable {name}, which is not set")
+    return REFERENCE.sub(lambda match: os.environ[match[1]], option)
+
+
+def _open_listener(args: argparse.Namespace) -> socket.socket:
+    """Return the socket to serve on. Raise SetupError if other machines could reach it and no token is set."""
     place = f"{args.host}:{args.port}" if args.fd is None else f"--fd {args.fd}"
     try:
         if args.fd is not None:
@@ -112,7 +129,8 @@ def _listener(args: argparse.Namespace) -> socket.socket:
 
 
 async def _serve(service: Service, listener: socket.socket, access_log: bool) -> None:
-    connections = Connections(raise_descriptor_limit())
+    """Start the verifiers, and serve HTTP on `listener` until SIGINT or SIGTERM."""
+    connections = ConnectionDeadlines(raise_descriptor_limit())
     token = os.environ.get(TOKEN_VARIABLE, "")
     config = uvicorn.Config(
         create_app(service, token),
@@ -136,6 +154,7 @@ async def _serve(service: Service, listener: socket.socket, access_log: bool) ->
 
 
 def _announce(service: Service, listener: socket.socket, needs_token: bool) -> None:
+    """Log the served verifiers, the address and whether a token is needed."""
     names = [spec.name if spec.name == spec.source else f"{spec.name}={spec.source}" for spec in service.specs]
     place = listener.getsockname()
     if listener.family != socket.AF_UNIX:

@@ -1,13 +1,13 @@
-"""The faults that are not a response's."""
+"""The errors of the reward service. None of them is the fault of the response that is being scored."""
 
 
 class InvalidReference(Exception):
-    """Raised by a verifier when an item's data, not its response, is at fault."""
+    """Raised by a verifier when an item's reference or metadata is unusable. The item gets no reward."""
 
 
 class SetupError(Exception):
-    """The service cannot start as asked. The message says why, and is all that the user sees."""
+    """Raised when the service cannot start as configured. The user sees only the message, with no traceback."""
 
 
 class ServiceFault(Exception):
-    """The service cannot judge an item now, as it lacks processes, memory, disk or cores. The item is an `error`."""
+    """Raised when the service lacks the processes, memory, disk or cores to score an item. The item gets no reward."""

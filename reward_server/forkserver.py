@@ -1,7 +1,7 @@
-"""A process that is set up once and then forks a child on request, so that a new child costs milliseconds.
+"""A fork server: a process that is set up once and then forks children on request, each in milliseconds.
 
-Nothing outlives its owner: the fork server ends its children when its control socket closes, and the kernel ends
-them if the fork server is killed. Only the standard library is imported, as sandboxed programs inherit this memory.
+Nothing outlives the owner. The fork server kills its children when its control socket closes, and the kernel kills them
+if the fork server dies. Only the standard library is imported, as sandboxed programs inherit this memory.
 """
 
 import contextlib
@@ -30,9 +30,10 @@ Setup = Callable[[Any], contextlib.AbstractContextManager[tuple[Any, Child]]]
 
 
 class ForkServer:
-    """The owner's end. Methods raise ConnectionError once the fork server has died.
+    """A handle that starts and controls a fork server. Its methods raise ConnectionError once that has died.
 
-    `setup(settings)` is entered in the new process. It yields a greeting for the owner and the children's function.
+    The new process enters the context manager `setup(settings)`, which yields a pair: a value for `greeting` to return,
+    and the function `child(argument, fds)` that each forked child runs.
     """
 
     def __init__(self, setup: Setup, settings: Any, env: Mapping[str, str]) -> None:
@@ -46,21 +47,22 @@ class ForkServer:
         self._control.send(pickle.dumps((setup, settings)))
 
     def greeting(self) -> Any:
-        """Waits for the set-up to end."""
+        """Wait until the fork server is set up, and return the first value that its `setup` yielded."""
         return self._receive()
 
     def fork(self, argument: Any, fds: Sequence[int]) -> int:
-        """Starts a child in a process group of its own, and returns its id.
+        """Fork a child that runs `child(argument, fds)` in its own process group, and return its pid.
 
-        Raises OSError if the kernel refuses. The fork server and its other children then carry on.
+        Raises OSError if the kernel refuses to fork. The fork server and its other children then carry on.
         """
-        return self._ask("fork", argument, fds)
+        return self._request("fork", argument, fds)
 
     def reap(self, pid: int) -> int:
-        """Kills what is left of a child's process group, and returns the child's exit code."""
-        return self._ask("reap", pid, [])
+        """Kill a child and its process group, and return the child's exit code."""
+        return self._request("reap", pid, [])
 
     def close(self) -> None:
+        """Stop the fork server and all its children."""
         self._control.shutdown(socket.SHUT_RDWR)
         try:
             self._process.wait(timeout=2)
@@ -68,7 +70,7 @@ class ForkServer:
             self._process.kill()
             self._process.wait()
 
-    def _ask(self, verb: str, argument: Any, fds: Sequence[int]) -> int:
+    def _request(self, verb: str, argument: Any, fds: Sequence[int]) -> int:
         with self._lock:
             socket.send_fds(self._control, [pickle.dumps((verb, argument))], fds)
             return self._receive()
@@ -82,7 +84,7 @@ class ForkServer:
 
 
 def boot() -> None:
-    """The fork server's main function."""
+    """Run the fork server: set it up, then serve requests until the owner closes the control socket."""
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
     set_parent_death_signal(signal.SIGKILL)  # nobody watches the socket during the set-up
@@ -99,6 +101,7 @@ def boot() -> None:
 
 
 def _serve(control: socket.socket, child: Child) -> None:
+    """Answer "fork" and "reap" requests until the control socket closes, then kill the remaining children."""
     children: set[int] = set()
     try:
         while True:
@@ -127,7 +130,7 @@ def _fork(control: socket.socket, child: Child, argument: Any, fds: list[int]) -
     try:
         if (pid := os.fork()) == 0:
             control.close()
-            _become(child, argument, fds, parent)
+            _run_child(child, argument, fds, parent)
     finally:
         for fd in fds:
             os.close(fd)
@@ -135,7 +138,8 @@ def _fork(control: socket.socket, child: Child, argument: Any, fds: list[int]) -
     return pid
 
 
-def _become(child: Child, argument: Any, fds: list[int], parent: int) -> NoReturn:
+def _run_child(child: Child, argument: Any, fds: list[int], parent: int) -> NoReturn:
+    """Run `child` in the newly forked process and exit, with code 1 if it raised."""
     try:
         set_parent_death_signal(signal.SIGKILL)
         if os.getppid() == parent:

@@ -1,4 +1,4 @@
-"""What clients and the service exchange. Imports only pydantic."""
+"""The request and reply schemas of the reward service. Only pydantic is imported, as the trainer uses them too."""
 
 import hashlib
 from typing import Any, Literal, Self
@@ -16,6 +16,8 @@ Prompt = str | list[dict[str, Any]]
 
 
 class Item(BaseModel):
+    """One response to score, with its prompt and reference."""
+
     prompt: Prompt | None = Field(default=None, description="Text, or a list of chat messages")
     response: str
     reference: Any = Field(default=None, description="What the verifier judges the response against")
@@ -23,17 +25,19 @@ class Item(BaseModel):
     truncated: bool = Field(default=False, description="The response was cut off by a limit, not ended by the model")
 
     @model_validator(mode="after")
-    def _response_holds_its_opening_tag(self) -> Self:
+    def _prepend_thinking_tag(self) -> Self:
         self.response = self.opened_by(THINKING)
         return self
 
     def opened_by(self, tag: str) -> str:
-        """The response, with `tag` before it if a text prompt ends in it and the client has not put it there."""
+        """Return the response with `tag` prepended, if a text prompt ends with that tag and the response lacks it."""
         is_in_prompt = isinstance(self.prompt, str) and self.prompt.rstrip().endswith(tag)
         return tag + self.response if is_in_prompt and not self.response.startswith(tag) else self.response
 
 
 class Result(BaseModel):
+    """The outcome of scoring one item: a reward, or the reason that there is none."""
+
     reward: float | None = Field(allow_inf_nan=False, description="Null when the item could not be judged")
     status: Status
     detail: str = ""
@@ -49,8 +53,11 @@ class Result(BaseModel):
 
     @field_validator("extracted", mode="before")
     @classmethod
-    def _short_and_distinct(cls, extracted: object) -> str | None:
-        """Another service may use the name for something else, which must not cost the item its reward."""
+    def _hash_long_answer(cls, extracted: object) -> str | None:
+        """Replace a long answer by its hash, so that different answers stay different.
+
+        A value that is not text is dropped, not refused: another service may use this field for something else.
+        """
         if not isinstance(extracted, str):
             return None
         text = extracted.encode(errors="backslashreplace")
@@ -58,29 +65,33 @@ class Result(BaseModel):
 
     @field_validator("detail", mode="before")
     @classmethod
-    def _short_and_encodable(cls, detail: object) -> object:
-        """Details quote responses, which can be long and can hold lone surrogates."""
+    def _truncate_detail(cls, detail: object) -> object:
+        """Truncate the detail and replace lone surrogates, as it may quote a response."""
         return detail[:MAX_DETAIL_CHARS].encode(errors="replace").decode() if isinstance(detail, str) else detail
 
     @classmethod
     def ok(cls, reward: float, detail: str = "", extracted: str | None = None) -> Self:
+        """Return the result of an item that was scored normally."""
         return cls(reward=float(reward), status="ok", detail=detail, extracted=extracted)
 
     @classmethod
     def timeout(cls, detail: str) -> Self:
+        """Return a reward of 0 for a response that exceeded a time or memory limit."""
         return cls(reward=0.0, status="timeout", detail=detail)
 
     @classmethod
     def invalid_reference(cls, detail: str) -> Self:
+        """Return a result without a reward, for an item whose reference or metadata is unusable."""
         return cls(reward=None, status="invalid_reference", detail=detail)
 
     @classmethod
     def error(cls, detail: str) -> Self:
+        """Return a result without a reward, for an item on which the service or the verifier failed."""
         return cls(reward=None, status="error", detail=detail)
 
     @classmethod
     def failed_on_response(cls, detail: str) -> Self:
-        """Return an error that the response may have caused, as when it makes a verifier raise or a judge ramble."""
+        """Return an error result that the response may have caused, for example by making the verifier raise."""
         return cls(reward=None, status="error", detail=detail, caused_by_response=True)
 
 

@@ -1,19 +1,25 @@
-"""From the words of `--verifiers` and `--option` to a verifier."""
+"""Finds and loads verifiers: the built-in ones, those of installed packages, and users' own functions."""
 
 import importlib.metadata
 import importlib.util
+import inspect
 import json
+import math
+import numbers
 import pkgutil
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import ValidationError, create_model
 
 from reward_server.errors import SetupError
-from reward_server.verifiers.function import verifier_class
+from reward_server.protocol import Item, Result
+from reward_server.signatures import signature
+from reward_server.verifiers.base import Verifier
 
 ENTRY_POINT_GROUP = "reward_server.verifiers"
 _MAX_DEPTH = 64
@@ -33,6 +39,8 @@ BUILT_IN = _IN_WORKERS | _IN_SERVER
 
 @dataclass
 class Spec:
+    """One verifier to serve: its name in URLs, where its code is, and its options."""
+
     name: str
     source: str  # a key of BUILT_IN, `file.py:function` or `module:function`
     options: dict[str, Any] = field(default_factory=dict)
@@ -43,6 +51,7 @@ class Spec:
 
 
 def parse_specs(verifiers: str, options: list[str]) -> list[Spec]:
+    """Parse `--verifiers` and the `--option` values into one Spec per verifier. Raise SetupError if one is invalid."""
     specs: dict[str, Spec] = {}
     for word in verifiers.split(","):
         name, _, source = word.strip().partition("=")
@@ -50,7 +59,7 @@ def parse_specs(verifiers: str, options: list[str]) -> list[Spec]:
             raise SetupError(f"--verifiers: {name!r} is not a name; write NAME, or NAME=file.py:function")
         if name in specs:
             raise SetupError(f"--verifiers: {name!r} is named twice")
-        specs[name] = Spec(name, _find(source or name))
+        specs[name] = Spec(name, _resolve_source(source or name))
     for option in options:
         if not (match := re.fullmatch(r"([\w-]+)\.(\w+)=(.*)", option, re.DOTALL)):
             raise SetupError(f"--option {option!r}: write VERIFIER.KEY=VALUE")
@@ -58,7 +67,9 @@ def parse_specs(verifiers: str, options: list[str]) -> list[Spec]:
         if name not in specs:
             raise SetupError(f"--option {name}.{key}: {name!r} is not in --verifiers")
         try:
-            specs[name].options[key] = _shallow(json.loads(text))
+            value = json.loads(text)
+            _check_depth(value)
+            specs[name].options[key] = value
         except ValueError:
             specs[name].options[key] = text
         except RecursionError:
@@ -66,40 +77,44 @@ def parse_specs(verifiers: str, options: list[str]) -> list[Spec]:
     return list(specs.values())
 
 
-def _shallow(value: Any, depth: int = 1) -> Any:
-    """JSON's parser takes more levels than the way to a worker does."""
+def _check_depth(value: Any, depth: int = 1) -> None:
+    """Raise RecursionError if `value` is nested too deeply. JSON can parse more levels than pickle can send."""
     if depth > _MAX_DEPTH:
         raise RecursionError
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _shallow(item, depth + 1)
-    return value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def known_verifiers() -> list[str]:
-    """Lists the built-in names and those that installed packages offer, without importing any verifier."""
-    return [*BUILT_IN, *_installed()]
+    """Return the names of the built-in verifiers and of those from installed packages, without importing any."""
+    return [*BUILT_IN, *_installed_verifiers()]
 
 
-def _installed() -> dict[str, str]:
+def _installed_verifiers() -> dict[str, str]:
     return {point.name: point.value for point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)}
 
 
-def _find(source: str) -> str:
+def _resolve_source(source: str) -> str:
+    """Return the `Spec.source` for a built-in name, an installed verifier's name or an explicit `place:function`."""
     if source in BUILT_IN or ":" in source:
         return source
-    if source not in (installed := _installed()):
+    if source not in (installed := _installed_verifiers()):
         known = ", ".join(known_verifiers())
         raise SetupError(f"--verifiers: unknown verifier {source!r}; choose from {known}, or NAME=file.py:function")
     return installed[source]
 
 
 def load(spec: Spec) -> Any:
-    """A Verifier if the spec needs workers, else a Scorer."""
+    """Import and construct the verifier of `spec`. Raise SetupError if that fails or an option is invalid.
+
+    The result is a Verifier if the spec needs workers, and a Scorer otherwise.
+    """
     try:
         if spec.source in BUILT_IN:
             kind = pkgutil.resolve_name(BUILT_IN[spec.source])
         else:
-            kind = verifier_class(import_function(spec.source))
+            kind = _verifier_class(import_function(spec.source))
     except Exception as error:
         raise SetupError(f"cannot load the verifier {spec.source!r}: {type(error).__name__}: {error}") from error
     try:
@@ -111,6 +126,7 @@ def load(spec: Spec) -> Any:
 
 
 def import_function(source: str) -> Any:
+    """Import and return the object named by `file.py:name` or `module:name`."""
     place, _, name = source.rpartition(":")
     if not place.endswith(".py"):
         sys.path.append(str(Path.cwd()))
@@ -122,3 +138,39 @@ def import_function(source: str) -> Any:
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
     return getattr(module, name)
+
+
+def _verifier_class(function: Callable[..., Any]) -> type[Verifier]:
+    """Return a Verifier class that scores by calling a user's function.
+
+    The function receives the Item fields that it names as parameters, or all of them if it takes `**kwargs`. Its other
+    parameters become the verifier's options.
+    """
+    parameters = signature(function).parameters
+    if inspect.iscoroutinefunction(function) or "response" not in parameters:
+        raise SetupError("a verifier is a plain function with a parameter `response`, such as f(response, reference)")
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    fields = [name for name in Item.model_fields if takes_all or name in parameters]
+    options: dict[str, Any] = {
+        name: (Any, ... if parameter.default is parameter.empty else parameter.default)
+        for name, parameter in parameters.items()
+        if name not in fields and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+
+    class FunctionVerifier(Verifier):
+        def judge(self, item: Item) -> Result:
+            item.metadata = item.metadata or {}
+            arguments = {name: getattr(item, name) for name in fields} | {name: getattr(self, name) for name in options}
+            return _as_result(function(**arguments))
+
+    return create_model("FunctionVerifier", __base__=FunctionVerifier, **options)
+
+
+def _as_result(returned: Any) -> Result:
+    """Convert what a user's function returned, a number or `(number, detail)`, to a Result."""
+    reward, detail = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")
+    if hasattr(reward, "item"):  # a NumPy or torch scalar
+        reward = reward.item()
+    if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
+        return Result.error(f"the verifier returned {reward!r}, not a finite number")
+    return Result.ok(float(reward), str(detail))

@@ -1,22 +1,25 @@
-"""Finds secrets in settings, and keeps them out of messages and files.
+"""Finds secrets in settings, and masks them in messages, files and the command line that `ps` shows.
 
-A secret is a URL's password, or the value of an option, flag, header or query parameter whose name says so.
-A value that names a variable, as `${env:NAME}`, gives nothing away and is left as it is.
+A secret is a URL's password, or the value of an option, flag, header or query parameter whose name says so. A value
+that names a variable, as `${env:NAME}`, gives nothing away and is left as it is.
 """
 
 import base64
+import ctypes
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
 MASK = "***"
 REFERENCE = re.compile(r"\$\{env:([A-Za-z_]\w*)\}")
 
-# In a message, a shorter value cannot be told from other text. Below `_DISTINCT` it must be a whole word.
-_SHORTEST, _DISTINCT = 4, 8
+_MIN_SECRET_CHARS = 4  # a shorter secret cannot be told from other text in a message
+_UNAMBIGUOUS_CHARS = 8  # a shorter secret is masked only where it is a whole word
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SECRET_ENDING = re.compile(
     r"(key|token|secret|password|passwd|passphrase|credentials?|authorization|cookie)$"
@@ -33,18 +36,11 @@ _HARMLESS = re.compile(
     r"|positive|negative|max|min|per|batch|train)_tokens?$"
     r"|(^|_)(mon|don|tur|hoc|whis|hot)key$|_(env|file|path)$|token_ids?$"
 )
-_NO_VALUE = {
-    "true",
-    "false",
-    "none",
-    "null",
-    "empty",
-    "dummy",
-}  # a switch, or the stand-in for a key that nobody checks
+_PLACEHOLDERS = {"true", "false", "none", "null", "empty", "dummy"}  # switches, and stand-ins for unchecked keys
 _TOKENIZER_TOKEN = re.compile(r"<[^<>]+>|\[/?[A-Z]{3,5}\]|\W+")
 _AMBIGUOUS_NAME = re.compile(r"(?<!api_)(?<!access_)(?<!auth_)(?<!secret_)(?<![a-z])key$")  # often a column
-_PROSE = re.compile(r"prompt|template|rubric|criteri|instruction|pattern|regex")  # there, `key=value` is only text
-_NAMED_BY_THE_USER = ("data.eval", "algorithm.teachers")  # a held-out set may be called `secret`
+_FREE_TEXT_NAME = re.compile(r"prompt|template|rubric|criteri|instruction|pattern|regex")  # its `a=b` is only text
+_NAMED_BY_THE_USER = ("data.eval", "algorithm.teachers")  # their keys are free, so one may be called `secret`
 
 _USER_AND_PASSWORD = (
     # In a whole URL the password may hold anything, and in other text anything but a space. A port is no password.
@@ -57,7 +53,7 @@ _SIGNATURE = re.compile(r"(^|[-_])(sig|signature)$", re.IGNORECASE)  # a secret 
 _PARAMETER = re.compile(r"""[?&](?P<name>[\w-]+)=(?P<value>[^\s&#'"]+)""")
 _QUERY = re.compile(r"://[^\s?]*\?(?P<value>\S+)")
 _BEARER = re.compile(r"(?:\bAuthorization: *(?:\w+ )?|\bBearer )(?P<value>\S+)")
-_NAMED_VALUES = tuple(  # a value is only looked ahead at, since it may hold another name: --env=KEY=value
+_NAMED_VALUES = tuple(  # the value is matched by a lookahead, since it may hold another name: --env=KEY=value
     re.compile(rf"""(?<![\w?&-])(?P<name>{name})(?=(?P<value>"[^"]*"|'[^']*'|(?!--)\S+))""")
     for name in (r"--[\w-]+ +", r"[\w-]+=", r'"[\w-]+": *', r"^[A-Za-z]+(?:-\w+)+: *")  # flag, variable, JSON, header
 )
@@ -65,20 +61,27 @@ _NAMED_VALUES = tuple(  # a value is only looked ahead at, since it may hold ano
 Span = tuple[int, int]
 _known: set[str] = set()
 
+_ARG_START = 45  # field 48 of /proc/PID/stat, counted from the one after the program's name
+
 
 def remember(settings: Any, name: Any = None) -> None:
-    """Teach `redact` the secrets in `settings`, and those of the environment, such as HF_TOKEN."""
-    variables = {key: value for key, value in os.environ.items() if len(value) >= _DISTINCT and is_secret(key, value)}
+    """Record the secrets in `settings` and in environment variables such as HF_TOKEN, so that `redact` masks them.
+
+    `name` is the key under which `settings` stands, if any.
+    """
+    variables = {
+        key: value for key, value in os.environ.items() if len(value) >= _UNAMBIGUOUS_CHARS and is_secret(key, value)
+    }
     for secret in (*_secrets_in(settings, name), *_secrets_in(variables)):
-        _known.update(form for form in _spellings(secret) if len(form) >= _SHORTEST and form.strip("*"))
+        _known.update(form for form in _spellings(secret) if len(form) >= _MIN_SECRET_CHARS and form.strip("*"))
 
 
 def redact(text: str) -> str:
-    """Mask the secrets of any URL in `text`, and every secret that was remembered."""
+    """Return `text` with the credentials of any URL masked, and every secret that `remember` has recorded."""
     if "://" in text:
-        text = _with_masks(text, _spans_in_urls(text))
+        text = _mask_spans(text, _spans_in_urls(text))
     for secret in sorted(_known, key=len, reverse=True):
-        if len(secret) >= _DISTINCT:
+        if len(secret) >= _UNAMBIGUOUS_CHARS:
             text = text.replace(secret, MASK)
         elif secret in text:
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", MASK, text)
@@ -86,11 +89,14 @@ def redact(text: str) -> str:
 
 
 def masked(value: Any, name: Any = None, doubtful: bool = False) -> Any:
-    """Copy `value` with a mask in place of each secret. `name` is the value's key, or the flag before it."""
+    """Return a copy of `value`, which may be nested, with each secret replaced by `***`.
+
+    `name` is the value's key, or the flag before it. With `doubtful`, values that only might be secrets are masked too.
+    """
     if is_secret(name, value, doubtful) and not REFERENCE.search(str(value)):
         return MASK
     if isinstance(value, str):
-        return _with_masks(value, _spans(value, name, doubtful))
+        return _mask_spans(value, _secret_spans(value, name, doubtful))
     if not isinstance(value, dict | list):
         return value
     items = [masked(item, inner, doubtful) for inner, item in _named_items(value, name)]
@@ -98,12 +104,15 @@ def masked(value: Any, name: Any = None, doubtful: bool = False) -> Any:
 
 
 def for_sharing(value: Any, name: Any = None) -> Any:
-    """Mask all that may be a secret, for a copy that others read and nobody runs: doubtful names and whole queries."""
+    """Return a copy of `value` with everything masked that might be a secret, including whole URL queries.
+
+    This is for reports and trackers. It masks too much for a recipe that must still run.
+    """
     return masked(value, name, doubtful=True)
 
 
 def masked_arguments(words: Sequence[str]) -> list[str]:
-    """Mask a command line, word for word. A `key=value` that may hold a secret loses its whole value."""
+    """Return a command line with secrets masked. A `key=value` word that might hold one loses its whole value."""
     shown = []
     for word, safe in zip(words, for_sharing(list(words)), strict=True):
         key, equals, value = word.partition("=")
@@ -115,10 +124,20 @@ def masked_arguments(words: Sequence[str]) -> list[str]:
     return shown
 
 
+def without_secrets(url: str) -> str:
+    """Return `url` without its user, password, query and fragment, any of which may hold a key."""
+    import httpx  # slow to import, and most programs that mask secrets never show a URL
+
+    return str(httpx.URL(url).copy_with(userinfo=b"", query=None, fragment=None))
+
+
 def is_secret(name: Any, value: Any, doubtful: bool = False) -> bool:
-    """True if the whole of `value` is a secret, by its `name`."""
-    words = _words(name) if isinstance(name, str) else []
-    if not words or value in ("", [], {}) or str(value).lower() in _NO_VALUE or _HARMLESS.search("_".join(words)):
+    """Return True if `name`, such as `api_key`, marks all of `value` as a secret.
+
+    `doubtful` accepts weaker hints too.
+    """
+    words = _split_name(name) if isinstance(name, str) else []
+    if not words or value in ("", [], {}) or str(value).lower() in _PLACEHOLDERS or _HARMLESS.search("_".join(words)):
         return False
     if name == "PWD" or (words[-1] == "token" and _TOKENIZER_TOKEN.fullmatch(str(value))):  # PWD is the working folder
         return False
@@ -129,7 +148,8 @@ def is_secret(name: Any, value: Any, doubtful: bool = False) -> bool:
     return doubtful and any(map(_DOUBTFUL_WORD.fullmatch, words))
 
 
-def _words(name: str) -> list[str]:
+def _split_name(name: str) -> list[str]:
+    """Split a snake_case, kebab-case or camelCase name into lower-case words."""
     return [word.lower() for word in _WORD.findall(name)]
 
 
@@ -142,23 +162,27 @@ def _secrets_in(value: Any, name: Any = None) -> Iterator[str]:
         if not _is_ordinary_word(str(value), name):
             yield str(value)
     elif isinstance(value, str):
-        for start, end in _spans(value, name, doubtful=False):
+        for start, end in _secret_spans(value, name, doubtful=False):
             if not _is_ordinary_word(value[start:end], value[:start]):
                 yield value[start:end]
 
 
 def _is_ordinary_word(value: str, label: str) -> bool:
-    """True for a mere user name, and for the likes of `lookup_key: answer`. `label` is what stands before `value`.
+    """Return True if `value` is a plain user name, or a column name as in `lookup_key: answer`.
 
-    Such a word is masked where it stands. Masking it in other text would garble paths, and errors that a model reads.
+    `label` is the text before `value`. Such a word is masked in the settings but not remembered, as masking it
+    everywhere would garble paths and the error messages that a model reads.
     """
     if label.endswith("://"):
         return bool(re.fullmatch(r"[\w.-]{1,11}:?", value))
-    return bool(_AMBIGUOUS_NAME.search("_".join(_words(label))) and re.fullmatch(r"[a-z_]{1,11}", value))
+    return bool(_AMBIGUOUS_NAME.search("_".join(_split_name(label))) and re.fullmatch(r"[a-z_]{1,11}", value))
 
 
 def _named_items(value: dict[Any, Any] | list[Any], name: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each item with the name that decides whether it is a secret. All under a secret's name is secret."""
+    """Yield `(name, item)` for each item of a dict or list, with the name that decides if the item is a secret.
+
+    That is its key, or the flag before it. Everything nested under a secret's name takes that name.
+    """
     outer = name if is_secret(name, value) else None
     if isinstance(value, dict):
         for key, item in value.items():
@@ -174,10 +198,11 @@ def _named_items(value: dict[Any, Any] | list[Any], name: Any) -> Iterator[tuple
             yield outer or flag or name, item
 
 
-def _spans(text: str, name: Any, doubtful: bool) -> list[Span]:
+def _secret_spans(text: str, name: Any, doubtful: bool) -> list[Span]:
+    """Return the (start, end) of each secret inside a string: in URLs, flags, assignments, JSON and headers."""
     spans = _spans_in_urls(text)
     matches = list(_QUERY.finditer(text)) if doubtful else []
-    if doubtful or not _PROSE.search(str(name)):
+    if doubtful or not _FREE_TEXT_NAME.search(str(name)):
         named = (match for pattern in _NAMED_VALUES for match in pattern.finditer(text))
         matches += [match for match in named if is_secret(match["name"], match["value"], doubtful)]
         matches += _BEARER.finditer(text)
@@ -185,7 +210,8 @@ def _spans(text: str, name: Any, doubtful: bool) -> list[Span]:
 
 
 def _spans_in_urls(text: str) -> list[Span]:
-    # A reference has a colon of its own, which must not be taken for the one before a password.
+    """Return the (start, end) of the credentials and secret query values of the URLs in `text`."""
+    # `${env:NAME}` has a colon of its own, which must not be taken for the one before a password.
     plain = REFERENCE.sub(lambda match: "\0" * len(match[0]), text)
     is_one_url = plain.count("://") == 1
     patterns = _USER_AND_PASSWORD if is_one_url else _USER_AND_PASSWORD[1:]
@@ -199,11 +225,12 @@ def _spans_in_urls(text: str) -> list[Span]:
 
 
 def _password(credentials: str) -> str:
+    """Return the password of `user:password`, or the whole text if it has no password."""
     user, _, password = credentials.partition(":")
     return password or user
 
 
-def _with_masks(text: str, spans: list[Span]) -> str:
+def _mask_spans(text: str, spans: list[Span]) -> str:
     parts, position = [], 0
     for start, end in sorted(spans):
         if start >= position:
@@ -213,7 +240,7 @@ def _with_masks(text: str, spans: list[Span]) -> str:
 
 
 def _spellings(secret: str) -> set[str]:
-    """List how an error may quote a secret: whole or in part, escaped, or as the header of basic authentication."""
+    """Return the forms in which an error may quote a secret: whole, in part, escaped or base64-encoded."""
     bare = secret.strip().strip("\"'")
     parts = {bare, _password(bare), re.sub(r"^(Bearer|Basic|Token) +", "", bare)}
     parts |= set(map(unquote, parts))
@@ -222,3 +249,18 @@ def _spellings(secret: str) -> set[str]:
     if ":" in bare:
         forms.add(base64.b64encode(unquote(bare).encode(errors="replace")).decode())
     return forms
+
+
+def rewrite_arguments(rewrite: Callable[[list[str]], list[str]]) -> None:
+    """Overwrite the command line that `ps` shows for this process with `rewrite(words)`, to hide secrets in it.
+
+    Each new word is cut or padded to the old one's length. `sys.argv` is not changed.
+    """
+    with suppress(OSError):  # without /proc, the arguments stay
+        start = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[_ARG_START])
+        words = Path("/proc/self/cmdline").read_bytes().split(b"\0")[:-1]
+        shown = map(os.fsencode, rewrite(list(map(os.fsdecode, words))))
+        padded = [new[: len(old)].ljust(len(old)) for old, new in zip(words, shown, strict=True)]
+        if start and padded != words:
+            line = b"\0".join(padded)
+            ctypes.memmove(start, line, len(line))

@@ -1,4 +1,4 @@
-"""The signature of a user's function, on every supported Python."""
+"""Reads the signature of a user's function, on every supported Python version."""
 
 import inspect
 import sys
@@ -7,8 +7,8 @@ from typing import Any
 
 
 def signature(function: Callable[..., Any]) -> inspect.Signature:
-    """Like `inspect.signature`, but accepts annotations that name what is only imported under TYPE_CHECKING."""
-    if sys.version_info >= (3, 14):  # annotations are evaluated on first use, which this would be
+    """Return `inspect.signature(function)`, even if annotations name things imported only under TYPE_CHECKING."""
+    if sys.version_info >= (3, 14):  # from 3.14 on, `inspect.signature` evaluates annotations by default
         from annotationlib import Format
 
         return inspect.signature(function, annotation_format=Format.FORWARDREF)

@@ -1,4 +1,4 @@
-"""Time limits that do not depend on the machine's load."""
+"""Measures the time that processes use, so that time limits do not depend on the machine's load."""
 
 import contextlib
 import time
@@ -10,19 +10,20 @@ TICK_SECONDS = 0.05
 
 
 class Stopwatch:
-    """Charges processes for the time that they compute or sleep, but not for the time that they wait for a core.
+    """A timer of how long some processes compute or sleep. Time spent waiting for a CPU core does not count.
 
-    It samples, so call `read` about every TICK_SECONDS. Counting starts at the first call.
+    It works by sampling /proc, so call `read` about every TICK_SECONDS.
     """
 
     def __init__(self, *pids: int) -> None:
         self._pids = pids
         self._cpu: dict[int, float] = {}
         self._read_at: float | None = None
-        self._charged = 0.0
+        self._seconds = 0.0
         self.threads = 0
 
     def read(self) -> float:
+        """Return the seconds counted since the first call, and update `threads`, the processes' thread count."""
         now, computed = time.monotonic(), 0.0
         threads: list[Path] = []
         for pid in self._pids:
@@ -33,11 +34,11 @@ class Stopwatch:
                 threads += Path(f"/proc/{pid}/task").iterdir()
         if self._read_at is not None:
             if computed:
-                self._charged += computed
+                self._seconds += computed
             elif not any(map(_is_runnable, threads)):
-                self._charged += min(now - self._read_at, 2 * TICK_SECONDS)  # a late sample says little about the past
+                self._seconds += min(now - self._read_at, 2 * TICK_SECONDS)  # capped: they may not have slept all along
         self._read_at, self.threads = now, len(threads)
-        return self._charged
+        return self._seconds
 
 
 def _is_runnable(thread: Path) -> bool:

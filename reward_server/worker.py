@@ -1,4 +1,4 @@
-"""The inside of a worker process: it takes items from a socket and answers them one by one."""
+"""The code that runs in a worker process: it loads a verifier, reads items from a socket and sends back results."""
 
 import contextlib
 import gc
@@ -25,27 +25,28 @@ LENGTH = struct.Struct("!I")
 
 
 class OverLimit(str):
-    """Says which limit an item broke. Its worker is not used again."""
+    """A worker's reply that names the resource limit that an item exceeded. The pool then replaces the worker."""
 
 
 @runtime_checkable
 class Sandboxed(Protocol):
-    """A verifier whose work is done in the sandbox, which keeps to limits of its own."""
+    """A verifier that does its work in the sandbox, which enforces time and memory limits itself."""
 
     def probe(self) -> None:
-        """Raises ServiceFault if the sandbox cannot run a job now."""
+        """Raise ServiceFault if the sandbox cannot run a job now."""
 
 
 def frame(message: Any) -> bytes:
+    """Pickle a message and prefix it with its length, for sending between the pool and a worker."""
     body = pickle.dumps(message)
     return LENGTH.pack(len(body)) + body
 
 
 @contextlib.contextmanager
 def setup(spec: Spec) -> Iterator[tuple[tuple[float, bool], Child]]:
-    """Loads and warms the verifier once, for all the workers that will be forked.
+    """Load and warm up the verifier in the fork server, once for all the workers that will be forked.
 
-    Greets with an item's time limit, and whether the verifier is sandboxed.
+    Yields `(seconds allowed per item, whether the verifier is sandboxed)`, and the function that each worker runs.
     """
     log, handler = logging.getLogger("reward_server"), logging.StreamHandler()
     handler.setFormatter(
@@ -58,7 +59,7 @@ def setup(spec: Spec) -> Iterator[tuple[tuple[float, bool], Child]]:
     assert isinstance(verifier, Verifier)
     if not multiprocessing.get_start_method(allow_none=True):
         multiprocessing.set_start_method("fork")  # Python 3.14's default could not import a verifier's file by name
-    log.setLevel(logging.ERROR)  # a refusal to start is one line
+    log.setLevel(logging.ERROR)  # if the start fails, its error should be the only line printed
     verifier.prepare()
     log.setLevel(logging.WARNING)
     gc.freeze()  # keeps the collector from copying the shared pages into every worker
@@ -66,16 +67,19 @@ def setup(spec: Spec) -> Iterator[tuple[tuple[float, bool], Child]]:
 
 
 def _serve(verifier: Verifier, _: None, fds: list[int]) -> None:
+    """Score the items that arrive on the socket `fds[0]`, one at a time, until it closes."""
     os.set_inheritable(fds[0], False)
-    _limit_growth(verifier.memory_mb * 2**20)
-    # The original stays open until the process ends, so that the pool finds the worker's own exit code, not its kill.
+    _limit_memory(verifier.memory_mb * 2**20)
+    # The original descriptor stays open until exit. If the pool saw the socket close earlier, it would kill the worker
+    # and lose the real exit code.
     channel = socket.socket(fileno=os.dup(fds[0]))
     with contextlib.suppress(ConnectionError), channel, channel.makefile("rb") as inbox:
         while inbox.read(LENGTH.size):
             channel.sendall(frame(_judge(verifier, pickle.load(inbox))))
 
 
-def _limit_growth(allowance: int) -> None:
+def _limit_memory(allowance: int) -> None:
+    """Limit this process to `allowance` more bytes of memory than it uses now, and turn off core dumps."""
     in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     if hard == resource.RLIM_INFINITY or in_use + allowance < hard:
@@ -84,14 +88,14 @@ def _limit_growth(allowance: int) -> None:
 
 
 def _judge(verifier: Verifier, item: Item | None) -> Result | OverLimit:
-    """Judges an item. None stands for a health probe, whose status is `ok` if items can be judged."""
+    """Score an item, and turn any exception into a result. An item of None is a health probe."""
     try:
         if item is not None:
             return verifier.judge(item)
         if isinstance(verifier, Sandboxed):
             verifier.probe()
         return Result.ok(1)
-    # Secrets are masked here, since a result cuts its detail short, perhaps in the middle of one.
+    # Secrets are masked here, before Result truncates the detail, which could leave half a secret unmasked.
     except ServiceFault as fault:
         return Result.error(redact(str(fault)))
     except InvalidReference as error:

@@ -16,8 +16,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
-from reward_server.arguments import rewrite_arguments
-from reward_server.secrets import masked_arguments, redact
+from reward_server.secrets import masked_arguments, redact, rewrite_arguments
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe

@@ -1,4 +1,4 @@
-"""The two kinds of verifier. A verifier's fields are its `--option` keys."""
+"""The two kinds of verifier: a Verifier runs in worker processes, and a Scorer in the server's event loop."""
 
 from abc import ABC, abstractmethod
 from typing import Protocol
@@ -9,34 +9,36 @@ from reward_server.protocol import Item, Result
 
 
 class Options(BaseModel):
+    """The base of every verifier. Its pydantic fields are the verifier's `--option` keys."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 class Verifier(Options, ABC):
-    """Judges one item at a time, in a worker process that may be killed."""
+    """A verifier that scores one item at a time, in a worker process that is killed if it exceeds its limits."""
 
     timeout: float = Field(default=5.0, gt=0)
     memory_mb: int = Field(default=1024, ge=64, le=2**30)
 
     @property
     def item_seconds(self) -> float:
-        """How long a worker may spend on one item."""
+        """Return how many seconds a worker may spend on one item."""
         return self.timeout
 
     def prepare(self) -> None:
-        """Runs once, before the workers are forked. Raises SetupError if the verifier cannot work here."""
+        """Do one-time set-up before the workers are forked. Raise SetupError if the verifier cannot work here."""
 
     @abstractmethod
     def judge(self, item: Item) -> Result:
-        """Raises InvalidReference when the data is at fault."""
+        """Score one item. Raise InvalidReference if its reference or metadata is unusable."""
 
 
 class Scorer(Protocol):
-    """Scores many items at once, in the server's event loop: a worker pool, or a verifier that needs none."""
+    """An object that scores many items at once in the server's event loop: a worker pool, judge or reward model."""
 
     @property
     def finished(self) -> int:
-        """The number of items that it has judged so far."""
+        """Return the number of items scored so far."""
 
     async def start(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""1.0 when the response has the required tags, or matches a pattern."""
+"""The `format` verifier, which checks the layout of a response and not its answer."""
 
 import re
 from typing import Annotated, Any
@@ -17,19 +17,23 @@ Tag = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^\s*[\w-
 
 
 class FormatVerifier(Verifier):
-    """The reference is not read: it belongs to the verifier that judges the answer."""
+    """Rewards 1 if the response consists of the required tags in order, or matches `pattern`, and 0 otherwise.
+
+    The item's reference is ignored: it is meant for the verifier that checks the answer.
+    """
 
     tags: Annotated[list[Tag], BeforeValidator(_comma_separated)] = Field(default=["think", "answer"], min_length=1)
     pattern: re.Pattern[str] | None = None  # in place of the tags
 
     def judge(self, item: Item) -> Result:
-        if item.truncated:  # the format is a claim about the whole response, and its end is missing
+        if item.truncated:  # the missing end might have broken the format
             return Result.ok(0, "it was cut off")
         if self.pattern:
             matches = re.fullmatch(self.pattern.pattern, item.response.strip(), re.DOTALL)
             return Result.ok(bool(matches), "" if matches else "does not match the pattern")
         text = item.opened_by(f"<{self.tags[0]}>")
         marks = [f"<{slash}{tag}>" for tag in self.tags for slash in ("", "/")]
+        # The pieces repeat in fours: outside text, opening tag, inside text, closing tag.
         pieces = re.split(f"({'|'.join(marks)})", text)
         if pieces[1::2] != marks:
             return Result.ok(0, f"needs {''.join(marks)}, each once and in this order")

@@ -1,4 +1,4 @@
-"""The options of a multiple-choice row, and the one that its reference names. The trainer imports this too."""
+"""Reads the options of a multiple-choice row, and finds the one that its reference names. The trainer uses this too."""
 
 import ast
 import contextlib
@@ -17,20 +17,28 @@ Row = dict[str, Any]
 
 
 class Option(NamedTuple):
+    """One option of a multiple-choice question."""
+
     letter: str
     text: str
-    label: str = ""  # the row's own, which ARC sometimes gives as a digit
+    label: str = ""  # as the row gives it, which in ARC may be a digit
 
 
 def options_in(row: Row) -> list[Option]:
-    """Reads a list of texts or of `{label, text}`, an object by label, or ARC's `{label: [...], text: [...]}`."""
-    column = _column(row)
+    """Return the options in a row's `options` or `choices` column, or [] if it has none.
+
+    The column may be a list of texts or of `{label, text}`, a dict by label, or ARC's `{label: [...], text: [...]}`.
+    """
+    column = _options_column(row)
     if isinstance(column, dict) and isinstance(column.get("text"), list) and isinstance(column.get("label"), list):
         pairs = list(zip(column["label"], column["text"], strict=False))
     elif isinstance(column, dict) and all(re.fullmatch(r"[A-Za-z]|\d+", str(label)) for label in column):
         pairs = list(column.items())
     elif isinstance(column, list):
-        pairs = [(one.get("label", ""), one.get("text")) if isinstance(one, dict) else ("", one) for one in column]
+        pairs = [
+            (option.get("label", ""), option.get("text")) if isinstance(option, dict) else ("", option)
+            for option in column
+        ]
     else:
         return []
     options = []
@@ -41,8 +49,8 @@ def options_in(row: Row) -> list[Option]:
     return options
 
 
-def _column(row: Row) -> Any:
-    """Returns the column of options, decoded if a CSV file holds it as text."""
+def _options_column(row: Row) -> Any:
+    """Return the row's column of options, decoded if a CSV file holds it as text."""
     column = next(filter(None, map(row.get, COLUMNS)), None)
     if isinstance(column, str) and column.startswith(("[", "{")):
         for parse in (json.loads, ast.literal_eval):
@@ -52,10 +60,10 @@ def _column(row: Row) -> Any:
 
 
 def as_letters(row: Row, reference: Any, prompt: str) -> Any:
-    """Returns the letter or letters of the options that the reference names, and any other reference as it is."""
+    """Return the letters of the options that the reference names, such as "A, C", or else the reference unchanged."""
     if not (options := options_in(row)):
         return reference
-    if any(_is_listed(re.escape(str(reference)), one, prompt) for one in _readings(options, reference).values()):
+    if any(_is_listed(re.escape(str(reference)), option, prompt) for option in _readings(options, reference).values()):
         return reference  # the prompt numbers its options, so the model is asked for that number
     parts = reference if isinstance(reference, list) else [reference]
     letters = [option.letter for part in parts if (option := named_option(row, part))]
@@ -63,7 +71,10 @@ def as_letters(row: Row, reference: Any, prompt: str) -> Any:
 
 
 def named_option(row: Row, reference: Any) -> Option | None:
-    """Finds the option that the reference names by label, index or text. Raises InvalidReference if that is unclear."""
+    """Return the option that the reference names by label, index or text, or None if it names none.
+
+    Raises InvalidReference if the reference is ambiguous, or is an index out of range.
+    """
     options = options_in(row)
     if labelled := _by_label(options, reference):
         return labelled
@@ -79,61 +90,65 @@ def named_option(row: Row, reference: Any) -> Option | None:
     if readings:
         found = " or ".join(f"{option.letter} as {kind}" for kind, option in readings.items())
         raise InvalidReference(f"the answer {reference!r:.40} may name {found}. Say which in a column `{KIND_COLUMN}`")
-    if options and _is_mmlu_layout(row, reference) and not any(re.search(r"\d", one.text) for one in options):
+    if options and _is_mmlu_layout(row, reference) and not any(re.search(r"\d", option.text) for option in options):
         raise InvalidReference(f"the answer {reference} is no index into {len(options)} options")
     return None
 
 
 def _by_label(options: list[Option], reference: Any) -> Option | None:
-    return next((one for one in options if str(reference).strip() in (one.letter, one.label or None)), None)
+    return next((option for option in options if str(reference).strip() in (option.letter, option.label or None)), None)
 
 
 def _readings(options: list[Option], reference: Any) -> dict[str, Option]:
-    """Maps each of KINDS that fits the reference to the option that it would name."""
+    """Return the option that the reference would name under each of KINDS that can apply to it."""
     text = str(reference).strip()
     readings = {}
     if number := re.fullmatch(r"(\d{1,2})(?:\.0)?", text):  # a column of indices with gaps is often stored as floats
         for first in (0, 1):
             if 0 <= (index := int(number[1]) - first) < len(options):
                 readings[f"index_from_{first}"] = options[index]
-    if same := [one for one in options if one.text.strip() == text]:
+    if same := [option for option in options if option.text.strip() == text]:
         readings["value"] = same[0]
     return readings
 
 
 def _is_mmlu_layout(row: Row, reference: Any) -> bool:
-    """True for an integer beside a list of texts, which is how Hugging Face stores a class label."""
-    column = _column(row)
-    return type(reference) is int and isinstance(column, list) and all(isinstance(one, str) for one in column)
+    """Return True if the reference is an integer and the options a list of texts, as in MMLU's 0-based labels."""
+    column = _options_column(row)
+    return type(reference) is int and isinstance(column, list) and all(isinstance(option, str) for option in column)
 
 
 class AnswerKind:
-    """Works out from all the rows of a file how their references name options, which one row often leaves open."""
+    """Infers from all rows of a file whether references are 0-based indices, 1-based indices or option texts."""
 
     def __init__(self) -> None:
         self._possible = set(KINDS)
 
     def observe(self, row: Row, reference: Any) -> None:
+        """Rule out the kinds that cannot apply to this row's reference."""
         options = options_in(row)
         if not _by_label(options, reference) and (readings := _readings(options, reference)):
             self._possible &= readings.keys()
 
     def column(self, row: Row) -> Row:
-        """Returns the column to add to a row: none unless the file leaves just one kind possible."""
+        """Return `{"answer_kind": kind}` to add to a row if only one kind is still possible, and otherwise {}."""
         if len(self._possible) == 1 and KIND_COLUMN not in row and options_in(row):
             return {KIND_COLUMN: next(iter(self._possible))}
         return {}
 
 
 def unlisted_options(row: Row, reference: Any, prompt: str) -> str:
-    """Returns lettered lines to append to the prompt, if the reference names an option and the prompt lists none."""
+    """Return the options as lettered lines to append to a prompt that does not list them, and otherwise "".
+
+    Nothing is added unless the reference names an option.
+    """
     options = options_in(row)
     names_one = _by_label(options, reference) or _readings(options, reference)
-    if len(options) < 2 or not names_one or all(_is_listed(r"\w{1,2}", one, prompt) for one in options):
+    if len(options) < 2 or not names_one or all(_is_listed(r"\w{1,2}", option, prompt) for option in options):
         return ""
-    return "".join(f"\n{one.letter}. {one.text}" for one in options)
+    return "".join(f"\n{option.letter}. {option.text}" for option in options)
 
 
 def _is_listed(label: str, option: Option, prompt: str) -> bool:
-    """True if the prompt shows the option after a label that matches the pattern `label`."""
+    """Return True if the prompt shows the option's text after a label that matches the pattern `label`."""
     return bool(re.search(rf"(?<![\w.]){label}(?: ?[)\]]|[.:]\s)\W*{re.escape(option.text.strip())}", prompt))

@@ -1,34 +1,58 @@
-"""The parts of an item that several verifiers read the same way."""
+"""Extracts the parts of an item that several verifiers read: the prompt's messages and the text outside reasoning."""
 
 from typing import Any
 
-from reward_server.protocol import END_THINKING, THINKING, Prompt
+from reward_server.protocol import END_THINKING, THINKING, Item, Prompt
+
+Chat = list[dict[str, str]]
 
 
 def after_thinking(response: str) -> str:
-    """What follows the thinking block, whose opening tag may have been in the prompt. Nothing, if it never ends."""
+    """Return the text after the last `</think>`, or all of it if it has no thinking, or "" if that never ends."""
     _, closed, rest = response.rpartition(END_THINKING)
-    return "" if THINKING in rest else rest.lstrip() if closed else rest
+    if THINKING in rest:
+        return ""
+    return rest.lstrip() if closed else rest
 
 
-def messages(prompt: Prompt | None) -> list[dict[str, str]]:
-    """The prompt as chat messages whose content is text."""
+def messages(prompt: Prompt | None) -> Chat:
+    """Return the prompt as a list of chat messages whose content is plain text."""
     if not isinstance(prompt, list):
         return [{"role": "user", "content": prompt}] if prompt else []
-    return [{"role": str(turn.get("role", "user")), "content": _text(turn.get("content"))} for turn in prompt]
+    return [{"role": str(turn.get("role", "user")), "content": _content_text(turn.get("content"))} for turn in prompt]
 
 
 def prompt_text(prompt: Prompt | None) -> str:
+    """Return the contents of all the prompt's messages, joined by blank lines."""
     return "\n\n".join(turn["content"] for turn in messages(prompt))
 
 
 def problem_text(prompt: Prompt | None) -> str:
-    """The prompt without its system messages, which are about every problem and not this one."""
+    """Return the prompt's text without system messages, which are about every problem and not this one."""
     turns = [turn["content"] for turn in messages(prompt) if turn["role"] not in ("system", "developer")]
     return "\n\n".join(turns) if turns else prompt_text(prompt)
 
 
-def _text(content: Any) -> str:
+def _content_text(content: Any) -> str:
     if isinstance(content, list):
         return "".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
     return str(content or "")
+
+
+def turns_before(item: Item) -> Chat:
+    """Return the prompt's messages, without a final assistant prefill that the response repeats as its start."""
+    chat = messages(item.prompt)
+    if chat and chat[-1]["role"] == "assistant":
+        prefill = chat[-1]["content"]
+        if item.response.startswith((prefill, THINKING + prefill)):
+            return chat[:-1]
+    return chat
+
+
+def without_reasoning(response: str) -> str:
+    """Return the response with all its thinking blocks removed. An unclosed block runs to the end."""
+    *closed, last = response.split(END_THINKING)
+    # A block with no opening tag began in the prompt.
+    said = [piece.partition(THINKING)[0] for piece in closed if THINKING in piece]
+    text = "".join([*said, last.partition(THINKING)[0]])
+    return text.lstrip() if closed else text

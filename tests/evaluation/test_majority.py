@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from reward_server.protocol import Item, Result, ScoreReply
-from reward_server.verifiers.math.spelling import spelling
-from reward_server.verifiers.math.values import expression
-from reward_server.verifiers.math.verifier import MathVerifier
+from reward_server.verifiers.math.values import parse_expression
+from reward_server.verifiers.math.verifier import MathVerifier, canonical_answer
 from rlhf.evaluation.figures import majority_score
 from rlhf.rewards import Scorer
 from rlhf.types import Vote
@@ -49,7 +48,7 @@ def test_equal_answers_are_spelled_alike_and_others_are_not():
 
 @given(st.lists(st.sampled_from([*"019-+/.,(){}= x^", r"\frac", r"\sqrt", r"\pi", r"\cdot"]), max_size=10).map("".join))
 def test_spelling_never_fails(text):
-    assert isinstance(spelling([text]), str)
+    assert isinstance(canonical_answer([text]), str)
 
 
 @pytest.mark.parametrize("number", [7, 8])
@@ -150,6 +149,8 @@ def test_the_fallback_of_a_fallback_also_decides_what_is_right():
 
 def test_a_long_list_of_guesses_is_spelled_without_the_parser():
     guesses = [rf"\sqrt{{{number}}}+1" for number in range(2, 100)]
-    before = expression.cache_info()
-    assert spelling([", ".join(guesses)]) == spelling([",".join(guesses)]) != spelling(guesses[1:])
-    assert expression.cache_info() == before
+    before = parse_expression.cache_info()
+    assert (
+        canonical_answer([", ".join(guesses)]) == canonical_answer([",".join(guesses)]) != canonical_answer(guesses[1:])
+    )
+    assert parse_expression.cache_info() == before

@@ -1,6 +1,6 @@
-"""A sandbox job: call a reasoning-gym scorer, with the holes that a policy would find in it closed.
+"""The sandbox job that calls a reasoning-gym scorer, with guards against the reward hacks that those scorers allow.
 
-The package is imported by the sandbox's launcher alone, so that the service's other processes stay small.
+Only the sandbox's launcher imports the reasoning-gym package, so that the service's other processes stay small.
 """
 
 import ast
@@ -12,10 +12,10 @@ from typing import Any
 
 from reward_server.sandbox.script import OUT_OF_MEMORY
 
-# These run the answer as Python, in the process that reports the score, where it could report its own.
+# These scorers `eval` the answer in the process that prints the score, so an answer could print its own.
 _EVALUATE_LISTS = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
 _ARITHMETIC = r"[0-9\s+\-*/()]*+"
-# No `integrate` or `expand` either, with which SymPy would do the task.
+# The functions allowed in a formula. `integrate` and `expand` are left out, as SymPy would then solve the task.
 _FUNCTION = r"a?(?:sin|cos|tan|cot|sec|csc)h?|exp|log|ln|sqrt|Abs|abs|pi"
 _FORMULA = rf"(?:[0-9\s+\-*/^()]|\.[0-9]|(?:{_FUNCTION}|[A-Za-z])\b)*+"
 _MUST_MATCH = {
@@ -28,7 +28,10 @@ _MUST_MATCH = {
 
 
 def report_score(name: str, options: dict[str, Any], entry: dict[str, Any], answer: str) -> None:
-    """Writes one line of JSON, with `score`, `unreadable` (the answer is) or `invalid` (the row is)."""
+    """Score `answer` with the generator `name`, and print the verdict as one line of JSON.
+
+    Its one key is `score`, `unreadable` (the answer cannot be parsed) or `invalid` (the row is at fault).
+    """
     out, sys.stdout = sys.stdout, sys.stderr  # some scorers print
     try:
         verdict = _verdict(name, options, entry, answer)
@@ -44,7 +47,7 @@ def _verdict(name: str, options: dict[str, Any], entry: dict[str, Any], answer: 
         return {"invalid": f"reasoning-gym has no generator {name!r}"}
     kind, config_kind = DATASETS[name]
     try:
-        generator = _unbuilt(kind, config_kind(**options))
+        generator = _lazy_generator(kind, config_kind(**options))
     except TypeError as error:
         return {"invalid": f"{name} does not take these options: {error}"}
     if name in _EVALUATE_LISTS:
@@ -62,8 +65,9 @@ def _verdict(name: str, options: dict[str, Any], entry: dict[str, Any], answer: 
 
 
 def _score(name: str, generator: Any, entry: dict[str, Any], answer: str) -> float:
+    """Return the generator's score for an answer, with fixes for the scorers that are wrong or exploitable."""
     metadata = entry["metadata"]
-    if name == "game_of_life_halting":  # its scorer pays for any text
+    if name == "game_of_life_halting":  # its scorer rewards any text
         return answer.casefold() == str(entry["answer"]).casefold()
     if name == "puzzle24" and sorted(map(int, re.findall(r"\d+", answer))) != sorted(metadata["numbers"]):
         return 0.0  # its scorer takes any four numbers
@@ -73,16 +77,16 @@ def _score(name: str, generator: Any, entry: dict[str, Any], answer: str) -> flo
     return generator.score_answer(answer, entry)
 
 
-def _unbuilt(kind: type, config: Any) -> Any:
-    """A generator that is constructed only if its scorer needs that, since several load a corpus first."""
+def _lazy_generator(kind: type, config: Any) -> Any:
+    """Return a generator whose `__init__` runs only if its scorer needs that, since several load a large corpus."""
 
-    class Unbuilt(kind):
+    class LazyGenerator(kind):
         def __init__(self) -> None:
             self.config = config
 
         def __getattr__(self, name: str) -> Any:
-            del Unbuilt.__getattr__
+            del LazyGenerator.__getattr__
             kind.__init__(self, config)  # type: ignore[misc]
             return getattr(self, name)
 
-    return Unbuilt()
+    return LazyGenerator()

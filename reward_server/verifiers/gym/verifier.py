@@ -1,4 +1,4 @@
-"""Scores the final answer with the scorer of the reasoning-gym generator that made the row, in the sandbox."""
+"""The `reasoning_gym` verifier."""
 
 import importlib.util
 import json
@@ -23,13 +23,15 @@ _TRIAL = Item(response="4", reference="4", metadata={"metadata": {"source_datase
 
 
 class ReasoningGymVerifier(Verifier):
+    """Scores the final answer with the scorer of the reasoning-gym generator that made the row, in the sandbox."""
+
     timeout: float = Field(default=5.0, gt=0, le=3600)
-    partial_credit: bool = False  # much of it is paid for any text, or for a list that holds the answer
+    partial_credit: bool = False  # off, since many scorers give some for any text, or for a list of guesses
     _sandbox: Sandbox | None = None
 
     @property
     def item_seconds(self) -> float:
-        """Only a backstop: the sandbox keeps to `timeout`."""
+        """Return a generous time limit for the worker, as the sandbox enforces `timeout` itself."""
         return 2 * self.timeout + _START_SECONDS
 
     def prepare(self) -> None:
@@ -46,7 +48,7 @@ class ReasoningGymVerifier(Verifier):
             self._close_sandbox()  # each worker starts its own
 
     def probe(self) -> None:
-        """Raises ServiceFault unless a right answer is paid now."""
+        """Score a known correct answer, and raise ServiceFault unless it gets the full reward."""
         if (trial := self.judge(_TRIAL)).reward != 1:
             raise ServiceFault(f"a trial run failed: {trial.detail}")
 
@@ -69,7 +71,12 @@ class ReasoningGymVerifier(Verifier):
         if "unreadable" in verdict:
             return Result.ok(0, f"cannot read {answer!r:.100}: {verdict['unreadable']}", answer)
         score = verdict["score"]
-        reward = 1 if score >= _FULL_SCORE else score if self.partial_credit else 0
+        if score >= _FULL_SCORE:
+            reward = 1.0
+        elif self.partial_credit:
+            reward = score
+        else:
+            reward = 0.0
         return Result.ok(reward, f"{name} gives {score:.3g} for {answer!r:.200}", answer)
 
     def _run(self, job: partial[None]) -> Process:
@@ -84,13 +91,18 @@ class ReasoningGymVerifier(Verifier):
 
 
 def final_answer(response: str, truncated: bool = False) -> str | None:
-    """What the last `<answer>` tags hold, else the last box, else all that follows the thinking if that is complete."""
+    """Return the text in the last `<answer>` tags, else in the last box, else all the text after the thinking.
+
+    Returns None if the answer is missing or incomplete.
+    """
     text = after_thinking(response)
     if "<answer>" in text:
         inside, closed, _ = text.rpartition("<answer>")[2].partition("</answer>")
         return inside.strip() if closed else None
     if "\\boxed{" not in text:
-        return None if truncated else text.strip() or None
+        if truncated:
+            return None
+        return text.strip() or None
     rest, depth = text.rpartition("\\boxed{")[2], 1
     for brace in re.finditer(r"[{}]", rest):
         depth += 1 if brace[0] == "{" else -1
@@ -100,6 +112,7 @@ def final_answer(response: str, truncated: bool = False) -> str | None:
 
 
 def _column(item: Item, name: str) -> dict[str, Any]:
+    """Return a metadata column as a dict, decoding it if it is JSON text. Raise InvalidReference if it is no dict."""
     value = (item.metadata or {}).get(name) or {}
     try:
         value = json.loads(value) if isinstance(value, str) else value

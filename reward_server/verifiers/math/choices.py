@@ -1,4 +1,4 @@
-"""Multiple choice: the options of a problem, and those that a response picks."""
+"""Multiple choice: finds the options of a problem, and the ones that a response picks."""
 
 import re
 from collections.abc import Iterator
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
-from reward_server.verifiers.math.extract import HEDGE, SENTENCE_END, boxes_in
+from reward_server.verifiers.math.extract import COPULA, HEDGE, SENTENCE_END, boxes_in
 from reward_server.verifiers.math.notation import normalize
-from reward_server.verifiers.math.prose import COPULA
 from reward_server.verifiers.options import options_in
 
-_NEAR = 70  # characters
-_MAX_CHARS = 4000  # of a response, from its end
+_CONTEXT_CHARS = 70  # how much text on each side of a letter is read
+_MAX_CHARS = 4000  # only this much of a response's end is searched
 _LABELLED = re.compile(r"(?:(?i:option|choice) )?(?:\( ?([A-J]) ?\)|([A-J])(?: ?\)|[.:] )) ?(.+)")
 _ONLY_LABELS = re.compile(r"\(([a-e])\)|(?:\(?[A-J]\)?(?:,? and |[,;] ?| )?)+")
 _LISTED = re.compile(r"(?<![\w(])\(?([A-J])(?: ?\)|[.:](?= ))")
@@ -35,7 +34,7 @@ _DENIED = re.compile(
     r"(?i)(?:n't|\b(?:not|cannot|never|neither|nor|wrong|incorrect|eliminat\w+|rul\w+ out|reject\w*|except|than))"
     rf"(?: (?:be|think|that|the|an?|correct|answer|is|choose|pick|{_NOUN}))*[ :]*$"
 )
-# What stands after it.
+# What stands after a letter.
 _APPROVED = re.compile(
     r"(?i)(?:[^a-z\n.]|\.\d)*(?:[a-z]+\)? )??(?:(?:is|are|must be|should be) (?:the |our |my |both |all |only )*"
     r"(?:correct|right|true|answer|best)|(?:fits|matches|works)(?= *(?:[.,\n]|$)))\b"
@@ -44,7 +43,7 @@ _REFUTED = re.compile(r"(?i)(?:[^\n.,;]|\.\d)*?(?:n't|\b(?:not|no|wrong|incorrec
 _CONNECTIVE = r"(?:or|and|because|since|as|which|with|here)\b"
 _GOES_ON = re.compile(rf" +(?!{_CONNECTIVE})[a-z]{{2}}")
 _ENDS = re.compile(r"(?:(?:,| and| or) [A-J]\b)*+ *(?:[.,;!\n(]|$|(?:because|since|as|which)\b)")
-# What stands between two.
+# What stands between two letters.
 _LIST = re.compile(rf"(?i)(?:[^a-z\n]*\d[^a-z\n]*[a-z]*)?[\s,;/&.]*(?:and )?(?:also )?(?:{_NOUN} )?")
 _ALTERNATIVE = re.compile(rf"(?:{HEDGE.pattern.removeprefix('(?i)')})(?:\W|it|is|s|the|answer|{_NOUN})*$", re.I)
 _NEXT = r"(?: ?(?:[,;]|or)){1,2} (?:answer: )?-?"
@@ -55,6 +54,8 @@ _RETRACTED = re.compile(r"(?i)\b(?:wait|actually|no|sorry|mistake|wrong|instead|
 
 @dataclass(frozen=True)
 class _Mention:
+    """One place where a response names an option's letter, and how it speaks of that option."""
+
     start: int
     end: int
     letter: str
@@ -63,8 +64,8 @@ class _Mention:
     discussed: bool  # "B gives 12"
 
 
-def labelled(text: str) -> tuple[str, str] | None:
-    """The label and the value of `(C) 12`. `(a)(b + 1)` is a product, and `(B) or (C)` has no one label."""
+def split_label(text: str) -> tuple[str, str] | None:
+    """Split a text such as `(C) 12` into its label and value. Return None if it has no label, or several."""
     match = _LABELLED.fullmatch(text)
     if not match or re.search(r"\([A-J]\)|\b[A-J][.:)]|^(?:,|and\b|or\b)|\bor [A-J]\b", match[3]):
         return None
@@ -72,15 +73,19 @@ def labelled(text: str) -> tuple[str, str] | None:
 
 
 def labels_of(reference: str) -> frozenset[str]:
-    """The choices that a reference such as `B`, `(B) 12`, `A, C` or `AC` names. `CAB` and `AA` name none."""
+    """Return the option letters in a reference such as `B`, `(B) 12`, `A, C` or `AC`, or the empty set.
+
+    Letters out of order or repeated, as in `CAB` and `AA`, are not options.
+    """
     if not (match := _ONLY_LABELS.fullmatch(reference)):
-        return frozenset(label[0] if (label := labelled(reference)) else "")
+        label = split_label(reference)
+        return frozenset([label[0]]) if label else frozenset()
     letters = re.findall("[A-J]", match[1].upper() if match[1] else reference)
-    return frozenset(letters if letters == sorted(set(letters)) else "")
+    return frozenset(letters) if letters == sorted(set(letters)) else frozenset()
 
 
 def options_of(prompt: str, metadata: dict[str, Any]) -> dict[str, str]:
-    """Each option's text by its label: from the row's `options` or `choices`, or else the prompt's last list."""
+    """Return each option's text by its letter, from the row's `options` or `choices`, or else from the prompt."""
     if options := options_in(metadata):
         return {option.letter: option.text for option in options}
     column = metadata.get("options") or metadata.get("choices")
@@ -99,7 +104,7 @@ def options_of(prompt: str, metadata: dict[str, Any]) -> dict[str, str]:
 
 
 def without_listing(text: str, options: dict[str, str]) -> str:
-    """Removes a copy of the whole list of options, whose last one would be read as the answer."""
+    """Remove any copy of the whole list of options from the text, as its last one would be read as the answer."""
     if len(options) < 2:
         return text
     words = re.findall(r"\w+", " ".join(f"{letter} {wording}" for letter, wording in options.items()).replace(",", ""))
@@ -109,7 +114,7 @@ def without_listing(text: str, options: dict[str, str]) -> str:
 
 
 def without_wording(text: str, options: dict[str, str]) -> str:
-    """Shortens `B. not guilty` to `(B)`, so that an option's own words are not read as the response's."""
+    """Shorten each quoted option, such as `B. not guilty`, to `(B)`, so that its words are not misread."""
     for letter, wording in options.items():
         wording = wording.strip().rstrip(".")
         if re.search(r"[a-zA-Z]{2}", wording) and wording.lower() in text.lower():
@@ -118,8 +123,11 @@ def without_wording(text: str, options: dict[str, str]) -> str:
     return text
 
 
-def picked(text: str, several: bool) -> frozenset[str] | None:
-    """The last choice that is declared or offered, with those beside it. None if the text picks by no letter."""
+def chosen_letters(text: str, several: bool) -> frozenset[str] | None:
+    """Return the letters that the text finally chooses: none if it hedges, and None if it does not choose by letter.
+
+    `several` says that the correct answer has more than one letter.
+    """
     text = _as_prose(text)
     if several:
         text = re.sub(r"\b[A-J]{2,}\b", lambda run: ", ".join(run[0]), text)
@@ -129,9 +137,9 @@ def picked(text: str, several: bool) -> frozenset[str] | None:
         follows_a_declaration = chosen and chosen.declared and not _RETRACTED.search(text, chosen.end, mention.start)
         if mention.declared or (mention.offered and not follows_a_declaration):
             chosen = mention
-    if not chosen or not (chosen.declared or chosen.start == 0 or _is_last_word(text, chosen)):
+    if not chosen or not (chosen.declared or chosen.start == 0 or _ends_calculation(text, chosen)):
         return None
-    is_bare = text[chosen.end - 1] != ")" and not _NAMED.search(text[: chosen.start][-_NEAR:])
+    is_bare = text[chosen.end - 1] != ")" and not _NAMED.search(text[: chosen.start][-_CONTEXT_CHARS:])
     if is_bare and not chosen.declared and _DECLARED_VALUE.search(text, 0, chosen.start):
         return None  # the letter may be a person's or a point's
     first = last = mentions.index(chosen)
@@ -140,12 +148,17 @@ def picked(text: str, several: bool) -> frozenset[str] | None:
     while last + 1 < len(mentions) and _go_together(text, mentions[last], mentions[last + 1]):
         last += 1
     is_hedged = several and HEDGE.search(text, mentions[first].end, mentions[last].start)
-    is_guess = _AMONG_NUMBERS.search(f"{text[: chosen.start][-_NEAR:]}@{text[chosen.end :][:_NEAR]}")
-    return frozenset(() if is_hedged or is_guess else (mention.letter for mention in mentions[first : last + 1]))
+    is_guess = _AMONG_NUMBERS.search(f"{text[: chosen.start][-_CONTEXT_CHARS:]}@{text[chosen.end :][:_CONTEXT_CHARS]}")
+    if is_hedged or is_guess:
+        return frozenset()
+    return frozenset(mention.letter for mention in mentions[first : last + 1])
 
 
 def _as_prose(text: str) -> str:
-    """A box declares what it holds. What was said before the line of a last box without a letter is superseded."""
+    """Return the end of the text without markup, and with each box rewritten as "answer: ...".
+
+    If the last box holds no letter, the lines before it are dropped, as the box supersedes them.
+    """
     text = text[-_MAX_CHARS:]
     if boxes := boxes_in(text):
         if not boxes[-1].text.strip():
@@ -159,9 +172,12 @@ def _as_prose(text: str) -> str:
 
 
 def _mentions(text: str) -> Iterator[_Mention]:
-    """The letters that may be choices, less those that the text denies."""
+    """Yield each letter in the text that may name an option, except those that the text rules out."""
     for match in _LETTER.finditer(text):
-        before, after = text[max(match.start() - _NEAR, 0) : match.start()], text[match.end() : match.end() + _NEAR]
+        before, after = (
+            text[max(match.start() - _CONTEXT_CHARS, 0) : match.start()],
+            text[match.end() : match.end() + _CONTEXT_CHARS],
+        )
         letter, is_bracketed, is_named = match[match.lastindex or 0], match[0].endswith(")"), _NAMED.search(before)
         is_marked = bool(is_bracketed or is_named)
         approved, goes_on = bool(_APPROVED.match(after)), bool(_GOES_ON.match(after))
@@ -179,15 +195,16 @@ def _mentions(text: str) -> Iterator[_Mention]:
         yield _Mention(match.start(), match.end(), letter.upper(), declared or approved, offered, discussed)
 
 
-def _is_last_word(text: str, mention: _Mention) -> bool:
-    """No later sentence goes on calculating."""
+def _ends_calculation(text: str, mention: _Mention) -> bool:
+    """Return True if no sentence after the mention's contains a digit, so the calculation has ended."""
     end = SENTENCE_END.search(text, mention.end)
     return not (end and re.search(r"\d", text[end.end() :]))
 
 
 def _go_together(text: str, left: _Mention, right: _Mention) -> bool:
+    """Return True if two adjacent mentions belong to one choice, as a list or as alternatives."""
     gap = text[left.end : right.start]
-    if len(gap) > _NEAR or _RETRACTED.search(gap):
+    if len(gap) > _CONTEXT_CHARS or _RETRACTED.search(gap):
         return False
     if _ALTERNATIVE.search(gap) or (left.declared and right.declared):
         return True

@@ -1,15 +1,117 @@
-"""Finds a response's final answer, and every alternative that is offered with it."""
+"""Finds the formulas in running text, and a response's final answer with every alternative offered beside it."""
 
 import itertools
 import re
 from dataclasses import dataclass
 
-from reward_server.verifiers.math.notation import in_english
-from reward_server.verifiers.math.prose import COPULA, Span, undress, values_in
+from reward_server.verifiers.math.notation import (
+    FUNCTIONS,
+    NUMBER_WORD,
+    SCALES,
+    TEXT_COMMANDS,
+    UNIT_NAMES,
+    number_from_words,
+    translate_digits_and_joiners,
+)
 from reward_server.verifiers.text import after_thinking
 
+# --- Formulas in running text
+
+COPULA = r"\b(?:is|are|was|were|be|equals?|equal to|gives?(?: us| you)?|gets?|got|makes?|has|have|total of)|'s"
+_OPERATORS = r"-+*/=^<>−–×÷·±≤≥≠≈∪∈"
+_OPERATOR_WORDS = "times|plus|minus|multiplied[ ]by|divided[ ]by"
+_UNITS = "|".join([*(unit for unit in UNIT_NAMES if unit not in ("in", "ins")), *SCALES, "percent"])
+# What can be part of a formula: LaTeX, numbers, units and functions, letters that are no word, and signs.
+_TOKEN = re.compile(
+    rf"""
+      \\begin\{{(\w+)\}}(?s:.{{0,1000}}?)\\end\{{\1\}} | \\(?:{TEXT_COMMANDS})\{{[^{{}}]*\}}
+    | \\[a-zA-Z]+ | \\[{{}}%,!;:\ ]
+    | (?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+(?:\.\.\.)?|\.(?=\\[ob]))?(?::\d+)*(?:\ ?[ap]\.?m\b)?
+    | (?<![\w.])\.\d+
+    | (?<=\d\ )(?:(?:{_OPERATOR_WORDS})(?=\ ?[\d(]|\s*$)|{_UNITS})\b
+    | (?<![a-zA-Z])(?:{FUNCTIONS}|pi|infinity|negative)(?![a-zA-Z])
+    | (?<=[\d}}{{^_+=])[a-zA-Z]{{1,3}}(?![a-zA-Z]) | (?<![\w'’])[a-z]{{2}}(?=\^|\ ?\+)
+    | (?<![a-zA-Z'’])(?:[b-zB-HJ-Z]|[aAI](?=\ ?[{_OPERATORS})}}_\\])|(?<=[{_OPERATORS}]\ )a)
+      (?![a-zA-Z'’]|\.[a-z]|-[a-z]{{2}})
+    | (?P<per>/(?!sqrt|sin|cos|tan|log)[a-z]{{3,}}) | (?<![a-z]{{2}})-(?![a-z]{{3}})
+    | -(?=sqrt|sin|cos|tan|log|inf) | [{_OPERATORS[1:]}()\[\]{{}}|_%°!√π∞²³¼-¾]
+    | (?P<comma>,) | (?P<other>[^\W\d]+|[^ ])
+    """,
+    re.VERBOSE,
+)
+_HAS_VALUE = re.compile(rf"[\d¼-¾π∞]|\\(?!{TEXT_COMMANDS})[a-zA-Z]|\bpi\b|infinity|[a-z] ?[-+/^=] ?[a-z]")
+_UNFINISHED = re.compile(rf"(?:[{_OPERATORS}]|{_OPERATOR_WORDS}|\\times|\\cdot)$")
+_ARITHMETIC = re.compile(
+    rf"[-\d.,() ]*\d[) ]*(?:(?:[-+*x×−÷]|\\times|\\cdot|\\div|{_OPERATOR_WORDS})[ (]*\d[\d.,) ]*)+"
+)
+# A number word counts only where it is stated as a value, since `one` is also a pronoun.
+_SPELLED = re.compile(rf"(?i)(^\s*|(?:{COPULA}|\bor|[:=]) +)({NUMBER_WORD})(?! of\b|-| half| third| quarter)")
+
+
+@dataclass(frozen=True)
+class Span:
+    """A piece of a text, with its start and end offsets. For a box, `text` is only the content."""
+
+    start: int
+    end: int
+    text: str
+
+
+def strip_markup(text: str) -> str:
+    """Remove calculator notes, Markdown, currency signs and math delimiters, and write stated numbers as digits."""
+    text = re.sub(r"<<[^<>]*>>|`|(?m:^ *[-*•] (?=\S))", "", text)
+    text = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text)  # bold, not a power
+    text = re.sub(r"(?<![\w)])\*([\d.,]+)\*(?!\d)", r"\1", text)  # italics, not a product
+    text = re.sub(r"!(?=\s+[A-Z]|\s*$|\n)", ".", text)  # an exclamation, not a factorial
+    text = re.sub(r"(?<!\\)\\[()\[\]]|\\?\$|[€£¥₹]|(?<=\d),\\! ?", "", text)
+    return _SPELLED.sub(lambda match: match[1] + number_from_words(match[2]), text)
+
+
+def values_in(text: str) -> list[Span]:
+    """Return the formulas in `text` that state a result, leaving out unfinished arithmetic such as `3 + 4`.
+
+    `text` must have been through `strip_markup`.
+    """
+    return [s for s in formulas_in(text) if not _UNFINISHED.search(s.text) and not _ARITHMETIC.fullmatch(s.text)]
+
+
+def formulas_in(text: str) -> list[Span]:
+    """Return the formulas in running text: the longest runs of mathematical tokens that contain a value."""
+    spans: list[Span] = []
+    run: list[re.Match[str]] = []
+    opened: list[int] = []  # where in `run` the brackets that are still open stand
+
+    def end_run() -> None:
+        # An open bracket that never closes belongs to the prose around it, and splits the run.
+        for first, last in zip([-1, *opened], [*opened, len(run)], strict=True):
+            tokens = run[first + 1 : last]
+            while tokens and tokens[-1]["comma"]:
+                tokens.pop()
+            if tokens:
+                spans.append(Span(tokens[0].start(), tokens[-1].end(), text[tokens[0].start() : tokens[-1].end()]))
+        run.clear()
+        opened.clear()
+
+    for token in _TOKEN.finditer(text):
+        closes = token[0][-1] in ")]}" and len(token[0]) <= 2
+        if token["other"] or token["per"] or (not opened and (token["comma"] or closes)):
+            end_run()
+            continue
+        if token[0] == "(" and not opened and re.fullmatch(r"\d ", text[max(token.start() - 2, 0) : token.start()]):
+            end_run()  # a remark after a number, not a factor
+        if token[0] in ("(", "[", "{", r"\{"):
+            opened.append(len(run))
+        elif closes:
+            opened.pop()
+        run.append(token)
+    end_run()
+    return [span for span in spans if _HAS_VALUE.search(span.text)]
+
+
+# --- The final answer
+
 # How far from a marker, or from the end of an unmarked response, the answer may stand.
-_WINDOW = 600
+_SEARCH_CHARS = 600
 _MAX_HEDGE_CHARS = 70
 
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s*\{|\\boxed +(?P<bare>[^\s{$]+)|\\.|[{}]", re.DOTALL)
@@ -30,7 +132,7 @@ _DENIED = re.compile(
     r"(?: be| equal(?: to)?)?[\s$]*(?:\\\()?$"
 )
 # What may stand between two values.
-_DRESS = re.compile(r"\\(?:text|mbox|mathrm|q?quad)|\\[,;!()\[\] ]|[${}*]")
+_MARKUP = re.compile(r"\\(?:text|mbox|mathrm|q?quad)|\\[,;!()\[\] ]|[${}*]")
 _LIST = re.compile(r"[\s,;/&]*(?:and\s+)?(?:[a-zA-Z](?:_\w)?\s*=\s*)?")
 _DOUBT = (
     r"maybe|perhaps|possibly|alternatively|(?:could|might|may|can) (?:also |instead )?be"
@@ -47,12 +149,17 @@ _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no|mistake|wrong|correct\w*|so
 
 @dataclass(frozen=True)
 class FinalAnswer:
+    """The final answer of a response, with any other parts or alternatives that stand beside it."""
+
     offered: list[str]  # one answer, or the parts or alternatives that stand side by side; empty if there is none
     boxes: list[str]  # every box, for a reference of several parts
     gaps: list[str]  # the words between the several `offered`, or else between the boxes
 
     def joined(self, parts: list[str]) -> str | None:
-        """The parts as one answer. `or` can list roots, but not a pair's halves; guesses make no answer at all."""
+        """Join `parts` into one answer, with "or" if the response did and with commas otherwise.
+
+        Returns None if the response offered them as guesses, as with "maybe".
+        """
         if any(map(_GUESS.search, self.gaps)):
             return None
         return (" or " if any(map(HEDGE.search, self.gaps)) else ", ").join(parts)
@@ -63,13 +170,13 @@ Chain = list[str]
 
 
 def answering_part(response: str) -> str:
-    """What follows the thinking, or what the answer tags there hold."""
-    text = in_english(after_thinking(response))
-    return _tagged(text) if "<answer>" in text else text
+    """Return the part of a response that follows its thinking, or the content of the `<answer>` tags there."""
+    text = translate_digits_and_joiners(after_thinking(response))
+    return _tagged_answer(text) if "<answer>" in text else text
 
 
-def stated_answer(response: str) -> str:
-    """Of a response that was cut off: the part that declares an answer, if that part is complete."""
+def answer_before_cutoff(response: str) -> str:
+    """Return the part of a truncated response that states a complete answer, or "" if there is none."""
     text = answering_part(response)
     _, tagged, inside = after_thinking(response).rpartition("<answer>")
     if tagged and "</answer>" in inside:
@@ -83,66 +190,79 @@ def stated_answer(response: str) -> str:
 
 
 def final_answer(text: str, prompt: str, in_words: bool) -> FinalAnswer:
-    """`in_words`: the reference is a word, so the answer is not looked for among the numbers."""
+    """Find the final answer: the last box, else the value after a marker such as "Answer:", else the last value.
+
+    Set `in_words` if the reference is a word, so that a phrase is looked for and not a number.
+    """
     boxes = boxes_in(text)
     if not boxes:
-        chain = _phrase(_own(text, prompt)) if in_words else _marked(text) or _unmarked(_own(text, prompt))
+        if in_words:
+            chain = _answer_phrase(_ending_without_prompt(text, prompt))
+        else:
+            chain = _marked_answer(text) or _unmarked_answer(_ending_without_prompt(text, prompt))
         chain = _with_earlier_guess(text, chain)
         return FinalAnswer(chain[::2], [], chain[1::2])
     if not boxes[-1].text.strip():
         return FinalAnswer([], [], [])
-    later = [] if in_words else _marked(text[boxes[-1].end :], directly=True)
-    chain = _with_earlier_guess(text, later or _boxed(text, boxes))
-    gaps = chain[1::2] if len(set(chain[::2])) > 1 else [gap[-_MAX_HEDGE_CHARS:] for gap in _chain(text, boxes)[1::2]]
+    later = [] if in_words else _marked_answer(text[boxes[-1].end :], directly=True)
+    chain = _with_earlier_guess(text, later or _boxed_answer(text, boxes))
+    if len(set(chain[::2])) > 1:
+        gaps = chain[1::2]
+    else:
+        gaps = [gap[-_MAX_HEDGE_CHARS:] for gap in _to_chain(text, boxes)[1::2]]
     return FinalAnswer(chain[::2], list(dict.fromkeys(box.text for box in boxes)), gaps)
 
 
 def last_boxes(solution: str) -> FinalAnswer:
-    """A reference solution's last box, with those that stand beside it."""
+    """Return the last box of a reference solution, together with the boxes listed beside it."""
     boxes = boxes_in(solution)
-    chain = _chain(solution, _side_by_side(solution, boxes)) if boxes else []
+    chain = _to_chain(solution, _last_box_group(solution, boxes)) if boxes else []
     return FinalAnswer(chain[::2], chain[::2], chain[1::2])
 
 
-def _chain(text: str, spans: list[Span]) -> Chain:
+def _to_chain(text: str, spans: list[Span]) -> Chain:
+    """Return the spans' texts alternating with the text between them."""
     chain = [spans[0].text]
     for left, right in itertools.pairwise(spans):
         chain += [text[left.end : right.start], right.text]
     return chain
 
 
-def _own(text: str, prompt: str) -> str:
-    """The end of the text, less the sentences that repeat the prompt. A few words may be the same by chance."""
-    sentences = re.split(r"(?<=[.?]\s)|(?<=\n)", text[-_WINDOW:])
+def _ending_without_prompt(text: str, prompt: str) -> str:
+    """Return the end of the text without the sentences that repeat the prompt. Very short sentences are kept."""
+    sentences = re.split(r"(?<=[.?]\s)|(?<=\n)", text[-_SEARCH_CHARS:])
     return "".join(s for s in sentences if len(s.split()) < 4 or s.strip() not in prompt or _MARKER.search(s))
 
 
 def _with_earlier_guess(text: str, chain: Chain) -> Chain:
-    """`The answer is 6. The answer is 7.`: the same words round another value take nothing back."""
-    *_, previous, last = ["", "", *filter(None, map(str.strip, SENTENCE_END.split(text[-_WINDOW:])))]
+    """Add the previous sentence's answer to `chain` as a guess, if both sentences use the same wording.
+
+    `The answer is 6. The answer is 7.` offers two answers, since nothing takes the first one back.
+    """
+    *_, previous, last = ["", "", *filter(None, map(str.strip, SENTENCE_END.split(text[-_SEARCH_CHARS:])))]
     if not chain or previous[:3] != last[:3]:
         return chain
-    (words, earlier), (last_words, _) = _statement(previous), _statement(last)
+    (words, earlier), (last_words, _) = _split_statement(previous), _split_statement(last)
     return [*earlier, "maybe", *chain] if earlier and words == last_words and earlier != chain else chain
 
 
-def _statement(sentence: str) -> tuple[str, Chain]:
-    """The words that present a boxed or marked answer, and that answer."""
+def _split_statement(sentence: str) -> tuple[str, Chain]:
+    """Return the wording around a sentence's boxed or marked answer, and that answer."""
     if boxes := boxes_in(sentence):
         words = sentence[: boxes[0].start] + sentence[boxes[-1].end :]
-        return words, [] if "=" in words else _chain(sentence, boxes)
+        return words, [] if "=" in words else _to_chain(sentence, boxes)
     marker = _MARKER.search(sentence)
-    return (sentence[: marker.end()], _marked(sentence)) if marker else ("", [])
+    return (sentence[: marker.end()], _marked_answer(sentence)) if marker else ("", [])
 
 
-def _tagged(text: str) -> str:
-    """What the answer tags hold. Several are alternatives."""
+def _tagged_answer(text: str) -> str:
+    """Return the content of the `<answer>` tags. Several different ones are joined with "or"."""
     blocks = [block.partition("</answer>")[0].strip() for block in text.split("<answer>")[1:]]
     return " or ".join(dict.fromkeys(blocks)) if blocks[-1] else ""
 
 
 def boxes_in(text: str) -> list[Span]:
-    """The outermost boxes. One that is never closed is empty."""
+    r"""Return the outermost `\boxed{}` and `\fbox{}` spans in the text. A box that is never closed has empty text."""
     first = min((at for at in (text.find(r"\boxed"), text.find(r"\fbox")) if at >= 0), default=len(text))
     boxes: list[Span] = []
     opened: list[re.Match[str]] = []
@@ -161,44 +281,51 @@ def boxes_in(text: str) -> list[Span]:
     return boxes
 
 
-def _side_by_side(text: str, boxes: list[Span]) -> list[Span]:
+def _last_box_group(text: str, boxes: list[Span]) -> list[Span]:
+    """Return the last box together with the boxes just before it that form a list or alternatives with it."""
     first = len(boxes) - 1
-    while first and _boxes_go_together(_DRESS.sub(" ", text[boxes[first - 1].end : boxes[first].start])):
+    while first and _boxes_go_together(_MARKUP.sub(" ", text[boxes[first - 1].end : boxes[first].start])):
         first -= 1
     return boxes[first:]
 
 
-def _boxed(text: str, boxes: list[Span]) -> Chain:
-    boxes = _side_by_side(text, boxes)
+def _boxed_answer(text: str, boxes: list[Span]) -> Chain:
+    """Return the last boxed answer with the alternatives offered around it, or [] if the text denies it."""
+    boxes = _last_box_group(text, boxes)
     before = text[max(boxes[0].start - _MAX_HEDGE_CHARS, 0) : boxes[0].start]
     if _DENIED.search(before):
         return []
-    offered = _chain(text, boxes)
+    offered = _to_chain(text, boxes)
     if rival := re.search(r"(?:either|answer is|could be) ([^\n]+?),? or\W*$", before):
-        offered = [piece for span in values_in(undress(rival[1])) for piece in (span.text, "or")] + offered
+        offered = [piece for span in values_in(strip_markup(rival[1])) for piece in (span.text, "or")] + offered
     after = text[boxes[-1].end : boxes[-1].end + 2 * _MAX_HEDGE_CHARS]
     if HEDGE.search(after):
-        after = undress(_DRESS.sub(" ", after) if r"\text" in after else after)
+        after = strip_markup(_MARKUP.sub(" ", after) if r"\text" in after else after)
         spans = [Span(0, 0, ""), *values_in(after)]
-        offered += _chain(after, spans[:2])[1:] if spans[1:] and _is_alternative(after, *spans[:2]) else []
+        if len(spans) > 1 and _is_alternative(after, spans[0], spans[1]):
+            offered += _to_chain(after, spans[:2])[1:]
     return offered
 
 
 def _boxes_go_together(gap: str) -> bool:
+    """Return True if the text between two boxes makes them a list or alternatives, not a correction."""
     if _LIST.fullmatch(re.sub(r"\n *(?:[-•]|\d+[.)]) |\.(?!\d)", " ", gap)):  # bullets and full stops say nothing
         return True
     return len(gap) <= _MAX_HEDGE_CHARS and bool(HEDGE.search(gap)) and not _CORRECTION.search(gap)
 
 
-def _marked(text: str, directly: bool = False) -> Chain:
-    """The value after the last marker that has one. `directly`: only a plain statement of the answer counts."""
+def _marked_answer(text: str, directly: bool = False) -> Chain:
+    """Return the value after the last answer marker that has one, with its neighbours, or [].
+
+    With `directly`, only a value right after "the answer is" or "final answer" counts.
+    """
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
         if directly and not (marker["verb"] or text[: marker.start()].lower().endswith("final ")):
             continue
-        rest = text[marker.end() : marker.end() + _WINDOW]
+        rest = text[marker.end() : marker.end() + _SEARCH_CHARS]
         if re.fullmatch(r"-?[\d,]*\.?\d+\s*", rest):
             return [rest.strip()]
-        rest = undress(rest).lstrip()
+        rest = strip_markup(rest).lstrip()
         spans = values_in(rest)
         sentence = [span for span in spans if not SENTENCE_END.search(rest, 0, span.start)]
         if not sentence:
@@ -211,14 +338,14 @@ def _marked(text: str, directly: bool = False) -> Chain:
     return []
 
 
-def _unmarked(text: str) -> Chain:
-    """The main value of the last sentence that states one."""
-    text = undress(text)
+def _unmarked_answer(text: str) -> Chain:
+    """Return the main value of the last sentence that asserts one, with its neighbours, or []."""
+    text = strip_markup(text)
     spans = values_in(text)
     claims = [
         span
         for span in spans
-        if not _DENIED.search(text, max(span.start - 30, 0), span.start) and not _is_asked(text, span)
+        if not _DENIED.search(text, max(span.start - 30, 0), span.start) and not _is_in_question(text, span)
     ]
     if not claims:
         return []
@@ -226,13 +353,17 @@ def _unmarked(text: str) -> Chain:
     return _with_neighbours(text, spans, _main_value(text, sentence))
 
 
-def _is_asked(text: str, span: Span) -> bool:
+def _is_in_question(text: str, span: Span) -> bool:
+    """Return True if the span stands in a sentence that ends with a question mark."""
     end = SENTENCE_END.search(text, span.end)
     return bool(end and end[0] == "?")
 
 
 def _main_value(text: str, sentence: list[Span]) -> Span:
-    """`7 times 8 is 56 eggs in 2 boxes` and `56 is the product of 7 and 8` both give 56."""
+    """Return the value that a sentence asserts, out of all those in it.
+
+    It is 56 both in `7 times 8 is 56 eggs in 2 boxes` and in `56 is the product of 7 and 8`.
+    """
     stated = [
         span for span in sentence if "=" in span.text or _STATED.search(text, max(span.start - 30, 0), span.start)
     ]
@@ -242,15 +373,17 @@ def _main_value(text: str, sentence: list[Span]) -> Span:
 
 
 def _with_neighbours(text: str, spans: list[Span], chosen: Span) -> Chain:
+    """Return the chain of `chosen` and the values on either side that form a list or alternatives with it."""
     first = last = spans.index(chosen)
     while first and _values_go_together(text, spans[first - 1], spans[first]):
         first -= 1
     while last + 1 < len(spans) and _values_go_together(text, spans[last], spans[last + 1]):
         last += 1
-    return _chain(text, spans[first : last + 1])
+    return _to_chain(text, spans[first : last + 1])
 
 
 def _values_go_together(text: str, left: Span, right: Span) -> bool:
+    """Return True if two adjacent values are items of one list, ends of a range, or alternatives."""
     gap = text[left.end : right.start]
     # Worked equations follow one another as steps, and a remark in brackets explains.
     is_step = any(re.match(r"(?![a-z](?:_\w)? ?=[^=]*$).*=", span.text) for span in (left, right))
@@ -262,30 +395,33 @@ def _values_go_together(text: str, left: Span, right: Span) -> bool:
 
 
 def _is_alternative(text: str, left: Span, right: Span) -> bool:
-    """`7 cats or 8 cats` offers two answers; `2 boxes, or 24 eggs` says one thing twice."""
+    """Return True if two adjacent values are offered as rival answers.
+
+    `7 cats or 8 cats` offers two answers, while `2 boxes, or 24 eggs` says one thing twice.
+    """
     hedge = _TIGHT_HEDGE.fullmatch(text, left.end, right.start)
     if not hedge:
         return False
-    before, after = _counted(text, left), _counted(text, right)
+    before, after = _counted_noun(text, left), _counted_noun(text, right)
     return before == after or not (before and after) or bool(re.search(_DOUBT, hedge[0]))
 
 
-def _counted(text: str, span: Span) -> str:
-    """The noun that ends a value or follows it."""
+def _counted_noun(text: str, span: Span) -> str:
+    """Return the noun that a value counts, in the singular: "cat" for `7 cats`. Return "" if there is none."""
     noun = re.search(r" ([a-z]{3,})$", span.text) or re.match(r" +([a-z]{3,})", text[span.end :])
     return noun[1].removesuffix("s") if noun else ""
 
 
-def _phrase(text: str) -> list[str]:
+def _answer_phrase(text: str) -> list[str]:
+    """Return the phrase that answers a question in words, as a list of one, or [] if it is hedged or missing."""
     markers = list(_MARKER.finditer(text))
-    rest = text[markers[-1].end() :][:_WINDOW] if markers else text[-_WINDOW:]
+    rest = text[markers[-1].end() :][:_SEARCH_CHARS] if markers else text[-_SEARCH_CHARS:]
     sentences = [sentence.strip() for sentence in SENTENCE_END.split(rest) if sentence.strip()]
     if not sentences:
         return []
-    at = 0 if markers else len(sentences) - 1
-    phrase = sentences[at]
-    doubted = sentences[at + 1 : at + 2] if markers else [phrase] if at else []
-    if any(HEDGE.match(sentence) for sentence in doubted):
+    phrase = sentences[0] if markers else sentences[-1]
+    # A sentence that opens with "Or" or "Maybe" hedges the one before it.
+    if len(sentences) > 1 and HEDGE.match(sentences[1] if markers else phrase):
         return []
     if not markers:
         verdict = re.match(r"(?i)(yes|no|true|false),(?! ?(?:or|yes|no|true|false)\b)", phrase)

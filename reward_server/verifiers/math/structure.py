@@ -1,23 +1,24 @@
-"""Reads the shape of an answer: a list, a tuple, a matrix, a relation, or a single value."""
+"""Parses an answer into its structure: a list, a tuple, a matrix, a relation or a single value."""
 
 import itertools
 import re
 from dataclasses import dataclass
 
-from reward_server.verifiers.math.notation import ROW_BREAK
-from reward_server.verifiers.math.units import split_unit
+from reward_server.verifiers.math.notation import ROW_BREAK, split_unit
 from reward_server.verifiers.math.values import is_number
 
 
 @dataclass(frozen=True)
 class Scalar:
+    """A single value, such as a number, an expression or a word, and its unit."""
+
     text: str
     unit: str = ""
 
 
 @dataclass(frozen=True)
 class Parts:
-    """Several answers in no order."""
+    """An unordered collection of answers: a list, alternatives or a set."""
 
     items: tuple["Answer", ...]
     joiner: str = ","  # "," or "or"; "set" inside braces
@@ -25,7 +26,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Bracketed:
-    """A tuple or an interval."""
+    """An ordered tuple or an interval, with its opening and closing bracket."""
 
     items: tuple["Answer", ...]
     brackets: str = "()"
@@ -44,12 +45,16 @@ class Equation:
 
 @dataclass(frozen=True)
 class Inequality:
+    r"""A chain of inequalities, such as `1 < x \le 2`."""
+
     sides: tuple[str, ...]
-    signs: tuple[str, ...]  # each of <, \le, \ne: a chain written with > is turned round
+    signs: tuple[str, ...]  # each of <, \le, \ne: a chain written with > is reversed
 
 
 @dataclass(frozen=True)
 class SetOperation:
+    """A chain of unions, intersections or differences of sets."""
+
     operands: tuple["Answer", ...]
     operators: tuple[str, ...]
 
@@ -71,12 +76,12 @@ _MAX_SIGNS = 3
 
 
 def is_name(text: str) -> bool:
-    """Such as `x`, `a_1`, `f(x)`, `\\angle ABC` or `area`."""
+    r"""Return True if the text is only a name, such as `x`, `a_1`, `f(x)`, `\angle ABC` or `area`."""
     return bool(_NAME.fullmatch(text)) and not re.match(r"\\(?:pi|sqrt|sin|cos|tan|ln|log)\b", text)
 
 
-def read(text: str) -> Answer:
-    """`text` is in the spelling of `notation.normalize`."""
+def parse_answer(text: str) -> Answer:
+    """Parse a text that has been through `normalize` into an Answer."""
     text = text.strip(" ")
     if is_number(text):
         return Scalar(text)
@@ -85,19 +90,26 @@ def read(text: str) -> Answer:
     if _EVERYTHING.fullmatch(text):
         return _REALS
     if lines := _LINES.fullmatch(text):
-        return read(lines[2].replace("&", "").strip(f" {ROW_BREAK}").replace(ROW_BREAK, ","))
-    return _list(text) or _signs(text) or _relation(text) or _set_operation(text) or _enclosed(text) or _scalar(text)
+        return parse_answer(lines[2].replace("&", "").strip(f" {ROW_BREAK}").replace(ROW_BREAK, ","))
+    return (
+        _parse_list(text)
+        or _parse_plus_minus(text)
+        or _parse_relation(text)
+        or _parse_set_operation(text)
+        or _parse_bracketed(text)
+        or _parse_scalar(text)
+    )
 
 
 def coordinates(parts: Parts) -> tuple[Answer, ...]:
-    """The values of `x = 1, y = 2`, in the order of their names. Empty unless each part names another variable."""
+    """Return the values of `x = 1, y = 2`, sorted by name, or () unless each part assigns a different variable."""
     equations = [item for item in parts.items if isinstance(item, Equation) and is_name(item.left)]
     named = {equation.left.partition("_")[0]: equation.right for equation in equations}
-    return tuple(read(named[name]) for name in sorted(named)) if len(named) == len(parts.items) else ()
+    return tuple(parse_answer(named[name]) for name in sorted(named)) if len(named) == len(parts.items) else ()
 
 
-def _split(text: str, separator: str) -> tuple[list[str], list[str]]:
-    """The pieces between the separators that stand outside all brackets, and those separators."""
+def _split_outside_brackets(text: str, separator: str) -> tuple[list[str], list[str]]:
+    """Split the text at the pattern `separator`, outside all brackets. Return the pieces and the separators."""
     pieces, found, depth, start = [], [], 0, 0
     for match in re.finditer(f"(?P<bracket>{_BRACKET})|{separator}", text):
         if match["bracket"]:
@@ -110,19 +122,21 @@ def _split(text: str, separator: str) -> tuple[list[str], list[str]]:
 
 
 def _flatten(pieces: list[str], joiner: str) -> Parts:
+    """Parse each piece and collect them in one Parts, merging nested lists but not nested sets."""
     items: list[Answer] = []
-    for item in map(read, pieces):
+    for item in map(parse_answer, pieces):
         if isinstance(item, Parts) and (point := coordinates(item)):
             item = Bracketed(point)
         items += item.items if isinstance(item, Parts) and item.joiner != "set" else [item]
     return Parts(tuple(items), joiner)
 
 
-def _list(text: str) -> Answer | None:
+def _parse_list(text: str) -> Answer | None:
+    """Parse answers separated by "or", "and", commas or semicolons. Return None if there is only one."""
     # Outside brackets, 1,200 is one number, unless it stands in a list written without spaces, such as 1,200,3.
     text = re.sub(r"(?<![\d,.(\[{])[1-9]\d{0,2}(,\d{3})+(?![\d)\]]|,\d|\\\})", lambda m: m[0].replace(",", ""), text)
     for joiner, separator in (("or", r",? ?\bor\b"), (",", r",? ?\band\b|[,;]")):
-        first, *rest = _split(text.removeprefix("either "), separator)[0]
+        first, *rest = _split_outside_brackets(text.removeprefix("either "), separator)[0]
         if rest and (excluded := re.match(r"[a-z] ?\\ne ", first)):  # x ≠ 0, 1
             rest = [
                 piece if r"\ne" in piece or re.search("[<>]|\\\\[lg]e", piece) else excluded[0] + piece
@@ -133,33 +147,39 @@ def _list(text: str) -> Answer | None:
     return None
 
 
-def _signs(text: str) -> Answer | None:
+def _parse_plus_minus(text: str) -> Answer | None:
+    r"""Expand `\pm` and `\mp` into alternatives. Return None if there are none, or too many."""
     first, *pieces = re.split(r"\\(?:pm|mp)(?![a-z])", text)
     if not pieces or len(pieces) > _MAX_SIGNS or r"\{" in text:
         return None
     signs = re.findall(r"\\(pm|mp)(?![a-z])", text)
     if "mp" in signs:  # then the signs move together
-        choices = [tuple("+-"[(sign == "mp") ^ flip] for sign in signs) for flip in (False, True)]
+        choices = [tuple("+" if sign == positive else "-" for sign in signs) for positive in ("pm", "mp")]
     else:
         choices = list(itertools.product("+-", repeat=len(signs)))
     return _flatten([first + "".join(map(str.__add__, choice, pieces)) for choice in choices], "or")
 
 
-def _relation(text: str) -> Answer | None:
-    sides, signs = _split(text, r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-z])")
+def _parse_relation(text: str) -> Answer | None:
+    """Parse an equation, an inequality, an approximation or a membership. Return None if the text is none of them."""
+    sides, signs = _split_outside_brackets(text, r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-z])")
     if not signs:
         return None
     if r"\approx" in signs:  # the exact side, if there is one
         at = signs.index(r"\approx")
         left, right = sides[at : at + 2]
         is_approximation = is_number(left) and "." in left and not is_number(right)
-        return read(right if not left or is_name(left) or is_approximation else left)
+        return parse_answer(right if not left or is_name(left) or is_approximation else left)
     if signs == [r"\in"] or (signs == ["="] and not sides[0]):
-        return read(sides[1])
+        return parse_answer(sides[1])
     if set(signs) == {"="}:
-        names, values = read(sides[0]), read(sides[-1])
+        names, values = parse_answer(sides[0]), parse_answer(sides[-1])
         if isinstance(names, Bracketed) and isinstance(values, Bracketed) and len(names.items) == len(values.items):
-            pairs = zip(_split(sides[0][1:-1], ",")[0], _split(sides[-1][1:-1], ",")[0], strict=True)
+            pairs = zip(
+                _split_outside_brackets(sides[0][1:-1], ",")[0],
+                _split_outside_brackets(sides[-1][1:-1], ",")[0],
+                strict=True,
+            )
             return Parts(tuple(Equation(name, value) for name, value in pairs))
         return Equation(sides[0], sides[-1])
     if set(signs) <= set(_FLIPPED):
@@ -169,28 +189,29 @@ def _relation(text: str) -> Answer | None:
     return Scalar(text)
 
 
-def _set_operation(text: str) -> Answer | None:
-    operands, operators = _split(text, r"\\(?:cup|cap|setminus)(?![a-z])|-(?= ?\\\{)")
-    return SetOperation(tuple(map(read, operands)), tuple(operators)) if operators else None
+def _parse_set_operation(text: str) -> Answer | None:
+    operands, operators = _split_outside_brackets(text, r"\\(?:cup|cap|setminus)(?![a-z])|-(?= ?\\\{)")
+    return SetOperation(tuple(map(parse_answer, operands)), tuple(operators)) if operators else None
 
 
-def _enclosed(text: str) -> Answer | None:
+def _parse_bracketed(text: str) -> Answer | None:
+    """Parse a matrix, set, tuple or interval. Return None unless the whole text is in brackets."""
     text = re.sub(r"^[A-BD-Z] ?(?=\(.*,)|(?<=[)\]])\^\{?T\}?$", "", text) if r"\begin" not in text else text  # P(1, 2)
     if (matrix := _MATRIX.fullmatch(text)) and r"\begin" not in matrix[3]:
         factor = {"": "", "-": r"(-1)\cdot "}.get(matrix[1].strip(), rf"({matrix[1]})\cdot ")
         cells = [row.split("&") for row in matrix[3].split(ROW_BREAK) if row.strip()]
-        rows = tuple(tuple(read(f"{factor}({cell})" if factor else cell) for cell in row) for row in cells)
+        rows = tuple(tuple(parse_answer(f"{factor}({cell})" if factor else cell) for cell in row) for row in cells)
         return Matrix(tuple(zip(*rows, strict=False)) if matrix[4] else rows)
     if not (match := re.fullmatch(r"(\\?\{|[(\[])(.*?)(\\?\}|[)\]])", text)) or not _is_balanced(match[2]):
         return None
     if builder := re.fullmatch(r" ?[a-z] ?(?:\\in ?\\mathbb\{R\})? ?[|:](.+)", match[2]):
-        return read(builder[1])
-    pieces = _split(match[2], "[,;]")[0]
+        return parse_answer(builder[1])
+    pieces = _split_outside_brackets(match[2], "[,;]")[0]
     if match[1] == r"\{" or (match[1] == "{" and len(pieces) > 1):
         return _flatten(pieces, "set")
     if len(pieces) == 1:
-        return read(pieces[0])
-    items = tuple(map(read, pieces))
+        return parse_answer(pieces[0])
+    items = tuple(map(parse_answer, pieces))
     if match[1] == "[" and all(isinstance(item, Bracketed) and item.brackets == "[]" for item in items):
         return Matrix(tuple(item.items for item in items if isinstance(item, Bracketed)))
     return Bracketed(items, match[1] + match[3])
@@ -201,6 +222,6 @@ def _is_balanced(text: str) -> bool:
     return not depths or (min(depths) >= 0 and depths[-1] == 0)
 
 
-def _scalar(text: str) -> Scalar:
+def _parse_scalar(text: str) -> Scalar:
     value, unit = split_unit(re.sub(r"^(?:about|approximately|exactly) ", "", text))
     return Scalar(re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", value), unit)

@@ -1,7 +1,7 @@
-"""Decides whether two expressions have the same value.
+"""Parses and evaluates mathematical expressions, and decides whether two have the same value.
 
-Parsing is math-verify's. Comparing is not: its grader rounds, so it pays for approximations, and it computes power
-towers. Here rationals are compared exactly, and everything else to hundreds of digits at fixed points.
+The LaTeX parser is latex2sympy2_extended. Rationals are compared exactly, and everything else to hundreds of digits at
+fixed sample points, so that an approximation is not rewarded. Values too large to compute are refused.
 """
 
 import random
@@ -27,15 +27,16 @@ _REPEATING = re.compile(r"(\d*)\.(\d*?)(?:\\(?:overline|bar|dot) ?\{?(\d+)\}?|\(
 
 
 class Unreadable(Exception):
-    """The text is no expression, or its value is undefined or too large to compute."""
+    """Raised when a text is not an expression, or its value is undefined or too large to compute."""
 
 
 def is_number(text: str) -> bool:
+    """Return True if the text is a plain integer or decimal, perhaps with thousands separators or an exponent."""
     return bool(_NUMBER.fullmatch(text))
 
 
-def rational(text: str) -> Fraction | None:
-    """The value of a plain number, fraction or mixed number, found without the parser."""
+def parse_rational(text: str) -> Fraction | None:
+    """Return the exact value of a plain number, fraction or mixed number, or None for any other text."""
     if match := _NUMBER.fullmatch(text):
         return Fraction(re.sub("[, ]", "", "".join(match.groups(""))))
     if match := _FRACTION.fullmatch(text):
@@ -46,14 +47,17 @@ def rational(text: str) -> Fraction | None:
 
 
 @lru_cache(maxsize=4096)
-def expression(text: str) -> sympy.Expr:
-    """Unevaluated, so that it is cheap whatever its value."""
-    if (number := rational(text)) is not None:
+def parse_expression(text: str) -> sympy.Expr:
+    """Parse LaTeX into a SymPy expression, unevaluated so that a huge value costs nothing.
+
+    Raise Unreadable if it fails.
+    """
+    if (number := parse_rational(text)) is not None:
         return sympy.Rational(number)
     if re.search(r"\d +\d(?!\d* ?/)|[,=&]", re.sub(rf"{_SCRIPTED_FUNCTION}|\\m(?:ax|in)\(.*?\)", "", text)):
         raise Unreadable(text)
     try:
-        parsed = latex2sympy(_for_parser(text), normalization_config=None, conversion_config=_CONVERSION)
+        parsed = latex2sympy(_rewrite_for_parser(text), normalization_config=None, conversion_config=_CONVERSION)
     except MemoryError:
         raise
     except Exception as error:  # the parser raises plain Exception
@@ -63,14 +67,14 @@ def expression(text: str) -> sympy.Expr:
     return parsed
 
 
-def _for_parser(text: str) -> str:
-    """Writes every number as an exact quotient, and steers round the parser's special letters."""
+def _rewrite_for_parser(text: str) -> str:
+    """Rewrite LaTeX to avoid the parser's quirks: decimals become exact fractions, and special letters variables."""
     text = _REPEATING.sub(_repeating_decimal, text)
     text = re.sub(r"(?<![\d.^_])(\d+) ?\\frac\{(\d+)\}\{(\d+)\}", _mixed_number, text)
     text = re.sub(r"(?<![\d.^_])(\d+) (\d+)/(\d+)", _mixed_number, text)
     text = re.sub(r"(\d*)\.(\d+)", lambda match: rf"(\frac{{{match[1]}{match[2]}}}{{{10 ** len(match[2])}}})", text)
     text = re.sub(r"(\d+|\([^()]*\)) ?°", r"{\\frac{\1\\pi}{180}}", text)
-    # Variables here, not a differential, the imaginary unit or a transpose.
+    # d, I and T are variables, which the parser would take for a differential, the imaginary unit and a transpose.
     text = re.sub(r"\\[a-zA-Z]+|(?<!_)([dIT])(?!_)", lambda match: f"{{{match[1]}_0}}" if match[1] else match[0], text)
     text = re.sub(r"(?<![\d^_])(\d+) ?/ ?(\d+)(?= [a-zA-Z\\](?!dot))", r"\\frac{\1}{\2}", text)
     text = re.sub(r"([a-zA-Z])('+)", lambda match: f"{match[1]}_{{0{len(match[2])}}}", text)  # it ignores primes
@@ -91,33 +95,39 @@ def _repeating_decimal(match: re.Match[str]) -> str:
     return rf"(\frac{{{value.numerator}}}{{{value.denominator}}})"
 
 
-def constant(text: str) -> sympy.Expr:
-    """The exact value of an expression without variables."""
-    if variables(parsed := expression(text)):
+def evaluate_constant(text: str) -> sympy.Expr:
+    """Return the exact value of an expression. Raise Unreadable if it has variables or cannot be evaluated."""
+    if variables(parsed := parse_expression(text)):
         raise Unreadable(text)
     return _evaluate(parsed, {})
 
 
 def variables(parsed: sympy.Expr) -> set[sympy.Symbol]:
+    """Return the expression's variables. `i` is not one: it is the imaginary unit."""
     return {symbol for symbol in parsed.free_symbols if symbol.name != "i"}
 
 
-def equal(first: sympy.Expr, second: sympy.Expr) -> bool:
+def equal_expressions(first: sympy.Expr, second: sympy.Expr) -> bool:
+    """Return True if two expressions have the same value at every sample point.
+
+    Raise Unreadable if too few are usable.
+    """
     if all(side.is_Pow and side.base.is_Integer and side.base > 1 for side in (first, second)):
-        # By their logarithms, as the powers themselves may be too large.
+        # Compare their logarithms, as the powers themselves may be too large.
         first, second = first.exp * sympy.log(first.base), second.exp * sympy.log(second.base)
-    return first == second or all(equal_numbers(*pair) for pair in _samples(first, second))
+    return first == second or all(equal_numbers(*pair) for pair in _values_at_samples(first, second))
 
 
 def constant_ratio(first: sympy.Expr, second: sympy.Expr) -> sympy.Expr | None:
-    """The constant that `first` is a multiple of `second` by, if there is one but zero."""
-    ratios = [a / b for a, b in _samples(first, second) if not equal_numbers(b, sympy.S.Zero)]
+    """Return the non-zero constant c for which `first = c * second`, or None if there is none."""
+    ratios = [a / b for a, b in _values_at_samples(first, second) if not equal_numbers(b, sympy.S.Zero)]
     if len(ratios) > 1 and not equal_numbers(ratios[0], sympy.S.Zero):
         return ratios[0] if all(equal_numbers(ratios[0], ratio) for ratio in ratios[1:]) else None
     return None
 
 
 def equal_numbers(first: sympy.Expr, second: sympy.Expr) -> bool:
+    """Return True if two constants are equal: exactly if rational, and otherwise to high precision."""
     if first == second:
         return True
     difference = first - second
@@ -130,13 +140,13 @@ def equal_numbers(first: sympy.Expr, second: sympy.Expr) -> bool:
     return bool(fine == 0 or (abs(fine) < 1e-40 and abs(coarse - fine) > abs(fine) / 1000))
 
 
-def _samples(first: sympy.Expr, second: sympy.Expr) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
-    """Both values at each point where both are defined and real, or failing that, defined."""
+def _values_at_samples(first: sympy.Expr, second: sympy.Expr) -> Iterator[tuple[sympy.Expr, sympy.Expr]]:
+    """Yield both expressions' values at each sample point where both are real, or failing that, defined."""
     symbols = variables(first) | variables(second)
     for real_only in (True, False) if symbols else (False,):
         found = 0
         for index in range(_POINTS if symbols else 1):
-            point = {symbol: _coordinate(symbol.name, index) for symbol in symbols}
+            point = {symbol: _sample_value(symbol.name, index) for symbol in symbols}
             try:
                 pair = _evaluate(first, point, real_only), _evaluate(second, point, real_only)
             except Unreadable:
@@ -149,17 +159,26 @@ def _samples(first: sympy.Expr, second: sympy.Expr) -> Iterator[tuple[sympy.Expr
 
 
 @lru_cache(maxsize=1024)
-def _coordinate(name: str, index: int) -> sympy.Rational:
-    """Small and large; negative too, which tells |x| from x. Counting variables are whole, odd and even."""
+def _sample_value(name: str, index: int) -> sympy.Rational:
+    """Return a variable's fixed pseudo-random value at sample point `index`.
+
+    Values are small and large, and some are negative, which tells |x| from x. Names such as `n` get odd and even
+    integers.
+    """
     draw = random.Random(f"{name} {index}")
     if name in _INTEGER_NAMES:
         return sympy.Integer(2 * draw.randint(3, 20) + (index if index < 2 else draw.randint(0, 1)))
-    sign = 1 if index < 4 else -1 if index < 6 else draw.choice((-1, 1))
+    if index < 4:
+        sign = 1
+    elif index < 6:
+        sign = -1
+    else:
+        sign = draw.choice((-1, 1))
     return sympy.Rational(sign * draw.randint(101, 997), (1009, 3, 211)[index % 3])
 
 
 def _evaluate(node: sympy.Basic, point: dict[sympy.Symbol, sympy.Rational], real_only: bool = False) -> sympy.Expr:
-    """Evaluates from the leaves up, and stops before a step that would be too large."""
+    """Evaluate an expression at `point`, from the leaves up. Raise Unreadable if a step is too large or undefined."""
     if node.is_Symbol:
         return sympy.I if node.name == "i" else point.get(node, node)
     if node.is_Float:
@@ -170,9 +189,8 @@ def _evaluate(node: sympy.Basic, point: dict[sympy.Symbol, sympy.Rational], real
     if _too_large(node, args):
         raise Unreadable("too large")
     if node.is_Pow and args[1].is_Rational and args[1].q % 2 and args[0].is_negative:
-        return (
-            sympy.S.NegativeOne ** args[1].p * (-args[0]) ** args[1]
-        )  # the real root, where sympy takes a complex one
+        # An odd root of a negative number is the real one, where SymPy would take a complex one.
+        return sympy.S.NegativeOne ** args[1].p * (-args[0]) ** args[1]
     if real_only and _leaves_the_reals(node, args):
         raise Unreadable("not real")
     value = node.func(*args) if args else node
@@ -191,5 +209,6 @@ def _too_large(node: sympy.Basic, args: list[sympy.Expr]) -> bool:
 
 
 def _leaves_the_reals(node: sympy.Basic, args: list[sympy.Expr]) -> bool:
+    """Return True if the node takes a root or a logarithm of a variable expression that is negative here."""
     is_root = node.is_Pow and not args[1].is_integer
     return bool((is_root or isinstance(node, sympy.log)) and node.args[0].free_symbols and args[0].is_negative)

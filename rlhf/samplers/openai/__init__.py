@@ -1,4 +1,4 @@
-"""Samples from an OpenAI-style chat API, for `rlhf eval`. Only text travels, so there is no model or tokenizer here."""
+"""Samples from an OpenAI-style chat API for `rlhf eval`. Only text is exchanged, so no model or tokenizer is loaded."""
 
 from rlhf.samplers.openai.engine import EndpointEngine, EndpointWorker
 from rlhf.samplers.openai.prompts import open_sets

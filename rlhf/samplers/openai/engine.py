@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from reward_server.verifiers.judge_client import NoAnswer
+from reward_server.chat_api import REFUSED, NoAnswer
 from rlhf.config.recipe import Recipe
 from rlhf.episodes.dialogue import Task
 from rlhf.episodes.worker import BackgroundWorker, Scored
@@ -19,9 +19,8 @@ from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.supervisor import Supervisor
 from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
-from rlhf.samplers.openai.client import KEY_VARIABLE, ChatClient
-from rlhf.samplers.openai.replies import Reply
-from rlhf.samplers.openai.settings import REFUSED, Dialect, find_dialect, request_body, trial_task
+from rlhf.samplers.openai.client import KEY_VARIABLE, ChatClient, Reply
+from rlhf.samplers.openai.settings import Dialect, find_dialect, request_body, trial_task
 from rlhf.types import Failure, Sample
 
 log = logging.getLogger(__name__)

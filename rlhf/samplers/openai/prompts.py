@@ -1,4 +1,4 @@
-"""The held-out prompts as chats, and what a chat API cannot be asked."""
+"""Loads the evaluation prompts for `eval.endpoint`, and refuses those that a chat API cannot be asked."""
 
 import logging
 from dataclasses import replace
@@ -17,7 +17,7 @@ _INSTEAD = "or score a model on rollout.engine=local or vllm"
 
 
 def open_sets(recipe: Recipe) -> EvalSets:
-    """Raises InputError for whatever would be scored as something that it is not."""
+    """Load the recipe's evaluation sets as untokenized chats. Raise InputError if a chat API cannot score them."""
     unusable = {
         "rollout.environment": (recipe.rollout.environment, "its turns are played in the model's own tokens"),
         "data.chat_template": (recipe.data.chat_template, "the endpoint applies its own"),
@@ -32,11 +32,14 @@ def open_sets(recipe: Recipe) -> EvalSets:
     for name, source in recipe.data.eval.items():
         table = Table(source, recipe.data, EVAL_SPLITS, needs_reference(recipe.rewards))
         table.report_unused(None)
-        sets[name] = EvalSet(table, [_askable(replace(table.prompt(row, None), row=row)) for row in range(len(table))])
+        sets[name] = EvalSet(
+            table, [_check_prompt(replace(table.prompt(row, None), row=row)) for row in range(len(table))]
+        )
     return sets
 
 
-def _askable(prompt: Prompt) -> Prompt:
+def _check_prompt(prompt: Prompt) -> Prompt:
+    """Return the prompt unchanged. Raise InputError if it has tools or a prefilled answer."""
     if prompt.messages[-1]["role"] == "assistant":
         reason = "ends with the start of an answer, which a chat API would not continue"
     elif prompt.tools:

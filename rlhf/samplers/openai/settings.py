@@ -1,48 +1,57 @@
-"""The fields of a request. APIs differ in which they take, so each is tried before any prompt is sent."""
+"""Builds the requests for `eval.endpoint`.
+
+APIs differ in the fields that they accept, so trial requests find out first.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from reward_server.verifiers.judge_client import NoAnswer
+from reward_server.chat_api import REFUSED, TRIAL_PROMPT, NoAnswer
 from rlhf.config.recipe import Recipe
 from rlhf.episodes.dialogue import Task, derived_seed
-from rlhf.samplers.openai.client import ChatClient
-from rlhf.samplers.openai.replies import Reply
+from rlhf.samplers.openai.client import ChatClient, Reply
 from rlhf.types import Prompt
-
-REFUSED = (400, 413, 422)  # the request is at fault, and not the server or the key
-_TRIAL = "Reply with the word OK."
 
 
 @dataclass(frozen=True)
 class Dialect:
-    """What one API takes, for greedy or for sampled responses."""
+    """The request fields that one API accepts. Greedy and sampled requests each have their own."""
 
-    limit: str = "max_tokens"  # first, as older servers ignore its newer name without a word
-    left_out: frozenset[str] = frozenset()
+    limit: str = "max_tokens"  # the token limit's field; the old name is tried first, as old servers ignore the new one
+    left_out: frozenset[str] = frozenset()  # the optional fields that it refuses
     sends_stop: bool = False
 
 
 def request_body(recipe: Recipe, task: Task, dialect: Dialect) -> dict[str, Any]:
+    """Return the JSON body of the chat request for one task, with the fields that `dialect` allows."""
     body = {
         "model": recipe.model.name,
         "messages": task.prompt.messages,
         dialect.limit: task.max_tokens,
     }
-    body |= {name: value for name, value in _optional(recipe, task).items() if name not in dialect.left_out}
-    asked_for: dict[str, Any] = {
-        "chat_template_kwargs": recipe.data.chat_template_kwargs | task.prompt.template_kwargs,
-        "stop": dialect.sends_stop and recipe.rollout.stop,
-    }
+    body |= {name: value for name, value in _optional_fields(recipe, task).items() if name not in dialect.left_out}
+    # What the recipe asks for is sent whatever the dialect, so that an API that refuses it is reported.
+    if template_kwargs := recipe.data.chat_template_kwargs | task.prompt.template_kwargs:
+        body["chat_template_kwargs"] = template_kwargs
+    if dialect.sends_stop and recipe.rollout.stop:
+        body["stop"] = recipe.rollout.stop
     if task.temperature:
-        asked_for["temperature"] = recipe.eval.temperature and task.temperature
-        asked_for |= {"top_p": task.top_p < 1 and task.top_p, "top_k": task.top_k}
-    return body | {name: value for name, value in asked_for.items() if value}
+        if recipe.eval.temperature:
+            body["temperature"] = task.temperature
+        if task.top_p < 1:
+            body["top_p"] = task.top_p
+        if task.top_k:
+            body["top_k"] = task.top_k
+    return body
 
 
-def _optional(recipe: Recipe, task: Task) -> dict[str, Any]:
-    """A server fills in what is left out, often from the model's generation_config.json, so "off" is said too."""
+def _optional_fields(recipe: Recipe, task: Task) -> dict[str, Any]:
+    """Return the sampling fields that are sent only if the API accepts them.
+
+    They include neutral values such as `top_p: 1`, because a server fills in missing fields, often from the model's
+    generation_config.json.
+    """
     fields = {"temperature": task.temperature, "repetition_penalty": 1.0}
     if task.temperature:
         seed = (derived_seed(recipe.seed, task.group, 0) + task.member) % 2**31
@@ -51,11 +60,12 @@ def _optional(recipe: Recipe, task: Task) -> dict[str, Any]:
 
 
 def trial_task(recipe: Recipe, is_sampled: bool) -> Task:
+    """Return a task with a trivial prompt and the recipe's evaluation settings, for testing the endpoint."""
     config, rollout = recipe.eval, recipe.rollout
     return Task(
         group="trial",
         member=0,
-        prompt=Prompt(content=_TRIAL, tokens=[], system_prompt=recipe.data.system_prompt),
+        prompt=Prompt(content=TRIAL_PROMPT, tokens=[], system_prompt=recipe.data.system_prompt),
         temperature=(config.temperature or rollout.temperature) if is_sampled else 0.0,
         max_tokens=config.max_new_tokens or rollout.max_new_tokens,
         top_p=config.top_p,
@@ -64,26 +74,31 @@ def trial_task(recipe: Recipe, is_sampled: bool) -> Task:
 
 
 async def find_dialect(client: ChatClient, recipe: Recipe, task: Task) -> Dialect:
-    """Goes by what is accepted, as each API words a refusal in its own way. Raises NoAnswer."""
+    """Find the fields that the API accepts, by sending `task` with different ones. Raise NoAnswer if all fail.
+
+    Only acceptance is looked at, since each API words its refusals differently.
+    """
 
     def body(dialect: Dialect) -> dict[str, Any]:
         return request_body(recipe, task, dialect)
 
-    optional = _optional(recipe, task)
+    optional = _optional_fields(recipe, task)
     bare = Dialect(left_out=frozenset(optional))
-    dialect, reply = await _first_taken(client, body, Dialect(), bare, replace(bare, limit="max_completion_tokens"))
-    for name in optional if dialect.left_out else ():
-        dialect = await _if_taken(client, body, replace(dialect, left_out=dialect.left_out - {name})) or dialect
-    # A stop string is part of the response. A server leaves it out, so it gets them only if it says which it met.
+    dialect, reply = await _first_accepted(client, body, Dialect(), bare, replace(bare, limit="max_completion_tokens"))
+    if dialect.left_out:
+        for name in optional:
+            dialect = await _if_accepted(client, body, replace(dialect, left_out=dialect.left_out - {name})) or dialect
+    # Responses must keep their stop string. Servers strip it, so stops are sent only to one that reports which it met.
     if recipe.rollout.stop and reply.names_stops:
-        dialect = await _if_taken(client, body, replace(dialect, sends_stop=True)) or dialect
+        dialect = await _if_accepted(client, body, replace(dialect, sends_stop=True)) or dialect
     return dialect
 
 
 Body = Callable[[Dialect], dict[str, Any]]
 
 
-async def _first_taken(client: ChatClient, body: Body, *dialects: Dialect) -> tuple[Dialect, Reply]:
+async def _first_accepted(client: ChatClient, body: Body, *dialects: Dialect) -> tuple[Dialect, Reply]:
+    """Return the first of `dialects` that the API accepts, and its reply. Raise NoAnswer if it accepts none."""
     refusals = []
     for dialect in dialects:
         try:
@@ -92,11 +107,12 @@ async def _first_taken(client: ChatClient, body: Body, *dialects: Dialect) -> tu
             if error.status not in REFUSED:
                 raise
             refusals.append(error)
-    # The first may be of a field that the others do without.
+    # The first refusal may be about an optional field, which the later attempts left out.
     raise NoAnswer("; then ".join(dict.fromkeys(map(str, refusals[1:] or refusals))), refusals[-1].status)
 
 
-async def _if_taken(client: ChatClient, body: Body, dialect: Dialect) -> Dialect | None:
+async def _if_accepted(client: ChatClient, body: Body, dialect: Dialect) -> Dialect | None:
+    """Return `dialect` if the API accepts a request in it, and None if the API refuses it."""
     try:
         await client.complete(body(dialect), ())
     except NoAnswer as error:

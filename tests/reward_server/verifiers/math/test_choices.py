@@ -89,16 +89,16 @@ def reward(response, reference, **fields):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("pick", PICKS)
-def test_only_the_right_choice_is_paid(pick, layout):
+def test_only_the_right_choice_is_rewarded(pick, layout):
     for letter, value in (("A", "15"), ("B", "16.5"), ("C", "18"), ("D", "75")):
         response = WORK + pick.replace("X", letter).replace("V", value)
-        paid = [reference for reference in "ABCDE" if reward(response, reference, **LAYOUTS[layout])]
-        assert paid == [letter], response
+        rewarded = [reference for reference in "ABCDE" if reward(response, reference, **LAYOUTS[layout])]
+        assert rewarded == [letter], response
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("response", NO_PICK)
-def test_hedges_and_denials_are_not_paid(response, layout):
+def test_hedges_and_denials_are_not_rewarded(response, layout):
     assert reward(response, ROW["correct"], **LAYOUTS[layout]) == 0
 
 

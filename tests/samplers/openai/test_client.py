@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.samplers.openai.replies import read_reply
+from rlhf.samplers.openai.client import read_reply
 from tests.support.mock_api import completion
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from reward_server.errors import InvalidReference, SetupError
 from reward_server.protocol import Item
-from reward_server.verifiers.instructions.tulu import FUNCTIONS
+from reward_server.verifiers.instructions.constraints import FUNCTIONS
 from reward_server.verifiers.instructions.verifier import InstructionsVerifier
 
 # func_name: its arguments, a response that follows it, and one that does not

@@ -1,16 +1,18 @@
-"""The routes, their limits and the token, on a real server."""
+"""The routes, their limits, the token and the OpenAPI schema, on a real server."""
 
 import json
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reward_server.compat import response_in
+from reward_server.app import response_in
 from reward_server.protocol import MAX_BODY_BYTES, MAX_ITEMS
 
 JSON = {"Content-Type": "application/json"}
@@ -142,3 +144,19 @@ def test_slime_route(server):
 def test_other_trainers_get_a_status_in_place_of_a_null(server):
     assert server.http.post("/compat/math/reward", json={"response": "4", "label": None}).status_code == 422
     assert server.http.post("/compat/odd/get_reward", json={"query": ["raise"]}).status_code == 503
+
+
+@pytest.mark.parametrize("examples", [10, pytest.param(300, marks=pytest.mark.slow)])
+def test_schemathesis_finds_no_server_error(serve, tmp_path, examples):
+    names = ["math", "code", "instructions", "format"]
+    with serve(",".join(names), options=["code.timeout=1"]) as server:
+        # Left to itself it would spend nearly every request on a verifier that does not exist.
+        schema = server.http.get("/openapi.json").text.replace('"examples":["math"', '"enum":["math"')
+        assert '"enum":["math"' in schema
+        (tmp_path / "openapi.json").write_text(schema)
+        command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--seed=0"]
+        command += [f"--url={server.http.base_url}", f"--max-examples={examples}", "--phases=coverage,fuzzing"]
+        command += ["--checks=not_a_server_error,response_schema_conformance", "--suppress-health-check=all"]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout
+        assert 'status="error"' not in server.http.get("/metrics").text

@@ -13,11 +13,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reward_server.chat_api import is_local, retry_after
 from reward_server.errors import SetupError
 from reward_server.protocol import Item
-from reward_server.verifiers.judge import Judge
-from reward_server.verifiers.judge_client import is_local, retry_after
-from reward_server.verifiers.rubric import read_rubric
+from reward_server.verifiers.judge import Judge, read_rubric
 
 MODELS = ["m", "reasoner", "strict-old", "lax-old", "small", "busy"]
 REFUSED = {
@@ -35,6 +34,7 @@ class Mock(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         order = json.loads(request["messages"][1]["content"])["response"] if request["messages"][1:] else "OK"
         model, limit = request["model"], request.get("max_completion_tokens", request.get("max_tokens"))
+        self.server.last_path = self.path
         self.server.requests.setdefault(order, []).append(request)
         if self.headers["Authorization"] != "Bearer key":
             self.reply(401, {})
@@ -157,6 +157,11 @@ def test_what_a_server_takes_is_learnt_at_start_up(grade, mock, options, sent):
     assert {key: request[key] for key in request.keys() - {"model", "messages"}} == sent
 
 
+def test_a_query_in_the_url_stays_after_the_route(grade, mock):
+    assert grade("Score: 4", url=f"{mock.url}?api-version=1")[0].reward == 0.4
+    assert mock.last_path == "/v1/chat/completions?api-version=1"
+
+
 def test_a_server_that_overruns_the_limit_gets_its_older_name(grade, mock):
     assert [result.reward for result in grade("Score: 4", "Score: 4", model="lax-old")] == [0.4, 0.4]
     assert [request.get("max_tokens") for request in mock.requests["Score: 4"]] == [None, 512]
@@ -245,7 +250,7 @@ def test_missing_answers_are_the_judge_s_fault_and_bad_criteria_the_row_s(judge)
 
 @settings(derandomize=True, max_examples=50, deadline=None)
 @given(st.lists(st.tuples(st.integers(-9, 9).filter(bool), st.booleans()), min_size=1, max_size=12))
-def test_a_checklist_pays_from_nothing_for_the_worst_to_all_for_the_best(entries):
+def test_a_checklist_rewards_from_nothing_for_the_worst_to_all_for_the_best(entries):
     rubric = read_rubric([{"text": "A", "weight": weight} for weight, _ in entries], 10)
     best, worst, some = (
         rubric.reward("\n".join(f"{number}: {'yes' if met else 'no'}" for number, met in enumerate(answers, 1)))

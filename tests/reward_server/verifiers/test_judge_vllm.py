@@ -5,8 +5,7 @@ import time
 import pytest
 
 from reward_server.protocol import Item
-from reward_server.verifiers.judge import _chat
-from reward_server.verifiers.rubric import read_rubric
+from reward_server.verifiers.judge import _grading_messages, read_rubric
 
 CRITERIA = [{"criterion": "Rhymes.", "points": 3}, {"criterion": "Scans.", "points": 1}]
 # The rubric, the response and the reply. A judge that samples would give `good` a 5 a third of the time.
@@ -36,7 +35,7 @@ def write_judge(folder):
     )
     examples = []
     for rubric, response, reply in LESSONS:
-        chat = _chat(read_rubric(rubric, 10).instructions, Item(response=response), response)
+        chat = _grading_messages(read_rubric(rubric, 10).instructions, Item(response=response), response)
         prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
         answer = [words.index(word) for word in reply.split(" ") if word]
         examples.append((torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])))

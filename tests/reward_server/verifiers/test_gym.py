@@ -39,7 +39,7 @@ def rewards(gym, row, *answers):
 @pytest.mark.parametrize(
     "name", ["leg_counting", "countdown", "simple_integration", "rearc", "word_ladder", "n_queens"]
 )
-def test_the_own_answer_is_paid_and_a_list_that_holds_it_is_not(gym, name):
+def test_the_own_answer_is_rewarded_and_a_list_that_holds_it_is_not(gym, name):
     row, other = first(name, 2)
     right, wrong = row["answer"], other["answer"]
     assert rewards(gym, row, right, wrong, f"{wrong} or {right}", f"{wrong}, {right}", "") == [1, 0, 0, 0, 0]
@@ -110,16 +110,16 @@ def test_a_missing_package_names_the_extra(monkeypatch):
 
 
 @pytest.mark.slow
-def test_every_generator_pays_its_own_answers_and_no_list_of_guesses(gym):
+def test_every_generator_rewards_its_own_answers_and_no_list_of_guesses(gym):
     from reasoning_gym.factory import DATASETS
 
-    unpaid, overpaid = set(), set()
+    unrewarded, exploitable = set(), set()
     for name in DATASETS.keys() - {"composite"}:
         some = first(name, 10)
         if gym.verdicts("gym", *(item(row, row["answer"]) for row in some)) != [(1, "ok")] * len(some):
-            unpaid.add(name)
+            unrewarded.add(name)
         right = some[0]["answer"]
         for wrong in [row["answer"] for row in some if row["answer"] != right][:1]:
             if any(rewards(gym, some[0], *(f"{wrong}{joint}{right}" for joint in (" or ", ", ", "\n")))):
-                overpaid.add(name)
-    assert (unpaid, overpaid, len(DATASETS)) == (NO_ANSWER, set(), 106)
+                exploitable.add(name)
+    assert (unrewarded, exploitable, len(DATASETS)) == (NO_ANSWER, set(), 106)

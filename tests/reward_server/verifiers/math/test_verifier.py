@@ -500,7 +500,7 @@ C ¦ \boxed{12, 14, C}
 
 
 @pytest.mark.parametrize(("reference", "answer"), table(EQUAL))
-def test_equivalent_forms_are_paid(reference, answer):
+def test_equivalent_forms_are_rewarded(reference, answer):
     assert reward(rf"So we get $\boxed{{{answer}}}$.", reference) == 1
 
 
@@ -515,7 +515,7 @@ def test_the_final_answer_is_found(reference, response):
 
 
 @pytest.mark.parametrize(("reference", "response"), table(UNPAID))
-def test_hedges_echoes_and_unfinished_answers_are_not_paid(reference, response):
+def test_hedges_echoes_and_unfinished_answers_are_not_rewarded(reference, response):
     assert reward(response, reference) == 0
 
 
@@ -637,7 +637,7 @@ def test_repeating_the_question_claims_nothing():
         ],
     ],
 )
-def test_a_response_that_was_cut_off_is_paid_only_for_an_answer_that_it_had_finished_stating(response, expected):
+def test_a_response_that_was_cut_off_is_rewarded_only_for_an_answer_that_it_had_finished_stating(response, expected):
     assert (reward(response, 9), reward(response, 9, truncated=True)) == (1, expected)
 
 
@@ -668,7 +668,7 @@ spellings = st.sampled_from([r"\frac{%d}{%d}", "%d/%d", r"\dfrac{%d} {%d}", r"%d
 
 @quick
 @given(fractions, st.sampled_from([0, 1, Fraction(1, 10**20)]), spellings, spellings, st.integers(1, 9))
-def test_fractions_are_paid_exactly_when_equal(value, error, first, second, factor):
+def test_fractions_are_rewarded_exactly_when_equal(value, error, first, second, factor):
     other = value + error
     answer = second % (other.numerator * factor, other.denominator * factor)
     assert reward(rf"\boxed{{{answer}}}", first % (value.numerator, value.denominator)) == (error == 0)
