@@ -1,166 +1,163 @@
-"""Between messages and a model's own text: what its template puts after a turn, and the calls that a turn makes."""
+"""Conversion between an episode's messages and the model's own text, in both directions."""
 
 import copy
-import functools
 import re
 from typing import Any, Self
 
-from reward_server.protocol import END_THINKING, THINKING
-from rlhf.chat.calls import CallForm, call_form
-from rlhf.chat.calls.channels import Channels
-from rlhf.chat.calls.shape import REASONING
 from rlhf.chat.detokenizer import Detokenizer
-from rlhf.chat.reasoning import Reasoning
-from rlhf.chat.reasoning_forms import reasoning_forms
-from rlhf.chat.template import ChatFormat, Tools
-from rlhf.chat.thinking import as_plain_text
-from rlhf.chat.turns import TurnFinder
-from rlhf.episodes.environment import Unsupported
-from rlhf.models.pretrained import Pretrained
-from rlhf.runtime.errors import InputError
+from rlhf.chat.reasoning import END_THINKING, REASONING, THINKING, escape_tag
+from rlhf.chat.rendering import Tools, literal_pattern
+from rlhf.chat.template import ChatFormat
 from rlhf.types import Message, Prompt
 
 _PLACEHOLDER = "ASSISTANT-TURN-7f3a91"
+_MAX_CHARS_PER_TOKEN = 32  # assumed when truncating, to bound the tokenizer's work
 
 
 class ChatCodec:
-    def __init__(self, chat: ChatFormat, policy: Pretrained) -> None:
-        self.chat, self._tokenizer, self.reasoning = chat, chat.tokenizer, Reasoning(reasoning_forms(chat))
-        self.detokenizer = Detokenizer(chat.tokenizer, self.reasoning.tags)
-        self._added = added = self._tokenizer.added_tokens_decoder
-        controls = [token.content for token in added.values() if token.special]
-        self._controls = re.compile("|".join(map(re.escape, controls)) or "(?!)")
-        try:
-            turns = TurnFinder(chat, policy.stop_tokens)
-        except InputError:  # there is no template, or it writes no answers
-            self._closers = set[int]()
-        else:
-            self._closers = set(map(self._tokenizer.convert_tokens_to_ids, turns.closers))
-            if self._tokenizer.convert_tokens_to_ids(turns.end) not in policy.stop_tokens:
-                policy.stop_at(turns.end)
-        self._stop_tokens = policy.stop_tokens
+    """Parses sampled turns into messages, and renders messages into the text that the next turn is sampled from."""
+
+    def __init__(self, chat: ChatFormat) -> None:
+        self.chat = chat  # renders; `for_prompt` replaces it with the row's
+        self._recipe_chat = chat  # parses and stops every row's turns, so that no row probes the template again
+        self._tokenizer = tokenizer = chat.tokenizer
+        self.reasoning = chat.reasoning
+        self.detokenizer = Detokenizer(tokenizer, self.reasoning.tags)
+        self._added_tokens = added = tokenizer.added_tokens_decoder
+        self._special_pattern = literal_pattern(token.content for token in added.values() if token.special)
+        self._closers = set(map(tokenizer.convert_tokens_to_ids, chat.turns.closers if chat.has_turns else ()))
 
     def for_prompt(self, prompt: Prompt) -> Self:
         """Return a codec that renders with the row's own system prompt and template arguments."""
         if (chat := self.chat.for_prompt(prompt)) is self.chat:
             return self
         codec = copy.copy(self)
-        codec.chat, codec._form = chat, self._form  # probed once, and not in each copy
+        codec.chat = chat
         return codec
 
     def stop_tokens(self, tools: Tools) -> frozenset[int]:
-        return self._stop_tokens | self.form.end_tokens if tools and self.can_read_calls else self._stop_tokens
-
-    @property
-    def form(self) -> CallForm:
-        if isinstance(self._form, InputError):
-            raise Unsupported(str(self._form))
-        return self._form
-
-    def require_readable_calls(self) -> None:
-        self.form  # noqa: B018
-
-    @property
-    def can_read_calls(self) -> bool:
-        return not isinstance(self._form, InputError)
-
-    @functools.cached_property
-    def _form(self) -> CallForm | InputError:
-        try:
-            return call_form(self.chat, self._stop_tokens)
-        except InputError as error:
-            return error
+        """Return the token ids that end a turn. If tools are offered, they include those that end a tool call."""
+        if tools and (call_format := self._recipe_chat.call_format):
+            return self._recipe_chat.stop_tokens | call_format.end_tokens
+        return self._recipe_chat.stop_tokens
 
     def translate(self, text: str, is_open: bool = False) -> str:
-        """Return a turn with its reasoning in `<think>` tags. `is_open`: the prompt opens the model's own form."""
-        return self.detokenizer.without_marks(self.reasoning.translate(text, is_open))
+        """Return a turn with its reasoning in `<think>` tags, in place of the model's native ones.
+
+        `is_open` says that the prompt has opened a reasoning block in the native format.
+        """
+        return self.detokenizer.without_native_tags(self.reasoning.translate(text, is_open))
 
     def read(self, text: str, plain: str, tools: Tools, is_open: bool) -> tuple[Message, str | None]:
-        """A turn, with its special tokens and without, as a message; and why its markup is no call, if it is none."""
-        thought, answer = self.reasoning.part(plain, is_open)
-        as_it_is = {"role": "assistant", "content": self.translate(answer)} | ({REASONING: thought} if thought else {})
-        if not self.can_read_calls:
-            return as_it_is, None
-        if not isinstance(self.form.syntax.read, Channels):  # which reads the header of each message
-            text = self.reasoning.part(text, is_open).rest
+        """Parse a sampled turn into an assistant's message. Return it with an error if a tool call is malformed.
+
+        `text` and `plain` are the turn with and without its special tokens. Calls count only if `tools` are offered.
+        """
+        thought, answer = self.reasoning.split(plain, is_open)
+        without_calls: Message = {"role": "assistant", "content": self.translate(answer)}
+        if thought:
+            without_calls[REASONING] = thought
+        if not (call_format := self._recipe_chat.call_format):
+            return without_calls, None
+        if not call_format.parses_channels:  # a parser of channels needs the header of every message
+            text = self.reasoning.split(text, is_open).rest
         try:
-            message = self.form.read(text, tools or [])
+            message = call_format.parse(text, tools or [])
         except ValueError as error:
-            return as_it_is, str(error) if tools else None
+            return without_calls, str(error) if tools else None
         if "tool_calls" in message:
             if not tools:
-                return as_it_is, None
-        elif thought or REASONING not in message:  # only a response template finds reasoning that we do not
-            return as_it_is, None
+                return without_calls, None
+        elif thought or REASONING not in message:  # only a response template can find reasoning that we missed
+            return without_calls, None
         content = self.detokenizer.without_specials(self.reasoning.translate(message["content"]))
-        return as_it_is | message | {"content": content}, None
+        return without_calls | message | {"content": content}, None
 
     def render(self, messages: list[Message], tools: Tools) -> str:
-        """The text that a server would sample the next turn from."""
-        if not self._tokenizer.chat_template:
+        """Return the prompt text from which a server would sample the turn that follows these messages."""
+        if not self.chat.has_template:
             return "".join(message["content"] for message in messages)
-        if self.can_read_calls:
-            messages = self.form.for_template(messages)
+        if call_format := self._recipe_chat.call_format:
+            messages = call_format.for_template(messages)
         return self.chat.prompt_text(messages, tools)
 
-    def text_after(self, messages: list[Message], index: int, tools: Tools, shown: str, answer: Message) -> str | None:
-        """What the template puts after `messages[index]`, which it writes at the start of `shown`.
+    def text_after(
+        self, messages: list[Message], index: int, tools: Tools, rendered: str, answer: Message
+    ) -> str | None:
+        """Return the text that the template writes after the assistant's turn `messages[index]`.
 
-        None if it drops the thinking of `answer`, which that message was sampled as.
+        `rendered` is the rendered conversation from that turn on, and `answer` is the turn as it was sampled. Return
+        None if the sampled tokens cannot be kept: the turn's end is not found, or the template drops its reasoning.
         """
-        if messages[index].get("tool_calls"):  # the first token that would stop a model ends it
-            ends = (self._added[token].content for token in self.stop_tokens(tools) if token in self._added)
-            if not (places := [place for end in ends if (place := shown.find(end)) >= 0]):
+        if messages[index].get("tool_calls"):  # the turn ends at the first token that would stop the model
+            added = self._added_tokens
+            ends = (added[token].content for token in self.stop_tokens(tools) if token in added)
+            if not (positions := [position for end in ends if (position := rendered.find(end)) >= 0]):
                 return None
-            rest = shown[min(places) :]
+            rest = rendered[min(positions) :]
         else:
             marked = [*messages[:index], {"role": "assistant", "content": _PLACEHOLDER}, *messages[index + 1 :]]
             _, found, rest = self.render(marked, tools).partition(_PLACEHOLDER)
-            if not found or not shown.endswith(rest):
+            if not found or not rendered.endswith(rest):
                 return None
-        inline, closed, _ = answer["content"].rpartition(END_THINKING)
-        thought = answer.get("reasoning_content") or inline.lstrip().removeprefix(THINKING) + closed
-        return rest if _squeezed(thought) in _squeezed(shown[: len(shown) - len(rest)]) else None
+        inline_thought, closing_tag, _ = answer["content"].rpartition(END_THINKING)
+        thought = answer.get(REASONING) or (inline_thought.lstrip().removeprefix(THINKING) + closing_tag)
+        turn = rendered[: len(rendered) - len(rest)]
+        return rest if _without_whitespace(thought) in _without_whitespace(turn) else None
 
-    def without_closer(self, tokens: list[int], last: int, tools: Tools) -> list[int]:
-        """Of the tokens after a turn whose own last one is `last`: a turn that the model ended is not closed again."""
-        if last not in self.stop_tokens(tools):
+    def without_closer(self, tokens: list[int], last_sampled: int, tools: Tools) -> list[int]:
+        """Drop the template's end-of-turn tokens from the start of `tokens`, if the model has already sampled one.
+
+        `tokens` are what the template writes after a turn, and `last_sampled` is that turn's last token.
+        """
+        if last_sampled not in self.stop_tokens(tools):
             return tokens
-        closed = 0  # some templates close a turn with two tokens
-        for place, token in enumerate(tokens):
-            if token == last:
-                return tokens[place + 1 :]
+        dropped = 0  # some templates close a turn with two tokens
+        for position, token in enumerate(tokens):
+            if token == last_sampled:
+                return tokens[position + 1 :]
             if token in self._closers:
-                closed = place + 1
+                dropped = position + 1
             elif self._tokenizer.decode([token]).strip():
                 break
-        return tokens[closed:]
+        return tokens[dropped:]
 
-    def as_text(self, message: Message) -> Message:
-        """With a space inside any control token, so that neither a tool nor the model can forge a turn."""
+    def escape_specials(self, message: Message) -> Message:
+        """Return the message with a space inside each special token, so that no tool or model can forge a turn.
+
+        An assistant's think tags are kept. Lone surrogates, on which a tokenizer fails, are replaced.
+        """
         kept = (THINKING, END_THINKING) if message.get("role") == "assistant" else ()
+
+        def escape_token(token: re.Match[str]) -> str:
+            return token[0] if token[0] in kept else escape_tag(token)
 
         def escape(value: Any) -> Any:
             if isinstance(value, dict):
                 return {escape(key): escape(item) for key, item in value.items()}
-            if not isinstance(value, str):
-                return list(map(escape, value)) if isinstance(value, list) else value
-            text = value.encode(errors="replace").decode()
-            return self._controls.sub(lambda found: found[0] if found[0] in kept else as_plain_text(found), text)
+            if isinstance(value, list):
+                return list(map(escape, value))
+            if isinstance(value, str):
+                return self._special_pattern.sub(escape_token, _without_surrogates(value))
+            return value
 
         return escape(message)
 
-    def cut(self, text: str, limit: int) -> str:
-        head = text[: limit * 32].encode(errors="replace").decode()  # bounds the tokenizer's work
-        if len(head) == len(text) and len(head.encode()) < limit:
+    def truncate(self, text: str, limit: int) -> str:
+        """Return the text if it has at most `limit` tokens, or else its first `limit` tokens followed by "[cut]"."""
+        head = _without_surrogates(text[: limit * _MAX_CHARS_PER_TOKEN])
+        is_whole = len(head) == len(text)
+        if is_whole and len(head.encode()) < limit:  # a token has at least a byte
             return text
         tokens = self.chat.ids(head)
-        return (
-            text
-            if len(tokens) <= limit and len(head) == len(text)
-            else self._tokenizer.decode(tokens[:limit]) + "\n[cut]"
-        )
+        if is_whole and len(tokens) <= limit:
+            return text
+        return self._tokenizer.decode(tokens[:limit]) + "\n[cut]"
 
 
-def _squeezed(text: str) -> str:
+def _without_whitespace(text: str) -> str:
     return "".join(text.split())
+
+
+def _without_surrogates(text: str) -> str:
+    return text.encode(errors="replace").decode()

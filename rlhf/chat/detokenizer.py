@@ -1,60 +1,47 @@
-"""From sampled tokens to text."""
+"""Decoding of sampled tokens to text, and finding stop strings in them."""
 
 import itertools
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from reward_server.protocol import END_THINKING, THINKING
-from rlhf.chat.thinking import as_plain_text
+from rlhf.chat.reasoning import END_THINKING, THINKING, escape_tag
+from rlhf.chat.rendering import literal_pattern
 from rlhf.types import TokenIds
 
-TAIL = 24  # tokens of a context; enough to hold an opening tag and the space after it
+TAIL = 24  # how many of a prompt's last tokens to decode: enough for an opening tag and the space after it
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Any, marks: Collection[str] = (THINKING, END_THINKING)) -> None:
-        """`marks` are the tags that show where reasoning begins and ends."""
+    """A decoder that keeps reasoning tags, and tells a real tag token from the same text spelled with other tokens."""
+
+    def __init__(self, tokenizer: Any, reasoning_tags: Collection[str] = (THINKING, END_THINKING)) -> None:
         self._tokenizer = tokenizer
-        added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
-        names = {index: tokenizer.convert_ids_to_tokens(index) for index in {*added, *tokenizer.all_special_ids}}
-        self._hidden = {index for index, name in names.items() if name not in marks}
-        self._special_text = _any_of(name for name in names.values() if name not in (THINKING, END_THINKING))
-        self._marks = {
-            index: token.content for index, token in tokenizer.added_tokens_decoder.items() if token.content in marks
-        }
-        self._mark_text = _any_of(self._marks.values())
-        self._own_mark_text = _any_of(set(self._marks.values()) - {THINKING, END_THINKING})
+        added = tokenizer.added_tokens_decoder
+        special_ids = {*(index for index, token in added.items() if token.special), *tokenizer.all_special_ids}
+        specials = {index: tokenizer.convert_ids_to_tokens(index) for index in special_ids}
+        self._hidden_ids = {index for index, text in specials.items() if text not in reasoning_tags}
+        self._special_pattern = literal_pattern(
+            text for text in specials.values() if text and text not in (THINKING, END_THINKING)
+        )
+        self._tag_tokens = {index: token.content for index, token in added.items() if token.content in reasoning_tags}
+        self._tag_pattern = literal_pattern(self._tag_tokens.values())
+        self._native_tag_pattern = literal_pattern(set(self._tag_tokens.values()) - {THINKING, END_THINKING})
 
-    def __call__(self, tokens: TokenIds, after: Sequence[int] = (), follows_mark: bool = False) -> tuple[str, str]:
-        """Return the text with its special tokens, and with only those that are marks of reasoning.
+    def __call__(self, tokens: TokenIds, after: Sequence[int] = (), follows_tag: bool = False) -> tuple[str, str]:
+        """Decode the tokens twice: with all special tokens, and with only those that are reasoning tags.
 
-        `follows_mark` says that the prompt has opened or closed the reasoning.
+        `after` is as in `decode`. `follows_tag` says that the prompt has opened or closed the reasoning.
         """
         ids = tokens.tolist()
-        whole = self._with_true_marks(ids, after, follows_mark)
-        if self._hidden.isdisjoint(ids):
-            return whole, whole
-        return whole, self._with_true_marks([token for token in ids if token not in self._hidden], after, follows_mark)
-
-    def _with_true_marks(self, ids: list[int], after: Sequence[int], follows_mark: bool) -> str:
-        """Decode, and break up each mark that has a token of its own but was spelled with other tokens."""
-        text = self.decode(ids, after)
-        found = len(self._mark_text.findall(text))
-        if not found or found == sum(map(ids.count, self._marks)):
-            return text
-        if not follows_mark and self._marks.keys().isdisjoint(ids):
-            # A base model may never have learned the tokens for <think> and </think>, and spells both out.
-            return self._own_mark_text.sub(as_plain_text, text)
-        is_true: list[bool] = []
-        for are_marks, run in itertools.groupby(ids, self._marks.__contains__):
-            is_true += [are_marks] * len(self._mark_text.findall(self.decode(list(run))))
-        verdicts = iter(is_true)
-        return self._mark_text.sub(lambda mark: mark[0] if next(verdicts, False) else as_plain_text(mark), text)
+        text = self._decode_escaping_spelled_tags(ids, after, follows_tag)
+        if self._hidden_ids.isdisjoint(ids):
+            return text, text
+        visible = [token for token in ids if token not in self._hidden_ids]
+        return text, self._decode_escaping_spelled_tags(visible, after, follows_tag)
 
     def decode(self, ids: list[int], after: Sequence[int] = ()) -> str:
-        """`after` is the end of a text that `ids` continue: alone, SentencePiece would drop their first space."""
+        """Decode `ids` as the continuation of the tokens `after`, without which SentencePiece drops a leading space."""
         if after:
             before, both = self._tokenizer.decode(list(after)), self._tokenizer.decode([*after, *ids])
             if both.startswith(before):
@@ -62,30 +49,49 @@ class Detokenizer:
         return self._tokenizer.decode(ids)
 
     def without_specials(self, text: str) -> str:
-        return self._special_text.sub("", text)
+        """Remove every special token from the text, except `<think>` and `</think>`."""
+        return self._special_pattern.sub("", text)
 
-    def without_marks(self, text: str) -> str:
-        """Replace the model's own marks with a space, so that the two sides cannot join into a tag."""
-        return self._own_mark_text.sub(" ", text)
+    def without_native_tags(self, text: str) -> str:
+        """Replace each reasoning tag other than the think tags with a space, so that its two sides cannot join."""
+        return self._native_tag_pattern.sub(" ", text)
 
-
-def _any_of(texts: Iterable[str | None]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, filter(None, texts))) or "(?!)")
+    def _decode_escaping_spelled_tags(self, ids: list[int], after: Sequence[int], follows_tag: bool) -> str:
+        """Decode, and escape each reasoning tag that has a token of its own but was spelled with other tokens."""
+        text = self.decode(ids, after)
+        tag_count = len(self._tag_pattern.findall(text))
+        if not tag_count or tag_count == sum(map(ids.count, self._tag_tokens)):
+            return text
+        if not follows_tag and self._tag_tokens.keys().isdisjoint(ids):
+            # A base model may never have learned the tokens for <think> and </think>, and spells both out.
+            return self._native_tag_pattern.sub(escape_tag, text)
+        is_real: list[bool] = []  # for each tag in the text
+        for are_tag_tokens, run in itertools.groupby(ids, self._tag_tokens.__contains__):
+            is_real.extend(are_tag_tokens for _ in self._tag_pattern.finditer(self.decode(list(run))))
+        verdicts = iter(is_real)
+        return self._tag_pattern.sub(lambda tag: tag[0] if next(verdicts, False) else escape_tag(tag), text)
 
 
 @dataclass(frozen=True)
 class StopStrings:
+    """Strings that end sampling once the decoded text contains one of them."""
+
     strings: tuple[str, ...]
     detokenizer: Detokenizer = field(compare=False)
 
     def first_end(self, context: TokenIds, tokens: list[int], start: int) -> int | None:
-        """How many of `tokens` it takes to complete one of the strings, given that the first `start` do not."""
-        if not self._within(context, tokens, start, len(tokens)):
+        """Return the length of the shortest prefix of `tokens` that contains a stop string, or None if none does.
+
+        `context` is the prompt. The first `start` tokens are known to contain no stop string.
+        """
+        if not self._ends_between(context, tokens, start, len(tokens)):
             return None
         ends = range(start + 1, len(tokens))
-        return next((end for end in ends if self._within(context, tokens, end - 1, end)), len(tokens))
+        return next((end for end in ends if self._ends_between(context, tokens, end - 1, end)), len(tokens))
 
-    def _within(self, context: TokenIds, tokens: list[int], start: int, end: int) -> bool:
+    def _ends_between(self, context: TokenIds, tokens: list[int], start: int, end: int) -> bool:
+        """Return whether `tokens[start:end]` complete a stop string, which may have begun in earlier tokens."""
         start = max(0, start - max(len(string.encode()) for string in self.strings))  # a token has at least a byte
-        text = self.detokenizer.decode(tokens[start:end], tokens[max(0, start - 1) : start] or context[-1:].tolist())
+        previous = [tokens[start - 1]] if start else context[-1:].tolist()
+        text = self.detokenizer.decode(tokens[start:end], previous)
         return any(string in text for string in self.strings)

@@ -2,13 +2,13 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf.chat.template import ChatFormat, TemplateFailure, Tools
-from rlhf.chat.turns import TurnFinder
+from rlhf.chat.rendering import TemplateFailure, Tools
+from rlhf.chat.template import ChatFormat
 from rlhf.config.offline import OfflineAlgorithmConfig
 from rlhf.data.documents import Document
 from rlhf.data.masks import is_masked, is_trained
@@ -28,17 +28,11 @@ class _Marked:
 
 
 class Encoder:
-    def __init__(
-        self, chat: ChatFormat, algorithm: OfflineAlgorithmConfig, stop_tokens: Collection[int], limit: int
-    ) -> None:
-        self.chat, self.limit, self._algorithm, self._stop_tokens = chat, limit, algorithm, stop_tokens
+    def __init__(self, chat: ChatFormat, algorithm: OfflineAlgorithmConfig, limit: int) -> None:
+        self.chat, self.limit, self._algorithm = chat, limit, algorithm
         self._tokenizer = chat.tokenizer
         self.has_met_a_chat = False
         self._with_kwargs = functools.lru_cache(64)(self._another)
-
-    @functools.cached_property
-    def turns(self) -> TurnFinder:
-        return TurnFinder(self.chat, self._stop_tokens)
 
     def encode(self, document: Document) -> list[list[TokenSequence]]:
         """Each completion's sequences. It has several if the template rewrites the turns before a later one."""
@@ -56,13 +50,13 @@ class Encoder:
     def _another(self, template_kwargs: str) -> "Encoder":
         """Make an encoder for a row's template arguments, given as JSON. They may change how a turn starts and ends."""
         chat = self.chat.for_row(None, json.loads(template_kwargs))
-        return Encoder(chat, self._algorithm, self._stop_tokens, self.limit)
+        return Encoder(chat, self._algorithm, self.limit)
 
     def _chats(self, prompt: list[Message], completions: list[list[Message]], tools: Tools) -> list[list[_Marked]]:
         tokenize, sides = functools.partial(self._by_turns, functools.cache(self._ids)), []
         for said in completions:
             messages = self.chat.messages(prompt + said)
-            self.chat.require_shown(messages, tools)
+            self.chat.require_tools_shown(messages, tools)
             sides.append(self._chat(messages, len(messages) - len(said), tools, tokenize))
         return sides
 
@@ -73,16 +67,16 @@ class Encoder:
         if self._algorithm.spec.scores or self._algorithm.train_on == "all":
             prompt, completion = "", prompt + completion
         context, said = self._split(prompt, completion, self._ids)
-        tokens = self.chat.with_start(context + said)
+        tokens = self.chat.with_bos(context + said)
         return _Marked(tokens, [False] * (len(tokens) - len(said)) + [True] * len(said))
 
     def _chat(self, messages: list[Message], start: int, tools: Tools, tokenize: Tokenize) -> list[_Marked]:
         train_on, scores = self._algorithm.train_on, self._algorithm.spec.scores
         if scores or train_on == "all":
             messages = list(map(self.chat.with_own_reasoning, messages))
-            whole = self.turns.whole(messages, tools)
-            lacks_an_end = not scores and messages[-1]["role"] == "assistant" and not self.turns.writes_its_end
-            tokens = tokenize(whole + self.turns.end * lacks_an_end)
+            whole = self.chat.turns.whole(messages, tools)
+            lacks_an_end = not scores and messages[-1]["role"] == "assistant" and not self.chat.turns.writes_its_end
+            tokens = tokenize(whole + self.chat.turns.end * lacks_an_end)
             marked = _Marked(tokens, [True] * len(tokens))
             if not scores:
                 self._mask_messages(marked, messages, tools, tokenize)
@@ -91,7 +85,7 @@ class Encoder:
         sequences: list[_Marked] = []
         for index in trained[-1:] if train_on == "last" else trained:
             answer = self.chat.with_own_reasoning(messages[index])
-            context, said = self._split(*self.turns.turn([*messages[:index], answer], tools), tokenize)
+            context, said = self._split(*self.chat.turns.turn([*messages[:index], answer], tools), tokenize)
             goes_on = sequences and context[: len(sequences[-1].tokens)] == sequences[-1].tokens
             earlier = sequences.pop().trained if goes_on else []
             sequences.append(
@@ -132,7 +126,7 @@ class Encoder:
 
     def _by_turns(self, ids: Tokenize, text: str) -> list[int]:
         """A tokenizer splits at special tokens first. So a chat costs its length once, and not once for each turn."""
-        end, tokens = self.turns.end, list[int]()
+        end, tokens = self.chat.turns.end, list[int]()
         pieces = text.split(end)
         for number, piece in enumerate(pieces):
             is_first, is_last = number == 0, number == len(pieces) - 1

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections.abc import Iterator, Sequence
 
-from rlhf.chat.template import TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
 from rlhf.config.data import SourceConfig
 from rlhf.config.offline import OfflineRecipe
 from rlhf.data.documents import DocumentLayout

@@ -9,7 +9,7 @@ import jinja2.meta
 import jinja2.sandbox
 
 from reward_server.verifiers import options
-from rlhf.chat.template import Tools
+from rlhf.chat.rendering import Tools
 from rlhf.config.data import DataConfig, SourceConfig
 from rlhf.data.conversations import (
     drop_foreign_nulls,

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from reward_server.protocol import END_THINKING, THINKING
+from rlhf.chat.reasoning import END_THINKING, THINKING
 from rlhf.types import Message
 
 PREFILL_FIELDS = ("prefix", "partial")  # as Mistral's and DeepSeek's APIs, and Moonshot's, mark a prefill

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import pydantic_core
 
-from rlhf.chat.template import TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
 from rlhf.config.data import SourceConfig
 from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.data.messages import BadRow

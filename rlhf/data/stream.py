@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rlhf.chat.template import ChatFormat, TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
 from rlhf.data.informative import Picker
 from rlhf.data.order import Order

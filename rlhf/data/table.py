@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from rlhf.chat.outline import Outline, outline_of, require_whole, stand_ins
-from rlhf.chat.template import PROBE_TOOL, ChatFormat, Tools
+from rlhf.chat.rendering import Tools
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig, SourceConfig
 from rlhf.data.layout import Layout
 from rlhf.data.messages import BadRow
@@ -24,7 +24,6 @@ class Table(RowStore):
         self._layout = layout = Layout(source, config, require_reference)
         super().__init__(source, read_source(source, splits, layout.prompt_columns), layout, layout.template_text or "")
         self.first_chat, layout.unused.finished_answers = layout.first_chat, layout.endings.finished
-        self._whole: set[Outline] = set()  # the shapes of chat of which the template leaves nothing out
 
     def report_unused(self, chat_format: ChatFormat | None) -> None:
         """Log what the rows hold and the model does not see. A generator's columns are not the user's."""
@@ -39,28 +38,23 @@ class Table(RowStore):
             prompt = self._layout.prompt(self.row(index), self.origin(index))
             if not chat_format:
                 return prompt
-            own, tools = _checked_format(prompt, chat_format, self._whole)
+            own, tools = _checked_format(prompt, chat_format)
             return replace(prompt, tokens=own.encode(prompt.content, limit, tools), tools=tools)
 
     def text(self, index: int, chat_format: ChatFormat) -> str:
         prompt = self.prompt(index, None)
         with self.naming(index):
-            own, tools = _checked_format(prompt, chat_format, self._whole)
+            own, tools = _checked_format(prompt, chat_format)
             return own.text(prompt.content, tools)
 
 
-def _checked_format(prompt: Prompt, chat_format: ChatFormat, whole: set[Outline]) -> tuple[ChatFormat, Tools]:
+def _checked_format(prompt: Prompt, chat_format: ChatFormat) -> tuple[ChatFormat, Tools]:
     """Return the row's format and tools. Raises TemplateFailure if the model would not see all of the prompt."""
     own = chat_format.for_prompt(prompt)
     tools = None if chat_format.tools else prompt.tools  # those that the recipe runs take the place of the row's
     messages = own.messages(prompt.content)
-    chat_format.require_shown(messages, tools)
-    if messages[-1]["role"] == "assistant":
-        messages = messages[:-1]
-    if len(messages) > 1 and own.tokenizer.chat_template and (outline := outline_of(messages)) not in whole:
-        text = own.render_chat(stand_ins(outline), True, [PROBE_TOOL] if tools else None)
-        require_whole(outline, text, text, is_turn=False)
-        whole.add(outline)
+    chat_format.require_tools_shown(messages, tools)
+    own.require_messages_shown(messages, tools)
     return own, tools
 
 
@@ -94,11 +88,11 @@ def prompts_from(
             checked.append((layout, serialize_row(row)))
 
     limit = min((one for one in (data_config.max_prompt_tokens, max_tokens) if one is not None), default=math.inf)
-    prompts, whole = [], set[Outline]()
+    prompts = []
     for index, (layout, record) in enumerate(checked):
         with _naming(f"prompts[{index}]"):
             prompt = layout.prompt(json.loads(record), f"prompts[{index}]")
-            own, tools = _checked_format(prompt, chat, whole)
+            own, tools = _checked_format(prompt, chat)
             tokens = own.encode(prompt.content, limit, tools)
             if len(tokens) > limit:
                 raise BadRow(

@@ -3,7 +3,8 @@
 import contextlib
 import random
 
-from rlhf.chat.template import ChatFormat, TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
+from rlhf.chat.template import ChatFormat
 from rlhf.data.store import RowStore
 from rlhf.data.table import Table
 from rlhf.runtime.errors import InputError

@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from rlhf.chat.template import REASONING_FIELDS, ChatFormat, TemplateFailure
+from rlhf.chat.reasoning import REASONING_FIELDS
+from rlhf.chat.rendering import TemplateFailure
+from rlhf.chat.template import ChatFormat
 from rlhf.data.formats import fold
 from rlhf.data.masks import MASK_FIELDS
 from rlhf.data.messages import is_empty

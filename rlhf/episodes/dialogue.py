@@ -10,12 +10,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from reward_server.protocol import END_THINKING, THINKING
-from rlhf.chat.calls.shape import REASONING
 from rlhf.chat.codec import ChatCodec
 from rlhf.chat.detokenizer import TAIL, StopStrings
-from rlhf.chat.template import Tools
-from rlhf.chat.thinking import has_malformed_thinking, is_unfinished, opens_thinking
+from rlhf.chat.reasoning import END_THINKING, REASONING, THINKING, has_malformed_thinking, is_unfinished, opens_thinking
+from rlhf.chat.rendering import Tools
 from rlhf.data.conversations import read_conversation, without_nulls
 from rlhf.data.messages import BadRow
 from rlhf.episodes.environment import AssistantTurn
@@ -250,7 +248,7 @@ class Dialogue:
     def _remember(self, query: Query, answer: Message, is_whole: bool) -> None:
         """No request extends an answer whose end the agent never saw."""
         kept = len(query.messages) - (query.messages[-1]["role"] == "assistant")  # an answer replaces its own start
-        answer = self._codec.as_text(answer | {"content": prefill_of(query.messages) + answer["content"]})
+        answer = self._codec.escape_specials(answer | {"content": prefill_of(query.messages) + answer["content"]})
         self.history, self._digests = [*query.messages[:kept], answer], _digests([answer], query.digests[: kept + 1])
         text = (len(query.text), hash(query.text) if is_whole else None)
         self._exchanges.append(_Exchange(kept + 1, self._digests[-1], text, answer))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from rlhf.chat.template import Tools
+from rlhf.chat.rendering import Tools
 from rlhf.runtime.errors import InputError
 from rlhf.types import Message, Prompt
 

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from rlhf.chat.codec import ChatCodec
-from rlhf.chat.template import TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
 from rlhf.data.messages import BadRow
 from rlhf.episodes.dialogue import Dialogue, Query
 from rlhf.episodes.environment import EMPTY_TURN, Unsupported
@@ -78,11 +78,12 @@ class Gateway:
 
     def _query(self, request: ChatRequest) -> Query:
         if request.tools:
-            self._codec.require_readable_calls()
+            if problem := self._codec.chat.call_format_error:
+                raise Unsupported(problem)
             _warn_if_hidden(self._codec, request.tools[0]["function"]["name"])
-        tools = list(map(self._codec.as_text, request.tools)) if request.tools else None
+        tools = list(map(self._codec.escape_specials, request.tools)) if request.tools else None
         try:
-            return self._dialogue.query(list(map(self._codec.as_text, request.messages)), tools)
+            return self._dialogue.query(list(map(self._codec.escape_specials, request.messages)), tools)
         except Unsupported:
             raise
         except InputError as error:  # such as a token that the model has no embedding for
@@ -146,7 +147,7 @@ async def _models(_: web.Request) -> web.Response:
 def _warn_if_hidden(codec: ChatCodec, name: str) -> None:
     """No refusal, as some frameworks also describe their tools in the system prompt."""
     parameters = {"type": "object", "properties": {}}
-    if not codec.chat.shows(
+    if not codec.chat.shows_tools(
         [{"type": "function", "function": {"name": name, "description": "-", "parameters": parameters}}]
     ):
         log.warning("The agent offers the tool %.80r, and the model's chat template does not show tools.", name)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
-from rlhf.chat.template import with_arguments_as_text
+from rlhf.chat.rendering import with_arguments_as_text
 from rlhf.data.conversations import as_schemas, read_conversation
 from rlhf.data.messages import BadRow
 from rlhf.types import Message

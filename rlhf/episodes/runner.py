@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext,
 from typing import Any
 
 from rlhf.chat.codec import ChatCodec
-from rlhf.chat.template import Tools
+from rlhf.chat.rendering import Tools
 from rlhf.config.recipe import Recipe
 from rlhf.data import ChatFormat
 from rlhf.episodes.agent import Agent
@@ -44,8 +44,10 @@ class EpisodeRunner:
             can_call = functools.partial(_can_call, recipe, policy)
             self._environment = open_environment(recipe, self._code, ranks if is_local else 1, can_call)
         tools = self._environment.tools if self._environment else None
-        self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary)
-        self._codec, self._checked_tools, self._warned = ChatCodec(self.chat, policy), False, False
+        self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary, policy.stop_tokens)
+        if missing := self.chat.missing_stop_token:
+            policy.stop_at(missing)
+        self._codec, self._checked_tools, self._warned = ChatCodec(self.chat), False, False
         self._rules = Rules(
             codec=self._codec,
             seed=recipe.seed,
@@ -143,8 +145,8 @@ class EpisodeRunner:
         content, codec, limit = reply.content, self._codec, self._config.max_reply_tokens
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         messages = messages or [{"role": "user", "content": ""}]  # or the last answer would be continued
-        messages = [codec.as_text(each | {"content": codec.cut(str(each["content"]), limit)}) for each in messages]
-        return dialogue.query([*dialogue.history, *messages], asked.tools)
+        messages = [each | {"content": codec.truncate(str(each["content"]), limit)} for each in messages]
+        return dialogue.query([*dialogue.history, *map(codec.escape_specials, messages)], asked.tools)
 
     async def _close(self, session: Session) -> None:
         try:
@@ -156,18 +158,19 @@ class EpisodeRunner:
 
     def _require_usable(self, tools: Tools) -> None:
         if tools and not self._checked_tools:
-            if not self.chat.shows(tools):
+            if not self.chat.shows_tools(tools):
                 raise Unsupported(
                     f"rollout.environment: the chat template of model.name={self._model} does not show tools to the "
                     "model. Choose one whose template does, such as Qwen's, or describe each in data.system_prompt."
                 )
-            self._codec.require_readable_calls()
+            if error := self.chat.call_format_error:
+                raise Unsupported(error)
             self._checked_tools = True
 
 
 def _can_call(recipe: Recipe, policy: Pretrained, tools: Tools) -> bool:
-    chat = ChatFormat(policy.tokenizer, recipe.data)
-    return chat.shows(tools or []) and ChatCodec(chat, policy).can_read_calls
+    chat = ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens)
+    return chat.shows_tools(tools or []) and chat.call_format is not None
 
 
 def _add_reward(dialogue: Dialogue, reward: float | None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.chat.template import TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.data.examples import OVERLONG, ExampleTable

@@ -13,8 +13,9 @@ from fnmatch import fnmatchcase
 from typing import Self
 from weakref import WeakKeyDictionary
 
-from reward_server.protocol import THINKING, TOKEN_VARIABLE, Result
+from reward_server.protocol import TOKEN_VARIABLE, Result
 from reward_server.secrets import redact
+from rlhf.chat.reasoning import THINKING
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.rewards.correctness import ENVIRONMENT, Correctness, Values

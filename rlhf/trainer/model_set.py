@@ -5,16 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from rlhf.chat.template import ChatFormat, read_chat_template
-from rlhf.chat.turns import TurnFinder
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.classifier import as_classifier
 from rlhf.models.families import FAMILIES
 from rlhf.models.networks import Network, language_model, reward_model, value_model
-from rlhf.models.pretrained import Pretrained, open_companion, open_pretrained
+from rlhf.models.precision import compute_dtype
+from rlhf.models.pretrained import Pretrained, as_classifier, open_companion, open_pretrained
 from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.topology import Topology
 from rlhf.trainer.engine import ShardedModel
@@ -58,7 +56,7 @@ def open_policy(recipe: AnyRecipe) -> Pretrained:
             f"model.name={policy.name} is a classifier, and {recipe.algorithm.name} needs a language model."
         )
     if template and policy.tokenizer.chat_template:
-        policy.stop_at(TurnFinder(ChatFormat(policy.tokenizer, recipe.data), policy.stop_tokens).end)
+        policy.stop_at(ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens).turns.end)
     return policy
 
 

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlhf.chat.calls import call_form
+from rlhf.chat.calls import probe_call_format
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import OfflineDataConfig
-from rlhf.data import ChatFormat
 from rlhf.runtime.errors import InputError
-from tests.chat.test_turns import TEMPLATES, tokenizer_for
+from tests.support.templates import TEMPLATES, tokenizer_for
 
 
 def made_up(call, between="", opening="", closing="", reply="{{ m.content }}"):
-    """A template that writes each call `c` as `call`."""
+    """Build a template that writes each tool call `c` with the Jinja snippet `call`."""
     return (
         "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>{% if m.role == 'tool' %}" + reply + "{% else %}"
         "{{ m.content }}{% endif %}{% if m.tool_calls %}" + opening + "{% for call in m.tool_calls %}"
@@ -65,7 +65,7 @@ def chat_for(template, response_template=None):
 
 
 def form_of(chat):
-    return call_form(chat, {chat.tokenizer.eos_token_id})
+    return probe_call_format(chat, {chat.tokenizer.eos_token_id})
 
 
 @functools.cache
@@ -90,7 +90,7 @@ def arguments_of(message):
 
 
 def sampled(chat, form, messages, tools=TOOLS):
-    """The first answer as an engine would give it: the tokens after the prompt, up to one of the form's end tokens."""
+    """Return the first answer as an engine would sample it: the text after the prompt, up to an end token."""
     texts = chat.render([QUESTION], True, tools), chat.render(form.for_template([QUESTION, *messages]), False, tools)
     prompt, whole = (chat.ids(text.partition(QUESTION["content"])[2]) for text in texts)
     turn = whole[next((index for index, token in enumerate(prompt) if token != whole[index]), len(prompt)) :]
@@ -98,7 +98,7 @@ def sampled(chat, form, messages, tools=TOOLS):
 
 
 def read(name, text, tools=TOOLS):
-    return model(name)[1].read(text, tools)
+    return model(name)[1].parse(text, tools)
 
 
 @pytest.mark.parametrize("name", [name for name, text in (TEMPLATES | OWN).items() if re.search("tools|tool_c", text)])
@@ -109,14 +109,14 @@ def test_a_call_is_read_back_and_its_reply_is_shown(name):
     before = copy.deepcopy(messages)
     shaped = form.for_template([QUESTION, *messages])
     assert messages == before and len(shaped) == 1 + len(messages)
-    if not form.shape.writes_calls:
+    if not form.adapter.writes_calls:
         assert not re.match(r"qwen(2_5(?!_vl)|3)|llama3_[12](?!_v2)|mistral_[lm]|glm|deepseekv4|gemma4|gptoss", name)
-        assert arguments_of(form.read(shaped[1]["content"], TOOLS)) == made
+        assert arguments_of(form.parse(shaped[1]["content"], TOOLS)) == made
     else:
-        message = form.read(sampled(chat, form, messages), TOOLS)
+        message = form.parse(sampled(chat, form, messages), TOOLS)
         assert json.dumps(arguments_of(message), sort_keys=True) == json.dumps(made, sort_keys=True)
         assert not re.sub("</?think>", "", message["content"]).strip()
-    if form.shape.writes_calls or "Looks." in chat.render([QUESTION], True, TOOLS):
+    if form.adapter.writes_calls or "Looks." in chat.render([QUESTION], True, TOOLS):
         assert all(message["content"] in chat.render(shaped, True, TOOLS) for message in messages[1:])
 
 
@@ -153,7 +153,7 @@ def test_a_template_is_refused(template, cause):
 def test_a_model_with_no_template_has_the_default_forms():
     chat = chat_for("")
     chat.tokenizer.chat_template = None
-    assert arguments_of(form_of(chat).read('[TOOL_CALLS][{"name": "look_up"}]', [])) == [{}]
+    assert arguments_of(form_of(chat).parse('[TOOL_CALLS][{"name": "look_up"}]', [])) == [{}]
 
 
 def response_template(opening, closing, function):
@@ -166,23 +166,23 @@ def response_template(opening, closing, function):
 def test_a_response_template_reads_a_form_that_we_do_not_know():
     schema = response_template(r"<act (?P<name>\w+)>", "</act>", {"name": "{name}", "arguments": "{content}"})
     form = form_of(chat := chat_for(UNKNOWN, schema))
-    assert arguments_of(form.read(sampled(chat, form, [calling(ARGUMENTS, {})]), TOOLS)) == [ARGUMENTS, {}]
-    message = form.read("<think><act no>{}</act></think><hm>Why</hm>So<act look_up>{}</act>", TOOLS)
+    assert arguments_of(form.parse(sampled(chat, form, [calling(ARGUMENTS, {})]), TOOLS)) == [ARGUMENTS, {}]
+    message = form.parse("<think><act no>{}</act></think><hm>Why</hm>So<act look_up>{}</act>", TOOLS)
     assert arguments_of(message) == [{}] and message["reasoning_content"] == "Why"
     assert message["content"] == "<think><act no>{}</act></think>So"
-    assert form.read(" Plain\n", TOOLS) == {"role": "assistant", "content": " Plain\n"}
+    assert form.parse(" Plain\n", TOOLS) == {"role": "assistant", "content": " Plain\n"}
     with pytest.raises(ValueError):
-        form.read("<act look_up>{oops</act>", TOOLS)
+        form.parse("<act look_up>{oops</act>", TOOLS)
 
 
 def test_a_response_template_comes_first_unless_it_misreads_the_template():
     template, call = made_up("<tool_call>{{ c | tojson }}</tool_call>"), '{"name": "look_up"}</tool_call>'
     form = form_of(chat_for(template, response_template("<(tool_)?call>", "</tool_call>", "{content}")))
-    assert arguments_of(form.read(f"<call>{call}", TOOLS)) == [{}]
+    assert arguments_of(form.parse(f"<call>{call}", TOOLS)) == [{}]
     with pytest.raises(ValueError, match="not valid JSON"):
-        form.read("<tool_call>{oops}</tool_call>", TOOLS)
+        form.parse("<tool_call>{oops}</tool_call>", TOOLS)
     form = form_of(chat_for(template, response_template("<tool_call>", "</tool_call>", {"name": "wrong"})))
-    assert arguments_of(form.read(f"<tool_call>{call}", TOOLS)) == [{}]
+    assert arguments_of(form.parse(f"<tool_call>{call}", TOOLS)) == [{}]
 
 
 JSON = '{"name": "look_up", "arguments": {"days": 1}}'
@@ -338,7 +338,7 @@ def test_any_arguments_come_back(arguments):
     tools = tools_for(arguments)
     for name in FORMS:
         chat, form = model(name)
-        message = form.read(sampled(chat, form, [calling(arguments), reply("Sunny")], tools), tools)
+        message = form.parse(sampled(chat, form, [calling(arguments), reply("Sunny")], tools), tools)
         assert json.dumps(arguments_of(message), sort_keys=True) == json.dumps([arguments], sort_keys=True), name
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.chat.test_turns import TEMPLATES, published
 from tests.support.episodes import Stage, assistant, user
+from tests.support.templates import TEMPLATES, published
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
 NAMES = [name for name in TEMPLATES if name.startswith(("gemma4", "gptoss", "inkling", "muse", "mistral_", "glm5"))]

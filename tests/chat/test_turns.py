@@ -1,31 +1,21 @@
 """The trained tokens are those that a served model would have to sample, on every template in TRL's package."""
 
 import functools
-import importlib.util
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf.chat.template import ChatFormat, TemplateFailure
+from rlhf.chat.rendering import TemplateFailure
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import OfflineDataConfig
 from rlhf.config.offline import OfflineAlgorithmConfig
 from rlhf.data.encoding import Encoder
+from tests.support.templates import TEMPLATES, encoder_for, published, tokenizer_for
 
-FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
-TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
-# What ends a turn, by the start of a template's name. The longest start counts.
-ENDS = {
-    "cohere": "<|END_OF_TURN_TOKEN|>", "deepseek": "<｜end▁of▁sentence｜>", "gemma": "<end_of_turn>",
-    "gemma4": "<turn|>", "diffusion_gemma": "<turn|>", "glm": "<|user|>", "gptoss": "<|return|>",
-    "inkling": "<|content_model_end_sampling|>", "laguna": "</assistant>", "llama3": "<|eot_id|>", "mistral": "</s>",
-    "muse": "<|eot|>", "olmo3": "</s>", "phi": "<|end|>", "phi4": "<|im_end|>", "phi4_mini": "<|end|>",
-    "smolvlm": "<end_of_utterance>", "idefics": "<end_of_utterance>", "": "<|im_end|>",
-}  # fmt: skip
 CALL = {"type": "function", "id": "a1b2c3d4e", "function": {"name": "look_up", "arguments": {"city": "Lima"}}}
 TOOL = {"name": "look_up", "description": "Looks.", "parameters": {"type": "object", "properties": {}}}
 
@@ -34,31 +24,8 @@ def said(*texts):
     return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
 
 
-def tokenizer_for(template):
-    """Bytes, with merges that cross the end of a generation prompt."""
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ", "ĠA"]
-    inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("Ċ", "Ċ"), ("Ġ", "A")]))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
-    inner.add_special_tokens(sorted(set(re.findall(r"<[^<>\s'\"{}~+]+>|\[/?[A-Z_]{3,}\]", template))))
-    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=template)
-
-
-def encoder_for(template, stop=None, train_on="assistant", **data):
-    tokenizer = tokenizer_for(template)
-    stops = {tokenizer.eos_token_id, *tokenizer.encode(stop or "</s>")}
-    algorithm = OfflineAlgorithmConfig(name="sft", train_on=train_on)
-    return Encoder(ChatFormat(tokenizer, OfflineDataConfig(**data)), algorithm, stops, 10**5)
-
-
-@functools.cache
-def published(name):
-    end = ENDS[max((start for start in ENDS if name.startswith(start)), key=len)]
-    end = "<|im_end|>" if re.match("olmo3_instruct.*training", name) else end
-    return encoder_for(TEMPLATES[name], end), end
-
-
 def turns_of(encoder, messages, tools=None):
-    """Each trained stretch as (the tokens before it, its text)."""
+    """Return each trained segment as (the tokens before it, its text)."""
     turns = []
     for sequence in encoder.encode({"prompt": [], "completions": [messages], "tools": tools})[0]:
         tokens, places = (
@@ -190,7 +157,7 @@ def test_sentencepiece_puts_no_space_before_a_completion(scheme):
     inner = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("▁", "P")]))
     inner.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
     chat = ChatFormat(PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="</s>"), OfflineDataConfig())
-    encoder = Encoder(chat, OfflineAlgorithmConfig(name="sft"), {7}, 99)
+    encoder = Encoder(chat, OfflineAlgorithmConfig(name="sft"), 99)
     ((sequence,),) = encoder.encode({"prompt": "A: ", "completions": ["Pa"]})
     assert (sequence.prompt.tolist(), sequence.response.tolist()) == ([0, 1, 2, 0], [3, 4, 7])
 

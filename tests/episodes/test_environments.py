@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import rlhf
-from rlhf.chat.thinking import has_malformed_thinking
+from rlhf.chat.reasoning import has_malformed_thinking
 from rlhf.episodes.dialogue import Task
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.episodes.user_calls import UserCode

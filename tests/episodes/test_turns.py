@@ -17,12 +17,12 @@ from rlhf.chat.detokenizer import Detokenizer, StopStrings
 from rlhf.rewards import Scorer
 from rlhf.samplers.interface import Completion, Request
 from rlhf.samplers.vllm import stop_strings
-from tests.chat.test_turns import TEMPLATES, published, tokenizer_for
 from tests.support.agents import TOOLS
 from tests.support.environments import CALL
 from tests.support.episodes import QWEN, Stage, assistant, user
 from tests.support.models import WORDS
 from tests.support.runs import live_settings, read_rows, train, write_rows
+from tests.support.templates import TEMPLATES, published, tokenizer_for
 
 END = "<|im_end|>"
 BYTES = tokenizer_for(QWEN)
@@ -209,12 +209,12 @@ def test_a_call_as_the_template_writes_it_runs_the_tool(name):
     chat, codec = stage.runner.chat, stage.runner._codec
     said = "hm</think>" if chat.text("Hi").rstrip().endswith("<think>") else ""
     call = assistant(said) | {"tool_calls": [{"type": "function", "id": "call00001", "function": function}]}
-    shaped = codec.form.for_template([user("Hi"), call])
+    shaped = chat.call_format.for_template([user("Hi"), call])
     if shaped[1]["content"] is None:  # R1's training templates write calls only then, and SFT's rows always have text
         turn = chat.render(shaped, False).rpartition("<｜Assistant｜>")[2].partition(end)[0] + end
         turn = said + turn  # a call within unfinished reasoning is not made
     else:
-        turn = encoder.turns.turn(shaped, chat.tools)[1]
+        turn = encoder.chat.turns.turn(shaped, chat.tools)[1]
     sample = stage.run(turn, said + "Done" + end)
     assert sample.details == {} and sample.messages[1]["content"] == "Lima 3"
     assert "".join(stage.trained(sample)).startswith(turn)

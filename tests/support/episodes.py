@@ -11,8 +11,8 @@ from rlhf.episodes.runner import EpisodeRunner
 from rlhf.runtime.user_code import passing
 from rlhf.samplers.interface import Completion
 from rlhf.types import Prompt
-from tests.chat.test_turns import TEMPLATES, tokenizer_for
 from tests.support.samples import recipe
+from tests.support.templates import TEMPLATES, tokenizer_for
 
 QWEN = TEMPLATES["qwen2_5"]
 

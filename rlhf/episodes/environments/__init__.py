@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
-from rlhf.chat.template import Tools
+from rlhf.chat.rendering import Tools
 from rlhf.config.recipe import Recipe
 from rlhf.episodes.environment import Environment
 from rlhf.episodes.environments.openenv import OpenEnv

@@ -9,7 +9,7 @@ from contextlib import aclosing, closing
 from typing import Any
 
 from reward_server.secrets import redact
-from rlhf.chat.template import Tools
+from rlhf.chat.rendering import Tools
 from rlhf.config.recipe import RolloutConfig
 from rlhf.episodes.environment import AssistantTurn, Environment, Reply, Session, ToolReply, Unsupported
 from rlhf.episodes.environments.openenv_actions import Action, ActionForm, observation_text, tool_result, tool_schema

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from reward_server.protocol import END_THINKING
+from rlhf.chat.reasoning import END_THINKING
 from rlhf.episodes.environment import AssistantTurn
 
 Action = dict[str, Any]

@@ -28,9 +28,9 @@ from rlhf.trainer.weights import PolicyWeights
 
 
 def encoder_for(recipe: OfflineRecipe, policy: Pretrained) -> Encoder:
-    chat = ChatFormat(policy.tokenizer, recipe.data, vocabulary=policy.vocabulary)
+    chat = ChatFormat(policy.tokenizer, recipe.data, vocabulary=policy.vocabulary, stop_tokens=policy.stop_tokens)
     limit = min(recipe.data.max_tokens or policy.context, policy.context)
-    return Encoder(chat, recipe.algorithm, policy.stop_tokens, limit)
+    return Encoder(chat, recipe.algorithm, limit)
 
 
 class HeldOutRows:
@@ -82,7 +82,7 @@ class Offline:
         if recipe.data.min_reward is not None and not has_a_log:
             raise InputError("data.min_reward has no effect, as no source is a run's rollouts.jsonl. Remove the key.")
         if encoder.has_met_a_chat and not recipe.algorithm.spec.scores:
-            self._policy.stop_at(encoder.turns.end)
+            self._policy.stop_at(encoder.chat.turns.end)
         self._epochs = Epochs(recipe, self._tables, self._state.data)
 
 

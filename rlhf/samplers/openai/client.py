@@ -13,8 +13,8 @@ import msgspec
 from tenacity import wait_combine, wait_random
 
 from reward_server.chat_api import ChatApi, NoAnswer, model_names, pause_before_retry
-from reward_server.protocol import END_THINKING, THINKING
 from reward_server.secrets import MASK, redact
+from rlhf.chat.reasoning import END_THINKING, THINKING
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.urls import is_http
 from rlhf.types import FinishReason
