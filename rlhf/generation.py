@@ -14,17 +14,15 @@ from rlhf.data import PromptStream, eval_sets
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.episodes.worker import BackgroundWorker, RolloutWorker
 from rlhf.evaluation.evaluator import EvalSet, EvalSets, Evaluator
-from rlhf.memory.job import Job
-from rlhf.memory.moments import local_cache_bytes
+from rlhf.memory.job import Job, local_cache_bytes
 from rlhf.memory.training import GIB, resident_bytes
-from rlhf.models.backbones import is_wrapper
+from rlhf.models.backbones import is_multimodal
+from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
 from rlhf.plan import choose_micro_batch, gpu_memory
 from rlhf.reporting.console import Console
-from rlhf.rewards import Scorer, needs_reference
-from rlhf.rewards.constraints import require_known_constraints
+from rlhf.rewards.scorer import Scorer, needs_reference, require_known_constraints
 from rlhf.runs.starts import for_scoring
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
@@ -107,7 +105,7 @@ class Generation:
         trains_tokens = recipe.model.lora and recipe.model.lora.train_tokens  # vLLM's LoRA has no such rows
         if policy.has_adapter or trains_tokens or not policy.family.vllm_adapters:
             recipe.model.lora = None
-        if is_wrapper(policy.config):  # the tower is never sent, and a sleeping server forgets it
+        if is_multimodal(policy.config):  # the tower is never sent, and a sleeping server forgets it
             recipe.rollout.vllm.args.insert(0, "--language-model-only")
         return recipe
 

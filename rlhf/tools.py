@@ -17,8 +17,8 @@ import httpx
 
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.embedded import EmbeddedServer
-from rlhf.runtime.deadline import untimed
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.event_loop import untimed
 
 MAX_BITS = 4096
 MAX_EXPRESSION_LENGTH = 1000

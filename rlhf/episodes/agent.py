@@ -1,8 +1,8 @@
-"""Plays an episode with an outside agent, which knows only the URL of a chat route."""
+"""Episodes that are driven by an outside agent, which talks to the policy only through an OpenAI-style URL."""
 
 import asyncio
 import inspect
-import os
+import logging
 import resource
 from collections.abc import Awaitable
 from typing import Any
@@ -10,47 +10,52 @@ from typing import Any
 from reward_server.signatures import signature
 from rlhf.chat.codec import ChatCodec
 from rlhf.config.recipe import EnvironmentConfig
-from rlhf.episodes.abandoned import Interruptible, call_on_thread
-from rlhf.episodes.alarms import refusing_alarms, watch_alarms
-from rlhf.episodes.blame import describe
 from rlhf.episodes.dialogue import Dialogue
-from rlhf.episodes.gateway import HOST, Gateway
-from rlhf.runtime.deadline import Deadline
+from rlhf.episodes.environment import describe
+from rlhf.episodes.gateway import Gateway, HiddenToolsCheck
+from rlhf.episodes.patches import refusing_alarms
+from rlhf.episodes.user_calls import Interruptible, call_on_thread
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.event_loop import Deadline
+from rlhf.runtime.text import WarnOnce
 from rlhf.runtime.user_code import load_object
+
+log = logging.getLogger(__name__)
 
 KEY = "rollout.environment.agent"
 MAX_AGENTS = 256
-DESCRIPTORS = 12  # for each: its listener, its event loop and a connection's two ends, and as many for others
+DESCRIPTORS_PER_AGENT = 12  # its listener, its event loop and a connection's two ends, and as many again to spare
 
 
 class Agent:
-    """Each episode has a thread, and an `async` agent a loop on it, as agents mix blocking calls and `await`."""
+    """The user's `agent(prompt, base_url)` function, which is called once for each episode.
+
+    Each call gets its own thread, and an `async` one its own event loop, since agents mix blocking calls and `await`.
+    """
 
     def __init__(self, config: EnvironmentConfig) -> None:
         assert config.agent
-        _bypass_proxies()
-        watch_alarms()
         self._function, self._timeout = load_object(config.agent, KEY), config.timeout
         try:
             signature(self._function).bind("prompt", "base_url")
         except TypeError:
             raise InputError(f"{KEY}={config.agent} should be a function agent(prompt, base_url)") from None
-        self._warned: set[str] = set()
-        room = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // DESCRIPTORS
-        self.max_episodes = config.concurrency or max(1, min(MAX_AGENTS, room))
+        self._warn_once = WarnOnce(log)
+        self._tools_check = HiddenToolsCheck()
+        descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.max_episodes = config.concurrency or max(1, min(MAX_AGENTS, descriptor_limit // DESCRIPTORS_PER_AGENT))
 
     async def play(self, dialogue: Dialogue, codec: ChatCodec) -> tuple[float, Exception | None]:
-        """The agent's reward, and its failure if it had one. An engine's failure is raised."""
+        """Run the agent for one episode, and return its reward and its error, if any. A sampler's error is raised."""
         deadline, prompt = Deadline(self._timeout), dialogue.sample.prompt.copy()
 
         def run() -> Any:
             result = self._function(prompt, gateway.url)
             return asyncio.run(_awaited(result)) if inspect.isawaitable(result) else result
 
-        async with Gateway(dialogue, codec, deadline) as gateway:
+        async with Gateway(dialogue, codec, deadline, self._tools_check) as gateway:
             with refusing_alarms(self._function):
-                running = asyncio.create_task(call_on_thread(run, deadline, Interruptible("An agent", self._warned)))
+                running = asyncio.create_task(call_on_thread(run, deadline, Interruptible("An agent", self._warn_once)))
                 try:
                     await asyncio.wait([running, gateway.failure], return_when=asyncio.FIRST_COMPLETED)
                 finally:
@@ -67,22 +72,17 @@ class Agent:
             if not (gateway.is_at_limit and has_turns):
                 return 0.0, error
             dialogue.sample.details["agent"] = f"at a limit, {describe(error)}"
-            return 0.0, None  # that is the policy's doing, and is scored
+            return 0.0, None  # the policy ran into the limit, so the episode is still scored
         if not has_turns:
             return 0.0, RunError(f"the agent ended without a turn: {gateway.last_error or 'it never called base_url'}")
         result = running.result()
+        if isinstance(result, str) or not hasattr(result, "__float__"):
+            return 0.0, None
         try:
-            return float(result) if hasattr(result, "__float__") and not isinstance(result, str) else 0.0, None
+            return float(result), None
         except (TypeError, ValueError, OverflowError, RuntimeError) as error:
             return 0.0, error
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
     return await result
-
-
-def _bypass_proxies() -> None:
-    """HTTP clients would send even a loopback request to `HTTP_PROXY`."""
-    hosts = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-    if hosts != "*" and HOST not in hosts.split(","):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{hosts},{HOST}".lstrip(",")

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 from rlhf.chat.codec import ChatCodec
@@ -14,10 +14,19 @@ from rlhf.chat.rendering import Tools
 from rlhf.config.recipe import Recipe
 from rlhf.data import ChatFormat
 from rlhf.episodes.agent import Agent
-from rlhf.episodes.blame import blame, describe, record_failure
 from rlhf.episodes.dialogue import Dialogue, Query, Rules, Task
-from rlhf.episodes.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported
+from rlhf.episodes.environment import (
+    AssistantTurn,
+    Environment,
+    Session,
+    ToolReply,
+    Unsupported,
+    blame,
+    describe,
+    record_failure,
+)
 from rlhf.episodes.environments import open_environment
+from rlhf.episodes.patches import patched_process
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.text import printable
@@ -32,17 +41,23 @@ LOCAL_THREADS, SERVER_THREADS = 32, 256
 
 class EpisodeRunner:
     def __init__(self, recipe: Recipe, policy: Pretrained, ranks: int = 1) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(patched_process(recipe.rollout.environment))
+            self._open(recipe, policy, ranks, stack)
+            self._cleanup = stack.pop_all()
+
+    def _open(self, recipe: Recipe, policy: Pretrained, ranks: int, stack: ExitStack) -> None:
         rollout, self._model = recipe.rollout, policy.name
         self._config = config = rollout.environment
-        self._code: UserCode | None = None
         self._environment: Environment | None = None
         self._agent = Agent(config) if config and config.agent else None
         if config and not config.agent:
             is_local = rollout.engine == "local"
             threads = config.concurrency or (LOCAL_THREADS if is_local else SERVER_THREADS)
-            self._code = UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))
+            code = UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))
+            stack.enter_context(closing(code))
             can_call = functools.partial(_can_call, recipe, policy)
-            self._environment = open_environment(recipe, self._code, ranks if is_local else 1, can_call)
+            self._environment = open_environment(recipe, code, ranks if is_local else 1, can_call)
         tools = self._environment.tools if self._environment else None
         self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary, policy.stop_tokens)
         if missing := self.chat.missing_stop_token:
@@ -65,8 +80,7 @@ class EpisodeRunner:
         self._require_usable(tools)
 
     def close(self) -> None:
-        if self._code:
-            self._code.close()
+        self._cleanup.close()
 
     def play(
         self, engine: Engine, tasks: Sequence[Task], on_finished: Callable[[Sample], None]

@@ -1,65 +1,84 @@
-"""Runs users' code, which may block, away from the episodes' event loop and under a time limit."""
+"""Calls of tools and environments: off the episodes' event loop, under a timeout, and interrupted when they overrun."""
 
 import asyncio
+import ctypes
 import functools
 import inspect
+import logging
 import math
+import threading
 import time
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from concurrent.futures import CancelledError
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
 from typing import Any, NoReturn
 
-from rlhf.episodes.abandoned import Abandoned, Interruptible, call_on_thread
-from rlhf.episodes.alarms import refusing_alarms, watch_alarms
-from rlhf.runtime.deadline import CURRENT, Deadline
+from rlhf.episodes.patches import refusing_alarms
 from rlhf.runtime.errors import RunError
-from rlhf.runtime.event_loop import EventLoop, as_error
+from rlhf.runtime.event_loop import CURRENT_DEADLINE, Deadline, EventLoop, as_error, on_thread
+from rlhf.runtime.text import WarnOnce
+
+log = logging.getLogger(__name__)
+
+_INTERRUPT_ATTEMPTS = 5
+_INTERRUPT_PAUSE_SECONDS = 0.1
 
 
 class UserCode:
-    """A plain function gets a thread. `async` ones share one event loop, so they can share clients and locks."""
+    """A runner for users' functions, each call of which may take `timeout` seconds.
+
+    A plain function gets a thread, up to `threads` at once. All `async` functions share one event loop, so that they
+    can share clients and locks; with `bounds_async_calls` they count towards the same limit.
+    """
 
     def __init__(self, threads: int, timeout: float, bounds_async_calls: bool = False) -> None:
-        self.timeout, self._threads = timeout, asyncio.Semaphore(threads)
+        self.timeout = timeout
+        self._threads = asyncio.Semaphore(threads)
         self._async_calls: AbstractAsyncContextManager[Any] = self._threads if bounds_async_calls else nullcontext()
         self._loop: _SharedLoop | None = None
-        self._warned: set[str] = set()
-        watch_alarms()
+        self._warn_once = WarnOnce(log)
 
     def close(self) -> None:
+        """Stop the event loop of the `async` functions."""
         if self._loop:
             self._loop.close()
 
     async def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Raises TimeoutError. The time runs once the call has begun, and one that is given up frees its place."""
+        """Call a plain or an `async` function, and return its result or raise TimeoutError.
+
+        Waiting for a free thread does not count towards the timeout, and a call that times out frees its thread's slot.
+        """
         work, deadline = functools.partial(function, *arguments, **keywords), Deadline(self.timeout)
-        token, name = CURRENT.set(deadline), f"A call of {getattr(function, '__name__', 'the environment')}"
+        name = f"A call of {getattr(function, '__name__', 'the environment')}"
+        token = CURRENT_DEADLINE.set(deadline)
         try:
             with refusing_alarms(function):
                 if inspect.iscoroutinefunction(function):
-                    return await self._on_loop(work, deadline, name)
+                    return await self._call_on_loop(work, deadline, name)
                 async with self._threads:
                     deadline.restart()
-                    result = await call_on_thread(work, deadline, Interruptible(name, self._warned))
-                return await self._on_loop(lambda: result, deadline, name) if inspect.isawaitable(result) else result
+                    result = await call_on_thread(work, deadline, Interruptible(name, self._warn_once))
+                if inspect.isawaitable(result):
+                    return await self._call_on_loop(lambda: result, deadline, name)
+                return result
         finally:
-            CURRENT.reset(token)
+            CURRENT_DEADLINE.reset(token)
 
-    async def _on_loop(self, work: Callable[[], Awaitable[Any]], deadline: Deadline, name: str) -> Any:
+    async def _call_on_loop(self, work: Callable[[], Awaitable[Any]], deadline: Deadline, name: str) -> Any:
+        """Await `work()` on the shared loop. Time for which other calls block that loop extends the deadline."""
         async with self._async_calls:
             loop = self._loop = self._loop or _SharedLoop()
-            call = _Call(work, loop, name, self._warned)
+            call = _AsyncCall(work, loop, name, self._warn_once)
             deadline.restart()
             outcome = loop.submit(call.run())
             try:
                 while not await deadline.wait(outcome):
-                    holding = max(0.0, time.monotonic() - loop.holding_since)  # by a call that is running now
-                    if self._loop is not loop or holding > self.timeout:
-                        await self._abandon(loop, call)
-                    left = self.timeout - call.own_seconds() + holding + deadline.paused_seconds
+                    blocked_seconds = max(0.0, time.monotonic() - loop.busy_since)  # by the call that runs now
+                    if self._loop is not loop or blocked_seconds > self.timeout:
+                        await self._abandon_loop(loop, call)
+                    left = self.timeout - call.own_seconds() + blocked_seconds + deadline.paused_seconds
                     if left <= 0:
-                        call.is_given_up = True
+                        call.timed_out = True
                         await call.stop()
                         raise TimeoutError(f"no answer within {self.timeout:g} s")
                     deadline.restart(left)
@@ -69,36 +88,105 @@ class UserCode:
             finally:
                 outcome.cancel()
 
-    async def _abandon(self, loop: "_SharedLoop", call: "_Call") -> NoReturn:
-        if self._loop is loop:  # later calls get a new one, and this one ends if it ever can
+    async def _abandon_loop(self, loop: "_SharedLoop", call: "_AsyncCall") -> NoReturn:
+        """Give up a blocked loop. Raise TimeoutError if `call` blocks it, and RunError if `call` only waits for it."""
+        if self._loop is loop:  # later calls get a new loop, and this one stops if it is ever unblocked
             self._loop = None
-            loop.submit(_stop())
+            loop.submit(_stop_running_loop())
         message = "an async function blocks the event loop that all of them share. Make it a plain function."
-        call.is_given_up = True
-        if not call.is_running:  # it only waits for the one that does
+        call.timed_out = True
+        if not call.is_running:
             raise RunError(message)
         await call.stop()
         raise TimeoutError(message)
 
 
+class Abandoned(BaseException):
+    """The exception that is raised inside a call that has timed out. `except Exception` does not catch it."""
+
+
+class Interruptible:
+    """A handle for stopping code on another thread, so that a call that has timed out does not slow the training."""
+
+    def __init__(self, name: str, warn_once: WarnOnce) -> None:
+        self._name, self._warn_once = name, warn_once
+        self._lock = threading.Lock()
+        self._thread: int | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Mark the current thread as the one to interrupt, inside the block."""
+        self._thread = threading.get_ident()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._thread = None
+
+    def interrupt(self) -> None:
+        """Raise `Abandoned` in the thread at its next Python instruction. A call into C code has to return first."""
+        with self._lock:
+            if self._thread is not None:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(Abandoned))
+
+    async def stop(self) -> None:
+        """Interrupt the code a few times until it ends, and warn if it does not."""
+        for _ in range(_INTERRUPT_ATTEMPTS):
+            if not self.is_running:
+                return
+            self.interrupt()
+            await asyncio.sleep(_INTERRUPT_PAUSE_SECONDS)
+        if self.is_running:
+            self._warn_once(
+                "%s ran out of time and is still running: it waits outside Python, or catches every exception. While "
+                "it computes, it slows the run. Do such work in a process that the call kills at a limit of its own.",
+                self._name,
+                key=self._name,
+            )
+
+
+async def call_on_thread(function: Callable[[], Any], deadline: Deadline, call: Interruptible) -> Any:
+    """Call `function` on a new thread. At the deadline, interrupt it through `call` and raise TimeoutError."""
+
+    def run() -> Any:
+        with call.running():
+            return function()
+
+    try:
+        return await on_thread(run, deadline)
+    except TimeoutError:
+        await call.stop()
+        raise
+    except asyncio.CancelledError:
+        call.interrupt()
+        raise
+
+
 class _SharedLoop(EventLoop):
+    """The event loop of users' `async` functions, with a record of the time that they spend running on it."""
+
     def __init__(self) -> None:
         super().__init__("environment")
-        self.held = 0.0  # seconds for which calls have run on it
-        self.holding_since = math.inf
+        self.busy_seconds = 0.0
+        self.busy_since = math.inf  # when the running call last resumed; infinite while none runs
 
 
-class _Call(Interruptible):
-    """Keeps count of the time for which other calls hold the loop, which is no fault of this one."""
+class _AsyncCall(Interruptible):
+    """One call on the shared loop. It drives the coroutine step by step, to time each step and to interrupt it."""
 
-    def __init__(self, work: Callable[[], Awaitable[Any]], loop: _SharedLoop, name: str, warned: set[str]) -> None:
-        super().__init__(name, warned)
+    def __init__(self, work: Callable[[], Awaitable[Any]], loop: _SharedLoop, name: str, warn_once: WarnOnce) -> None:
+        super().__init__(name, warn_once)
         self._work, self._loop = work, loop
-        self._start = time.monotonic() - loop.held
-        self.is_given_up = False  # then it must not go on, as nobody would stop it if it never ended
+        self._start = time.monotonic() - loop.busy_seconds
+        self.timed_out = False  # then it is cancelled at its next step, as nothing would stop it later
 
     def own_seconds(self) -> float:
-        return time.monotonic() - self._loop.held - self._start
+        """Return the time since the call began, less the time for which other calls have blocked the loop."""
+        return time.monotonic() - self._loop.busy_seconds - self._start
 
     async def run(self) -> Any:
         try:
@@ -111,22 +199,24 @@ class _Call(Interruptible):
         resume: Callable[[], Any] = steps.__next__
         is_cancelled = False
         while True:
-            loop.holding_since = time.monotonic()
+            loop.busy_since = time.monotonic()
             try:
                 with self.running():
-                    if self.is_given_up and not is_cancelled:
+                    if self.timed_out and not is_cancelled:
                         resume, is_cancelled = functools.partial(steps.throw, asyncio.CancelledError()), True
                     awaited = resume()
             except StopIteration as end:
                 return end.value
             finally:
-                seconds, loop.holding_since = time.monotonic() - loop.holding_since, math.inf
-                loop.held, self._start = loop.held + seconds, self._start - seconds
+                seconds, loop.busy_since = time.monotonic() - loop.busy_since, math.inf
+                loop.busy_seconds += seconds
+                self._start -= seconds  # its own steps do count towards its timeout
             try:
-                resume = functools.partial(steps.send, (yield awaited))
+                sent = yield awaited
+                resume = functools.partial(steps.send, sent)
             except BaseException as error:
                 resume = functools.partial(steps.throw, error)
 
 
-async def _stop() -> None:
+async def _stop_running_loop() -> None:
     asyncio.get_running_loop().stop()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rlhf.episodes.dialogue import Task
 from rlhf.episodes.runner import EpisodeRunner
-from rlhf.rewards import Scorer
+from rlhf.rewards.scorer import Scorer
 from rlhf.runs.rollout_log import encode_early
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.supervisor import Supervisor

@@ -11,7 +11,7 @@ from rlhf.config.recipe import Recipe
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.table import Table
 from rlhf.evaluation.responses import lines_of
-from rlhf.rewards import needs_reference
+from rlhf.rewards.scorer import needs_reference
 
 
 class PassRates:

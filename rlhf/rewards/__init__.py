@@ -1,5 +1,1 @@
-"""From samples to rewards: verifiers over HTTP, and Python functions."""
-
-from rlhf.rewards.scorer import Scorer, needs_reference
-
-__all__ = ["Scorer", "needs_reference"]
+"""Rewards for samples, from verifiers over HTTP and from Python functions."""

@@ -1,64 +1,81 @@
-"""Calls reward functions that were written for TRL or verl, as those trainers call them."""
+"""Reward functions that were written for TRL or verl, called in this process or in a process of their own."""
 
 import asyncio
 import copy
 import inspect
 import math
+import os
 import statistics
+import sys
 import threading
+import time
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import closing, suppress
+from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reward_server.protocol import Result
-from reward_server.secrets import redact
+from reward_server.secrets import redact, remember
 from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.formats import fold
 from rlhf.data.layout import answer_keys
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
-from rlhf.runtime.forks import ending_forks
-from rlhf.runtime.process_settings import OwnSettings
-from rlhf.types import Sample
+from rlhf.runtime.processes import ChildProcess, close_in_forks, ending_forks
+from rlhf.runtime.user_code import UserSettings, load_object
+from rlhf.types import Sample, by_group
 
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
+_RESPONSE_PARAMETERS = {"completions", "completion_ids", "solution_str", "solution_strs"}
+_LOAD_SECONDS = 600  # for a function's own process to import it
 
 Logged = dict[str, list[float]]
-Scores = tuple[list[Result | None], dict[str, float]]  # None where a reward does not apply; the means of what it logged
+# One result per sample, None where the reward does not apply; and the mean of each metric that the reward logged.
+Scores = tuple[list[Result | None], dict[str, float]]
 
 
 class Progress(NamedTuple):
+    """The current and the final training step, for a function that takes `trainer_state`."""
+
     step: int
     last_step: int
 
 
 class FunctionLoop:
-    """Runs `async` functions on the main thread, so that signals work, unless a notebook's loop has that thread."""
+    """The event loop for `async` reward functions.
+
+    It runs on the main thread, so that signals work. From another thread, or under a notebook's own loop, a background
+    loop is used instead.
+    """
 
     def __init__(self) -> None:
-        self._main, self._beside = asyncio.new_event_loop(), EventLoop("reward-functions")
+        self._main, self._background = asyncio.new_event_loop(), EventLoop("reward-functions")
 
     def gather(self, values: list[Awaitable[Any]]) -> list[Any]:
+        """Run the awaitables concurrently, and block until all their results are there."""
         if threading.current_thread() is not threading.main_thread() or asyncio._get_running_loop():
-            return self._beside.call(_gather, values)
+            return self._background.call(_gather, values)
         return self._main.run_until_complete(_gather(values))
 
     def close(self) -> None:
-        self._beside.close()
+        self._background.close()
         self._main.close()
 
 
 class RewardFunction:
+    """A user's reward function, called with the arguments of TRL or verl according to its signature."""
+
     def __init__(
         self, name: str, function: Callable[..., Any], options: dict[str, Any], recipe: Recipe, loop: FunctionLoop
     ) -> None:
         self._name, self._function, self._options, self._recipe, self._loop = name, function, options, recipe, loop
         self._lock = threading.Lock()  # users' functions do not expect to be called from two threads at once
-        self._settings = OwnSettings(getattr(getattr(function, "func", function), "__module__", None))
+        self._settings = UserSettings(getattr(getattr(function, "func", function), "__module__", None))
         try:
             self._parameters = signature(function).parameters
         except (TypeError, ValueError):
@@ -69,47 +86,49 @@ class RewardFunction:
             if parameter.default is parameter.empty
             and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         ]
-        # In a mix of sources, a batch may hold no row of the one that has the column.
+        # The columns seen so far. In a mix of sources, a batch may lack a required column, which is then all None.
         self._columns = dict.fromkeys(self._required if len(recipe.data.train) > 1 else ())
-        self._takes_anything = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
-        if unknown := [key for key in options if key not in self._parameters and not self._takes_anything]:
+        self._takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        if unknown := [key for key in options if key not in self._parameters and not self._takes_kwargs]:
             raise InputError(f"the reward {name} has no parameter {unknown[0]!r}, which its options give")
-        if not self._takes_anything and not self._parameters.keys() & {
-            *("completions", "completion_ids", "solution_str", "solution_strs")
-        }:
+        if not self._takes_kwargs and not self._parameters.keys() & _RESPONSE_PARAMETERS:
             raise InputError(
                 f"the reward {name} should look like TRL's f(completions, **kwargs) "
                 "or verl's compute_score(data_source, solution_str, ground_truth, extra_info)"
             )
 
     @property
-    def takes_one(self) -> bool:
-        """True if the function is called for each sample, as verl's are."""
+    def is_per_sample(self) -> bool:
+        """Return whether the function is called once per sample, as verl's are, and not once per batch."""
         return "solution_str" in self._parameters
 
     @property
     def takes_trainer_state(self) -> bool:
         is_trl = not self._parameters.keys() & {"solution_str", "solution_strs"}
-        return is_trl and (self._takes_anything or "trainer_state" in map(fold, self._parameters))
+        return is_trl and (self._takes_kwargs or "trainer_state" in map(fold, self._parameters))
 
     def score(self, samples: list[Sample], progress: Progress) -> Scores:
+        """Call the function on `samples`, and return their results and its metrics. Raises RunError if it fails."""
         logged: Logged = defaultdict(list)
-        if self.takes_one:
-            values = self._call([_verl_arguments(sample) | _about(sample) for sample in samples], samples)
+        if self.is_per_sample:
+            values = self._call([_verl_arguments(sample) | _sample_columns(sample) for sample in samples], samples)
         elif "solution_strs" in self._parameters:
-            rows = [{f"{key}s": value for key, value in _verl_arguments(one).items()} | _about(one) for one in samples]
+            rows = [
+                {f"{key}s": value for key, value in _verl_arguments(sample).items()} | _sample_columns(sample)
+                for sample in samples
+            ]
             [values] = self._call([{key: [row[key] for row in rows] for key in rows[0]}])
         else:
             [values] = self._call([self._trl_arguments(samples, progress, logged)])
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise RunError(f"the reward {self._name} should return a list of {len(samples)}, not {values!r:.100}")
-        results = [self._result(value, logged) for value in values]
+        results = [self._to_result(value, logged) for value in values]
         return results, {key: statistics.fmean(numbers) for key, numbers in logged.items()}
 
     def _call(self, calls: list[dict[str, Any]], samples: Sequence[Sample] = ()) -> list[Any]:
-        """Call the function with each set of arguments. `samples` has each call's sample, if it has only one."""
-        calls = [self._accepted(arguments | self._options) for arguments in calls]
+        """Call the function once per set of arguments. For per-sample calls, `samples` names the one that failed."""
+        calls = [self._select_arguments(arguments | self._options) for arguments in calls]
         values: list[Any] = []
         try:
             # In the caller's thread, because a function that sets an alarm works only in the main one.
@@ -128,39 +147,41 @@ class RewardFunction:
                 trace += f"\nIt was scoring the response {sample.response!r:.200} to {sample.prompt.origin or 'a row'}."
             raise RunError(redact(f"the reward {self._name} failed:\n{trace}")) from None  # the cause is not masked
 
-    def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _select_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return the arguments that the function accepts. Raises InputError if a required one is missing."""
         arguments = {name: arguments[fold(name)] for name in self._parameters if fold(name) in arguments} | arguments
         if missing := [name for name in self._required if name not in arguments]:
             raise InputError(f"the reward {self._name} takes {missing[0]!r}, but there is only {list(arguments)}")
-        return {key: value for key, value in arguments.items() if self._takes_anything or key in self._parameters}
+        return {key: value for key, value in arguments.items() if self._takes_kwargs or key in self._parameters}
 
     def _trl_arguments(self, samples: list[Sample], progress: Progress, logged: Logged) -> dict[str, Any]:
+        """Return the keyword arguments that TRL passes: prompts, completions, and a list for each data column."""
+
         def log_extra(column: str, values: list[Any]) -> None:
             for sample, value in zip(samples, values, strict=False):
                 sample.details[f"{self._name}/{column}"] = redact(str(value))
 
-        wants_ids = self._takes_anything or "completion_ids" in map(fold, self._parameters)
-        data = self._recipe.data
-        settings = [data.answer_key, *(source.answer_key for source in (*data.train, *data.eval.values()))]
-        answers = [key.split(".")[-1] for setting in settings if setting for key in answer_keys(setting)]
+        wants_ids = self._takes_kwargs or "completion_ids" in map(fold, self._parameters)
+        answers = answer_columns(self._recipe)
         rows = [dict.fromkeys(answers, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
         rows = [{fold(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
-        rows = [_about(sample) | row for sample, row in zip(samples, rows, strict=True)]
+        rows = [_sample_columns(sample) | row for sample, row in zip(samples, rows, strict=True)]
         self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
-        return (
-            {key: [row.get(key, row.get(fold(key))) for row in rows] for key in self._columns}
-            | {
-                "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
-                "completions": [_completion(sample) for sample in samples],
-                "completion_ids": _token_lists(samples) if wants_ids else None,
-                "trainer_state": trainer_state(progress) if self.takes_trainer_state else None,
-                "log_metric": lambda name, value: _log(logged, name, value),
-                "log_extra": log_extra,
-            }
-            | ({"environments": [sample.environment.instance for sample in samples]} if samples[0].environment else {})
-        )
+        columns = {key: [row.get(key, row.get(fold(key))) for row in rows] for key in self._columns}
+        arguments: dict[str, Any] = columns | {
+            "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
+            "completions": [_completion(sample) for sample in samples],
+            "completion_ids": _token_lists(samples) if wants_ids else None,
+            "trainer_state": _trainer_state(progress) if self.takes_trainer_state else None,
+            "log_metric": lambda name, value: _log(logged, name, value),
+            "log_extra": log_extra,
+        }
+        if samples[0].environment:
+            arguments["environments"] = [sample.environment.instance for sample in samples]
+        return arguments
 
-    def _result(self, value: Any, logged: Logged) -> Result | None:
+    def _to_result(self, value: Any, logged: Logged) -> Result | None:
+        """Convert one returned value to a result, and log the extra numbers of a dict. None stays None."""
         extracted = None
         if isinstance(value, dict) and "score" in value:
             if "pred" in value:  # verl's name for the answer that a function extracted
@@ -170,22 +191,29 @@ class RewardFunction:
             value = value["score"]
         if value is None:
             return None
-        if (number := _number(value)) is None:
+        if (number := _as_float(value)) is None:
             raise RunError(f"the reward {self._name} should give a number, None or a 'score', not {_shown(value)}")
         if not math.isfinite(number):
             return Result.error(f"the function returned {number}")
         return Result.ok(number, extracted=extracted)
 
 
-def trainer_state(progress: Progress) -> Any:
+def answer_columns(recipe: Recipe) -> list[str]:
+    """Return the names of the data columns that the recipe reads a row's reference answer from."""
+    data = recipe.data
+    settings = [data.answer_key, *(source.answer_key for source in (*data.train, *data.eval.values()))]
+    return [key.split(".")[-1] for setting in settings if setting for key in answer_keys(setting)]
+
+
+def _trainer_state(progress: Progress) -> Any:
     from transformers import TrainerState
 
     # TRL counts the steps that are done, so the first batch is scored at 0.
     return TrainerState(global_step=max(progress.step - 1, 0), max_steps=progress.last_step)
 
 
-def _about(sample: Sample) -> dict[str, Any]:
-    """Return the columns that describe the sample and not its row."""
+def _sample_columns(sample: Sample) -> dict[str, Any]:
+    """Return the extra columns that describe a sample and not its data row."""
     return {"truncated": sample.truncated, "group": sample.group}
 
 
@@ -200,11 +228,11 @@ async def _gather(values: list[Awaitable[Any]]) -> list[Any]:
 
 
 def _log(logged: Logged, name: str, value: Any) -> None:
-    if (number := _number(value)) is not None and math.isfinite(number):
+    if (number := _as_float(value)) is not None and math.isfinite(number):
         logged[name].append(number)
 
 
-def _number(value: Any) -> float | None:
+def _as_float(value: Any) -> float | None:
     try:
         return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
     except (TypeError, ValueError, OverflowError, RuntimeError):  # such as a tensor of two elements
@@ -231,13 +259,15 @@ def _token_lists(samples: list[Sample]) -> list[list[int]]:
 
 
 def _completion(sample: Sample) -> Any:
-    if sample.messages and (sample.activity or not isinstance(sample.prompt.content, str)):
-        return copy.deepcopy(sample.messages)
+    """Return a response as TRL passes it: text for a text prompt, and messages for a chat or a multi-turn episode."""
     is_text = isinstance(sample.prompt.content, str)
+    if sample.messages and (sample.activity or not is_text):
+        return copy.deepcopy(sample.messages)
     return sample.response if is_text else [{"role": "assistant", "content": sample.response}]
 
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
+    """Return the keyword arguments that verl passes to `compute_score` for one sample."""
     metadata = copy.deepcopy(sample.prompt.metadata)
     extra_info = metadata.get("extra_info")
     return {
@@ -248,3 +278,148 @@ def _verl_arguments(sample: Sample) -> dict[str, Any]:
         "extra_info": (extra_info if isinstance(extra_info, dict) else {})
         | {"num_turns": 1 + max(len(sample.messages), 1), "rollout_reward_scores": {}},
     }
+
+
+class _Lost(Exception):
+    """A function's process hung or died during a call."""
+
+
+class _Answer(NamedTuple):
+    """The outcome of one call to a function's process."""
+
+    samples: list[Sample]
+    results: list[Result | None]
+    logged: dict[str, float]
+    seconds: float | None  # None if the process hung or died
+
+
+class FunctionProcess:
+    """A reward function in a child process, which is killed and restarted if the function hangs or dies."""
+
+    def __init__(self, name: str, index: int, recipe: Recipe) -> None:
+        self._name, self._index, self._recipe = name, index, recipe
+        self._timeout, self._lock = recipe.rewards[index].timeout, threading.Lock()
+        self._child: ChildProcess | None = None
+        self._sample_seconds = 0.0  # the mean time per sample in the last batch
+        self._start()
+
+    def close(self) -> None:
+        """Kill the process, with whatever the function has started."""
+        if self._child:
+            self._child.stop()
+            self._connection.close()
+            self._child = None
+
+    def score(self, samples: list[Sample], progress: Progress) -> Scores:
+        """Score a batch. A response on which the function hangs or dies gets an error that blames it."""
+        with self._lock:
+            answers = self._score_batch(samples, progress)
+            self._update_sample_seconds(answers)
+        results: dict[Sample, Result | None] = {}
+        logged: dict[str, list[float]] = defaultdict(list)
+        for answer in answers:
+            results.update(zip(answer.samples, answer.results, strict=True))
+            for key, mean in answer.logged.items():
+                logged[key] += [mean] * len(answer.samples)
+        return [results[sample] for sample in samples], {key: statistics.fmean(means) for key, means in logged.items()}
+
+    def _score_batch(self, samples: list[Sample], progress: Progress) -> list[_Answer]:
+        """Score all samples in one call. If that hangs or dies, score each group or sample separately."""
+        parts = [[sample] for sample in samples] if self._is_per_sample else by_group(samples)
+        # A plain function of one sample gains nothing from a batch, so none of its work need ever be redone.
+        if len(parts) > 1 and (self._is_async or not self._is_per_sample):
+            whole = self._call(samples, progress)
+            if whole.seconds is not None:
+                return [whole]
+        answers: list[_Answer] = []
+        for part in parts:
+            # A function that has failed on every response so far would cost a timeout for each of the others too.
+            if answers and all(answer.seconds is None for answer in answers):
+                answers.append(self._call(part, progress))
+            else:
+                answers += self._score_group(part, progress)
+        return answers
+
+    def _score_group(self, group: list[Sample], progress: Progress) -> list[_Answer]:
+        """Score a group in one call. If that hangs or dies, find the responses to blame, and score the others together."""
+        whole = self._call(group, progress)
+        if whole.seconds is not None or len(group) == 1:
+            return [whole]
+        singles = [self._call([sample], progress) for sample in group]
+        self._update_sample_seconds(singles)
+        lost = [single for single in singles if single.seconds is None]
+        healthy = [single for single in singles if single.seconds is not None]
+        if len(healthy) < 2:
+            return singles
+        return [*lost, self._call([single.samples[0] for single in healthy], progress)]
+
+    def _update_sample_seconds(self, answers: list[_Answer]) -> None:
+        if timed := [answer for answer in answers if answer.seconds is not None]:
+            seconds = sum(answer.seconds or 0.0 for answer in timed)
+            self._sample_seconds = seconds / sum(len(answer.samples) for answer in timed)
+
+    def _call(self, samples: list[Sample], progress: Progress) -> _Answer:
+        """Score samples in one call, under a timeout. If the process hangs or dies, each sample gets an error."""
+        if not self._child:
+            self._start()
+        # A batch is not hung just because it is large, so its further samples get twice their usual time.
+        limit = self._timeout + 2 * self._sample_seconds * (len(samples) - 1)
+        began = time.monotonic()
+        try:
+            (results, logged), details = self._ask((samples, progress), limit)
+        except _Lost as lost:
+            return _Answer(samples, [Result.failed_on_response(str(lost))] * len(samples), {}, None)
+        for sample, own in zip(samples, details, strict=True):
+            sample.details |= own
+        return _Answer(samples, results, logged, time.monotonic() - began)
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        close_in_forks(self._connection)
+        with theirs:
+            # Unbuffered, or the kill would lose what the function has printed.
+            command = [sys.executable, "-u", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
+            environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+            self._child = ChildProcess(command, env=environment, pass_fds=[theirs.fileno()])
+        try:
+            self._is_per_sample, self._is_async = self._ask((self._name, self._index, self._recipe), _LOAD_SECONDS)
+        except _Lost as lost:
+            raise InputError(f"the reward {self._name} did not load: {lost}") from None
+
+    def _ask(self, question: object, seconds: float) -> Any:
+        """Send the process a message, and return its answer. Raises _Lost if it dies or takes over `seconds`."""
+        try:
+            self._connection.send(question)
+            if not self._connection.poll(seconds):
+                raise _Lost(f"the function gave no answer within {round(seconds, 1):g} s")
+            if isinstance(answer := self._connection.recv(), Exception):
+                raise answer
+        except BaseException as error:  # after a signal too, as its late answer would be taken for the next one's
+            self.close()
+            if isinstance(error, EOFError | OSError):
+                raise _Lost("the function's process died") from None
+            raise
+        return answer
+
+
+def serve(descriptor: int) -> None:
+    """Run the child side of a `FunctionProcess`: load the function, then score each batch from the pipe."""
+    connection = Connection(descriptor)
+    # A child of the function that held the connection would hide this process's death.
+    os.set_inheritable(descriptor, False)
+    close_in_forks(connection)
+    with closing(FunctionLoop()) as loop, suppress(EOFError):
+        name, index, recipe = connection.recv()
+        remember(recipe.model_dump(mode="json"))
+        entry = recipe.rewards[index]
+        try:
+            loaded = load_object(entry.function, f"rewards.{index}.function")
+            function = RewardFunction(name, loaded, entry.options, recipe, loop)
+            if function.takes_trainer_state:
+                _trainer_state(Progress(0, 0))  # the import takes seconds, which must not count against a call
+            connection.send((function.is_per_sample, inspect.iscoroutinefunction(loaded)))
+            while True:
+                samples, progress = connection.recv()
+                connection.send((function.score(samples, progress), [sample.details for sample in samples]))
+        except (InputError, RunError) as error:
+            connection.send(error)

@@ -1,4 +1,4 @@
-"""One verifier over HTTP: batches, replicas, retries, and the decision that an outage has lasted."""
+"""The HTTP client for verifiers: batching, retries, load balancing, and the detection of an outage."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,9 @@ import math
 import random
 import socket
 import time
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -19,7 +20,6 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
 from reward_server.secrets import redact
 from rlhf.config.rewards import RewardConfig
-from rlhf.rewards.balancing import ON_BYTES, BalancingTransport
 from rlhf.runtime.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
@@ -28,10 +28,14 @@ BATCH_ITEMS = 16  # small, so that replies keep coming and a slow item holds few
 _GATHER_SECONDS = 0.005
 _CHECK_SECONDS = 10
 _BACKOFF = wait_exponential(multiplier=0.1, max=5)
-_MAX_REST_SECONDS = 30  # for which a failed replica is asked only if the others fail too
-_ERRORS_OF_AN_OUTAGE = 16
+_MAX_REPLICA_COOLDOWN = 30  # seconds for which a failed replica is asked only if the others fail too
+_MAX_ADDRESS_COOLDOWN = 600  # the same, for one address of a replica's host
+_RESOLVE_EVERY_SECONDS = 5
+_RESOLVE_TIMEOUT_SECONDS = 1
+_ON_BYTES = "on_bytes"  # a request extension: a function to call whenever part of a successful reply arrives
+_MIN_ERRORS_FOR_OUTAGE = 16
 _SINGLE_ITEM_SECONDS = 15  # at the default timeout, a dead service still stops the run within two minutes
-# Finds a host that has vanished without closing its connections, in 25 s.
+# Detects a host that has vanished without closing its connections, in 25 s.
 _KEEP_ALIVE = [
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 10),
@@ -41,7 +45,7 @@ _KEEP_ALIVE = [
 
 
 class _Unavailable(Exception):
-    """A failure that may pass."""
+    """A temporary failure of a request, which is worth a retry."""
 
     def __init__(self, reason: str, retry_after: float = 0.0) -> None:
         super().__init__(reason)
@@ -49,20 +53,22 @@ class _Unavailable(Exception):
 
 
 class _Split(Exception):
-    """The batch is given up, and its items are to be sent one by one."""
+    """A signal to abandon a batch and to send its items one by one."""
 
 
 @dataclass(eq=False)
 class _Replica:
+    """One URL of a verifier, with its client, load and health. Times are `time.monotonic()`."""
+
     client: httpx.AsyncClient
-    transport: BalancingTransport
+    transport: "_BalancingTransport"
     url: str  # without a password
     in_flight: int = 0
     failures: int = 0  # since its last answer
-    answered_at: float = 0.0  # its last reply, or sign that its queue moves
+    answered_at: float = 0.0  # its last reply or progress signal
     newest_served: float = 0.0  # when the newest request that it has answered was sent
-    rests_until: float = 0.0
-    went_silent: bool = False
+    avoid_until: float = 0.0
+    went_silent: bool = False  # a request timed out, and it has not answered since
 
 
 @dataclass(eq=False)
@@ -71,7 +77,7 @@ class _Post:
 
     replica: _Replica
     sent_at: float
-    heard_at: float
+    heard_at: float  # the last progress signal, or else `sent_at`
     items: int
     task: asyncio.Task[httpx.Response] = field(init=False)
 
@@ -80,7 +86,10 @@ class _Post:
 
 
 class RemoteVerifier:
-    """The client of one verifier. All its methods must run in the same event loop."""
+    """The HTTP client of one verifier. It batches items, retries across replicas, and detects an outage.
+
+    All its methods must run on the same event loop.
+    """
 
     def __init__(self, verifier: str, urls: list[str], token: str | None, config: RewardConfig) -> None:
         self._verifier, self._config = verifier, config
@@ -93,6 +102,7 @@ class RemoteVerifier:
         self._split_at = 0.0  # when the open batches were last given up
 
     async def check(self, key: str) -> None:
+        """Raise InputError, naming the recipe key `key`, unless every replica answers and serves this verifier."""
         for replica in self._replicas:
             try:
                 reply = await replica.client.get("/v1/verifiers", timeout=min(_CHECK_SECONDS, self._config.timeout))
@@ -105,36 +115,41 @@ class RemoteVerifier:
                 served = VerifierList.model_validate_json(reply.content).verifiers
             except ValidationError:
                 hint = f"Set {TOKEN_VARIABLE} to its token." if reply.status_code == 401 else "Is it a reward-server?"
-                raise InputError(f"{key}.url: {replica.url} answers {_refusal(reply)}. {hint}") from None
+                raise InputError(f"{key}.url: {replica.url} answers {_status_and_body(reply)}. {hint}") from None
             if self._verifier not in served:
                 raise InputError(f"{key}.verifier: {replica.url} does not serve {self._verifier!r}, only {served}.")
 
     async def score(self, item: bytes) -> Result:
-        """`item` is JSON."""
+        """Queue one JSON-encoded item for the next batch, and return its result. Raises RunError in an outage."""
         if self._failure:
             raise self._failure
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append((item, result))
         starts_a_batch = len(self._waiting) % BATCH_ITEMS == 1
         if starts_a_batch and len(self._senders) < self._config.concurrency * len(self._replicas):
-            self._senders.add(asyncio.create_task(self._send_what_waits()))
+            self._senders.add(asyncio.create_task(self._drain_queue()))
         return await result
 
     async def close(self) -> None:
+        """Cancel the requests in flight, and close the connections."""
         for sender in self._senders:
             sender.cancel()
         await asyncio.gather(*self._senders, return_exceptions=True)
         for replica in self._replicas:
             await replica.client.aclose()
 
-    async def _send_what_waits(self) -> None:
+    async def _drain_queue(self) -> None:
+        """Send the queued items in batches until none is left. Items whose caller has cancelled are not sent."""
         await asyncio.sleep(_GATHER_SECONDS)
         while self._waiting:
             batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH_ITEMS))]
+            batch = [(item, future) for item, future in batch if not future.cancelled()]
+            if not batch:
+                continue
             results: list[Result] = []
             try:
                 results = await self._score_batch([item for item, _ in batch], time.monotonic())
-                self._watch_errors(results)
+                self._check_error_streak(results)
             except Exception as error:  # reaches every caller, now and later
                 self._failure = self._failure or error
             for index, (_, future) in enumerate(batch):
@@ -147,13 +162,14 @@ class RemoteVerifier:
         self._senders.discard(asyncio.current_task())
 
     async def _score_batch(self, items: list[bytes], began: float) -> list[Result]:
+        """Score items in one request, or one by one if the batch is too large or too slow for the service."""
         body = orjson.dumps({"items": [orjson.Fragment(item) for item in items]})
         reply = None
         if len(body) <= MAX_BODY_BYTES and (len(items) == 1 or not self._is_splitting):
             with contextlib.suppress(_Split):
                 reply = await self._post_until_answered(body, len(items), began)
         if reply and reply.status_code != 413:
-            return _results(reply, len(items))
+            return _parse_results(reply, len(items))
         if len(items) == 1:
             return [Result.error(f"the item has {len(body)} bytes, which is more than the service takes")]
         return [result for item in items for result in await self._score_batch([item], began)]
@@ -169,22 +185,24 @@ class RemoteVerifier:
 
         posts: list[_Post] = []
         retrying = AsyncRetrying(retry=retry_if_exception_type(_Unavailable), wait=pause)
-        self._open_batches += items > 1
+        batches = 1 if items > 1 else 0
+        self._open_batches += batches
         try:
             return await retrying(self._post_to_best_replica, body, items, began, posts)
         finally:
-            self._open_batches -= items > 1
+            self._open_batches -= batches
             for post in posts:
                 post.task.cancel()
 
     async def _post_to_best_replica(self, body: bytes, items: int, began: float, posts: list[_Post]) -> httpx.Response:
+        """Send one more copy of a batch to the healthiest, least busy replica, and wait for any copy's reply."""
         if self._failure:
             raise self._failure
         if reply := _first_reply(posts):
             return reply
         now = time.monotonic()
         candidates = self._without_a_copy(posts) or self._replicas
-        replica = min(candidates, key=lambda r: (max(r.rests_until, now), r.in_flight, r.answered_at))
+        replica = min(candidates, key=lambda r: (max(r.avoid_until, now), r.in_flight, r.answered_at))
         replica.in_flight += 1
         post = _Post(replica, sent_at=now, heard_at=now, items=items)
         post.task = asyncio.create_task(self._post(post, body))
@@ -215,34 +233,38 @@ class RemoteVerifier:
         return reply
 
     def _split_if_overdue(self, began: float) -> None:
-        """Give up all open batches before the run is stopped: a service that shows no progress may only be slow.
+        """At the deadline, have all open batches resent as single items, since a silent service may only be slow.
 
-        All go at once, since a single item would wait in the service's queue behind any that stayed.
+        All are split at once, or a single item would wait in the service's queue behind a batch that stayed.
         """
         if self._open_batches and not self._is_splitting and (now := time.monotonic()) >= self._deadline(began):
             self._split_at = now
 
     @property
     def _is_splitting(self) -> bool:
-        """True from a split until the service's next answer."""
+        """Return whether items go one by one, which they do from a split until the service's next answer."""
         return self._split_at > max(replica.answered_at for replica in self._replicas)
 
     def _next_copy_at(self, posts: list[_Post]) -> float:
         """Return the time at which a silent batch is sent again: never, if the copy would only queue behind it."""
         post, timeout = posts[-1], self._config.timeout
-        replica, rivals = post.replica, self._without_a_copy(posts)
+        replica, others = post.replica, self._without_a_copy(posts)
         if replica.newest_served > post.sent_at:  # a later request has overtaken it, so it may be lost
             return post.heard_at + timeout / 2
         silent_since = max(post.heard_at, replica.answered_at)
-        if replica.went_silent and any(not rival.went_silent for rival in rivals):
+        if replica.went_silent and any(not other.went_silent for other in others):
             return silent_since + timeout / 10
-        return silent_since + timeout / 2 if rivals or replica.transport.has_several_addresses else math.inf
+        if others or replica.transport.has_several_addresses:
+            return silent_since + timeout / 2
+        return math.inf
 
     def _without_a_copy(self, posts: list[_Post]) -> list[_Replica]:
+        """Return the replicas that hold no unanswered copy of this batch."""
         holders = [post.replica for post in posts if not post.task.done()]
         return [replica for replica in self._replicas if replica not in holders]
 
     def _note_failure(self, replica: _Replica, error: _Unavailable, began: float) -> None:
+        """Avoid a failed replica for a while, or raise RunError if the batch's deadline has passed."""
         now = time.monotonic()
         if replica.went_silent:
             self._split_if_overdue(began)
@@ -254,12 +276,14 @@ class RemoteVerifier:
         if not replica.failures and not error.retry_after:
             log.warning("the verifier %r at %s failed (%s); trying again", self._verifier, replica.url, error)
         replica.failures += 1
-        replica.rests_until = now + (
-            _MAX_REST_SECONDS if replica.went_silent else min(replica.failures, _MAX_REST_SECONDS)
-        )
+        cooldown = _MAX_REPLICA_COOLDOWN if replica.went_silent else min(replica.failures, _MAX_REPLICA_COOLDOWN)
+        replica.avoid_until = now + cooldown
 
     def _deadline(self, began: float) -> float:
-        """A request may wait in the service's queue for as long as others are being answered."""
+        """Return the time at which a batch first sent at `began` is given up.
+
+        Any answer extends it, so a request may wait in the service's queue as long as others are being answered.
+        """
         timeout = self._config.timeout
         deadline = max(began, *(replica.answered_at for replica in self._replicas)) + timeout
         if self._is_splitting:
@@ -267,34 +291,35 @@ class RemoteVerifier:
         return deadline
 
     async def _post(self, post: _Post, body: bytes) -> httpx.Response:
+        """Make one HTTP request. Raises _Unavailable for a temporary failure, and RunError for a refusal."""
         replica = post.replica
         try:
             reply = await replica.client.post(
                 f"/v1/verifiers/{quote(self._verifier)}/score",
                 content=body,
                 headers={"Prefer": "progress"},
-                extensions={ON_BYTES: post.note_progress},
+                extensions={_ON_BYTES: post.note_progress},
             )
         except httpx.HTTPError as error:
             raise _Unavailable(_describe(error)) from None
         if reply.status_code in (408, 429) or reply.is_server_error:
             retry_after = reply.headers.get("Retry-After", "")
-            raise _Unavailable(_refusal(reply), float(retry_after) if retry_after.isdecimal() else 0.0)
+            raise _Unavailable(_status_and_body(reply), float(retry_after) if retry_after.isdecimal() else 0.0)
         if not reply.is_success and reply.status_code != 413:
-            raise RunError(f"the verifier {self._verifier!r} at {replica.url} answers {_refusal(reply)}")
-        replica.failures, replica.rests_until, replica.went_silent = 0, 0.0, False
+            raise RunError(f"the verifier {self._verifier!r} at {replica.url} answers {_status_and_body(reply)}")
+        replica.failures, replica.avoid_until, replica.went_silent = 0, 0.0, False
         replica.answered_at, replica.newest_served = time.monotonic(), max(replica.newest_served, post.sent_at)
         return reply
 
-    def _watch_errors(self, results: list[Result]) -> None:
-        """A service that answers, but only with errors, is out too: a judge's own server may be down."""
+    def _check_error_streak(self, results: list[Result]) -> None:
+        """Raise RunError if the service has returned only errors for a whole timeout, as when a judge's API is down."""
         if any(result.status != "error" for result in results):
             self._errors = 0
             return
         if not self._errors:
             self._errors_since = time.monotonic()
         self._errors += len(results)
-        if self._errors >= _ERRORS_OF_AN_OUTAGE and time.monotonic() - self._errors_since >= self._config.timeout:
+        if self._errors >= _MIN_ERRORS_FOR_OUTAGE and time.monotonic() - self._errors_since >= self._config.timeout:
             raise RunError(
                 f"the verifier {self._verifier!r} at {self._urls} has failed on every item for "
                 f"{self._config.timeout:g} s: {redact(results[-1].detail)!r}"
@@ -308,7 +333,7 @@ class RemoteVerifier:
 def _connect(text: str, token: str | None) -> _Replica:
     url = httpx.URL(text)
     bare = url.copy_with(userinfo=b"")
-    transport = BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None))
+    transport = _BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None))
     client = httpx.AsyncClient(
         base_url=bare,
         auth=(url.username, url.password) if url.userinfo else None,
@@ -323,14 +348,15 @@ def _first_reply(posts: list[_Post]) -> httpx.Response | None:
     return next((post.task.result() for post in posts if post.task.done() and not post.task.exception()), None)
 
 
-def _results(reply: httpx.Response, count: int) -> list[Result]:
+def _parse_results(reply: httpx.Response, count: int) -> list[Result]:
+    """Return the `count` results in a reply. A malformed reply gives that many error results."""
     with contextlib.suppress(ValueError, LookupError, TypeError):
         if isinstance(results := reply.json()["results"], list) and len(results) == count:
-            return [_result(result) for result in results]
+            return [_parse_result(result) for result in results]
     return [Result.error(f"the reply does not hold {count} results: {redact(reply.text)[:200]}")] * count
 
 
-def _result(raw: object) -> Result:
+def _parse_result(raw: object) -> Result:
     with contextlib.suppress(ValidationError):
         result = Result.model_validate(raw)
         if result.status in ("error", "invalid_reference"):
@@ -344,5 +370,98 @@ def _describe(error: httpx.HTTPError) -> str:
     return redact(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
-def _refusal(reply: httpx.Response) -> str:
+def _status_and_body(reply: httpx.Response) -> str:
     return f"{reply.status_code} {redact(reply.text)[:300]!r}"
+
+
+@dataclass
+class _AddressLoad:
+    """The load and health of one IP address."""
+
+    in_flight: int = 0
+    used_at: float = 0.0
+    cooldown: float = 0.0  # seconds; doubles with each failure in a row
+    avoid_until: float = 0.0
+
+    def note_failure(self) -> None:
+        now = time.monotonic()
+        if now >= self.avoid_until:  # requests that fail together count once
+            self.cooldown = min(max(2 * self.cooldown, _RESOLVE_EVERY_SECONDS), _MAX_ADDRESS_COOLDOWN)
+            self.avoid_until = now + self.cooldown
+
+
+class _BalancingTransport(httpx.AsyncHTTPTransport):
+    """A transport for one host, which sends each plain HTTP request to that host's least busy IPv4 address.
+
+    A scaled service has an address for each container. An ordinary client keeps its connections alive, and so stays
+    with the addresses that it reached first, however busy they are.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._loads: defaultdict[str, _AddressLoad] = defaultdict(_AddressLoad)
+        self._addresses: list[str] = []
+        self._resolve_at = 0.0
+        self._resolving = asyncio.Lock()
+
+    @property
+    def has_several_addresses(self) -> bool:
+        return len(self._addresses) > 1
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        addresses = await self._resolve(request.url.host) if request.url.scheme == "http" else []
+        healthy = [address for address in addresses if self._loads[address].avoid_until <= time.monotonic()]
+        if len(addresses) > 1 and healthy:
+            address = min(healthy, key=lambda each: (self._loads[each].in_flight, self._loads[each].used_at))
+            try:
+                return await self._send_to(address, request)
+            except (httpx.ConnectError, httpx.ConnectTimeout):
+                pass  # a machine may listen on only one of its addresses; connecting by name tries them all
+        return await self._exchange(request)
+
+    async def _exchange(self, request: httpx.Request) -> httpx.Response:
+        """Send a request and read its whole reply, since an address is busy until the body has ended."""
+        body = bytearray()
+        async with contextlib.aclosing(await super().handle_async_request(request)) as response:
+            async for chunk in response.aiter_raw():
+                body += chunk
+                if response.is_success and (on_bytes := request.extensions.get(_ON_BYTES)):
+                    on_bytes()
+        return httpx.Response(response.status_code, headers=response.headers, stream=httpx.ByteStream(bytes(body)))
+
+    async def _send_to(self, address: str, request: httpx.Request) -> httpx.Response:
+        load = self._loads[address]
+        load.in_flight += 1
+        load.used_at = time.monotonic()
+        url = request.url.copy_with(host=address)
+        direct = httpx.Request(
+            request.method, url, headers=request.headers, stream=request.stream, extensions=request.extensions
+        )
+        try:
+            response = await self._exchange(direct)
+        except (httpx.TransportError, asyncio.CancelledError):  # the caller cancels a request to a silent server
+            load.note_failure()
+            raise
+        finally:
+            load.in_flight -= 1
+        if response.is_server_error:
+            load.note_failure()
+        else:
+            load.cooldown = 0.0
+        return response
+
+    async def _resolve(self, host: str) -> list[str]:
+        """Return the host's IPv4 addresses, which are looked up again every few seconds."""
+        async with self._resolving:
+            if time.monotonic() >= self._resolve_at:
+                loop = asyncio.get_running_loop()
+                try:
+                    async with asyncio.timeout(_RESOLVE_TIMEOUT_SECONDS):
+                        found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
+                    self._addresses = sorted({str(entry[4][0]) for entry in found})
+                except TimeoutError:
+                    pass  # every request waits for this, so the old addresses serve until the next try
+                except OSError:
+                    self._addresses = []  # connecting by name reports it
+                self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
+        return self._addresses

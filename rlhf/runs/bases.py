@@ -13,9 +13,8 @@ from transformers import AutoConfig
 from rlhf.config.offline import AnyRecipe
 from rlhf.models.hub import local_folder, weight_files
 from rlhf.models.shape import ModelShape
-from rlhf.runtime.checksums import file_checksum
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.fingerprints import digest
+from rlhf.runtime.fingerprints import digest, file_checksum
 
 _BLOCKS, _BLOCK_BYTES = 256, 4096  # read from each file of weights
 _READERS = 8

@@ -1,4 +1,4 @@
-"""Checkpoints: folders that appear whole or not at all. docs/checkpoints.md describes the format."""
+"""Checkpoints: folders that appear whole or not at all. docs/reference/checkpoints.md describes the format."""
 
 import json
 import logging
@@ -16,14 +16,14 @@ from rlhf.data.record import PromptRecord
 from rlhf.methods.offline.objective import Sums
 from rlhf.methods.rl.learner import LearnerState
 from rlhf.methods.rl.source import DataState
+from rlhf.models.precision import rounding_key
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.rounding import rounding_key
-from rlhf.models.tensors import usual_permissions
+from rlhf.models.weight_io import default_permissions
 from rlhf.runs.folder import RunFolder, discard, drafting, publish, saved_steps, set_aside
 from rlhf.runs.inputs import Inputs
 from rlhf.runs.integrity import FORMAT_VERSION, blaming, read_manifest, seal
-from rlhf.runtime.checksums import file_checksum
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.fingerprints import file_checksum
 from rlhf.trainer.model_set import Models
 from rlhf.trainer.snapshot import load_snapshot, save_snapshot
 
@@ -84,7 +84,7 @@ def save_checkpoint(folder: RunFolder, recipe: AnyRecipe, state: RunState, model
         if topology.is_lead:
             policy.save_description(draft / "policy", models.policy.dtype)
             if state.reference:
-                with usual_permissions(draft / REFERENCE) as path:
+                with default_permissions(draft / REFERENCE) as path:
                     save_file(state.reference, path)
             if state.prompts:
                 state.prompts.save(draft / PROMPTS)

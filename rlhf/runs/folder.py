@@ -18,9 +18,9 @@ from safetensors import SafetensorError
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.evaluation.responses import EVAL_SAMPLES, EVAL_SETTINGS, draft_in
-from rlhf.runtime.checksums import checksum, file_checksum
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.forks import close_in_forks
+from rlhf.runtime.fingerprints import checksum, file_checksum
+from rlhf.runtime.processes import close_in_forks
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from rlhf.config.stored import read_stored
 from rlhf.runs.folder import saved_steps
-from rlhf.runtime.checksums import checksum, file_checksum
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.fingerprints import checksum, file_checksum
 
 FORMAT_VERSION = 4
 _READERS = 4  # on each rank

@@ -9,9 +9,9 @@ from types import FrameType, TracebackType
 from typing import Self, TypeVar
 
 from rlhf.runtime.errors import PeerError, Stopped, describe_failure
-from rlhf.runtime.forks import handling_signals
 from rlhf.runtime.heartbeat import Heartbeat, Status
 from rlhf.runtime.launcher import is_fronted, stop_signals
+from rlhf.runtime.processes import handling_signals
 from rlhf.runtime.topology import Topology
 
 T = TypeVar("T")

@@ -1,4 +1,4 @@
-"""Checking and printing the URLs of servers that a recipe names."""
+"""The check of the URLs of servers that a recipe names."""
 
 from urllib.parse import urlsplit
 
@@ -15,10 +15,3 @@ def is_http(url: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except (ValueError, httpx.InvalidURL):
         return False
-
-
-def without_secrets(url: str) -> str:
-    """Return `url` without its user, password, query and fragment, any of which may hold a key."""
-    import httpx
-
-    return str(httpx.URL(url).copy_with(userinfo=b"", query=None, fragment=None))

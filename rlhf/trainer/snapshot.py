@@ -11,9 +11,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rlhf.models.tensors import buckets, usual_permissions
+from rlhf.models.weight_io import buckets, default_permissions
 from rlhf.runtime.accelerator import deepspeed
-from rlhf.runtime.checksums import file_checksum
+from rlhf.runtime.fingerprints import file_checksum
 from rlhf.trainer.engine import ShardedModel, Work
 
 FILE_BYTES = 2**28
@@ -99,7 +99,7 @@ def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tens
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> str:
-    with usual_permissions(path):
+    with default_permissions(path):
         save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
     checksum = file_checksum(path)  # while the file is still in the system's cache
     with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""The reward services in real containers, operated as docs/docker.md says."""
+"""The reward services in real containers, operated as docs/guides/docker.md says."""
 
 import json
 import shutil
@@ -106,7 +106,7 @@ def test_a_scaled_service_answers_on_each_port_and_shares_the_requests_to_its_na
     ports = free_port_range(3)
     with compose_project(FORMAT_PORT=f"{ports[0]}-{ports[-1]}") as stack:
         stack.up("--scale=format=3", "format")
-        client = f"--volume={ROOT}/rlhf/rewards/balancing.py:/opt/client/balancing.py:ro"
+        client = f"--volume={ROOT}/rlhf/rewards/remote.py:/opt/client/balancing.py:ro"
         stack.compose("run", "--rm", client, "--workdir=/opt/client", "--entrypoint=python", "math", "-c", SPREAD)
         for port in ports:
             assert 'reward_items_total{status="ok",verifier="format"} 2.0' in stack.metrics(f"http://127.0.0.1:{port}")
@@ -158,7 +158,7 @@ def copy_of_the_repository(folder):
         shutil.copytree(ROOT / name, folder / name)
     for name in (".dockerignore", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, folder)
-    for text in blocks(ROOT / "docs/reward-server.md", "python") + blocks(ROOT / "docs/docker.md", "yaml"):
+    for text in blocks(ROOT / "docs/reference/reward-server.md", "python") + blocks(ROOT / "docs/guides/docker.md", "yaml"):
         if name := file_name(text):
             (folder / name).write_text(text)
             (folder / name).chmod(0o644)

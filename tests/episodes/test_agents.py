@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 import rlhf
 from tests.support.agents import TOOLS, connect
 from tests.support.environments import CALL
-from tests.support.episodes import Stage, assistant, user
+from tests.support.episodes import Stage, agent_settings, assert_trains_on_what_it_sampled, assistant, user
 from tests.support.models import WORDS, update_error
-from tests.support.runs import live_settings, merge, read_rows, train
+from tests.support.runs import merge, train
 
 END = "<|im_end|>"
 TWO_CALLS = (
@@ -216,21 +216,6 @@ def test_an_agent_has_its_own_copy_of_the_prompt_and_is_not_sent_to_a_proxy(monk
 def test_what_is_no_agent_is_refused_at_start_up():
     with pytest.raises(rlhf.InputError, match=r"agent\(prompt, base_url\)"):
         stage_for(lambda prompt: None)
-
-
-def agent_settings(model, folder, name, **rollout):
-    environment = {"agent": f"tests.support.agents:{name}"}
-    rollout = {"environment": environment, "max_new_tokens": 40, "prompts_per_step": 2, **rollout}
-    keys = {"rewards": [], "optimizer": {"name": "sgd", "lr": 0.1}, "train": {"steps": 2}}
-    return live_settings(model, folder, rollout=rollout, **keys)
-
-
-def assert_trains_on_what_it_sampled(settings):
-    metrics, rows = train(settings), read_rows(f"{settings['output_dir']}/rollouts.jsonl")
-    assert all(row["grad_norm"] > 0 and row["num_unscored"] == 0 and row["sequences/mean"] > 1 for row in metrics)
-    assert all(row["num_loss_samples"] == 8 and row["max_seq_mult_prob_error"] < 1.001 for row in metrics)
-    assert sum(row["num_loss_tokens"] for row in metrics) == sum(sum(row["action_mask"]) for row in rows)
-    print("max_seq_mult_prob_error", max(row["max_seq_mult_prob_error"] for row in metrics))
 
 
 @pytest.mark.parametrize("name", ["with_tools", "in_parallel", "smolagent"])

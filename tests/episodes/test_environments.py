@@ -16,6 +16,7 @@ import pytest
 import rlhf
 from rlhf.chat.reasoning import has_malformed_thinking
 from rlhf.episodes.dialogue import Task
+from rlhf.episodes.patches import patched_process
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import open_pretrained
@@ -47,12 +48,13 @@ class Script:
 
 
 @pytest.fixture
-def play(tiny):
+def play(tiny, request):
     def run(script, reference=None, max_tokens=20, **environment):
         environment = environment if "factory" in environment else {"tools": [f"{MODULE}:lookup"], **environment}
         runner = EpisodeRunner(
             recipe(rollout={"environment": environment}), open_pretrained(str(tiny(words=VOCABULARY)), "m")
         )
+        request.addfinalizer(runner.close)
         prompt = Prompt(content="w20", tokens=runner.chat.encode("w20"), reference=reference)
         task = Task(group=0, member=0, prompt=prompt, temperature=1, max_tokens=max_tokens)
         return runner.play(script, [task], lambda _: None)()[0]
@@ -248,21 +250,16 @@ def test_an_async_environment_works_and_is_always_closed(play, mood, reward, cau
     assert Asynchronous.closed[-1] == mood
 
 
-def test_async_tools_need_no_threads_and_one_that_never_awaits_gets_its_own():
-    code, gate, barrier = UserCode(2, 30), asyncio.Barrier(100), threading.Barrier(2)
+def test_async_tools_need_no_threads():
+    code, gate = UserCode(2, 30), asyncio.Barrier(100)
 
     async def meet() -> str:
         """Waits for the others."""
         await gate.wait()
         return "met"
 
-    async def block() -> str:
-        """Waits for the other."""
-        barrier.wait()
-        return "met"
-
     async def calls():
-        return await asyncio.gather(*(call_tool(tool, code) for tool in [block] * 2 + [meet] * 100))
+        return await asyncio.gather(*(call_tool(meet, code) for _ in range(100)))
 
     assert {reply.content[0]["content"] for reply in asyncio.run(calls())} == {"met"}
     code.close()
@@ -306,7 +303,8 @@ def test_a_random_environment_gives_a_group_one_task(tiny, tmp_path):
     train(settings)
     rows = read_rows(tmp_path / "run/rollouts.jsonl")
     assert len({(row["group"], row["reward"]) for row in rows}) == len({row["reward"] for row in rows}) == 4
-    assert random.random() != random.random() and pickle.loads(pickle.dumps(random.random)) is random.random
+    with patched_process(recipe(rollout=settings["rollout"]).rollout.environment):
+        assert random.random() != random.random() and pickle.loads(pickle.dumps(random.random)) is random.random
 
 
 def test_a_tool_that_sets_an_alarm_stops_the_run_even_if_it_hides_the_error():
@@ -318,7 +316,8 @@ def test_a_tool_that_sets_an_alarm_stops_the_run_even_if_it_hides_the_error():
             return "failed"
         return "done"
 
-    with pytest.raises(rlhf.InputError, match="guarded sets an alarm"):
+    config = recipe(rollout={"environment": {"tools": [f"{MODULE}:lookup"]}}).rollout.environment
+    with patched_process(config), pytest.raises(rlhf.InputError, match="guarded sets an alarm"):
         asyncio.run(call_tool(guarded, UserCode(1, 30)))
 
 

@@ -14,7 +14,7 @@ from transformers.utils import get_json_schema
 
 import rlhf
 from rlhf.chat.detokenizer import Detokenizer, StopStrings
-from rlhf.rewards import Scorer
+from rlhf.rewards.scorer import Scorer
 from rlhf.samplers.interface import Completion, Request
 from rlhf.samplers.vllm import stop_strings
 from tests.support.agents import TOOLS

@@ -9,7 +9,7 @@ from reward_server.protocol import Item, Result, ScoreReply
 from reward_server.verifiers.math.values import parse_expression
 from reward_server.verifiers.math.verifier import MathVerifier, canonical_answer
 from rlhf.evaluation.figures import majority_score
-from rlhf.rewards import Scorer
+from rlhf.rewards.scorer import Scorer
 from rlhf.types import Vote
 from tests.support.scoring import recipe, sample
 from tests.support.tallies import summarize

@@ -11,6 +11,7 @@ from rlhf.episodes.runner import EpisodeRunner
 from rlhf.runtime.user_code import passing
 from rlhf.samplers.interface import Completion
 from rlhf.types import Prompt
+from tests.support.runs import live_settings, read_rows, train
 from tests.support.samples import recipe
 from tests.support.templates import TEMPLATES, tokenizer_for
 
@@ -74,3 +75,18 @@ def user(text):
 
 def assistant(text):
     return {"role": "assistant", "content": text}
+
+
+def agent_settings(model, folder, name, **rollout):
+    environment = {"agent": f"tests.support.agents:{name}"}
+    rollout = {"environment": environment, "max_new_tokens": 40, "prompts_per_step": 2, **rollout}
+    keys = {"rewards": [], "optimizer": {"name": "sgd", "lr": 0.1}, "train": {"steps": 2}}
+    return live_settings(model, folder, rollout=rollout, **keys)
+
+
+def assert_trains_on_what_it_sampled(settings):
+    metrics, rows = train(settings), read_rows(f"{settings['output_dir']}/rollouts.jsonl")
+    assert all(row["grad_norm"] > 0 and row["num_unscored"] == 0 and row["sequences/mean"] > 1 for row in metrics)
+    assert all(row["num_loss_samples"] == 8 and row["max_seq_mult_prob_error"] < 1.001 for row in metrics)
+    assert sum(row["num_loss_tokens"] for row in metrics) == sum(sum(row["action_mask"]) for row in rows)
+    print("max_seq_mult_prob_error", max(row["max_seq_mult_prob_error"] for row in metrics))

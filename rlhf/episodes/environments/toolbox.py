@@ -1,9 +1,5 @@
 """Python functions as tools: their schemas, and the replies to a turn's calls."""
 
-import asyncio
-import dis
-import functools
-import inspect
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,15 +8,17 @@ from pydantic import ValidationError, validate_call
 from transformers.utils import get_json_schema
 
 from reward_server.secrets import redact
-from rlhf.episodes.blame import describe
-from rlhf.episodes.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported
+from rlhf.episodes.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported, describe
 from rlhf.episodes.user_calls import UserCode
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.types import Message
 
 
 class Toolbox(Environment, Session):
-    """Holds no state of an episode, so all can share one. `key` is the recipe's, for messages."""
+    """An environment that offers Python functions as tools. A turn without a tool call ends the episode.
+
+    It keeps no state, so it is also the session of every episode. Errors in the functions name the recipe key `key`.
+    """
 
     def __init__(self, functions: Sequence[Callable[..., Any]], code: UserCode, key: str) -> None:
         self._code, self.tools = code, []
@@ -36,13 +34,13 @@ class Toolbox(Environment, Session):
                 ) from None
             if name in self._functions:
                 raise InputError(f"{key}: two tools are named {name}")
-            checked = validate_call(config={"coerce_numbers_to_str": True})(function)
-            self._functions[name] = _as_plain(checked) if _never_awaits(function) else checked
+            self._functions[name] = validate_call(config={"coerce_numbers_to_str": True})(function)
 
     def open(self) -> Session:
         return self
 
     async def step(self, turn: AssistantTurn) -> ToolReply:
+        """Run the turn's tool calls in order, and return a tool message for each."""
         if turn.call_error:
             return invalid_call_reply(turn)
         calls, replies, errors = turn.message.get("tool_calls", ()), [], 0
@@ -53,12 +51,13 @@ class Toolbox(Environment, Session):
         return ToolReply(replies, done=not calls, errors=errors)
 
     async def _run(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        """The result or the error, and which it is."""
+        """Call one tool. Return its result or its error as text, and whether it failed."""
         if name not in self._functions:
             return f"there is no tool named {name}. The tools are {', '.join(self._functions)}.", True
         try:
             result = await self._code.call(self._functions[name], **arguments)
-            return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), False
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            return text, False
         except (RunError, Unsupported):
             raise  # the tool is broken, and the model is not to learn from that
         except ValidationError as error:
@@ -69,25 +68,12 @@ class Toolbox(Environment, Session):
 
 
 def tool_message(call: dict[str, Any], content: str) -> Message:
+    """Return the chat message that answers a tool call with `content`."""
     return {"role": "tool", "name": call["function"]["name"], "content": content, "tool_call_id": call["id"]}
 
 
 def invalid_call_reply(turn: AssistantTurn) -> ToolReply:
+    """Return the reply that tells the model why its tool call could not be parsed."""
     no_call = {"id": "call00000", "function": {"name": ""}}
     reply = tool_message(no_call, f"Error: the tool call is not valid: {turn.call_error}")
     return ToolReply([reply], invalid_tool_call=True)
-
-
-def _never_awaits(function: Callable[..., Any]) -> bool:
-    """Such an `async` function could only block the shared loop, so it is better off on a thread."""
-    return inspect.iscoroutinefunction(function) and all(
-        instruction.opname != "SEND" for instruction in dis.get_instructions(function)
-    )
-
-
-def _as_plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def plain(**arguments: Any) -> Any:
-        return asyncio.run(function(**arguments))
-
-    return plain

@@ -13,7 +13,7 @@ from reward_server.chat_api import REFUSED, NoAnswer
 from rlhf.config.recipe import Recipe
 from rlhf.episodes.dialogue import Task
 from rlhf.episodes.worker import BackgroundWorker, Scored
-from rlhf.rewards import Scorer
+from rlhf.rewards.scorer import Scorer
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.supervisor import Supervisor

@@ -7,7 +7,7 @@ from rlhf.config.recipe import Recipe
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.table import Table
 from rlhf.evaluation.evaluator import EvalSet, EvalSets
-from rlhf.rewards import needs_reference
+from rlhf.rewards.scorer import needs_reference
 from rlhf.runtime.errors import InputError
 from rlhf.types import Prompt
 

@@ -1,12 +1,9 @@
 """The vLLM servers that a run starts on one machine: their commands and their processes."""
 
-import contextlib
 import json
 import os
 import re
 import shutil
-import signal
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -18,10 +15,10 @@ import httpx
 from rlhf.config.bounded_yaml import read_yaml
 from rlhf.config.recipe import Recipe
 from rlhf.config.vllm import split_credentials
+from rlhf.memory.vllm_budget import OWN_GPU_UTILIZATION
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.forks import close_in_forks
 from rlhf.runtime.network import LOOPBACK
-from rlhf.samplers.vllm.gpu_memory import OWN_GPU_UTILIZATION
+from rlhf.runtime.processes import ChildProcess
 
 PLUGIN = Path(__file__).parent / "plugin"
 LONGEST_SOCKET_FOLDER = 70  # a Unix socket's path has at most 107 bytes, and vLLM adds a slash and a UUID
@@ -29,8 +26,6 @@ ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank acce
 # vLLM would take these for its own ranks. The allocator's settings are the trainer's too.
 LAUNCHER_PREFIXES = ("MASTER_", "LOCAL_", "CROSS_", "GROUP_", "ROLE_", "TORCHELASTIC_")
 LAUNCHER_NAMES = ("RANK", "WORLD_SIZE", "NODE_RANK", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
-# Leads a server's process group and ends it when its input closes, which happens however the trainer dies.
-KEEPER = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 3; kill -KILL 0"
 _RAISED = re.compile(r"(?:^|[])] )([\w.]+Error: .*)")  # the last line of a traceback, after any log prefix
 
 
@@ -123,22 +118,12 @@ class ServerProcess:
         self.url, self.log = str(httpx.URL(scheme="http", host=host, port=port)), log
         self._was_up = False
         with log.open("wb") as output:
-            self._keeper = subprocess.Popen(
-                ["sh", "-c", KEEPER], stdin=subprocess.PIPE, stdout=output, stderr=output, process_group=0
-            )
-            close_in_forks(self._keeper.stdin)
             try:
-                self.process = subprocess.Popen(
-                    [*command, f"--host={host}", f"--port={port}"],
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    process_group=self._keeper.pid,
-                )
+                command = [*command, f"--host={host}", f"--port={port}"]
+                self._child = ChildProcess(command, env=environment, stdout=output, stderr=output)
             except OSError as error:
-                self._kill_group()
                 raise RunError(f"{command[0]} cannot be run: {error.strerror}.") from None
+        self.process = self._child.process
 
     def is_up(self) -> bool:
         if self.process.poll() is not None:
@@ -163,19 +148,7 @@ class ServerProcess:
         return RunError("\n  ".join([f"A vLLM server {what}. From {self.log}:", *causes, *lines[-10:]]))
 
     def stop(self) -> None:
-        if self._keeper.returncode is not None:
-            return
-        try:
-            self.process.terminate()  # lets it remove its sockets and shared memory
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(10)
-        finally:
-            self._kill_group()
-            self.process.wait()
-
-    def _kill_group(self) -> None:
-        os.killpg(self._keeper.pid, signal.SIGKILL)
-        self._keeper.communicate()
+        self._child.stop(grace_seconds=10)  # lets it remove its sockets and shared memory
 
 
 def still_starting(servers: list[ServerProcess], began: float, timeout: float) -> bool:

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from reward_server.secrets import without_secrets
 from rlhf.config.recipe import Recipe
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
-from rlhf.runtime.urls import without_secrets
 from rlhf.samplers.interface import Episode
 from rlhf.samplers.vllm.checks import require_room, require_usable
 from rlhf.samplers.vllm.dispatch import Dispatcher

@@ -25,8 +25,8 @@ from rlhf.runtime.network import free_ports
 from rlhf.samplers.vllm import preflight
 from rlhf.samplers.vllm.fleet import ServerProcess, still_starting
 from rlhf.samplers.vllm.update import Updater
-from tests.episodes.test_agents import agent_settings, assert_trains_on_what_it_sampled
 from tests.support.environments import CALL
+from tests.support.episodes import agent_settings, assert_trains_on_what_it_sampled
 from tests.support.runs import live_settings, read_rows, train, write_rows
 from tests.support.vllm_servers import (
     GLOO,
@@ -225,7 +225,9 @@ def test_a_restarted_server_rejoins_with_the_current_weights(start, model, strea
 
 @pytest.mark.slow
 def test_the_manuals_command_starts_a_guarded_server_that_a_run_can_use(start, model, tmp_path, monkeypatch):
-    blocks = re.findall(r"```bash\n(.*?)```", (Path(__file__).parents[3] / "docs/vllm.md").read_text(), re.DOTALL)
+    blocks = re.findall(
+        r"```bash\n(.*?)```", (Path(__file__).parents[3] / "docs/guides/vllm.md").read_text(), re.DOTALL
+    )
     on_gpus, on_a_cpu = (block for block in blocks if "vllm serve" in block)
     port, key = free_ports(1)[0], tmp_path / "key"
     script = [*(line for line in on_gpus.splitlines() if line.startswith("export")), f"printenv VLLM_API_KEY > {key}"]
@@ -294,7 +296,7 @@ def test_outside_agents_and_stop_strings(model, streaming, tmp_path):
 
 
 def test_a_function_that_uses_math_verify_gives_the_local_engines_rewards(model, streaming, tmp_path):
-    rewards = [{"function": "tests.rewards.unruly:with_math_verify"}]
+    rewards = [{"function": "tests.support.unruly_rewards:with_math_verify"}]
     for name, rollout in (("local", {}), ("vllm", {"engine": "vllm", "urls": [streaming], "max_staleness": 1})):
         data = {"train": write_rows(tmp_path / "a.jsonl", [{"prompt": "1 2", "answer": "14/2"}])}
         train(live_settings(model, tmp_path, name, data=data, rewards=rewards, rollout=rollout, train={"steps": 2}))

@@ -1,12 +1,13 @@
-"""Keeps the run's signal handlers, locks and pipes out of the children that a user's code forks."""
+"""Child processes: those that a run starts end with it, and forks inherit none of its handlers, locks or pipes."""
 
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -22,10 +23,56 @@ _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _private_files: WeakSet[File] = WeakSet()
 _signal_undos: list[ExitStack] = []
 _forking = threading.local()
+# Ends its own process group once its standard input closes, which happens however the parent dies.
+_KEEPER_SCRIPT = "trap '' TERM INT HUP; read _; kill -TERM 0; sleep 3; kill -KILL 0"
+
+
+class ChildProcess:
+    """A subprocess that cannot outlive this process, and whose own children end with it.
+
+    It runs in a separate process group, so Ctrl-C does not reach it. A small shell, the keeper, leads that group and
+    ends it if this process dies. `options` go to `subprocess.Popen`, and `process` is the result.
+    """
+
+    def __init__(self, command: Sequence[str], **options: Any) -> None:
+        self._keeper = subprocess.Popen(
+            ["/bin/sh", "-c", _KEEPER_SCRIPT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        close_in_forks(self._keeper.stdin)
+        try:
+            self.process: subprocess.Popen[bytes] = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, process_group=self._keeper.pid, **options
+            )
+        except BaseException:
+            self._kill_group()
+            raise
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        """Kill the child's process group. With `grace_seconds`, first send the child SIGTERM and wait that long."""
+        if self._keeper.returncode is not None:
+            return
+        try:
+            if grace_seconds:
+                self.process.terminate()
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(grace_seconds)
+        finally:
+            self._kill_group()
+            self.process.kill()  # in case it has left the group
+            self.process.wait()
+
+    def _kill_group(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._keeper.pid, signal.SIGKILL)
+        self._keeper.communicate()
 
 
 def close_in_forks(file: File | None) -> None:
-    """Keep `file` from forked children, so that a lock is released and a pipe closes when this process dies."""
+    """Close `file` in every forked child, so that its lock is released or its pipe closes when this process dies."""
     assert file is not None  # Popen's pipes are typed as optional
     _private_files.add(file)
 
@@ -34,7 +81,7 @@ def close_in_forks(file: File | None) -> None:
 def handling_signals(
     numbers: Iterable[int], handler: Callable[[int, FrameType | None], None], wakeup: socket.socket
 ) -> Iterator[None]:
-    """Install a signal handler and a wakeup descriptor. A forked child gets back the ones from before."""
+    """Install a signal handler and a wakeup descriptor inside the block. A forked child gets the previous ones."""
     with ExitStack() as undo:
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
         for number in numbers:
@@ -46,7 +93,7 @@ def handling_signals(
 
 @contextmanager
 def ending_forks() -> Iterator[None]:
-    """End a forked child whose `sys.exit` or exception leaves the block, before it runs the trainer's clean-up."""
+    """Exit a child that was forked inside the block if it raises, so that it never runs the parent's clean-up."""
     parent = os.getpid()
     try:
         yield
@@ -72,6 +119,7 @@ def _restore_mask() -> None:
 
 
 def _detach_child() -> None:
+    """Drop the run's signal handlers and private files in a newly forked child."""
     while _signal_undos:
         _signal_undos[-1].close()
     if _private_files:

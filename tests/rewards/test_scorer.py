@@ -1,14 +1,16 @@
 import json
+import math
+import threading
 
 import pytest
 
 import rlhf
-from rlhf.rewards import Scorer
-from rlhf.rewards.constraints import require_known_constraints
+from rlhf.rewards.scorer import Scorer, require_known_constraints
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.user_code import passing
 from rlhf.types import Prompt
 from tests.support.runs import write_rows
-from tests.support.scoring import recipe
+from tests.support.scoring import Proxy, eventually, recipe, rewards, sample
 from tests.support.vllm_servers import write_model
 
 
@@ -63,3 +65,47 @@ def test_a_run_stops_before_its_first_step(tmp_path):
     }
     with pytest.raises(InputError, match=r"'tone:polite', first in .*a\.jsonl, line 51"):
         rlhf.train(rlhf.load_recipe(settings))
+
+
+def test_a_sample_that_is_scored_again_keeps_nothing_of_the_first_attempt():
+    values = iter([math.nan, 1.0])
+    with passing({"<passed>:flaky": lambda completions: [next(values)]}):
+        scorer = Scorer(recipe({"function": "<passed>:flaky"}))
+        with scorer:
+            one = sample(1)
+            scorer.finish([one], 1)
+            assert (one.reward, one.failure, list(one.details)) == (None, "outage", ["flaky"])
+            scorer.finish([one, one], 1)
+    assert (one.reward, one.failure, one.correct, one.details) == (1, None, True, {})
+
+
+def test_any_subset_is_scored_with_or_without_a_start(server):
+    samples = [sample(number) for number in range(4)]
+    with Scorer(recipe({"verifier": "echo", "url": server.url})) as scorer:
+        for one in (samples[0], samples[0], samples[1]):
+            scorer.start(one)
+        assert scorer.finish([], 1) == {}
+        assert scorer.finish([samples[0], samples[2]], 1)["reward/echo/mean"] == 1
+        assert [one.reward for one in samples] == [0, None, 2, None]
+        scorer.finish(samples, 2)
+    assert [one.reward for one in samples] == [0, 1, 2, 3]
+
+
+def test_a_sample_that_is_dropped_unscored_is_not_sent(server):
+    may_go_on = threading.Event()
+
+    def held_up():
+        may_go_on.wait(30)
+        yield None
+
+    with Proxy(server, held_up()) as proxy:
+        with Scorer(recipe({"verifier": "echo", "url": proxy.url, "concurrency": 1})) as scorer:
+            first, dropped = sample(1), sample(777)
+            scorer.start(first)
+            eventually(lambda: proxy.bodies)
+            scorer.start(dropped)
+            del dropped
+            may_go_on.set()
+            scorer.finish([first], 1)
+            assert rewards(scorer, [2]) == [2]
+        assert len(proxy.bodies) == 2 and "777" not in str(proxy.bodies)

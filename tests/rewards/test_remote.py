@@ -1,13 +1,20 @@
 import json
 import socket
+import subprocess
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from itertools import pairwise, repeat
 
 import pytest
 
 from reward_server.protocol import MAX_BODY_BYTES
-from rlhf.rewards import Scorer
+from rlhf.config import dump_recipe
+from rlhf.rewards import remote
+from rlhf.rewards.scorer import Scorer
 from rlhf.runtime.errors import InputError, RunError
+from tests.support.models import WORDS, weights_of, write_model
 from tests.support.scoring import Proxy, Server, eventually, recipe, rewards, sample
 
 
@@ -169,3 +176,107 @@ def test_the_token_comes_from_the_environment_or_the_url(monkeypatch):
         monkeypatch.setenv("REWARD_SERVER_TOKEN", "s@cret")
         with client(guarded.url + "/") as scorer:
             assert rewards(scorer, [2]) == [2]
+
+
+ADDRESSES = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
+
+
+@pytest.fixture
+def scaled(server, monkeypatch):
+    """`scaled(*faults)` gives a scorer for one name, and a proxy on each of its first addresses."""
+    resolve = socket.getaddrinfo
+
+    def resolve_the_name(host, *arguments, **options):
+        hosts = ADDRESSES if host in ("scaled.localhost", b"scaled.localhost") else [host]
+        return [entry for each in hosts for entry in resolve(each, *arguments, **options)]
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_the_name)
+    with ExitStack() as stack:
+
+        def start(*faults, **settings):
+            proxies = []
+            for address, own in zip(ADDRESSES, faults, strict=False):
+                port = proxies[0].server_port if proxies else 0
+                proxies.append(stack.enter_context(Proxy(server, own, (address, port))))
+            entry = {"verifier": "echo", "url": f"http://scaled.localhost:{proxies[0].server_port}", **settings}
+            return stack.enter_context(Scorer(recipe(entry))), proxies
+
+        yield start
+
+
+def score_one_by_one(scorer, count):
+    assert [rewards(scorer, [number]) for number in range(count)] == [[number] for number in range(count)]
+
+
+def test_each_address_gets_an_equal_share(scaled):
+    scorer, proxies = scaled((), (), ())
+    score_one_by_one(scorer, 12)
+    assert [len(proxy.bodies) for proxy in proxies] == [4, 4, 4]
+
+
+def test_a_lookup_that_hangs_keeps_the_old_addresses(scaled, monkeypatch):
+    monkeypatch.setattr(remote, "_RESOLVE_EVERY_SECONDS", 0)
+    scorer, proxies = scaled((), (), (), timeout=10)
+    resolve, released = socket.getaddrinfo, threading.Event()
+
+    def hang_on_the_name(host, *arguments, **options):
+        if host == "scaled.localhost":
+            released.wait()
+        return resolve(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", hang_on_the_name)
+    monkeypatch.setattr(remote, "_RESOLVE_TIMEOUT_SECONDS", 0.05)
+    try:
+        score_one_by_one(scorer, 3)
+    finally:
+        released.set()
+    assert [len(proxy.bodies) for proxy in proxies] == [1, 1, 1]
+
+
+def test_an_address_that_does_not_listen_costs_no_failure(scaled, caplog):
+    scorer, proxies = scaled((), ())
+    score_one_by_one(scorer, 12)
+    assert all(len(proxy.bodies) >= 5 for proxy in proxies) and not caplog.records
+
+
+@pytest.mark.parametrize("fault", ["drop", "hang", (503, "stopping")])
+def test_a_failing_address_is_left_out(scaled, fault):
+    scorer, (_, failing, _) = scaled((), repeat(fault), (), timeout=4)
+    for _ in range(6):
+        assert rewards(scorer, [1, 2]) == [1, 2]
+    assert 1 <= len(failing.bodies) <= 2
+
+
+@pytest.mark.slow
+def test_a_run_whose_service_is_restarted_ends_with_the_same_weights(tmp_path):
+    model = write_model(tmp_path / "model", words=[word.removeprefix("w") for word in WORDS])
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "7", "answer": 0.05}))
+
+    def train(name, url):
+        settings = recipe(
+            {"verifier": "echo", "url": url},
+            model={"name": str(model)},
+            output_dir=name,
+            rollout={"prompts_per_step": 4, "samples_per_prompt": 4, "max_new_tokens": 1},
+            optimizer={"lr": 1e-3},
+            train={"steps": 8},
+        )
+        (tmp_path / f"{name}.yaml").write_text(dump_recipe(settings))
+        with (tmp_path / f"{name}.log").open("w") as log:
+            command = [sys.executable, "-m", "rlhf", "train", f"{name}.yaml"]
+            return subprocess.Popen(command, cwd=tmp_path, stdout=log, stderr=log)
+
+    def has(file, text):
+        assert trainer.poll() is None, (tmp_path / "disturbed.log").read_text()
+        return (tmp_path / file).exists() and text in (tmp_path / file).read_text()
+
+    with Server() as server:
+        assert train("calm", server.url).wait(300) == 0, (tmp_path / "calm.log").read_text()
+        trainer = train("disturbed", server.url)
+        eventually(lambda: has("disturbed/metrics.jsonl", "\n"), 300)
+        server.process.kill()
+        eventually(lambda: has("disturbed.log", "trying"))
+    with Server(server.port):
+        assert trainer.wait(300) == 0
+    calm, disturbed = (weights_of(tmp_path / name / "model") for name in ("calm", "disturbed"))
+    assert calm.equal(disturbed) and not calm.equal(weights_of(model))

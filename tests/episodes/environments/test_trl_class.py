@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 
 import rlhf
-from rlhf.episodes.environments.trl_class import is_trl_style
-from rlhf.rewards import Scorer
+from rlhf.episodes.environments.classes import is_trl_style
+from rlhf.rewards.scorer import Scorer
 from rlhf.runtime.errors import InputError, RunError
 from tests.support import trl_classes
 from tests.support.environments import Secret
@@ -72,6 +72,29 @@ def test_reward_functions_get_the_instances_which_are_used_again_only_after_that
     assert [sample.reward for sample in first + second + failed] == [10, 10, 20, 20, None]
     game.episodes(members=4, reference=1)
     assert Counter.made - before == 5
+
+
+def test_an_episode_that_is_dropped_unscored_gives_its_instance_back(table):
+    game = table(COUNTER, rewards=TARGETS)
+    samples = game.episodes(members=4, reference=1)
+    made = Counter.made
+    with Scorer(game.recipe) as scorer:
+        scorer.start(samples[0])
+        scorer.finish(samples[1:2], 1)
+        del samples
+        game.episodes(members=4, reference=1)
+    assert Counter.made == made
+
+
+def test_an_episode_is_scored_the_same_again_after_its_instance_has_played_another(table):
+    game = table(COUNTER, rewards=TARGETS)
+    [first], [failed] = game.episodes(reference=1), game.episodes(reference="no number")
+    with Scorer(game.recipe) as scorer:
+        scorer.finish([first, failed], 1)
+        [second] = game.episodes(reference=2)
+        scorer.finish([first, second, failed], 1)
+    assert [sample.reward for sample in (first, second, failed)] == [10, 20, None]
+    assert failed.failure == "outage" and "ValueError" in failed.details["environment"]
 
 
 def test_an_instance_that_may_still_be_busy_is_not_used_again(table):
