@@ -1,1 +1,1 @@
-"""`rlhf verify`: what a recipe's rewards make of its rows, before any training."""
+"""`rlhf verify`: checks a recipe's rewards against its data before any training, and tries exploits on them."""

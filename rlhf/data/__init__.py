@@ -1,8 +1,9 @@
-"""From files to prompts."""
+"""Reads data sets into prompts for RL and into tokenized examples for SFT, reward models and DPO.
 
-from rlhf.chat.template import ChatFormat
-from rlhf.data.held_out import eval_sets
-from rlhf.data.stream import PromptStream
-from rlhf.data.table import prompts_from
+A source (`sources`, `formats`) yields raw rows, a layout checks them, and a table keeps them. `prompts` and `examples`
+tokenize a table's rows when they are drawn, in the order that `order` gives.
+"""
 
-__all__ = ["ChatFormat", "PromptStream", "eval_sets", "prompts_from"]
+from rlhf.data.prompts import PromptStream, eval_sets, prompts_from
+
+__all__ = ["PromptStream", "eval_sets", "prompts_from"]

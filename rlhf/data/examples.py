@@ -1,67 +1,52 @@
-"""The rows of SFT, reward models and DPO: read at start-up, and tokenized when they are drawn."""
+"""The examples of SFT, reward models and DPO: read at start-up, and tokenized with their loss masks when drawn."""
 
+import functools
 import itertools
-import logging
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
-from rlhf.chat.rendering import TemplateFailure
+import numpy as np
+
+from rlhf.chat.rendering import TemplateFailure, Tools
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import SourceConfig
-from rlhf.config.offline import OfflineRecipe
-from rlhf.data.documents import DocumentLayout
-from rlhf.data.encoding import Encoder, Overlong
-from rlhf.data.formats import Rows
-from rlhf.data.former import FormerLayout
-from rlhf.data.logged import from_log, is_logged
-from rlhf.data.sources import EVAL_SPLITS, Opened, read_source
-from rlhf.data.store import RowStore
-from rlhf.data.trial import MOST_FAILURES, ROWS_RENDERED, ROWS_TRIED, random_rows
+from rlhf.config.offline import OfflineAlgorithmConfig, OfflineRecipe
+from rlhf.data.document_layout import Document, DocumentLayout
+from rlhf.data.legacy_fingerprint import LegacyLayout
+from rlhf.data.messages import is_masked, is_trained
+from rlhf.data.rows import Rows
+from rlhf.data.sources import EVAL_SPLITS, OpenSource, best_rollouts, is_rollout, open_source
+from rlhf.data.table import LENGTH_TRIAL_ROWS, TEMPLATE_TRIAL_ROWS, RowTable, errors_from, require_few_template_failures
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.text import printable
-from rlhf.types import Example
+from rlhf.types import Example, Message, TokenSequence
 
-log = logging.getLogger(__name__)
+OVERLONG, FAILED = "num_overlong_rows", "num_template_errors"  # why a row is dropped, by the name of its metric
 
-OVERLONG, FAILED = "num_overlong_rows", "num_template_errors"  # why a row is dropped, as the metrics call it
-_FAILURES_SHOWN = 10
+Tokenize = Callable[[str], list[int]]
 
 
-class ExampleTable(RowStore):
-    def __init__(self, source: SourceConfig, splits: Sequence[str], recipe: OfflineRecipe, encoder: Encoder) -> None:
-        self._splits, self._recipe, self._encoder, chat = splits, recipe, encoder, encoder.chat
-        layout = DocumentLayout(source, recipe.data, recipe.algorithm, bool(chat.tokenizer.chat_template))
-        layout.is_held_out = splits == EVAL_SPLITS
-        self.is_log = False
-        super().__init__(source, self._open(source, layout), layout, chat.given_template)
-        self._failures = 0
-        self._dropped: dict[int, str] = {}  # so that no epoch pays for such a row again
-        layout.unused.report(source.path, chat, self.origin, is_rl=False)
-        self._try_rows()
+class Overlong(Exception):
+    """A row has more tokens than the limit."""
 
-    def former_fingerprint(self) -> str | None:
-        """Read the source again, for the fingerprint that it has in a checkpoint of formats 1 to 3."""
-        source, recipe, chat = self.source, self._recipe, self._encoder.chat
-        layout = FormerLayout(source, recipe.data, recipe.algorithm, bool(chat.tokenizer.chat_template))
-        try:
-            return RowStore(source, self._open(source, layout), layout, chat.given_template).fingerprint
-        except InputError:  # so no such run has trained on it
-            return None
 
-    def _open(self, source: SourceConfig, layout: DocumentLayout) -> Opened:
-        recipe, opened = self._recipe, read_source(source, self._splits, layout.header_columns)
+class ExampleTable(RowTable):
+    """One source of SFT or preference data. Opening it checks every row, and tokenizes a random sample."""
 
-        def parts() -> Iterator[tuple[str, Rows]]:
-            for place, rest in opened.parts:
-                first = list(itertools.islice(rest, 1))
-                rows: Rows = itertools.chain(first, rest)
-                if first and is_logged(first[0][1]):
-                    self.is_log = True
-                    rows = from_log(rows, place, recipe.algorithm.spec.reads_pairs, recipe.data.min_reward)
-                yield place, rows
-
-        return opened._replace(parts=parts())
+    def __init__(self, source: SourceConfig, splits: Sequence[str], recipe: OfflineRecipe, encoder: "Encoder") -> None:
+        self._splits, self._recipe, self._encoder = splits, recipe, encoder
+        self.is_log = False  # whether any of its files is a run's rollouts.jsonl
+        layout = self._make_layout(DocumentLayout, source)
+        super().__init__(source, self._open(source, layout), layout, encoder.chat.given_template)
+        self._dropped: dict[int, str] = {}  # by row index, so that no later epoch tokenizes the row again
+        layout.unused.report(source.path, encoder.chat, self.origin, is_rl=False)
+        self._require_usable_rows()
 
     def draw(self, index: int) -> Example | str:
-        """The row, or why it is dropped. It is not refused, since mending it would change the rows and bar a resume."""
+        """Return a row as a tokenized example, or the reason that it is dropped: OVERLONG or FAILED.
+
+        Such a row raises no error, since mending it would change the fingerprint and prevent a resume.
+        """
         if index not in self._dropped:
             try:
                 return self._example(index)
@@ -69,37 +54,239 @@ class ExampleTable(RowStore):
                 self._dropped[index] = OVERLONG
             except TemplateFailure as failure:
                 self._dropped[index] = FAILED
-                self._failures += 1
-                if self._failures <= _FAILURES_SHOWN:
-                    log.warning("Skipped, and counted in %s: %s", FAILED, printable(str(failure)))
+                self.warn_skipped(failure)
         return self._dropped[index]
 
-    def _example(self, index: int) -> Example:
-        document = self.row(index)
-        with self.naming(index):
-            sides = self._encoder.encode(document)
-        return Example(self.origin(index), (self.fingerprint, index), sides, document.get("margin", 0.0))
+    def legacy_fingerprint(self) -> str | None:
+        """Read the source again, and return the fingerprint that a checkpoint of formats 1 to 3 has for it.
 
-    def _try_rows(self) -> None:
-        """At a cost that hardly grows with the source's size."""
-        usable, failures, tried = 0, dict[int, str](), 0
-        for index in random_rows(self, ROWS_TRIED):
-            if tried >= ROWS_RENDERED and (usable or failures):
+        Returns None if the old releases would have refused the source.
+        """
+        layout = self._make_layout(LegacyLayout, self.source)
+        try:
+            table = RowTable(self.source, self._open(self.source, layout), layout, self._encoder.chat.given_template)
+        except InputError:
+            return None
+        return table.fingerprint
+
+    def _make_layout(self, kind: type[DocumentLayout], source: SourceConfig) -> DocumentLayout:
+        has_chat_template = self._encoder.chat.has_template
+        return kind(source, self._recipe.data, self._recipe.algorithm, has_chat_template, self._splits == EVAL_SPLITS)
+
+    def _open(self, source: SourceConfig, layout: DocumentLayout) -> OpenSource:
+        """Open the source, and reduce each file that is a run's rollout log to its best responses."""
+        recipe, opened = self._recipe, open_source(source, self._splits, layout.header_columns)
+
+        def parts() -> Iterator[tuple[str, Rows]]:
+            for label, rest in opened.parts:
+                first = list(itertools.islice(rest, 1))
+                rows: Rows = itertools.chain(first, rest)
+                if first and is_rollout(first[0][1]):
+                    self.is_log = True
+                    rows = best_rollouts(rows, label, recipe.algorithm.spec.reads_pairs, recipe.data.min_reward)
+                yield label, rows
+
+        return opened._replace(parts=parts())
+
+    def _example(self, index: int) -> Example:
+        document, origin = self.row(index), self.origin(index)
+        with errors_from(origin):
+            completions = self._encoder.encode(document)
+        return Example(origin, (self.fingerprint, index), completions, document.get("margin", 0.0))
+
+    def _require_usable_rows(self) -> None:
+        """Tokenize a random sample of rows, and raise InputError if many fail or all are too long."""
+        has_usable, failures, tried = False, dict[int, str](), 0
+        for index in self.random_rows(LENGTH_TRIAL_ROWS):
+            if tried >= TEMPLATE_TRIAL_ROWS and (has_usable or failures):
                 break
             tried += 1
             try:
-                usable += bool(self._example(index))
+                self._example(index)
+                has_usable = True
             except Overlong:
                 self._dropped[index] = OVERLONG
             except TemplateFailure as failure:
                 failures[index] = str(failure)
-        if len(failures) > MOST_FAILURES * tried:
-            raise InputError(f"{failures[min(failures)]}\nThat is so of {len(failures)} of the {tried} rows tried.")
-        if not usable:
+        require_few_template_failures(failures, tried)
+        if not has_usable:
             which = "every row" if tried == len(self) else f"each of {tried} random rows"
             raise InputError(
                 f"{self.source.path}: {which} is over the limit of {self._encoder.limit} tokens, and rows are never "
                 "cut. Raise data.max_tokens, if the model's context allows."
             )
-        for index in self.rows_holding(self._encoder.chat.tokens_without_embedding()[0]):
+        unembedded, _ = self._encoder.chat.tokens_without_embedding()
+        for index in self.rows_containing(unembedded):
             self.draw(index)  # raises now what it would raise in mid-run
+
+
+@dataclass
+class _MaskedTokens:
+    tokens: list[int]
+    trained: list[bool]  # for each token, whether it is in the loss
+
+
+class Encoder:
+    """Tokenizes documents into the sequences that are trained, each with its loss mask and at most `limit` tokens."""
+
+    def __init__(self, chat: ChatFormat, algorithm: OfflineAlgorithmConfig, limit: int) -> None:
+        self.chat, self.limit, self._algorithm = chat, limit, algorithm
+        self._tokenizer = chat.tokenizer
+        self.has_met_a_chat = False
+        self._cached_for_kwargs = functools.lru_cache(64)(self._for_kwargs)
+
+    def encode(self, document: Document) -> list[list[TokenSequence]]:
+        """Return the token sequences of each of a document's completions. Raises Overlong or TemplateFailure.
+
+        A completion has several sequences if the chat template rewrites earlier turns when it adds a later one.
+        """
+        prompt, completions = document["prompt"], document["completions"]
+        if isinstance(prompt, str):
+            encoded = [[self._encode_plain(prompt, completion)] for completion in completions]
+        else:
+            self.has_met_a_chat = True
+            template_kwargs = document.get("chat_template_kwargs")
+            encoder = self._cached_for_kwargs(json.dumps(template_kwargs)) if template_kwargs else self
+            encoded = encoder._encode_chats(prompt, completions, document.get("tools"))
+        to_sequence = self._scored_sequence if self._algorithm.spec.scores else self._predicted_sequence
+        return [list(map(to_sequence, sequences)) for sequences in encoded]
+
+    def _for_kwargs(self, template_kwargs: str) -> "Encoder":
+        """Make an encoder for a row's template arguments, given as JSON. They may change how a turn starts and ends."""
+        chat = self.chat.for_row(None, json.loads(template_kwargs))
+        return Encoder(chat, self._algorithm, self.limit)
+
+    def _encode_plain(self, prompt: str, completion: str) -> _MaskedTokens:
+        if not (end := self._tokenizer.eos_token):
+            raise TemplateFailure("plain text is given an end token, and the tokenizer has none")
+        completion = completion.removesuffix(end) + end
+        if self._algorithm.spec.scores or self._algorithm.train_on == "all":
+            prompt, completion = "", prompt + completion
+        context, target = self._tokenize_apart(prompt, completion, self._tokenize)
+        tokens = self.chat.with_bos(context + target)
+        return _MaskedTokens(tokens, [False] * (len(tokens) - len(target)) + [True] * len(target))
+
+    def _encode_chats(
+        self, prompt: list[Message], completions: list[list[Message]], tools: Tools
+    ) -> list[list[_MaskedTokens]]:
+        tokenize = functools.partial(self._tokenize_by_turns, functools.cache(self._tokenize))
+        encoded = []
+        for completion in completions:
+            messages = self.chat.messages(prompt + completion)
+            self.chat.require_tools_shown(messages, tools)
+            if self._algorithm.spec.scores or self._algorithm.train_on == "all":
+                encoded.append([self._encode_whole_chat(messages, tools, tokenize)])
+            else:
+                encoded.append(self._encode_turns(messages, len(messages) - len(completion), tools, tokenize))
+        return encoded
+
+    def _encode_whole_chat(self, messages: list[Message], tools: Tools, tokenize: Tokenize) -> _MaskedTokens:
+        """Tokenize a chat as one sequence, for a reward model or for `train_on: all`."""
+        scores = self._algorithm.spec.scores
+        messages = list(map(self.chat.with_own_reasoning, messages))
+        text = self.chat.turns.whole(messages, tools)
+        if not scores and messages[-1]["role"] == "assistant" and not self.chat.turns.writes_its_end:
+            text += self.chat.turns.end
+        tokens = tokenize(text)
+        masked = _MaskedTokens(tokens, [True] * len(tokens))
+        if not scores:
+            self._mask_messages(masked, messages, tools, tokenize)
+        return masked
+
+    def _encode_turns(
+        self, messages: list[Message], start: int, tools: Tools, tokenize: Tokenize
+    ) -> list[_MaskedTokens]:
+        """Tokenize the trained assistant turns from index `start` on, each after the context that it has when served.
+
+        A turn whose context continues the previous sequence joins it. Any other starts a new sequence.
+        """
+        trained = [index for index in range(max(start, 1), len(messages)) if is_trained(messages[index])]
+        sequences: list[_MaskedTokens] = []
+        for index in trained[-1:] if self._algorithm.train_on == "last" else trained:
+            answer = self.chat.with_own_reasoning(messages[index])
+            context, target = self._tokenize_apart(*self.chat.turns.turn([*messages[:index], answer], tools), tokenize)
+            continues = sequences and context[: len(sequences[-1].tokens)] == sequences[-1].tokens
+            earlier = sequences.pop().trained if continues else []
+            mask = earlier + [False] * (len(context) - len(earlier)) + [True] * len(target)
+            sequences.append(_MaskedTokens(context + target, mask))
+        return sequences
+
+    def _mask_messages(self, masked: _MaskedTokens, messages: list[Message], tools: Tools, tokenize: Tokenize) -> None:
+        """Take the tokens of each masked message out of the loss of a whole chat, in place."""
+
+        def tokens_before(index: int) -> int:
+            if index == 0:
+                return 0
+            if index == len(messages):
+                return len(masked.tokens)
+            tokens = tokenize(self.chat.render_chat(messages[:index], False, tools))
+            if masked.tokens[: len(tokens)] != tokens:
+                raise TemplateFailure(
+                    "the chat template rewrites earlier turns, so a masked message cannot be found in the whole chat. "
+                    "Set algorithm.train_on=assistant."
+                )
+            return len(tokens)
+
+        for index, message in enumerate(messages):
+            if is_masked(message):
+                start, end = tokens_before(index), tokens_before(index + 1)
+                masked.trained[start:end] = [False] * (end - start)
+
+    def _tokenize_apart(self, context: str, target: str, tokenize: Tokenize) -> tuple[list[int], list[int]]:
+        """Return the tokens of a context and of the text that follows it, with no token merged across the boundary.
+
+        The context thus has the tokens that it has when the model is served.
+        """
+        before, whole = tokenize(context), tokenize(context + target)
+        if whole[: len(before)] == before:
+            return before, whole[len(before) :]
+        # Tokenize the target after an anchor, since SentencePiece would put a space at the start of a text.
+        for anchor in ("\n", "."):
+            start, joined = self._tokenize(anchor), self.chat.ids_until(anchor + target, self.limit)
+            if joined[: len(start)] == start:
+                return before, joined[len(start) :]
+        return before, self._tokenize(target)
+
+    def _tokenize_by_turns(self, tokenize: Tokenize, text: str) -> list[int]:
+        """Tokenize a rendered chat one turn at a time, so that a cached `tokenize` handles each turn only once.
+
+        The result is that of the whole text, because a tokenizer splits at special tokens first.
+        """
+        end, tokens = self.chat.turns.end, list[int]()
+        pieces = text.split(end)
+        for number, piece in enumerate(pieces):
+            if number < len(pieces) - 1:
+                piece += end
+            # The previous turn's end token goes in front, as it may affect the spaces that follow it.
+            tokens += tokenize(end + piece)[1:] if number else tokenize(piece)
+            self._require_within_limit(tokens)
+        return tokens
+
+    def _tokenize(self, text: str) -> list[int]:
+        # The spare token is the end token that `_tokenize_by_turns` puts in front.
+        return self._require_within_limit(self.chat.ids_until(text, self.limit), spare=1)
+
+    def _require_within_limit(self, tokens: list[int], spare: int = 0) -> list[int]:
+        if len(tokens) > self.limit + spare:
+            raise Overlong
+        return tokens
+
+    def _predicted_sequence(self, masked: _MaskedTokens) -> TokenSequence:
+        """Return the sequence for SFT or DPO, whose response starts at the first trained token."""
+        if not any(masked.trained[1:]):  # nothing predicts a sequence's first token
+            raise TemplateFailure("there is nothing to train")
+        tokens, start = self._checked_array(masked.tokens), masked.trained.index(True, 1)
+        mask = np.array(masked.trained[start:])
+        return TokenSequence(tokens[:start], tokens[start:], None if mask.all() else mask)
+
+    def _scored_sequence(self, masked: _MaskedTokens) -> TokenSequence:
+        """Return the sequence for a reward model, whose one output is at the last token that is not padding.
+
+        Transformers' classifiers read that token, even if the end token is also the pad token.
+        """
+        tokens = self._checked_array(masked.tokens)
+        last = np.flatnonzero(tokens != self._tokenizer.pad_token_id).max(initial=0)
+        return TokenSequence(tokens[: last + 1], np.zeros(1, np.int32))
+
+    def _checked_array(self, tokens: list[int]) -> np.ndarray:
+        return np.array(self.chat.require_embedded(self._require_within_limit(tokens)), np.int32)

@@ -1,4 +1,4 @@
-"""One reader for each kind of file. Each yields its rows with their numbers, and guesses no cell's type."""
+"""Readers of JSON, JSONL, CSV, TSV and Parquet files. Each streams numbered rows, and guesses no cell's type."""
 
 import csv
 import functools
@@ -8,80 +8,51 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from rlhf.data.rows import (
+    MAX_ROW_BYTES,
+    ROW_TOO_LARGE,
+    BadRow,
+    CommaNumber,
+    PaddedRow,
+    Row,
+    Rows,
+    ShortRow,
+    SpelledNumber,
+    normalize_name,
+)
 from rlhf.runtime.errors import InputError
 
-Rows = Iterator[tuple[int, Any]]
-
-MAX_ROW_BYTES = 2**26
-ROW_TOO_LARGE = "the row is over the limit of 64 MiB. Shorten or remove it."
-ARROW_BATCH_ROWS = 128  # more would live long enough to keep the garbage collector busy
-_ARROW_BATCH_BYTES = 2**20
-_DELIMITERS = ",;\t|"
-_TITLE_LINES = 20
-_CHUNK_CHARS = 2**20
-_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
-_PADDED_TYPE = re.compile(r"\b(arguments|args|input|parameters|input_schema): struct<")
-_QUOTING = ". A cell that starts with a double quote must end with one, and each that it holds must be doubled."
-_SPACE = re.compile(r"[\s\ufeff]*")
+EXTENSIONS = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 
-class SpelledNumber(float):
-    """A JSON number that a float would write differently, such as 1.50."""
-
-    text: str
-
-
-class ShortRow(dict[str, Any]):
-    """A table's row that ends early. The columns `left_off` hold None."""
-
-    left_off: list[str]
-
-
-class CommaNumber(str):
-    """A cell such as 1,50 in a file that is separated by semicolons, where the comma may be a decimal point."""
-
-
-class PaddedRow(dict[str, Any]):
-    """An Arrow row. In the columns `padded`, each call or tool schema has nulls for the keys of all the others."""
-
-    padded: list[str]
-
-
-def _number(text: str) -> float:
-    if repr(number := float(text)) != text:
-        number = SpelledNumber(text)
-        number.text = text
-    return number
-
-
-_JSON = json.JSONDecoder(parse_float=_number, strict=False)
-
-
-@functools.lru_cache(1024)
-def fold(column: str) -> str:
-    """What is left of a column's name without its letter case and spacing."""
-    return re.sub(r"[\s_-]+", "_", column.strip().casefold())
-
-
-def kind(path: Path) -> str:
+def extension(path: Path) -> str:
+    """Return a file's extension in lower case, ignoring a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def counts_rows(path: Path) -> bool:
-    """Otherwise a row's number is its first line."""
-    return kind(path) in (".json", ".parquet")
+def numbering_unit(path: Path) -> str:
+    """Return what the numbers of a file's rows count: "row", or "line" for the line on which each starts."""
+    return "row" if extension(path) in (".json", ".parquet") else "line"
 
 
-def read_file(path: Path, columns: Collection[str]) -> Rows:
-    """A table's header is the first line that holds one of `columns`, which are folded."""
-    if kind(path) not in READERS:
-        raise InputError(f"{path}: its name should end in one of {', '.join(READERS)}. Rename or convert it.")
+def read_file(path: Path, header_columns: Collection[str]) -> Rows:
+    """Yield the numbered rows of a data file, in the format that its extension names.
+
+    The header of a CSV or TSV file is the first line that holds one of `header_columns`, which are normalized names.
+    """
+    if extension(path) not in EXTENSIONS:
+        raise InputError(f"{path}: its name should end in one of {', '.join(EXTENSIONS)}. Rename or convert it.")
     try:
-        yield from READERS[kind(path)](path, columns)
+        if extension(path) == ".parquet":
+            yield from _read_parquet(path)
+        elif extension(path) in (".csv", ".tsv"):
+            yield from _read_csv(path, header_columns)
+        else:
+            yield from _read_json(path)
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 20, 0) : error.end + 20]
         raise InputError(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8.") from None
@@ -89,130 +60,163 @@ def read_file(path: Path, columns: Collection[str]) -> Rows:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def _open(path: Path) -> IO[str]:
+def _open_text(path: Path) -> IO[str]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     return opener(path, "rt", encoding="utf-8-sig")
 
 
-def _json(path: Path, _: Collection[str]) -> Rows:
-    """Reads one array, or values that follow each other, a chunk at a time."""
-    numbers = itertools.count(1) if counts_rows(path) else None
-    with _open(path) as file:
-        text = _JsonText(file)
+# JSON and JSONL
+
+_CHUNK_CHARS = 2**20
+_SPACE = re.compile(r"[\s\ufeff]*")  # files joined by `cat` keep their byte-order marks
+
+
+def _parse_float(text: str) -> float:
+    if repr(number := float(text)) != text:
+        number = SpelledNumber(text)
+        number.text = text
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_parse_float, strict=False)
+
+
+def _read_json(path: Path) -> Rows:
+    """Yield the numbered rows of a file that holds a JSON array, or JSON values one after another."""
+    row_numbers = itertools.count(1) if numbering_unit(path) == "row" else None
+    with _open_text(path) as file:
+        scanner = _JsonScanner(file)
         try:
-            while start := text.peek():
+            while start := scanner.peek():
                 if start != "[":
-                    yield next(numbers) if numbers else text.line, text.value()
+                    yield next(row_numbers) if row_numbers else scanner.line, scanner.read_value()
                     continue
-                text.skip("[")
-                while not text.skip("]"):
-                    yield next(numbers) if numbers else text.line, text.value()
-                    if not text.skip(",") and text.peek() != "]":
-                        raise ValueError("the list of rows goes on without a comma, or is never closed")
-        except _TooLarge:
-            raise InputError(f"{path}, line {text.line}: {ROW_TOO_LARGE}") from None
-        except (ValueError, RecursionError) as error:
-            if isinstance(error, UnicodeDecodeError):
-                raise
-            raise InputError(f"{path}, line {text.line}: this is not JSON: {error}") from None
+                scanner.skip("[")
+                while not scanner.skip("]"):
+                    yield next(row_numbers) if row_numbers else scanner.line, scanner.read_value()
+                    if not scanner.skip(",") and scanner.peek() != "]":
+                        raise BadRow("this is not JSON: the list of rows goes on without a comma, or is never closed")
+        except BadRow as error:
+            raise InputError(f"{path}, line {scanner.line}: {error}") from None
 
 
-class _TooLarge(Exception):
-    """A row has not ended within its limit."""
+class _JsonScanner:
+    """A cursor over JSON text that reads the file in chunks, so that an array of any size fits in memory."""
 
-
-class _JsonText:
     def __init__(self, file: IO[str]) -> None:
         self.line = 1
-        self._file, self._text, self._at = file, "", 0
+        self._file, self._text, self._position = file, "", 0
 
     def peek(self) -> str:
-        """The next character that is not white space; nothing at the end of the file."""
-        if self._text.startswith("\n{", self._at):  # between two rows of JSONL
-            self.line, self._at = self.line + 1, self._at + 1
+        """Move past white space and return the next character, or "" at the end of the file."""
+        if self._text.startswith("\n{", self._position):  # the fast path, between two rows of JSONL
+            self.line, self._position = self.line + 1, self._position + 1
             return "{"
         while True:
-            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_on():
-                return self._text[self._at : self._at + 1]
+            self._move_to(_SPACE.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
-    def skip(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self._at += found
-        return found
+    def skip(self, character: str) -> bool:
+        """Move past `character` if it comes next, and return whether it did."""
+        if self.peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def value(self) -> Any:
+    def read_value(self) -> Any:
+        """Parse the next JSON value. Raises BadRow if it still fails at the end of the file, or at the size limit."""
         while True:
             try:
-                value, end = _JSON.raw_decode(self._text, self._at)
+                value, end = _DECODER.raw_decode(self._text, self._position)
             except json.JSONDecodeError as error:
-                may_be_cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if may_be_cut_off and self._read_on():
+                if self._read_more():
                     continue
-                near = self._text[max(error.pos - 30, self._at) : error.pos + 30]
-                raise ValueError(f"{error.msg.removesuffix(' at')}, near {near!r}") from None
-            self._move(end)
+                raise BadRow(self._describe(error)) from None
+            except (ValueError, RecursionError) as error:  # an integer of thousands of digits, or deep nesting
+                raise BadRow(f"this is not JSON: {error}") from None
+            self._move_to(end)
             return value
 
-    def _move(self, to: int) -> None:
-        self.line += self._text.count("\n", self._at, to)
-        self._at = to
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        near = self._text[max(error.pos - 30, self._position) : error.pos + 30]
+        cause = f"{error.msg.removesuffix(' at')}, near {near!r}"
+        is_at_limit = len(self._text) - self._position > MAX_ROW_BYTES
+        if is_at_limit and self._text.find("\n", error.pos) < 0:  # reading stopped on the line of the error
+            return f"{ROW_TOO_LARGE} If it is shorter, this is not JSON: {cause}"
+        return f"this is not JSON: {cause}"
 
-    def _read_on(self) -> bool:
-        if (held := len(self._text) - self._at) > MAX_ROW_BYTES:
-            raise _TooLarge
-        if more := self._file.read(min(max(_CHUNK_CHARS, 3 * held), MAX_ROW_BYTES + 1 - held)):
-            self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _read_more(self) -> bool:
+        """Append a chunk to the unparsed text. Returns False at the end of the file, or of a row's size limit."""
+        unparsed = len(self._text) - self._position
+        if chunk := self._file.read(min(max(_CHUNK_CHARS, 3 * unparsed), MAX_ROW_BYTES + 1 - unparsed)):
+            self._text, self._position = self._text[self._position :] + chunk, 0
+        return bool(chunk)
 
 
-def _delimited(path: Path, columns: Collection[str]) -> Rows:
+# CSV and TSV
+
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 20  # a spreadsheet may have a title above its header
+_DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
+_QUOTING_HINT = "A cell that starts with a double quote must end with one, and each that it holds must be doubled."
+
+
+def _read_csv(path: Path, header_columns: Collection[str]) -> Rows:
     csv.field_size_limit(MAX_ROW_BYTES)
-    with _open(path) as file:
-        rest = _lines(file, path)
-        top = list(itertools.islice(rest, _TITLE_LINES))
-        skipped, delimiter = _find_header(top, columns, "\t" if kind(path) == ".tsv" else ",")
-        is_spaced = f"{delimiter} " in "".join(top[skipped : skipped + 1])  # else a leading space is the cell's own
+    with _open_text(path) as file:
+        rest = _bounded_lines(file, path)
+        top = list(itertools.islice(rest, _HEADER_SEARCH_LINES))
+        skipped, delimiter = _find_header(top, header_columns, "\t" if extension(path) == ".tsv" else ",")
+        # Unless the header has a space after its delimiters, a leading space belongs to the cell.
+        is_spaced = f"{delimiter} " in "".join(top[skipped : skipped + 1])
         lines = itertools.chain(top[skipped:], rest)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         line = skipped + 1
         try:
             header = [name.strip() for name in next(reader, [])]
             if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
-                raise csv.Error(f"two columns are called {repeated[0]!r}")
+                raise BadRow(f"two columns are called {repeated[0]!r}")
             line = skipped + reader.line_num + 1
             for cells in reader:
                 if any(map(str.strip, cells)) and cells != header:
-                    yield line, _named(cells, header, delimiter)
+                    yield line, _row_from_cells(cells, header, delimiter)
                 line = skipped + reader.line_num + 1
+        except BadRow as error:
+            raise InputError(f"{path}, line {line}: {error}") from None
         except csv.Error as error:
-            if "field limit" in str(error):
-                raise InputError(f"{path}, line {line}: {ROW_TOO_LARGE[:-1]}{_QUOTING}") from None
-            hint = _QUOTING if re.search("expected after|end of data", str(error)) else ""
-            raise InputError(f"{path}, line {line}: {error}{hint}") from None
+            cause = ROW_TOO_LARGE if "field limit" in str(error) else f"{error}."
+            raise InputError(f"{path}, line {line}: {cause} {_QUOTING_HINT}") from None
 
 
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
+def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
+    """Yield a file's lines, and raise InputError at one that is over a row's size limit."""
     for number, line in enumerate(iter(functools.partial(file.readline, MAX_ROW_BYTES + 1), ""), 1):
         if len(line) > MAX_ROW_BYTES:
             raise InputError(f"{path}, line {number}: {ROW_TOO_LARGE}")
         yield line
 
 
-def _find_header(lines: list[str], columns: Collection[str], usual: str) -> tuple[int, str]:
+def _find_header(lines: list[str], header_columns: Collection[str], usual_delimiter: str) -> tuple[int, str]:
+    """Return the index and the delimiter of the first line that names one of `header_columns`."""
+    delimiters = usual_delimiter + _DELIMITERS
     for index, line in enumerate(lines):
-        for delimiter in usual + _DELIMITERS:
+        for delimiter in delimiters:
             names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(fold(name) in columns for name in names):
+            if any(normalize_name(name) in header_columns for name in names):
                 return index, delimiter
-    # No line has the column. The first one then gives the message a list of what there is.
+    # Fall back on the first line, so that the error about the missing column can list the columns that exist.
     index = next((index for index, line in enumerate(lines) if line.strip()), 0)
-    return index, max(usual + _DELIMITERS, key="".join(lines[index : index + 1]).count)
+    return index, max(delimiters, key="".join(lines[index : index + 1]).count)
 
 
-def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, Any]:
+def _row_from_cells(cells: list[str], header: list[str], delimiter: str) -> Row:
     if any(map(str.strip, cells[len(header) :])):
-        raise csv.Error(
+        raise BadRow(
             f"the row has {len(cells)} cells and the header has {len(header)}. "
             f"Put a cell that holds {delimiter!r} in double quotes."
         )
@@ -221,35 +225,50 @@ def _named(cells: list[str], header: list[str], delimiter: str) -> dict[str, Any
     row = {name: cell or None for name, cell in itertools.zip_longest(header, cells) if name}
     if len(cells) < len(header):
         row = ShortRow(row)
-        row.left_off = header[len(cells) :]
+        row.missing = header[len(cells) :]
     return row
 
 
-def _parquet(path: Path, _: Collection[str]) -> Rows:
+# Parquet and Arrow
+
+_ARROW_BATCH_ROWS = 128  # larger batches live long enough to keep the garbage collector busy
+_ARROW_BATCH_BYTES = 2**20
+_PADDED_TYPE = re.compile(r"\b(arguments|args|input|parameters|input_schema): struct<")
+
+
+def read_dataset(dataset: Any) -> Rows:
+    """Yield the numbered rows of a `datasets.Dataset`, with the values that a Parquet file of it would give."""
+    return _arrow_rows(dataset.with_format("arrow").iter(_ARROW_BATCH_ROWS))
+
+
+def _read_parquet(path: Path) -> Rows:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            yield from arrow_rows(_batches(file))
+            yield from _arrow_rows(_parquet_batches(file))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _batches(file: Any) -> Iterator[Any]:
-    """Fewer rows at a time where they are large: a file holds a repeated cell once, and a batch holds every copy."""
+def _parquet_batches(file: Any) -> Iterator[Any]:
+    """Yield a Parquet file's record batches, with fewer rows in a batch where rows are large.
+
+    The file holds a repeated cell once, but a batch holds every copy.
+    """
     for index in range(file.num_row_groups):
         group = file.metadata.row_group(index)
         fitting = _ARROW_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-        yield from file.iter_batches(min(max(fitting, 1), ARROW_BATCH_ROWS), [index])
+        yield from file.iter_batches(min(max(fitting, 1), _ARROW_BATCH_ROWS), [index])
 
 
-def arrow_rows(batches: Iterable[Any]) -> Rows:
-    return enumerate(itertools.chain.from_iterable(map(_python_rows, batches)), 1)
+def _arrow_rows(batches: Iterable[Any]) -> Rows:
+    return enumerate(itertools.chain.from_iterable(map(_batch_as_dicts, batches)), 1)
 
 
-def _python_rows(batch: Any) -> list[dict[str, Any]]:
+def _batch_as_dicts(batch: Any) -> list[Row]:
     for index, column in enumerate(batch.schema):
-        if column.type == "float32":  # widened as it is, 0.1 would become 0.10000000149
+        if column.type == "float32":  # cast directly, 0.1 would become 0.10000000149
             batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
     types = {column.name: str(column.type) for column in batch.schema}
     has_maps = any("map<" in text for text in types.values())  # asking for dicts is five times slower
@@ -259,13 +278,3 @@ def _python_rows(batch: Any) -> list[dict[str, Any]]:
         for row in rows:
             row.padded = padded
     return rows
-
-
-READERS: dict[str, Callable[[Path, Collection[str]], Rows]] = {
-    ".jsonl": _json,
-    ".ndjson": _json,
-    ".json": _json,
-    ".parquet": _parquet,
-    ".csv": _delimited,
-    ".tsv": _delimited,
-}

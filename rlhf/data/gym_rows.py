@@ -1,4 +1,4 @@
-"""A program that writes a reasoning-gym generator's rows as lines of JSON."""
+"""The subprocess that runs a reasoning-gym generator, and prints its rows as lines of JSON."""
 
 import hashlib
 import json
@@ -16,14 +16,15 @@ INSTRUCTION = "Give your final answer between <answer> and </answer>."
 _BATCH = 5000  # a generator's own `size`, which the rows of some depend on
 _SEED_STRIDE = 1_000_003  # row i comes from the seed plus i, so neighbouring seeds would share their rows
 _HELD_OUT_ONE_IN = 5
-_MAX_MISSES = 500
+_MAX_MISSES = 500  # questions in a row that belong to the other split, before the generator is refused
 
 
 class Refusal(Exception):
-    """Says what is wrong with the source."""
+    """The source's generator or options cannot be used. The message gives the cause."""
 
 
 def rows(name: str, options: dict[str, Any], seed: int, held_out: bool) -> Iterator[dict[str, Any]]:
+    """Yield a generator's rows without end: only the held-out questions, or only those for training."""
     misses = 0
     for entry in _entries(name, options, seed):
         if _is_held_out(entry["question"]) != held_out:
@@ -37,27 +38,29 @@ def rows(name: str, options: dict[str, Any], seed: int, held_out: bool) -> Itera
             "question": entry["question"],
             "answer": entry["answer"],
             # As text, which keeps infinities and integers of any size.
-            "metadata": json.dumps(entry["metadata"], default=_plain),
+            "metadata": json.dumps(entry["metadata"], default=_to_json),
             "generator_options": json.dumps(options),
         }
 
 
 def _is_held_out(question: str) -> bool:
-    """By the text alone, since other seeds ask the same questions where there are few."""
+    """Return True for one question in five, by a hash of its text, since different seeds may ask the same one."""
     return int.from_bytes(hashlib.sha256(question.encode()).digest()) % _HELD_OUT_ONE_IN == 0
 
 
 def _entries(name: str, options: dict[str, Any], seed: int) -> Iterator[dict[str, Any]]:
+    """Yield a generator's raw entries without end, reseeding it for each batch."""
     start = seed * _SEED_STRIDE % 2**31
     while True:
         random.seed(start)  # some generators draw from the global states
         np.random.seed(start)
-        generator = _generator(name, options, start)
+        generator = _create_generator(name, options, start)
         yield from (generator[index] for index in range(_BATCH))
         start += _BATCH
 
 
-def _generator(name: str, options: dict[str, Any], seed: int) -> Any:
+def _create_generator(name: str, options: dict[str, Any], seed: int) -> Any:
+    """Create the named generator. Raises Refusal if the name or an option is wrong."""
     from reasoning_gym.factory import DATASETS, create_dataset
 
     if name == "composite":
@@ -76,17 +79,18 @@ def _generator(name: str, options: dict[str, Any], seed: int) -> Any:
         raise Refusal(f"it refuses its options: {error or type(error).__name__}") from None
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
 
 
 def main() -> None:
+    """Print rows to standard output. The one argument is JSON: [count, the keyword arguments of `rows`]."""
     out = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # some generators print
     count, arguments = json.loads(sys.argv[1])
     try:
         for _, row in zip(range(count), rows(**arguments), strict=False):
-            print(json.dumps(row, default=_plain), file=out, flush=True)
+            print(json.dumps(row, default=_to_json), file=out, flush=True)
     except Refusal as refusal:
         sys.exit(str(refusal))
 

@@ -1,263 +1,64 @@
-"""Which column of a row is its prompt, which its reference, and whether they can be used."""
+"""What the layouts of RL and of the offline methods share. A layout knows which columns of a row mean what."""
 
-import functools
+import logging
 import re
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import jinja2
 import jinja2.meta
 import jinja2.sandbox
 
 from reward_server.verifiers import options
-from rlhf.chat.rendering import Tools
-from rlhf.config.data import DataConfig, SourceConfig
-from rlhf.data.conversations import (
-    drop_foreign_nulls,
-    read_system,
-    read_template_kwargs,
-    read_tools,
-    standard_message,
-    without_nulls,
-)
-from rlhf.data.formats import CommaNumber, PaddedRow, ShortRow, SpelledNumber, fold
-from rlhf.data.media import suspects
-from rlhf.data.messages import BadRow, decoded, is_chat, is_empty, refuse_media
-from rlhf.data.prefill import Endings
-from rlhf.data.unused import Unused
+from rlhf.chat.reasoning import REASONING_FIELDS
+from rlhf.chat.rendering import TemplateFailure
+from rlhf.chat.template import ChatFormat
+from rlhf.config.data import SourceConfig, SourcesConfig
+from rlhf.data.messages import MASK_FIELDS, PREFILL_FIELDS
+from rlhf.data.rows import BadRow, Row, is_empty, normalize_name
 from rlhf.runtime.errors import InputError
-from rlhf.types import Message, Prompt
+from rlhf.runtime.text import printable
+from rlhf.types import Message
 
-Row = dict[str, Any]
+log = logging.getLogger(__name__)
 
-# Columns that the trainer and the built-in verifiers look up by name.
-_KNOWN_COLUMNS = {
-    *("data_source", "extra_info", "reward_model", "tools"),
-    *("test", "entry_point", "test_list", "test_imports", "test_setup_code", "inputs", "outputs"),
-    *("code_prompt", "fn_name", "checker", "input_output", "test_cases", "tests"),
-    *("instruction_id_list", "kwargs"),
-}
-KWARGS = "chat_template_kwargs"
-OPTION_COLUMNS = (*options.COLUMNS, options.KIND_COLUMN)
-_STRUCTURED = {"tools", KWARGS, *options.COLUMNS}  # these are checked in every row
-_SCHEMAS_AS_TEXT = re.compile(r"""\s*\[\s*\{.*?["'](function|parameters)["']\s*:""", re.DOTALL)
-_VERL_REFERENCE = ["reward_model", "ground_truth"]
+Content = str | list[Message]  # plain text, or a chat
+OPTION_COLUMNS = (*options.COLUMNS, options.KIND_COLUMN)  # of a multiple-choice row
 
 
-class Renamer:
-    """Gives a row's columns the names that the recipe has for them, whatever their letter case and spacing."""
+class Layout(ABC):
+    """Checks the raw rows of one source by the recipe's column settings, which the source's own keys override."""
 
-    def __init__(self, names: list[str]) -> None:
-        self._names = {fold(name): name for name in names}
-        self._renamed = functools.lru_cache(256)(self._rename)
-
-    def __call__(self, row: Any) -> Row:
-        if not isinstance(row, dict):
-            raise BadRow(f"a row should be an object of columns, not {row!r:.60}")
-        return dict(zip(names, row.values(), strict=True)) if (names := self._renamed(tuple(row))) else row
-
-    def _rename(self, columns: tuple[str, ...]) -> list[str] | None:
-        names = [self._names.get(fold(column), column) for column in columns]
-        names = [column if name in columns else name for column, name in zip(columns, names, strict=True)]
-        if clashing := [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]:
-            raise BadRow(f"the columns {clashing} differ only in letter case or spacing. Rename one.")
-        return names if tuple(names) != columns else None
-
-
-class Layout:
-    def __init__(self, source: SourceConfig, config: DataConfig, require_reference: bool) -> None:
-        self.template_text = source.prompt_template or (None if source.prompt_key else config.prompt_template)
+    def __init__(self, source: SourceConfig, config: SourcesConfig) -> None:
+        template_text = source.prompt_template or (None if source.prompt_key else config.prompt_template)
+        self.template = PromptTemplate(template_text) if template_text else None
         self._prompt_key = source.prompt_key or config.prompt_key
+        self._prompt_columns = self.template.columns if self.template else [self._prompt_key]
         self._answer_keys = answer_keys(source.answer_key or config.answer_key)
-        self._nested_answers = [key.split(".") for key in self._answer_keys if "." in key]
-        if "answer" in self._answer_keys:
-            self._nested_answers.append(_VERL_REFERENCE)
-        self._data_source = source.data_source
-        self._require_reference = require_reference
-        self._template: jinja2.Template | None = None
-        inputs = [self._prompt_key]
-        if self.template_text:
-            self._template, inputs = compile_template(self.template_text)
-        self._inputs = inputs
-        self.prompt_columns = {fold(name) for name in inputs}
-        self._used = [*inputs, *self._answer_keys]
-        self._renamed = Renamer([*_KNOWN_COLUMNS, *self._used, *(path[0] for path in self._nested_answers)])
-        # These are renamed only as a row is drawn, as its stored form decides the fingerprint of the data.
-        named = set(map(fold, self._used))
-        self._settings = [name for name in ("system", KWARGS, *OPTION_COLUMNS) if name not in named]
-        self._renamed_settings = Renamer(self._settings)
-        self._always_used = {*inputs, "data_source", KWARGS, options.KIND_COLUMN}
-        self._system_prompt = config.system_prompt
         self._answer_kind = options.AnswerKind()
-        self._padded: set[str] = set()
-        self._settled: set[str] = set()  # columns of which no later row can say anything new
-        self.unused, self.endings = Unused(), Endings()
-        self.first_chat: int | None = None
-        self.has_tools = False
-        self._identity: list[str] = []
+        # The header of a CSV file is the first line that holds one of these.
+        self.header_columns = set(map(normalize_name, self._prompt_columns))
+        self.unused = UnusedFields()
+        # Columns that need no check in later rows. Skipping those keeps a large file fast to read.
+        self._settled_columns: set[str] = set()
 
-    def checked(self, row: Any) -> Row | None:
-        """The row with its columns named as the recipe names them; None if it is blank."""
-        if isinstance(row, ShortRow):
-            self._require_cells(row)
-        if isinstance(row, PaddedRow):
-            self._padded.update(map(fold, row.padded))
-        row = self._renamed(row)
-        for key in self._used:
-            if isinstance(value := row.get(key), SpelledNumber):
-                row[key] = value.text
-        holder, key = self._place_of_reference(row)
-        if isinstance(value := holder.get(key), SpelledNumber):
-            holder[key] = value.text
-        is_complete = not any(map(is_empty, map(row.get, self._inputs)))
-        if not is_complete and all(map(is_empty, row.values())):
-            return None
-        content = None
-        if not (is_complete and self._template):  # a template is slow, and can wait if it has all that it reads
-            content = self._content(row)
-        chat = content if isinstance(content, list) else []
-        is_settled = self._settled.issuperset(row) and ("system" not in row or self._row_system(row, chat))
-        if not is_settled:
-            refuse_media(row, self._used)
-        reference = None if is_empty(value := holder.get(key)) else value
-        if isinstance(reference, CommaNumber):
-            raise BadRow(
-                f"the answer {reference!r} may be a decimal, a number with thousands or a list. Write "
-                f"{reference.replace(',', '.')}, {reference.replace(',', '')} or {reference.replace(',', ', ')}."
-            )
-        if self._require_reference and reference is None:
-            raise BadRow(_absent(row, self._answer_keys[0], "answer_key"))
-        self._identity = said_in(_question(chat)) if chat else [str(row.get(name)) for name in self._inputs]
-        template_kwargs: dict[str, Any] = {}
-        if not is_settled:
-            answer = key if holder is row else next(path[0] for path in self._nested_answers if path[-1] == key)
-            template_kwargs = self._survey_columns(self._renamed_settings(row), chat, reference, answer)
-        if chat or template_kwargs:
-            self._survey_chat(chat, reference, template_kwargs)
-        if self._data_source:
-            row["data_source"] = self._data_source
-        return row
+    @abstractmethod
+    def check(self, raw: Any) -> tuple[Any, list[str]] | None:
+        """Check a raw row, and return the form in which to store it and the texts that identify it.
 
-    def _survey_columns(self, row: Row, chat: list[Message], reference: Any, answer_column: str) -> dict[str, Any]:
-        """Check the columns that shape the prompt, note the others, and return the row's template arguments."""
-        used = {answer_column, *self._always_used}
-        if "system" in row and self._row_system(row, chat):
-            used.add("system")
-        if "tools" in row and tools_of(row):
-            used.add("tools")
-            self.has_tools = True
-        if not row.keys().isdisjoint(options.COLUMNS):
-            self._answer_kind.observe(row, reference)
-            if listed := options.unlisted_options(row, reference, ""):
-                used.update(options.COLUMNS)
-                self._identity.append(listed)
-        self.unused.note_columns(row, used)
-        if row.keys().isdisjoint(_STRUCTURED):
-            self._settled |= (row.keys() & {*used, *self.unused.columns}).difference(suspects(tuple(row)))
-        return read_template_kwargs(row[KWARGS]) if KWARGS in row else {}
-
-    def _survey_chat(self, chat: list[Message], reference: Any, template_kwargs: dict[str, Any]) -> None:
-        if chat and self.first_chat is None:
-            self.first_chat = self.unused.row
-        if chat and chat[-1]["role"] == "assistant":
-            self.endings.observe(chat, reference)
-            chat = self.endings.without_answer(chat, reference)
-        self.unused.note_chat(chat, template_kwargs)
-
-    def identity(self, row: Row) -> list[str]:
-        """Return the prompt of the row that was just checked, without its system messages."""
-        return self._identity
-
-    def prompt(self, row: Row, origin: str) -> Prompt:
-        """Make a checked row into a prompt without tokens. The row is used up."""
-        row = self._renamed_settings(row)
-        for name in (self._prompt_key, "tools"):
-            if name in row and fold(name) in self._padded:
-                row[name] = without_nulls(row[name])
-        content, reference, tools = self._content(row), self._reference(row), tools_of(row)
-        chat: list[Message] = []
-        if isinstance(content, list):
-            content = chat = self.endings.without_answer(content, reference)
-            drop_foreign_nulls(chat, tools or [])
-        row |= self._answer_kind.column(row)
-        if all(name in self._settings for name in options.COLUMNS):  # else the recipe shows them in its own way
-            content = with_options(content, row, reference)
-        system = self._row_system(row, chat)
-        if not system and all(message["role"] != "system" for message in chat):
-            system = self._system_prompt
-        holder, key = self._place_of_reference(row)
-        holder.pop(key, None)
-        if not self._template:
-            row.pop(self._prompt_key, None)
-        return Prompt(
-            content=content,
-            tokens=[],
-            reference=reference,
-            metadata=row,
-            origin=origin,
-            tools=tools,
-            system_prompt=system,
-            template_kwargs=read_template_kwargs(row.get(KWARGS)),
-        )
-
-    def _row_system(self, row: Row, chat: list[Message]) -> str | None:
-        """Return the row's system prompt. A column of that name that holds no text is only metadata."""
-        return system_of(row, chat) if "system" in self._settings and isinstance(row.get("system"), str) else None
-
-    def _require_cells(self, row: ShortRow) -> None:
-        """Of several columns that may hold the answer, one is enough."""
-        answers = set(map(fold, self._answer_keys))
-        has_an_answer = any(fold(name) in answers for name in row if name not in row.left_off)
-        needed = self.prompt_columns if has_an_answer else self.prompt_columns | answers
-        if lacking := [name for name in row.left_off if fold(name) in needed]:
-            raise BadRow(
-                f"the row ends before its {lacking[0]!r} cell. Put a cell that holds a line break in double quotes, "
-                "and keep the separator before an empty one."
-            )
-
-    def _content(self, row: Row) -> str | list[Message]:
-        if self._template:
-            return render_template(self._template, self._inputs, row)
-        value: Any = row.get(self._prompt_key)
-        if is_empty(value):
-            raise BadRow(_absent(row, self._prompt_key, "prompt_key"))
-        if is_chat(value):
-            return _chat(value)
-        if isinstance(value, (dict, bool, bytes)):
-            raise BadRow(f"{self._prompt_key!r} should be text or a list of chat messages, not {value!r:.60}")
-        return str(value)
-
-    def _place_of_reference(self, row: Row) -> tuple[Row, str]:
-        for key in self._answer_keys:
-            if not is_empty(row.get(key)):
-                return row, key
-        for *parents, key in self._nested_answers:
-            holder: Any = row
-            for parent in parents:
-                holder = holder.get(parent) if isinstance(holder, dict) else None
-            if isinstance(holder, dict) and key in holder:
-                return holder, key
-        return row, self._answer_keys[0]
-
-    def _reference(self, row: Row) -> Any:
-        holder, key = self._place_of_reference(row)
-        return None if is_empty(reference := holder.get(key)) else reference
+        The texts serve to find the same row in another source. Returns None for a blank row, and raises BadRow for a
+        malformed one.
+        """
 
 
-def system_of(row: Row, chat: list[Message]) -> str | None:
-    """Return the row's `system` column, unless its chat starts with a system message, which outranks it."""
-    return None if chat and chat[0]["role"] == "system" else read_system(row.get("system"))
+def answer_keys(setting: str) -> list[str]:
+    """Split an `answer_key` setting such as "answer|solution" into its column names."""
+    return [key.strip() for key in setting.split("|")]
 
 
-def said_in(chat: list[Message]) -> list[str]:
-    return [message["content"] for message in chat if message["role"] != "system"]
-
-
-def _question(chat: list[Message]) -> list[Message]:
-    return chat[:-1] if chat[-1]["role"] == "assistant" else chat
-
-
-def with_options(content: str | list[Message], row: Row, reference: Any) -> str | list[Message]:
-    """Append a multiple-choice row's options to its question, unless it lists them."""
+def with_options(content: Content, row: Row, reference: Any) -> Content:
+    """Return the prompt with a multiple-choice row's options appended to its question, unless that lists them."""
     if isinstance(content, str):
         return content + options.unlisted_options(row, reference, content)
     questions = [index for index, message in enumerate(content) if message["role"] == "user"]
@@ -267,60 +68,177 @@ def with_options(content: str | list[Message], row: Row, reference: Any) -> str 
     return [*content[:last], content[last] | {"content": content[last]["content"] + listed}, *content[last + 1 :]]
 
 
-def tools_of(row: Row) -> Tools:
-    """A column of that name that holds anything but schemas, such as tools' names, is only metadata."""
-    value = row.get("tools")
-    if isinstance(value, str):
-        return read_tools(value) if _SCHEMAS_AS_TEXT.match(value) else None
-    first = value[0] if isinstance(value, list) and value else None
-    if isinstance(first, str):  # Arrow holds each item of a `Json` feature as text
-        return read_tools(value) if _SCHEMAS_AS_TEXT.match(f"[{first}") else None
-    is_schema = isinstance(first, dict) and ("function" in first or {"name", "parameters"} <= first.keys())
-    return read_tools(value) if is_schema else None
+class PromptTemplate:
+    """A compiled `prompt_template`: sandboxed Jinja that builds a prompt's text from a row's columns."""
+
+    def __init__(self, text: str) -> None:
+        # Jinja's usual `{#` would take LaTeX such as `{#1}` for a comment.
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            undefined=jinja2.StrictUndefined,
+            finalize=_refuse_chat,
+            comment_start_string="{##",
+            comment_end_string="##}",
+        )
+        try:
+            self.columns = sorted(jinja2.meta.find_undeclared_variables(environment.parse(text)))
+            self._template = environment.from_string(text)
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"prompt_template is not Jinja: {error}") from None
+        if not self.columns:
+            raise InputError("prompt_template reads no column. Write each in double braces: {{ question }}")
+        self.text = text
+
+    def render(self, row: Row) -> str:
+        """Return the row's prompt. Raises BadRow if all the columns that it reads are empty, or the template fails."""
+        cells = {key: "" if row[key] is None else row[key] for key in self.columns if key in row}
+        if cells and all(map(is_empty, cells.values())):
+            raise BadRow(f"{next(iter(cells))!r} is empty")
+        try:
+            return self._template.render(cells)
+        except Exception as error:  # a template can fail in every way that Python can
+            raise BadRow(f"prompt_template failed: {error!s:.300}. The columns are {list(row)}.") from None
 
 
-def answer_keys(setting: str) -> list[str]:
-    return [key.strip() for key in setting.split("|")]
-
-
-def compile_template(text: str) -> tuple[jinja2.Template, list[str]]:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        undefined=jinja2.StrictUndefined, finalize=_printable, comment_start_string="{##", comment_end_string="##}"
-    )
-    try:
-        columns = jinja2.meta.find_undeclared_variables(environment.parse(text))
-        template = environment.from_string(text)
-    except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"prompt_template is not Jinja: {error}") from None
-    if not columns:
-        raise InputError("prompt_template reads no column. Write each in double braces: {{ question }}")
-    return template, sorted(columns)
-
-
-def render_template(template: jinja2.Template, inputs: list[str], row: Row) -> str:
-    cells = {key: "" if row[key] is None else row[key] for key in inputs if key in row}
-    if cells and all(map(is_empty, cells.values())):
-        raise BadRow(f"{next(iter(cells))!r} is empty")
-    try:
-        return template.render(cells)
-    except Exception as error:  # a template can fail in every way that Python can
-        raise BadRow(f"prompt_template failed: {error!s:.300}. The columns are {list(row)}.") from None
-
-
-def _printable(value: Any) -> Any:
+def _refuse_chat(value: Any) -> Any:
     if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
         raise TypeError("it builds text, and this column holds a chat")
     return value
 
 
-def _absent(row: Row, key: str, setting: str) -> str:
-    if key in row:
-        return f"{key!r} is empty"
-    return f"there is no column {key!r}. The columns are {list(row)}; choose one with data.{setting}."
+# The warning about data that the model never sees
+
+_MAX_NAMES = 200  # of each kind, in case a file's keys are themselves data
+_NAMES_SHOWN = 30
+_STANDARD_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *PREFILL_FIELDS}
+_CALL_LIKE_NAME = re.compile(r"(?i)(?<!re)calls?$|tool_?uses?$|^(functions?|tools?)$")
+_METADATA_NAME = re.compile(
+    r"(^|_)(id|identifier|name|model|source|lang|language|country|date|time|timestamp|created|at|reason|usage|metadata)$"
+)
 
 
-def _chat(value: str | list[Any]) -> list[Message]:
-    messages = list(map(standard_message, decoded(value, "the prompt looks like a list of chat messages")))
-    if messages[-1]["role"] == "assistant" and (len(messages) == 1 or messages[-1].get("tool_calls")):
-        raise BadRow("an assistant's message at the end is the start of the answer: it needs a question, and no calls.")
-    return messages
+class _MessageField(NamedTuple):
+    role: str
+    name: str
+    is_essential: bool  # the turn would be wrong without it
+
+
+class _Occurrence(NamedTuple):
+    """The first chat in which a message field was seen."""
+
+    messages: list[Message]
+    message_index: int
+    template_kwargs: dict[str, Any]
+    row_index: int
+
+
+class UnusedFields:
+    """Collects the columns, message fields and template arguments of a source that may never reach the model.
+
+    `report` then tests the message fields against the chat template, and logs one warning that lists the unused ones.
+    """
+
+    def __init__(self) -> None:
+        self.row_index = 0  # of the row that is being read
+        self.columns: dict[str, None] = {}  # in order of appearance
+        self.removed_answers = 0  # finished answers that were taken off the end of prompts
+        self._fields: dict[_MessageField, _Occurrence] = {}
+        self._template_kwargs: dict[str, None] = {}
+        self._masks: dict[str, None] = {}
+
+    def note_columns(self, row: Row, used: Collection[str]) -> None:
+        """Remember the row's non-empty columns that are not among `used`."""
+        for name, value in row.items():
+            if name not in used and name not in self.columns and not is_empty(value) and len(self.columns) < _MAX_NAMES:
+                self.columns[name] = None
+
+    def note_chat(self, messages: list[Message], template_kwargs: dict[str, Any]) -> None:
+        """Remember a chat's template arguments, and the fields of its messages that a template may ignore."""
+        if template_kwargs and len(self._template_kwargs) < _MAX_NAMES:
+            self._template_kwargs |= dict.fromkeys(template_kwargs)
+        for index, message in enumerate(messages):
+            if len(message) == 2 or len(self._fields) >= _MAX_NAMES:
+                continue
+            names = [name for name in message if name not in _STANDARD_FIELDS and not _is_mask(name)]
+            if "tool_calls" in message:
+                names.append("content")  # some templates leave out the text beside a call
+            for name in names:
+                if not is_empty(message[name]):
+                    field = _MessageField(message["role"], name, is_essential_field(message, name))
+                    self._fields.setdefault(field, _Occurrence(messages, index, template_kwargs, self.row_index))
+
+    def note_masks(self, message: Message) -> None:
+        """Remember the loss-mask fields of a message on which they have no effect."""
+        self._masks |= {f"{name!r} ({message['role']})": None for name in message if _is_mask(name)}
+
+    def report(self, path: str, chat: ChatFormat | None, origin: Callable[[int], str], is_rl: bool) -> None:
+        """Log one warning that lists what is unused, or raise InputError if an assistant's turn would lose its content.
+
+        `chat` is None if no model is loaded. `origin` gives the file and line of a row index.
+        """
+        fields = dict(self._masks)
+        for field, occurrence in self._fields.items():
+            if chat and _is_rendered(field.name, occurrence, chat, is_rl):
+                continue
+            if chat and field.is_essential:
+                raise InputError(
+                    f"{origin(occurrence.row_index)}: the assistant's message has its call or text in {field.name!r}, "
+                    "which the chat template does not write. Put calls in 'tool_calls' and text in 'content', remove "
+                    "the field, or name a template that reads it in data.chat_template."
+                )
+            what = "text beside a tool call" if field.name == "content" else repr(field.name)
+            fields[f"{what} ({field.role})"] = None
+        unread_kwargs = [name for name in self._template_kwargs if chat and not chat.reads(name)]
+        columns_title = "columns passed on to rewards and environments only" if is_rl else "columns not used"
+        fields_title = "message fields not used" if chat else "message fields left to the chat template"
+        lists = {
+            columns_title: list(map(repr, self.columns)),
+            fields_title: list(fields),
+            "chat_template_kwargs that the template does not read": list(map(repr, unread_kwargs)),
+        }
+        parts = [f"{title}: {_join_names(names)}" for title, names in lists.items() if names]
+        if self.removed_answers:
+            parts.append(
+                f"finished answers taken off the end of prompts: {self.removed_answers} "
+                '(give such a message "prefix": true to have the model continue it)'
+            )
+        if parts:
+            log.warning("%s", printable(f"{path}: {'; '.join(parts)}."))
+
+
+def is_essential_field(message: Message, name: str) -> bool:
+    """Return True if a non-standard field of an assistant's message seems to hold its tool calls or its only text."""
+    if message["role"] != "assistant" or "tool_calls" in message:
+        return False
+    if name in _STANDARD_FIELDS or name in REASONING_FIELDS or _is_mask(name):
+        return False
+    value = message[name]
+    if not isinstance(value, str | list | dict) or not value or value in ("[]", "null"):
+        return False
+    if is_empty(message["content"]):
+        return not _METADATA_NAME.search(normalize_name(name))
+    return bool(_CALL_LIKE_NAME.search(name)) and str(value) not in message["content"]
+
+
+def _is_mask(name: str) -> bool:
+    return normalize_name(name) in MASK_FIELDS
+
+
+def _is_rendered(name: str, occurrence: _Occurrence, chat: ChatFormat, is_rl: bool) -> bool:
+    """Return True if removing the message field `name` changes the text that the chat template renders."""
+    chat, index = chat.for_row(None, occurrence.template_kwargs), occurrence.message_index
+    # A trained turn is rendered as the last of its chat, and an RL prompt is rendered whole.
+    is_trained_turn = not is_rl and occurrence.messages[index]["role"] == "assistant"
+    messages = occurrence.messages[: index + 1] if is_trained_turn else occurrence.messages
+    if name in REASONING_FIELDS and is_trained_turn:
+        return chat.has_reasoning
+    stripped = {key: value for key, value in messages[index].items() if key != name}
+    others = [*messages[:index], {"content": ""} | stripped, *messages[index + 1 :]]
+    try:
+        return chat.render_chat(chat.messages(messages), False) != chat.render_chat(chat.messages(others), False)
+    except TemplateFailure:  # the template needs the field, or fails on the row, which is reported as such
+        return True
+
+
+def _join_names(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(name[:80] for name in names[:_NAMES_SHOWN]) + more

@@ -1,24 +1,35 @@
-"""The order in which the rows of `data.train` are drawn."""
+"""The order in which training rows are drawn: the shuffled mix of sources, and `data.sampling: informative`.
+
+A group is "flat" if all its responses got the same reward, so that it gives no gradient.
+"""
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
-from rlhf.data.store import RowStore
+from rlhf.data.table import RowTable
 
 
 class Order:
-    """It goes on for ever, and the number of rows drawn alone decides which comes next."""
+    """The endless sequence of rows drawn from a weighted mix of tables, each reshuffled every epoch.
 
-    def __init__(self, tables: Sequence[RowStore], seed: int, shuffle: bool, salt: str = "") -> None:
+    The number of rows drawn so far, the "position", alone decides which comes next.
+    """
+
+    def __init__(self, tables: Sequence[RowTable], seed: int, shuffle: bool, salt: str = "") -> None:
         self.sizes, self._seed, self._shuffle = [len(table) for table in tables], seed, shuffle
-        by_size = all(table.source.weight is None for table in tables)
-        weights = [Fraction(len(table) if by_size else str(table.source.weight or 1)) for table in tables]
+        if all(table.source.weight is None for table in tables):
+            weights = [Fraction(size) for size in self.sizes]
+        else:
+            weights = [Fraction(str(table.source.weight or 1)) for table in tables]
         self._shares = [weight / sum(weights) for weight in weights]
-        self._orders: dict[int, tuple[int, np.ndarray]] = {}
+        self._permutations: dict[int, tuple[int, np.ndarray]] = {}  # by source: its latest epoch, and that one's order
         self._salt = salt
         self.fingerprint = self.fingerprint_of([table.fingerprint for table in tables])
 
@@ -28,41 +39,186 @@ class Order:
         return hashlib.sha256((repr(mix) + self._salt).encode()).hexdigest()[:16]
 
     def after(self, position: int) -> Iterator[tuple[int, int]]:
-        """Each draw's table and row."""
+        """Yield the source index and row index of every draw after the first `position` draws, without end."""
         drawn = self.drawn_before(position)
         while True:
-            source = _next_source(drawn, self._shares)
+            source = self._next_source(drawn)
             yield source, self.row(source, drawn[source])
             drawn[source] += 1
 
     def drawn_before(self, position: int) -> list[int]:
-        """How many of those draws each table had."""
-        return _draws_before(position, self._shares)
+        """Return how many of the first `position` draws came from each source."""
+        # Jump in closed form to a point slightly earlier, and take the last few draws one by one.
+        earlier = max(position - len(self._shares), 0)
+        drawn = [math.ceil(earlier * share - Fraction(1, 2)) for share in self._shares]
+        while sum(drawn) < position:
+            drawn[self._next_source(drawn)] += 1
+        return drawn
 
     def epoch_of(self, source: int, position: int) -> float:
-        """A table's own, which is not the mix's if it has a weight."""
+        """Return how many passes over one source the first `position` draws make. With weights, sources differ."""
         return position * float(self._shares[source]) / self.sizes[source]
 
     def row(self, source: int, draw: int) -> int:
+        """Return the index of the row that a source gives at its draw number `draw`, counted from 0."""
         size = self.sizes[source]
         epoch, index = divmod(draw, size)
         if not self._shuffle:
             return index
-        if source not in self._orders or self._orders[source][0] != epoch:
+        if source not in self._permutations or self._permutations[source][0] != epoch:
             # NumPy promises that RandomState, unlike Generator, gives the same order in every release.
             generator = np.random.RandomState(np.random.MT19937([source, epoch, self._seed]))
-            self._orders[source] = epoch, generator.permutation(size)
-        return int(self._orders[source][1][index])
+            self._permutations[source] = epoch, generator.permutation(size)
+        return int(self._permutations[source][1][index])
+
+    def _next_source(self, drawn: list[int]) -> int:
+        """Return the source that is due next. Its k-th row is due at time (k + ½) / share, which spreads it evenly."""
+        return min(range(len(drawn)), key=lambda source: (2 * drawn[source] + 1) / self._shares[source])
 
 
-def _next_source(drawn: list[int], shares: list[Fraction]) -> int:
-    """A source's k-th row is due at time (k + ½) / share, which spreads each source evenly."""
-    return min(range(len(shares)), key=lambda source: (2 * drawn[source] + 1) / shares[source])
+_ENTRY = np.dtype(
+    [("draws", "u4"), ("compared", "u4"), ("flat", "f4"), ("reward", "f4"), ("step", "u4"), ("epoch", "f4")]
+)
+_UNSEEN = np.array((0, 0, math.nan, math.nan, 0, 0.0), _ENTRY)
+_PRIOR_GROUPS = 0.25  # an unseen prompt is taken to have had this many groups, none of them flat
+_MAX_GROUPS = 4  # a longer history counts for no more, since the policy changes
+_HALF_LIFE = 4.0  # of a result's weight, in epochs of the prompt's source
 
 
-def _draws_before(position: int, shares: list[Fraction]) -> list[int]:
-    a_little_earlier = max(position - len(shares), 0)
-    drawn = [math.ceil(a_little_earlier * share - Fraction(1, 2)) for share in shares]
-    while sum(drawn) < position:
-        drawn[_next_source(drawn, shares)] += 1
-    return drawn
+class PromptRecord:
+    """Each training prompt's results so far: its draws, its mean reward and how often its groups were flat.
+
+    An entry takes 24 bytes. docs/reference/sampling.md describes the file that `save` writes.
+    """
+
+    def __init__(self) -> None:
+        self._sources: dict[int, np.ndarray] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._sources)
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        """Allocate an entry for every row of sources with these numbers of rows, keeping the existing entries."""
+        for source, size in enumerate(sizes):
+            known, entries = self._sources.get(source, ()), np.full(size, _UNSEEN)
+            if len(known):
+                entries[: len(known)] = known
+            self._sources[source] = entries
+
+    def is_new(self, source: int, row: int) -> bool:
+        """Return True if no group of this prompt has been recorded."""
+        return not self._sources[source][row]["draws"]
+
+    def add(self, source: int, row: int, step: int, epoch: float, rewards: Sequence[float], is_flat: bool) -> None:
+        """Record the rewards of one group's scored responses. With fewer than two, `is_flat` is ignored."""
+        entry = self._sources[source][row]
+        entry["draws"] += 1
+        entry["step"] = step
+        if rewards:
+            entry["reward"] = _moving_average(entry["reward"], fmean(rewards))
+        if len(rewards) > 1:
+            entry["compared"] += 1
+            entry["flat"], entry["epoch"] = _moving_average(entry["flat"], is_flat), epoch
+
+    def informative_probability(self, source: int, row: int, epoch: float) -> float:
+        """Estimate the probability that the rewards of a prompt's next group differ, when its source is at `epoch`."""
+        _, compared, flat, _, _, last_epoch = self._sources[source].item(row)
+        if not compared:
+            return 1.0
+        groups = min(compared, _MAX_GROUPS) * 0.5 ** (max(epoch - last_epoch, 0) / _HALF_LIFE)
+        return 1 - flat * groups / (groups + _PRIOR_GROUPS)
+
+    def flat_share(self) -> float:
+        """Return the fraction of all prompts whose recent groups mostly had equal rewards."""
+        sources = self._sources.values()
+        return sum(int(np.count_nonzero(entries["flat"] > 0.5)) for entries in sources) / sum(map(len, sources))
+
+    def save(self, path: Path) -> None:
+        """Write the entries of the prompts that have been drawn to a Parquet file."""
+        import pyarrow.parquet
+
+        parts = []
+        for source, entries in self._sources.items():
+            rows = np.flatnonzero(entries["draws"])
+            columns = {"source": np.full(len(rows), source, np.int32), "row": rows}
+            columns |= {name: entries[name][rows] for name in _ENTRY.names or ()}
+            parts.append(pyarrow.table(columns))
+        with path.open("wb") as file:  # Python's own errors name the file
+            pyarrow.parquet.write_table(pyarrow.concat_tables(parts), file)
+
+    def load(self, path: Path) -> None:
+        """Read the entries that `save` wrote. Call `resize` afterwards, as the file lacks the undrawn rows."""
+        import pyarrow.parquet
+
+        with path.open("rb") as file:
+            table = pyarrow.parquet.ParquetFile(file).read(use_threads=False)
+        sources, rows = table["source"].to_numpy(), table["row"].to_numpy()
+        for source in np.unique(sources).tolist():
+            own = sources == source
+            self._sources[source] = entries = np.full(rows[own].max() + 1, _UNSEEN)
+            for name in _ENTRY.names or ():
+                entries[name][rows[own]] = table[name].to_numpy()[own]
+
+
+def _moving_average(mean: float, newest: float) -> float:
+    """Return the average in which the newest value weighs as much as all earlier ones. `mean` is NaN at first."""
+    return float(newest) if math.isnan(mean) else (float(mean) + newest) / 2
+
+
+MIN_SAMPLING_PROBABILITY = 0.02
+
+
+def sampling_probability(informative_probability: float) -> float:
+    """Return the probability of sampling a prompt in one pass. Cubed, so that one flat group lowers it sharply."""
+    return max(informative_probability**3, MIN_SAMPLING_PROBABILITY)
+
+
+class InformativePicker:
+    """Picks rows in each source's usual order, but skips most prompts whose recent groups had equal rewards.
+
+    Each source has a cursor, which counts the rows of its order that were considered, whether picked or skipped.
+    `decided` holds the cursors of picks that the run had made ahead before it was resumed. They are repeated as they
+    are, since the record has changed since then.
+    """
+
+    def __init__(
+        self, order: Order, record: PromptRecord, seed: int, cursors: Sequence[int], decided: Sequence[int]
+    ) -> None:
+        self._order, self._record, self._seed = order, record, seed
+        self.cursors, self.decided = list(cursors), deque(decided)
+        self._excluded: dict[int, set[int]] = defaultdict(set)  # by source: rows picked in this round, or unusable
+
+    def begin_round(self) -> None:
+        """Start a new round of picks. Within a round, a row repeats only if its source runs out of others."""
+        self._excluded.clear()
+
+    def pick(self, source: int, epoch: float, is_usable: Callable[[int, int], bool]) -> int:
+        """Return the index of the next row to train on from `source`, which must have a usable row."""
+        excluded = self._excluded[source]
+        if self.decided:
+            self.cursors[source] = self.decided.popleft()
+            row = self._order.row(source, self.cursors[source] - 1)
+            excluded.add(row)
+            if is_usable(source, row):
+                return row
+            # The prompt has become too long, as when a tool's docstring grew. Its replacement moves the cursor on, so
+            # the remaining old picks would repeat rows.
+            self.decided.clear()
+        while True:
+            if len(excluded) == self._order.sizes[source]:  # the round needs more rows than there are
+                excluded.clear()
+            cursor = self.cursors[source]
+            self.cursors[source] += 1
+            row = self._order.row(source, cursor)
+            if row in excluded:
+                continue
+            probability = sampling_probability(self._record.informative_probability(source, row, epoch))
+            if self._uniform(source, cursor) < probability:
+                excluded.add(row)
+                if is_usable(source, row):
+                    return row
+
+    def _uniform(self, source: int, cursor: int) -> float:
+        """Return a pseudo-random number in [0, 1). It is a hash, so that there is no generator state to save."""
+        digest = hashlib.blake2b(b"%d %d %d" % (self._seed, source, cursor), digest_size=6).digest()
+        return int.from_bytes(digest, "big") / 2**48

@@ -14,8 +14,8 @@ from rlhf.chat.codec import ChatCodec
 from rlhf.chat.detokenizer import TAIL, StopStrings
 from rlhf.chat.reasoning import END_THINKING, REASONING, THINKING, has_malformed_thinking, is_unfinished, opens_thinking
 from rlhf.chat.rendering import Tools
-from rlhf.data.conversations import read_conversation, without_nulls
-from rlhf.data.messages import BadRow
+from rlhf.data.messages import read_conversation
+from rlhf.data.rows import BadRow, without_nulls
 from rlhf.episodes.environment import AssistantTurn
 from rlhf.episodes.transcript import Transcript
 from rlhf.samplers.interface import Complete, Completion, Request

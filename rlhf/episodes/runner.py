@@ -11,8 +11,8 @@ from typing import Any
 
 from rlhf.chat.codec import ChatCodec
 from rlhf.chat.rendering import Tools
+from rlhf.chat.template import ChatFormat
 from rlhf.config.recipe import Recipe
-from rlhf.data import ChatFormat
 from rlhf.episodes.agent import Agent
 from rlhf.episodes.dialogue import Dialogue, Query, Rules, Task
 from rlhf.episodes.environment import (

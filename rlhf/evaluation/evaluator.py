@@ -10,13 +10,14 @@ from typing import Any
 from rlhf.config.data import SourcesConfig
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
-from rlhf.data.store import RowStore
-from rlhf.data.table import Table
+from rlhf.data.prompts import PromptTable
+from rlhf.data.table import RowTable
 from rlhf.episodes.dialogue import Task
 from rlhf.episodes.worker import RolloutWorker
-from rlhf.evaluation.figures import MODES, Tally, lowered_floors, why_no_headline
-from rlhf.evaluation.responses import draft_in, encode_group
+from rlhf.evaluation.figures import MODES, ScoreAccumulator, lowered_floors, why_no_headline
+from rlhf.evaluation.output import encode_group
 from rlhf.rewards.scorer import applies
+from rlhf.runs.logs import responses_draft
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.fingerprints import digest
 from rlhf.types import Prompt, Sample, by_group
@@ -27,7 +28,7 @@ Results = dict[str, dict[str, Any]]  # by the set's name
 
 @dataclass(frozen=True)
 class EvalSet:
-    table: Table
+    table: PromptTable
     prompts: Sequence[Prompt]  # those that fit
     dropped: Sequence[int] = ()  # the rows that are too long
 
@@ -41,7 +42,7 @@ class Evaluator:
     def __init__(self, recipe: Recipe, sets: EvalSets, worker: RolloutWorker, can_be_greedy: bool = True) -> None:
         self._recipe, self._sets, self._worker = recipe, sets, worker
         self._sizes = worker.topology.from_lead(lambda: {name: len(one.prompts) for name, one in sets.items()})
-        self._draft = draft_in(recipe.output_dir)
+        self._draft = responses_draft(recipe.output_dir)
         sizes = {"greedy": int(can_be_greedy), "sampled": recipe.eval.samples_per_prompt}
         self._group_sizes = {mode: size for mode, size in sizes.items() if size}
         self._rewards = {name: entry for name, entry in by_name(recipe.rewards).items() if not entry.fallback_for}
@@ -49,13 +50,13 @@ class Evaluator:
         self.fingerprints = {name: rows_fingerprint(one.table, recipe.data) for name, one in sets.items()}
 
     def evaluate(self, steps_done: int) -> Results:
-        """Score every set. The responses are left in `draft_in(output_dir)`, for the caller to file."""
+        """Score every set. The responses are left in `responses_draft(output_dir)`, for the caller to file."""
         from_lead: Callable[..., Any] = self._worker.topology.from_lead
         from_lead(lambda: self._write([], "wb"))
         self._worker.load(steps_done)
         results: Results = {}
         for name, size in self._sizes.items():
-            tallies = {mode: Tally(group_size) for mode, group_size in self._group_sizes.items()}
+            tallies = {mode: ScoreAccumulator(group_size) for mode, group_size in self._group_sizes.items()}
             for mode, start in itertools.product(tallies, range(0, size, PROMPTS_A_ROUND)):
                 self._play_round(steps_done, name, mode == "greedy", start, tallies[mode])
             if self._sets:
@@ -63,7 +64,7 @@ class Evaluator:
         self._worker.engine.release()
         return from_lead(lambda: results)
 
-    def _result(self, name: str, tallies: dict[str, Tally]) -> dict[str, Any]:
+    def _result(self, name: str, tallies: dict[str, ScoreAccumulator]) -> dict[str, Any]:
         held_out = self._sets[name]
         result = {
             "prompts": len(held_out.prompts),
@@ -84,7 +85,7 @@ class Evaluator:
     def _rewards_for(self, prompt: Prompt) -> list[str]:
         return [name for name, entry in self._rewards.items() if applies(entry, prompt)]
 
-    def _play_round(self, step: int, name: str, greedy: bool, start: int, tally: Tally) -> None:
+    def _play_round(self, step: int, name: str, greedy: bool, start: int, tally: ScoreAccumulator) -> None:
         prompts = self._sets[name].prompts[start : start + PROMPTS_A_ROUND] if self._sets else []
         asked = {f"{name}/{index}": (index, prompt) for index, prompt in enumerate(prompts, start)}
         tasks = [task for group, (_, prompt) in asked.items() for task in self._tasks(group, prompt, greedy)]
@@ -124,7 +125,7 @@ class Evaluator:
             raise RunError(f"{self._draft} could not be written: {error.strerror}.") from None
 
 
-def rows_fingerprint(table: RowStore, data: SourcesConfig) -> str:
+def rows_fingerprint(table: RowTable, data: SourcesConfig) -> str:
     """Hash a set's rows and the keys that choose their columns, wherever its file lies."""
     keys = ("prompt_key", "answer_key", "prompt_template")
     return digest([table.fingerprint, *(str(getattr(table.source, key) or getattr(data, key)) for key in keys)])

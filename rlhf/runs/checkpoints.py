@@ -12,16 +12,17 @@ from safetensors.numpy import load_file, save_file
 
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
-from rlhf.data.record import PromptRecord
+from rlhf.data.order import PromptRecord
 from rlhf.methods.offline.objective import Sums
 from rlhf.methods.rl.learner import LearnerState
 from rlhf.methods.rl.source import DataState
 from rlhf.models.precision import rounding_key
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.weight_io import default_permissions
-from rlhf.runs.folder import RunFolder, discard, drafting, publish, saved_steps, set_aside
+from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runs.inputs import Inputs
-from rlhf.runs.integrity import FORMAT_VERSION, blaming, read_manifest, seal
+from rlhf.runs.integrity import FORMAT_VERSION, read_manifest, reporting_damage, with_checksum
+from rlhf.runs.writing import discard, drafting, publish, set_aside
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.fingerprints import file_checksum
 from rlhf.trainer.model_set import Models
@@ -69,7 +70,7 @@ def list_checkpoints(folder: RunFolder) -> list[Path]:
 
 def read_state(checkpoint: Path) -> RunState:
     stored = read_manifest(checkpoint)
-    with blaming(checkpoint, "state.json"):
+    with reporting_damage(checkpoint, "state.json"):
         return TypeAdapter(RunState).validate_python(stored)
 
 
@@ -149,4 +150,4 @@ def _write_state(draft: Path, recipe: AnyRecipe, state: RunState, models: list[s
         "files": {name: (draft / name).stat().st_size for name in tensors},
         "checksums": {name: file_checksum(draft / name) for name in names if name not in tensors} | tensors,
     }
-    (draft / "state.json").write_text(json.dumps(seal(stored), indent=1))
+    (draft / "state.json").write_text(json.dumps(with_checksum(stored), indent=1))

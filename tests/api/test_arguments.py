@@ -11,7 +11,7 @@ import rlhf
 from rlhf import jobs
 from rlhf.callbacks import Callbacks
 from rlhf.config.rewards import by_name
-from rlhf.data.passed import passed_rows
+from rlhf.data.sources import passed_rows
 
 ROWS = [{"prompt": "w5"}]
 

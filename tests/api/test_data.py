@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import rlhf
 from rlhf.cli import main
-from rlhf.data.passed import passed_rows
+from rlhf.data.sources import passed_rows
 from tests.support.models import weights_of
 from tests.support.offline import offline_settings
 from tests.support.rewards import low_words

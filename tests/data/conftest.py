@@ -4,8 +4,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat, PromptStream
+from rlhf.data import PromptStream
+from tests.support.prompts import next_prompts
 
 TEMPLATE = (
     "{{ bos_token }}{% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}"
@@ -48,7 +50,7 @@ def epoch(stream):
 
     def read(train, **settings):
         prompts = stream(train, shuffle=False, **settings)
-        return prompts.take(sum(map(len, prompts._tables)))
+        return next_prompts(prompts, sum(map(len, prompts._tables)))
 
     return read
 

@@ -6,11 +6,12 @@ from itertools import islice
 
 import pytest
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat
 from rlhf.data.gym_rows import Refusal, rows
-from rlhf.data.held_out import eval_sets
+from rlhf.data.prompts import eval_sets
 from rlhf.runtime.errors import InputError
+from tests.support.prompts import next_prompts
 from tests.support.runs import live_settings, read_rows, train
 from tests.support.samples import recipe
 
@@ -37,7 +38,7 @@ def test_a_generator_mixes_with_a_file_and_its_rows_do_not_depend_on_the_hash_se
     first = stream(mix)
     monkeypatch.setenv("PYTHONHASHSEED", "2")
     assert stream(mix).fingerprint == first.fingerprint
-    sources = [prompt.metadata.get("data_source") for prompt in first.take(12)]
+    sources = [prompt.metadata.get("data_source") for prompt in next_prompts(first, 12)]
     assert sources.count("reasoning-gym:ransom_note") == 9
 
 

@@ -14,10 +14,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from rlhf.chat import template as chat
+from rlhf.chat.template import ChatFormat
 from rlhf.cli import main
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat, PromptStream, eval_sets
+from rlhf.data import PromptStream, eval_sets
 from rlhf.runtime.errors import InputError
+from tests.support.prompts import next_prompts
 from tests.support.runs import live_settings, merge, read_rows, train, write_recipe, write_rows
 
 MB = 10**6
@@ -92,7 +94,7 @@ def test_a_text_file_is_not_read_far_past_the_limit(with_a_large_row, stream):
 def test_a_row_of_10_mb_is_dropped_with_little_of_it_tokenized(name, with_a_large_row, stream, tokenizer, tokenized):
     path = with_a_large_row(name, 10)
     prompts = stream(path, max_prompt_tokens=64, shuffle=False)
-    assert ([prompt.content for prompt in prompts.take(50)], prompts.dropped) == (["a"] * 50, 49)
+    assert ([prompt.content for prompt in next_prompts(prompts, 50)], prompts.dropped) == (["a"] * 50, 49)
     config = DataConfig(eval=str(path), max_prompt_tokens=64)
     kept, dropped = eval_sets(config, ChatFormat(tokenizer, config), None, True)["eval"]
     assert (len(kept), dropped) == (1, 1)
@@ -156,7 +158,7 @@ def test_a_template_that_fails_on_row_151_skips_it(keys, template, make_tokenize
     chat_format = ChatFormat(make_tokenizer(template), config)
     prompts = PromptStream(config, chat_format, 0, None, True)
     expected = [f"w5 {line}" for line in range(1, 201) if line != 151]
-    assert [prompt.content for prompt in prompts.take(398)] == expected * 2
+    assert [prompt.content for prompt in next_prompts(prompts, 398)] == expected * 2
     assert (prompts.failed, prompts.dropped) == (2, 0)
     [warning] = [message for message in caplog.messages if not message.endswith("environments only: 'n'.")]
     assert "a.jsonl, line 151: " in warning

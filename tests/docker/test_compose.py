@@ -14,8 +14,8 @@ import pytest
 from rlhf import cli
 from rlhf.config import load_recipe
 from rlhf.config.data import DataConfig
+from rlhf.data.prompts import PromptTable
 from rlhf.data.sources import TRAIN_SPLITS
-from rlhf.data.table import Table
 from rlhf.rewards.scorer import applies
 from tests.docker.stack import ROOT, TOKEN, Stack, free_ports
 from tests.support.scoring import eventually
@@ -120,7 +120,7 @@ def test_the_trainers_recipe_points_at_its_services(services):
     for entry in recipe.rewards:
         assert f"--verifiers={entry.verifier}" in services[httpx.URL(entry.url[0]).host]["command"]
     assert recipe.model.name == services["vllm"]["command"][0]
-    prompt = Table(recipe.data.train[0], DataConfig(), TRAIN_SPLITS, True).prompt(0, None)
+    prompt = PromptTable(recipe.data.train[0], DataConfig(), TRAIN_SPLITS, True).prompt(0, None)
     assert [entry.verifier for entry in recipe.rewards if applies(entry, prompt)] == ["math"]
 
 

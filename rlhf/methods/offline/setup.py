@@ -5,12 +5,11 @@ from contextlib import ExitStack, closing
 
 import numpy as np
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config.offline import OfflineRecipe
-from rlhf.data import ChatFormat
-from rlhf.data.encoding import Encoder
-from rlhf.data.examples import ExampleTable
-from rlhf.data.overlap import check_held_out
+from rlhf.data.examples import Encoder, ExampleTable
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
+from rlhf.data.table import check_held_out
 from rlhf.evaluation.evaluator import Results
 from rlhf.methods.method import Method
 from rlhf.methods.offline.evaluation import HeldOut, OfflineEvaluator, held_out

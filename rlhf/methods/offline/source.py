@@ -32,7 +32,7 @@ class Epochs:
         self._order = Order(tables, recipe.seed, recipe.data.shuffle)
         self.rows = sum(map(len, tables))
         differs = state.fingerprint not in (None, self._order.fingerprint)
-        if differs and state.fingerprint == self._order.fingerprint_of([one.former_fingerprint() for one in tables]):
+        if differs and state.fingerprint == self._order.fingerprint_of([one.legacy_fingerprint() for one in tables]):
             state = replace(state, fingerprint=self._order.fingerprint)
         self.start = with_fingerprint(state, self._order.fingerprint, recipe.output_dir)
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
-from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
+from rlhf.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.episodes.worker import Scored
 from rlhf.methods.rl.source import DataState
 from rlhf.runs.rollout_log import RolloutRow

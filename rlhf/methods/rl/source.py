@@ -10,8 +10,8 @@ from rlhf.algorithms.normalize import is_flat
 from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
-from rlhf.data.record import PromptRecord
-from rlhf.data.stream import Draw
+from rlhf.data.order import PromptRecord
+from rlhf.data.prompts import Draw
 from rlhf.episodes.dialogue import Task
 from rlhf.episodes.worker import RolloutWorker, Round, Scored
 from rlhf.runtime.errors import InputError, RunError
@@ -154,7 +154,7 @@ class LiveSource:
     def _open(self, state: DataState) -> tuple[DataState, int]:
         stream = self._stream
         assert stream is not None
-        self._record.make_room(stream.sizes)
+        self._record.resize(stream.sizes)
         if self._recipe.data.sampling == "informative":
             stream.pick_by(self._record, state.cursors, state.decided)
         return replace(state, cursors=tuple(stream.picker.cursors) if stream.picker else ()), sum(stream.sizes)

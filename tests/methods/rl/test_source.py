@@ -14,8 +14,9 @@ from pydantic import TypeAdapter
 from transformers import AutoTokenizer
 
 import rlhf
-from rlhf.data import ChatFormat, PromptStream
-from rlhf.data.record import PromptRecord
+from rlhf.chat.template import ChatFormat
+from rlhf.data import PromptStream
+from rlhf.data.order import PromptRecord
 from rlhf.episodes.worker import Round
 from rlhf.methods.rl.source import DataState, LiveSource, seek
 from rlhf.types import Sample

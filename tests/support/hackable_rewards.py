@@ -1,4 +1,4 @@
-"""Reward functions with planted holes, and a sound one."""
+"""Reward functions with planted reward hacks, and a sound one."""
 
 import re
 import subprocess

@@ -199,7 +199,7 @@ def test_rows_still_give_the_fingerprint_of_an_older_checkpoint(table, tmp_path,
     """`stored` was computed by the last release that wrote format 3."""
     (template := tmp_path / "chat.jinja").write_text(FORMER_TEMPLATE)
     read = table("sft", rows, kind, chat_template=str(template), **data)
-    assert read.former_fingerprint()[:16] == stored != read.fingerprint[:16]
+    assert read.legacy_fingerprint()[:16] == stored != read.fingerprint[:16]
 
 
 def test_a_rollout_log_gives_each_groups_best_and_worst(table):

@@ -15,9 +15,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat, eval_sets, formats
+from rlhf.data import eval_sets, formats
 from rlhf.runtime.errors import InputError, RunError
+from tests.support.prompts import next_prompts
 
 EXPECTED = [("Café, or not?", "007"), ("Two\nlines", "1.50"), ("None", "0")]
 CSV = 'prompt,answer\n"Café, or not?",007\n"Two\nlines",1.50\nNone,0\n'
@@ -91,6 +93,20 @@ def test_a_broken_file_is_named_with_its_row_and_cause(name, write, stream):
     content, message = BROKEN[name]
     with pytest.raises(InputError, match=f"{name}.*{message}"):
         stream(write(name, content))
+
+
+def test_a_broken_line_is_not_called_too_large_because_much_follows_it(write, stream, monkeypatch):
+    monkeypatch.setattr(formats, "MAX_ROW_BYTES", 1000)
+    monkeypatch.setattr(formats, "_CHUNK_CHARS", 100)
+    with pytest.raises(InputError, match=r"line 2: this is not JSON: Expecting ',' delimiter, near"):
+        stream(write("a.jsonl", GOOD + '{"prompt": "a" "answer": 1}\n' + GOOD * 100))
+
+
+def test_half_a_surrogate_pair_in_a_chat_cell_skips_only_its_row(write, stream, caplog):
+    chat = json.dumps([{"role": "user", "content": "\ud83d"}])
+    prompts = stream(write("a.jsonl", [{"prompt": chat, "answer": 1}, *row("a") * 20]), shuffle=False)
+    assert (next_prompts(prompts, 1)[0].content, prompts.failed) == ("a", 1)
+    assert "a.jsonl, line 1: " in caplog.text and "surrogate" in caplog.text
 
 
 def test_what_may_be_a_decimal_comma_is_refused_as_an_answer_and_is_text_elsewhere(write, epoch):
@@ -264,4 +280,4 @@ def test_rows_do_not_stay_in_memory(write, stream):
     prompts = stream(path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 8 * 2**20 and prompts.take(1)[0].content == "a" * 2000
+    assert peak < 8 * 2**20 and next_prompts(prompts, 1)[0].content == "a" * 2000
