@@ -1,4 +1,4 @@
-"""Linux calls that Python lacks, and a process's state as /proc shows it.
+"""Linux system calls that Python lacks, and readers of a process's state in /proc.
 
 Conda's and uv's builds of Python are compiled against old headers, so they may lack `os.memfd_create` and
 `os.pidfd_open`.
@@ -20,14 +20,14 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class _FilterProgram(ctypes.Structure):
-    """The kernel's `sock_fprog`."""
+    """The kernel's `sock_fprog` struct, which passes a seccomp filter to `prctl`."""
 
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
 @dataclass(frozen=True)
 class TaskState:
-    """Fields of proc_pid_stat(5)."""
+    """The state of a process or thread, as proc_pid_stat(5) gives it."""
 
     is_runnable: bool
     cpu_seconds: float
@@ -35,7 +35,7 @@ class TaskState:
 
 
 def task_state(folder: str | Path) -> TaskState:
-    """Reads the state of a process or a thread from its folder in /proc."""
+    """Read the state of a process or thread from its folder in /proc."""
     fields = Path(folder, "stat").read_bytes().rpartition(b")")[2].split()
     status = int(fields[49])
     exit_code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
@@ -43,31 +43,35 @@ def task_state(folder: str | Path) -> TaskState:
 
 
 def seconds_queued(thread: Path) -> float:
-    """Returns how long a thread, given by its folder in /proc, has waited for a core; 0 if that is not counted."""
+    """Return how long a thread (its folder in /proc) has waited for a CPU core; 0 if the kernel keeps no count."""
     with contextlib.suppress(FileNotFoundError):
         return int((thread / "schedstat").read_bytes().split()[1]) / 1e9
     return 0.0
 
 
 def set_parent_death_signal(number: int) -> None:
+    """Have the kernel send this process the signal `number` when its parent dies. 0 turns that off."""
     _libc.prctl(_PR_SET_PDEATHSIG, number)
 
 
 def load_seccomp_filter(instructions: bytes) -> None:
-    """Applies a compiled filter to this thread, which must have given up new privileges."""
+    """Apply a compiled seccomp filter to this thread, which must already have set `no_new_privs`."""
     program = _FilterProgram(len(instructions) // _BPF_INSTRUCTION_BYTES, instructions)
     _checked(_libc.prctl(_PR_SET_SECCOMP, ctypes.c_ulong(_SECCOMP_MODE_FILTER), ctypes.byref(program)))
 
 
 def memfd_create(name: str) -> int:
+    """Create an anonymous file in memory, and return its descriptor."""
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
+    """Return a file descriptor that becomes readable when the process `pid` ends."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))))
 
 
 def _checked(result: int) -> int:
+    """Return a C call's result, or raise OSError from `errno` if the result is negative."""
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))

@@ -1,6 +1,6 @@
 """Tools that a recipe can name in `rollout.environment.tools`, as `rlhf.tools:calculator` and `rlhf.tools:python`.
 
-A tool's docstring is what the model reads about it.
+The model reads a tool's docstring, so rewording one changes the prompts of a run.
 """
 
 import ast
@@ -50,7 +50,7 @@ def python(code: str) -> str:
     """
     try:
         with ExitStack() as stack:
-            with untimed():  # a program is not to blame for the queue
+            with untimed():  # waiting for a free worker does not count against the tool's time limit
                 with _starting:
                     client, workers = _sandbox()
                 stack.enter_context(workers)
@@ -64,6 +64,7 @@ def python(code: str) -> str:
 
 
 def _evaluate(node: ast.expr) -> Fraction:
+    """Evaluate an arithmetic syntax tree exactly. Raise ValueError for any other syntax, or too large a result."""
     match node:
         case ast.Constant(int() | float() as number):
             return Fraction(str(number))
@@ -80,7 +81,10 @@ def _evaluate(node: ast.expr) -> Fraction:
 
 @functools.cache
 def _sandbox() -> tuple[httpx.Client, threading.Semaphore]:
-    """A reward server with the code verifier, started at the first call. It ends with this process."""
+    """Start a reward server with the code verifier, once. Return its client, and a semaphore of its workers.
+
+    The server ends with this process.
+    """
     server = EmbeddedServer({"code": RewardConfig(verifier="code")})
     atexit.register(server.close)
     server.wait_until_ready()

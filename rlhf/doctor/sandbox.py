@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from reward_server.errors import ServiceFault
+from reward_server.sandbox.launcher import run_script
 from reward_server.sandbox.runner import Process, Sandbox
-from reward_server.sandbox.script import run_script
 from rlhf.config.recipe import Recipe
 from rlhf.doctor.findings import Finding, Status, Visit
 
@@ -30,7 +30,7 @@ def check_sandbox(visit: Visit) -> Finding:
         except ServiceFault as fault:
             return _unavailable(str(fault), visit)
         if trial.stdout != "42\n":
-            return _unavailable(trial.complaint, visit)
+            return _unavailable(trial.failure_reason, visit)
         if escapes := _escapes(sandbox):
             way_out = "Run no model's code on this machine. Serve the code verifier elsewhere, and report this output."
             return Finding(Status.FAILED, f"a program could {', and '.join(escapes)}", way_out)

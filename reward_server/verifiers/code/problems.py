@@ -1,6 +1,7 @@
-"""Reads a reference's fields into a problem."""
+"""Reads a data set's row into a `FunctionProblem` or a `ScriptProblem`, whichever layout its tests are stored in."""
 
 import ast
+import contextlib
 import json
 import sys
 from functools import lru_cache
@@ -8,21 +9,125 @@ from importlib import import_module
 from typing import Any, TypeGuard
 
 from reward_server.errors import InvalidReference
-from reward_server.verifiers.code import introspection, isolation
-from reward_server.verifiers.code.expectations import expect_first
-from reward_server.verifiers.code.names import BUILTINS, Code, dotted
-from reward_server.verifiers.code.program import Brief
-from reward_server.verifiers.code.source import parse
-from reward_server.verifiers.code.suite import CASE, CHECKER, CLOSE, SAME_JSON, SOLUTION, FunctionProblem, ScriptProblem
+from reward_server.protocol import Item
+from reward_server.verifiers.code.analysis import (
+    BUILTINS,
+    ParsedCode,
+    dotted,
+    evaluate_expected_first,
+    find_patches,
+    forbidden_need,
+    has_assert,
+    inseparable_reason,
+    loosen_floats,
+    mark_cases,
+    redirect_introspection,
+)
+from reward_server.verifiers.code.program import ProgramSpec
+from reward_server.verifiers.code.records import (
+    CASE,
+    CHECKER,
+    SAME_JSON,
+    SOLUTION,
+    FunctionProblem,
+    ScriptProblem,
+)
+from reward_server.verifiers.code.source import code_in_prompt, parse
 
 # Solutions in the style of LeetCode use these without importing them.
 _USUAL = ("string", "math", "bisect", "heapq", "itertools", "functools", "typing", "collections", "builtins")
 _USUAL_IMPORTS = "".join(f"import {module}\nfrom {module} import *\n" for module in _USUAL)
 _NUMBERS = {"inf", "nan"}  # as `repr` writes them into generated tests
+_TEST_KEYS = ("test", "asserts", "test_list", "assert_case", "inputs")
+_WRAPPER_KEYS = ("input_output", "test_cases", "tests")  # columns that hold a whole reference
+_OUTPUT_KEYS = ("output", "expected_output", "expected", "stdout")
+
+
+def read_fields(item: Item) -> dict[str, Any]:
+    """Return an item's tests as one dictionary, with keys such as `test`, `asserts`, or `inputs` and `outputs`.
+
+    They come from the reference, or from the row's own columns if there is none or it is only the row's solution.
+    """
+    columns = _present(item.metadata or {})
+    reference = _decoded(item.reference)
+    if isinstance(reference, dict):
+        return _unwrapped(_present(reference))
+    if reference is None or (
+        isinstance(reference, str) and any(columns.get(key) for key in _TEST_KEYS + _WRAPPER_KEYS)
+    ):
+        is_the_test = isinstance(reference, str) and "test" not in columns and "assert" in reference
+        return _unwrapped(columns | {"test": reference} if is_the_test else columns)
+    others = {key: value for key, value in columns.items() if key not in _TEST_KEYS + _WRAPPER_KEYS}
+    return _unwrapped(others | _as_fields(reference))
+
+
+def starter_code(item: Item) -> str:
+    """Return the code that a row gives both the program and its tests, as BigCodeBench does, or ""."""
+    columns = item.metadata or {}
+    keys = ("code_prompt", "prompt") if columns.get("entry_point") else ()
+    return next((code_in_prompt(columns[key]) for key in keys if isinstance(columns.get(key), str)), "")
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields that are not None."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _decoded(value: Any) -> Any:
+    """Parse text that holds a list or dictionary, as JSON or a Python literal. Return any other value unchanged."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        for read in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return read(value.strip())
+    return value
+
+
+def _unwrapped(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the fields with any tests that are nested in one column, such as `input_output`, lifted to the top."""
+    if isinstance(test := _decoded(fields.get("test")), dict | list):
+        fields = {key: value for key, value in fields.items() if key != "test"} | _as_fields(test)
+    elif not any(fields.get(key) for key in _TEST_KEYS) and (holder := next(filter(fields.get, _WRAPPER_KEYS), None)):
+        fields = fields | _as_fields(_decoded(fields[holder]))
+    if "stdin" in fields and "inputs" not in fields:
+        fields = fields | {"inputs": fields["stdin"], "outputs": fields.get("stdout")}
+    return fields
+
+
+def _as_fields(tests: Any) -> dict[str, Any]:
+    """Convert tests given as a dictionary, as source text, or as a list of asserts or cases, to fields."""
+    if isinstance(tests, dict):
+        return _present(tests)
+    if isinstance(tests, str):
+        return {"test": tests}
+    if isinstance(tests, list) and all(isinstance(case, str) for case in tests):
+        return {"test": "\n".join(tests)} if any("def test" in case for case in tests) else {"asserts": tests}
+    if isinstance(tests, list) and all(isinstance(case, dict) for case in tests):
+        return _from_cases(tests)
+    raise InvalidReference(f"the tests must be an object, a list of cases or Python, not {tests!r:.60}")
+
+
+def _from_cases(cases: list[dict[str, Any]]) -> dict[str, Any]:
+    """Convert a list of cases, each with an input and an output, to the fields `inputs`, `outputs` and `fn_name`."""
+    fields: dict[str, Any] = {"inputs": [], "outputs": []}
+    for number, case in enumerate(cases, 1):
+        given = [case[key] for key in ("input", "stdin") if key in case]
+        wanted = [case[key] for key in _OUTPUT_KEYS if key in case]
+        if not (given and wanted):
+            raise InvalidReference(f"case {number} needs `input` and `output`")
+        fields["inputs"].append(given[0])
+        fields["outputs"].append(wanted[0])
+        notes = _decoded(case.get("metadata"))
+        if name := case.get("fn_name") or (isinstance(notes, dict) and notes.get("func_name")):
+            fields["fn_name"] = name
+        fields["is_functional"] = (case.get("testtype") or case.get("type")) in ("functional", "function_call")
+    return fields
 
 
 def read_problem(fields: dict[str, Any], prompt_code: str, starter: str = "") -> FunctionProblem | ScriptProblem:
-    """`starter`, from a column of the row, takes the place of the prompt's code, and must run."""
+    """Build a problem from the fields that `read_fields` returned. Raise InvalidReference if they hold no valid tests.
+
+    `starter`, from a column of the row, replaces `prompt_code`. Unlike the prompt's code, it must run without error.
+    """
     try:
         asserts = fields.get("asserts") or fields.get("test_list") or fields.get("assert_case")
         if asserts or fields.get("test"):
@@ -37,13 +142,15 @@ def read_problem(fields: dict[str, Any], prompt_code: str, starter: str = "") ->
 
 
 def _lines(value: Any) -> str:
+    """Join a list of strings with newlines, or return a single string. Raise InvalidReference for anything else."""
     texts = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise InvalidReference("tests, their setup and a checker must be text")
     return "\n".join(texts)
 
 
-def _name(text: Any) -> str:
+def _function_name(text: Any) -> str:
+    """Return the function name in an entry point such as `f` or `Solution().f`, or raise InvalidReference."""
     name = str(text).removeprefix("Solution().")
     if not name.isidentifier():
         raise InvalidReference(f"{text!r} is not a function's name")
@@ -52,19 +159,26 @@ def _name(text: Any) -> str:
 
 @lru_cache(8)  # a group's responses share their tests, and long ones take longer to read than to run
 def _from_python(asserts: str, test: str, setup: str, entry_point: str, prompt: str, starter: str) -> FunctionProblem:
-    return _Reader(asserts, test, setup, starter or prompt).problem(entry_point, needs_given=bool(starter))
+    """Build a problem from tests that are Python source."""
+    return _PythonTests(asserts, test, setup, starter or prompt).problem(entry_point, needs_given=bool(starter))
 
 
-class _Reader:
-    """Tests that are Python: asserts, a `check(candidate)`, a script, or a file for pytest or unittest."""
+class _PythonTests:
+    """Builds a `FunctionProblem` from asserts, a `check(candidate)`, a test script, or a pytest or unittest file.
+
+    `given` is the problem's own code, from the prompt or the row. The main task is to tell which names the response
+    must define (the targets) from those that the data should have supplied.
+    """
 
     def __init__(self, asserts: str, test: str, setup: str, given: str) -> None:
-        self._tests, self._setup, self._given = Code(f"{asserts}\n{test}".lstrip("\n")), Code(setup), Code(given)
+        self._tests = ParsedCode(f"{asserts}\n{test}".lstrip("\n"))
+        self._setup, self._given = ParsedCode(setup), ParsedCode(given)
         tests, self._has_test = self._tests, bool(test.strip())
         self._check = next(filter(_is_check, tests.tree.body), None) if self._has_test else None
         is_checked = self._check and "check" not in tests.called
         self._is_test_file = self._has_test and not is_checked and _is_test_file(tests)
         self._imported = self._given.imported | self._setup.imported | tests.imported
+        # The names that the tests use and do not define. Standard modules and `inf` among them are imported for them.
         free = (tests.used | self._setup.used) - tests.bound - self._setup.bound - BUILTINS
         if not self._is_test_file:
             free.discard("Solution")  # its methods may be written as functions
@@ -75,63 +189,80 @@ class _Reader:
         self._is_assert_list = bool(asserts)
 
     def problem(self, entry_point: str, needs_given: bool) -> FunctionProblem:
+        """Rewrite the tests to run in the harness, and return the problem. Raise InvalidReference if they cannot run.
+
+        With `needs_given`, the problem's own code runs before the tests even if they use none of its names.
+        """
         tests, given, setup = self._tests, self._given, self._setup
-        entry = _name(entry_point) if entry_point else None
+        entry = _function_name(entry_point) if entry_point else None
         unimported = self._unimported(entry)
         targets = unimported | tests.from_solution()
         is_leetcode = "." in entry_point
-        expect_first(tests, targets | ({self._check.args.args[0].arg} if self._check else set()))
+        evaluate_expected_first(tests, targets | ({self._check.args.args[0].arg} if self._check else set()))
         cases = self._finish_tests(entry, is_leetcode)
-        patched, inseparable = isolation.patches(tests, self._imported, targets - self._classes_of(targets))
-        inseparable = inseparable or isolation.obstacle(tests, self._imported, targets, self._is_test_file)
+
+        patched, inseparable = find_patches(tests, self._imported, targets - self._assignable_classes(targets))
+        inseparable = inseparable or inseparable_reason(tests, self._imported, targets, self._is_test_file)
         helpers = given.source if needs_given or self._free - unimported else ""
         imports = [*(f"import {name}" for name in self._modules), *(f"from math import {n}" for n in self._numbers)]
         paths = [*(self._imported if helpers else setup.imported | tests.imported).values(), *self._modules]
         libraries = {path.partition(".")[0] for path in paths + patched} | ({"pytest"} if self._is_test_file else set())
-        usual = is_leetcode or ("Solution()" in tests.source and not self._is_test_file)
-        # A star from `math` hides the `pow` that takes a modulus.
-        prelude = f"{_USUAL_IMPORTS}{given.source}\nfrom builtins import pow\n" if usual else f"{given.source}\n"
-        classes = [node for code in (given, setup, tests) for node in code.every(ast.ClassDef)]
-        if lack := isolation.beyond_the_sandbox(tests, given if needs_given else Code(""), patched):
+        prelude = f"{given.source}\n"
+        if is_leetcode or ("Solution()" in tests.source and not self._is_test_file):
+            # `from math import *` hides the built-in `pow`, which takes a modulus.
+            prelude = f"{_USUAL_IMPORTS}{prelude}from builtins import pow\n"
+        classes = [node for code in (given, setup, tests) for node in code.nodes_of(ast.ClassDef)]
+        if lack := forbidden_need(tests, given if needs_given else ParsedCode(""), patched):
             raise InvalidReference(f"the problem needs {lack}, which the sandbox does not allow")
+
         fetched = set(filter(self._is_value, targets - {entry} if self._is_test_file else targets - unimported))
-        brief = Brief(
+        program_spec = ProgramSpec(
             prelude=_definitions(setup, ast.Import | ast.ImportFrom) + prelude + _definitions(setup, ast.ClassDef),
             targets=sorted(targets),
             records=sorted({node.name for node in classes if not _is_test_class(node)} - targets - {"Solution"}),
-            attributes=frozenset(_looked_up(tests)),
+            attributes=frozenset(_attributes_used(tests)),
             keeps_numpy_scalars=bool(libraries & {"numpy", "pandas"}),
             keeps_sympy="sympy" in libraries,
             relays_output=self._is_test_file or "stdout" in tests.source,
         )
-        introspection.redirect(tests, targets)  # last, as it hides the names that the steps above look for
+        redirect_introspection(tests, targets)  # last, as it hides the names that the steps above look for
         return FunctionProblem(
-            brief,
+            program_spec,
             setup="\n".join([*imports, setup.source]),
             tests=ast.unparse(tests.tree),
             cases=cases,
             unimported=sorted(unimported),
             is_test_file=self._is_test_file,
             helpers=helpers,
-            needs="\n".join([*setup.needs(), *tests.needs()]),
+            imports="\n".join([*setup.required_imports(), *tests.required_imports()]),
             libraries=libraries,
             fetched=fetched,
             patched=patched,
             inseparable=inseparable,
         )
 
-    def _classes_of(self, targets: set[str]) -> set[str]:
-        """Those whose attributes the tests only assign, as in `Counter.total = 0`, which a stand-in passes on."""
-        return set() if {"patch", "object", "setattr"} & self._tests.called else {n for n in targets if n[0].isupper()}
+    def _assignable_classes(self, targets: set[str]) -> set[str]:
+        """Return the targets that are classes whose attributes a proxy can set, as in `Counter.total = 0`.
+
+        There are none if the tests use `patch` or `setattr`.
+        """
+        if {"patch", "object", "setattr"} & self._tests.called:
+            return set()
+        return {name for name in targets if name[0].isupper()}
 
     def _is_value(self, name: str) -> bool:
+        """Return True if a target is an exception class or a value that the tests use without calling it."""
         tests, setup = self._tests, self._setup
         aliases = {name} | {alias for alias, path in tests.imported.items() if path == f"{SOLUTION}.{name}"}
         is_used = aliases & (tests.used | setup.used) or name not in tests.imported
         return bool(is_used) and (name.endswith(("Error", "Exception")) or not aliases & (tests.called | setup.called))
 
     def _unimported(self, entry: str | None) -> set[str]:
-        """The names that the tests use without defining or importing them, and that the response must supply."""
+        """Return the names that the response must define because the tests use them without defining or importing them.
+
+        Raises InvalidReference if such a name is a helper, a module or an expected value, as the response could then
+        choose how it is judged.
+        """
         tests, free, given = self._tests, self._free, self._given
         called = tests.called | self._setup.called
         unknown = free - (given.bound - given.stubs)
@@ -148,15 +279,17 @@ class _Reader:
         if entry:
             targets = {entry}
         elif self._is_test_file or tests.from_solution():
-            return unknown or (set() if tests.from_solution() else free & called)
+            if unknown or tests.from_solution():
+                return unknown
+            return free & called
         elif self._check and not self._is_assert_list and "check" not in called:
             raise InvalidReference("`check(candidate)` needs an `entry_point`")
         else:
-            targets = unknown or free or _shadowed(tests)
-            compared = {dotted(side) for node in tests.every(ast.Compare) for side in (node.left, *node.comparators)}
+            targets = unknown or free or _redefined_builtin(tests)
+            compared = {dotted(side) for node in tests.nodes_of(ast.Compare) for side in (node.left, *node.comparators)}
             if values := (targets & compared) - called:
                 raise InvalidReference(f"the tests use {min(values)}, which the prompt or the setup must define")
-        for call in tests.every(ast.Call):
+        for call in tests.nodes_of(ast.Call):
             if (outer := dotted(call.func)) in unknown | targets and not outer[0].isupper():
                 inside = {dotted(node.func) for node in ast.walk(call) if isinstance(node, ast.Call)}
                 if inner := {name for name in inside & targets - {outer} if not name[0].isupper()}:
@@ -164,17 +297,17 @@ class _Reader:
         return targets
 
     def _finish_tests(self, entry: str | None, is_leetcode: bool) -> int:
-        """Edits their tree so that it can be run, and returns the number of its cases."""
+        """Rewrite the tests' tree so that executing it runs and reports each case, and return the number of cases."""
         tests, body = self._tests, self._tests.tree.body
         if self._is_test_file:
             body[:] = [node for node in body if not _starts_a_runner(node)]
             return 0
         if is_leetcode:
-            _loosen_floats(tests)
-        asserting = {node.name for node in tests.every(ast.FunctionDef) if _asserts(node, set())}
-        cases = _mark_cases(body, tests.source, asserting - {"check"} if self._check else asserting)
+            loosen_floats(tests)
+        asserting = {node.name for node in tests.nodes_of(ast.FunctionDef) if has_assert(node, set())}
+        cases = mark_cases(body, tests.source, asserting - {"check"} if self._check else asserting)
         if self._check:
-            cases += _mark_cases(self._check.body, tests.source, asserting)
+            cases += mark_cases(self._check.body, tests.source, asserting)
             if entry and "check" not in tests.called:
                 body += parse(f"check({entry})").body
         elif not (cases or (self._has_test and entry)):
@@ -182,18 +315,19 @@ class _Reader:
         return cases
 
 
-def _looked_up(tests: Code) -> set[str]:
-    """Returns the names of the attributes that the tests use, with the methods behind `str`, `repr` and `format`."""
+def _attributes_used(tests: ParsedCode) -> set[str]:
+    """Return the attribute names that the tests use, including the methods behind `str`, `repr` and `format`."""
     shown = {"__str__", "__repr__", "__format__"} if tests.called & {"str", "repr", "format"} else set()
-    return shown | {node.attr for node in tests.every(ast.Attribute)}
+    return shown | {node.attr for node in tests.nodes_of(ast.Attribute)}
 
 
 def _exports(module: str) -> list[str]:
-    """Only of the usual modules: outside the sandbox, nothing is imported on the data's word."""
+    """Return the names in a common standard module, and none for any other: data must not make the worker import it."""
     return dir(import_module(module)) if module in (*_USUAL, "operator", "random") else []
 
 
 def _is_check(node: ast.stmt) -> TypeGuard[ast.FunctionDef]:
+    """Return True if a statement defines HumanEval's `check(candidate)`."""
     return isinstance(node, ast.FunctionDef) and node.name == "check" and len(node.args.args) == 1
 
 
@@ -204,61 +338,33 @@ def _is_test_class(node: ast.AST) -> bool:
     return any(dotted(base).endswith("TestCase") for base in node.bases) or (node.name.startswith("Test") and has_tests)
 
 
-def _is_test_file(tests: Code) -> bool:
+def _is_test_file(tests: ParsedCode) -> bool:
+    """Return True if the code defines test functions or classes for pytest or unittest to collect."""
     functions = [node for node in tests.tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     names = [node.name for node in functions if not (node.args.args and node.name in tests.called)]  # not helpers
     return any(name.startswith("test") for name in names) or any(map(_is_test_class, tests.tree.body))
 
 
 def _starts_a_runner(node: ast.stmt) -> bool:
+    """Return True if a statement is a call to `unittest.main` or `pytest.main`."""
     call = node.value if isinstance(node, ast.Expr) else None
     return isinstance(call, ast.Call) and dotted(call.func) in ("unittest.main", "pytest.main")
 
 
-def _definitions(code: Code, kind: Any) -> str:
+def _definitions(code: ParsedCode, kind: Any) -> str:
+    """Return the source of the code's top-level statements that are of the node class `kind`."""
     return "".join(f"{ast.unparse(node)}\n" for node in code.tree.body if isinstance(node, kind))
 
 
-def _shadowed(tests: Code) -> set[str]:
-    """Where the tests call only built-in names, the innermost call is to the program: a task may be to write `sum`."""
+def _redefined_builtin(tests: ParsedCode) -> set[str]:
+    """Return the built-in that the program is to redefine, such as `sum`: the first test's innermost call."""
     first = ast.walk(tests.tree.body[0]) if tests.tree.body and "Solution" not in tests.used else ()
-    return set([name for node in first if isinstance(node, ast.Call) and (name := dotted(node.func)) in BUILTINS][-1:])
-
-
-def _loosen_floats(tests: Code) -> None:
-    """LeetCodeDataset's expected values are what one solution returned, to the last bit, even when that was None."""
-    asserts, expect_none = tests.every(ast.Assert), 0
-    for node in asserts:
-        match node.test:
-            case ast.Compare(ast.Call(args=args, keywords=keywords), [ast.Eq() | ast.Is()], [ast.Constant(None)]):
-                expect_none += not any(isinstance(given, ast.Name) for given in [*args, *(k.value for k in keywords)])
-            case ast.Compare(ast.Call() as call, [ast.Eq()], [expected]):
-                node.test = ast.Call(ast.Name(CLOSE), [call, expected], [])
-    if asserts and expect_none == len(asserts):
-        raise InvalidReference("every test expects None and looks at nothing else, so an empty function would pass")
-
-
-def _asserts(statement: ast.AST, asserting: set[str]) -> bool:
-    return any(
-        (isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant))
-        or (isinstance(node, ast.Call) and dotted(node.func) in asserting)
-        for node in ast.walk(statement)
-    )
-
-
-def _mark_cases(body: list[ast.stmt], source: str, asserting: set[str]) -> int:
-    """Wraps each statement that asserts something, so that its verdict is reported. Returns their number."""
-    cases, lines = 0, source.split("\n")
-    for index, statement in enumerate(body):
-        if not isinstance(statement, ast.FunctionDef | ast.ClassDef) and _asserts(statement, asserting):
-            label = "".join(lines[statement.lineno - 1 : statement.lineno]).strip()[:120]
-            report = ast.withitem(ast.Call(ast.Name(CASE), [ast.Constant(label)], []))
-            body[index] = ast.With([report], [statement], lineno=statement.lineno)
-            cases += 1
-    return cases
+    called = [name for node in first if isinstance(node, ast.Call) and (name := dotted(node.func)) in BUILTINS]
+    return set(called[-1:])
 
 
 def _from_pairs(fields: dict[str, Any]) -> FunctionProblem | ScriptProblem:
+    """Build a problem from `inputs` and `outputs`: calls to a function if one is named, else runs of a script."""
     inputs, outputs, checker = fields["inputs"], fields.get("outputs"), _lines(fields.get("checker", ""))
     if checker and outputs is None and isinstance(inputs, list):
         outputs = [None] * len(inputs)
@@ -266,30 +372,33 @@ def _from_pairs(fields: dict[str, Any]) -> FunctionProblem | ScriptProblem:
         raise InvalidReference("`inputs` and `outputs` must be lists of one length")
     if not checker and all(output is None for output in outputs):
         raise InvalidReference("no case expects an output")
-    pairs, needs = list(zip(inputs, outputs, strict=True)), "\n".join(Code(checker).needs())
-    function = (
-        fields.get("fn_name") or fields.get("func_name") or (fields.get("is_functional") and fields.get("entry_point"))
-    )
+    pairs, imports = list(zip(inputs, outputs, strict=True)), "\n".join(ParsedCode(checker).required_imports())
+    function = fields.get("fn_name") or fields.get("func_name")
     if not function and fields.get("is_functional"):
-        raise InvalidReference("the cases call a function, but nothing names it: give `fn_name`")
+        function = fields.get("entry_point")
+        if not function:
+            raise InvalidReference("the cases call a function, but nothing names it: give `fn_name`")
     if not function:
-        streams = [(_stream(given), None if wanted is None else _stream(wanted)) for given, wanted in pairs]
-        return ScriptProblem(streams, checker, needs)
-    name, tests = _name(function), []
+        streams = [(_as_text(given), None if wanted is None else _as_text(wanted)) for given, wanted in pairs]
+        return ScriptProblem(streams, checker, imports)
+    name, tests = _function_name(function), []
     for number, (given, wanted) in enumerate(pairs, 1):
         call = f"{name}(*{_arguments(given)!r})"
         test = f"{CHECKER}({given!r}, {wanted!r}, {call})" if checker else f"{SAME_JSON}({call}, {wanted!r})"
         tests.append(f"with {CASE}('case {number}'): assert {test}")
-    brief, setup = Brief(_USUAL_IMPORTS, [name], []), "from math import inf, nan"
-    return FunctionProblem(brief, setup, "\n".join(tests), len(tests), [name], needs=needs, checker=checker)
+    program_spec, setup = ProgramSpec(_USUAL_IMPORTS, [name], []), "from math import inf, nan"
+    return FunctionProblem(program_spec, setup, "\n".join(tests), len(tests), [name], imports=imports, checker=checker)
 
 
-def _stream(value: Any) -> str:
-    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else "" if value is None else str(value)
+def _as_text(value: Any) -> str:
+    """Convert a case's input or output to text. A list gives one line for each element."""
+    if isinstance(value, list):
+        return "\n".join(map(str, value)) + "\n"
+    return "" if value is None else str(value)
 
 
 def _arguments(given: Any) -> list[Any]:
-    """A list of arguments, or text with one JSON argument a line."""
+    """Return a case's input as a list of arguments. Text holds one JSON argument on each line."""
     if not isinstance(given, str):
         return given if isinstance(given, list) else [given]
     try:

@@ -1,4 +1,7 @@
-"""A sandbox job: load the response's program, then answer what the tests ask of it. It never sees the tests."""
+"""The program's process: loads the response's code, then serves the tests' calls to it.
+
+This is where untrusted code runs. The process is sent only a `ProgramSpec`, never the tests or the expected values.
+"""
 
 import contextlib
 import os
@@ -15,40 +18,45 @@ from os import fstat, pread
 from types import CoroutineType, FunctionType
 from typing import Any, NoReturn
 
-from reward_server.sandbox.launcher import CHANNEL_IN
-from reward_server.sandbox.script import OUT_OF_MEMORY, execute, new_module
-from reward_server.verifiers.code import symbolic
-from reward_server.verifiers.code.copies import COPIED
-from reward_server.verifiers.code.link import Link
-from reward_server.verifiers.code.plain import Parts
-from reward_server.verifiers.code.remote import OPERATIONS, Borrowed, full_name
-from reward_server.verifiers.code.surroundings import arranged, as_function
+from reward_server.sandbox.launcher import CHANNEL_IN, OUT_OF_MEMORY, execute, new_module
+from reward_server.verifiers.code.connection import COPIED, Connection
+from reward_server.verifiers.code.environment import as_function, mirrored_environment
+from reward_server.verifiers.code.proxies import OPERATIONS, TestsProxy, full_name
+from reward_server.verifiers.code.values import Parts, decompose_sympy, sympy_to_python
 
 
 @dataclass(frozen=True)
-class Brief:
-    """All that the program's process is told of a problem."""
+class ProgramSpec:
+    """All that the program's process is told about a problem. It must hold no test and no expected value."""
 
-    prelude: str  # the problem's own code: its imports and helpers serve the program, its stubs do not
-    targets: list[str]  # the only names that come from the response
-    records: list[str]  # the problem's own classes, such as a list's nodes
+    prelude: str  # the problem's own imports and helpers, which run before the response's code
+    targets: list[str]  # the names that the response must define, and the only ones that the tests take from it
+    records: list[str]  # the problem's own classes, such as ListNode, whose instances are copied
     attributes: frozenset[str] = frozenset()  # the names that the tests look up on any object
-    keeps_numpy_scalars: bool = False
-    keeps_sympy: bool = False
-    relays_output: bool = False
+    keeps_numpy_scalars: bool = False  # else they are sent as Python's numbers
+    keeps_sympy: bool = False  # else SymPy's numbers are sent as Python's, and its expressions as proxies
+    relays_output: bool = False  # the tests see what the program prints
 
 
-def load(brief: Brief, source: str, namespace: dict[str, Any]) -> None:
+def load(program_spec: ProgramSpec, source: str, namespace: dict[str, Any]) -> None:
+    """Execute the problem's prelude and then the response's `source` in `namespace`.
+
+    The prelude's own definitions of the targets are removed in between, so that a solution in the prompt earns nothing.
+    """
     with contextlib.suppress(Exception):
-        execute(brief.prelude, namespace)
+        execute(program_spec.prelude, namespace)
     # A class that the prompt gives beside the function to write, such as a tree's node, need not be repeated.
-    functions = [name for name in brief.targets if not isinstance(namespace.get(name), type)]
-    for name in (*(functions or brief.targets), "Solution"):
+    functions = [name for name in program_spec.targets if not isinstance(namespace.get(name), type)]
+    for name in (*(functions or program_spec.targets), "Solution"):
         namespace.pop(name, None)
     execute(source, namespace)
 
 
 def look_up(namespace: dict[str, Any], name: str) -> Any:
+    """Return the program's object called `name`, preferring a method of its `Solution` class.
+
+    Raise NameError if none.
+    """
     if hasattr(namespace.get("Solution"), name):
         return getattr(namespace["Solution"](), name)
     if name not in namespace:
@@ -56,110 +64,118 @@ def look_up(namespace: dict[str, Any], name: str) -> Any:
     return namespace[name]
 
 
-def serve_calls(brief: Brief, source: str) -> None:
-    # Until the tests first ask, whatever goes wrong is the data's fault. So until then the program does not run.
+def serve_calls(program_spec: ProgramSpec, source: str) -> None:
+    """Load the program and serve the test process's requests until it ends. This is a sandbox job."""
+    # A failure before the tests' first request counts as bad data, so the program must not run until then.
     select.select([CHANNEL_IN], [], [])
-    namespace = new_module("program")  # not __main__, so that a demonstration under that guard stays out of it
+    namespace = new_module("program")  # not __main__, so that code under `if __name__ == ...` does not run
     try:
-        load(brief, source, namespace)
+        load(program_spec, source, namespace)
     except MemoryError:
         os._exit(OUT_OF_MEMORY)
-    _Tests(brief, namespace).answer_questions()
+    _ConnectionToTests(program_spec, namespace).serve_until_reply()
 
 
-class _Tests(Link):
-    stand_in = Borrowed
+class _ConnectionToTests(Connection):
+    """The program's end of the connection. It performs any request, as the tests are trusted."""
 
-    def __init__(self, brief: Brief, namespace: dict[str, Any]) -> None:
+    proxy_class = TestsProxy
+
+    def __init__(self, program_spec: ProgramSpec, namespace: dict[str, Any]) -> None:
         super().__init__(1, {"pickle": pickle.loads})  # the tests are trusted, so in this direction pickle will do
-        self._brief, self._namespace = brief, namespace
+        self._spec, self._namespace = program_spec, namespace
         self._classes: dict[str, type] = {}
-        self._streams = {1: sys.__stdout__, 2: sys.__stderr__} if brief.relays_output else {}
+        self._streams = {1: sys.__stdout__, 2: sys.__stderr__} if program_spec.relays_output else {}
         self._relayed = dict.fromkeys(self._streams, 0)
-        self._note()  # drops what the program printed as it loaded
+        self._side_effects()  # drops what the program printed as it loaded
 
-    def _perform(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], note: Any) -> Any:
+    def _perform(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], side_effects: Any) -> Any:
         if operation == "fetch":
             return args[0]
-        if operation == "lineage":
-            return _lineage(args[0])
-        with arranged(*note):
+        if operation == "mro_names":
+            return _mro_names(args[0])
+        with mirrored_environment(*side_effects):
             if operation == "await":
                 return _event_loop().run(*args)
             return OPERATIONS[operation](*args, **kwargs)
 
-    def _note(self) -> tuple[str, ...]:
+    def _side_effects(self) -> tuple[str, ...]:
+        """Return the program's stdout and stderr since the last message, if the tests capture them."""
         printed = []
         for fd, stream in self._streams.items():
             with contextlib.suppress(ValueError):  # the program has closed it
                 stream.flush()  # type: ignore[union-attr]
-            start, self._relayed[fd] = self._relayed[fd], fstat(fd).st_size
-            printed.append(pread(fd, self._relayed[fd] - start, start).decode(errors="replace"))
+            start, end = self._relayed[fd], fstat(fd).st_size
+            self._relayed[fd] = end
+            printed.append(pread(fd, end - start, start).decode(errors="replace"))
         return tuple(printed)
 
-    def _broken(self, error: BaseException) -> NoReturn:
+    def _abort(self, error: BaseException) -> NoReturn:
         os.write(2, "".join(traceback.format_exception_only(error)).encode(errors="replace"))
         os._exit(OUT_OF_MEMORY if isinstance(error, MemoryError) else 1)
 
-    def _own(self, key: int | str) -> Any:
-        return look_up(self._namespace, key) if isinstance(key, str) else super()._own(key)
+    def _exported_object(self, key: int | str) -> Any:
+        return look_up(self._namespace, key) if isinstance(key, str) else super()._exported_object(key)
 
-    def _special(self, value: Any) -> Any:
+    def _substitute(self, value: Any) -> Any:
+        """Choose how to send a library's number, a coroutine, an enum member or a subclass of a copied type."""
         kind = type(value)
         if kind in COPIED or isinstance(value, BaseException):
             return value
         library = str(kind.__module__).partition(".")[0]
         if library == "numpy":
             is_scalar = kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0
-            return self._simplest(value, value.item()) if is_scalar and not self._brief.keeps_numpy_scalars else value
-        if library == "sympy" and self._brief.keeps_sympy:
-            return symbolic.take_apart(value) or value
+            return self._simplest(value, value.item()) if is_scalar and not self._spec.keeps_numpy_scalars else value
+        if library == "sympy" and self._spec.keeps_sympy:
+            return decompose_sympy(value) or value
         if library == "sympy":
-            return self._simplest(value, symbolic.as_number(value))
+            return self._simplest(value, sympy_to_python(value))
         if kind is CoroutineType:
-            return Parts("coroutine", (self._other(value),))
+            return Parts("coroutine", (self._reference(value),))
         if isinstance(value, Enum) and library != "program" and not self._is_record(kind):
-            is_plain = isinstance(value, int | str) and not self._is_more_than_its_copy(value)
-            otherwise = value.value if is_plain else self._other(value)
+            is_plain = isinstance(value, int | str) and not self._needs_proxy(value)
+            otherwise = value.value if is_plain else self._reference(value)
             return Parts("constant", (kind.__module__, kind.__name__, value.name, otherwise))
-        if library != "pandas" and not self._is_record(kind) and self._is_more_than_its_copy(value):
-            return self._other(value)
-        return super()._special(value)
+        if library != "pandas" and not self._is_record(kind) and self._needs_proxy(value):
+            return self._reference(value)
+        return super()._substitute(value)
 
     def _simplest(self, number: Any, plain: Any) -> Any:
-        """Returns Python's own number in place of a library's, unless the tests use something that it lacks."""
+        """Return `plain`, the Python equal of a library's `number`, unless the tests use an attribute that it lacks."""
         kind: type = type(number)
-        is_enough = all(hasattr(plain, name) for name in _among(self._brief.attributes, kind))
+        is_enough = all(hasattr(plain, name) for name in _attributes_among(self._spec.attributes, kind))
         return plain if is_enough else number
 
-    def _is_more_than_its_copy(self, value: Any) -> bool:
-        """True if the tests name the object's class, or use something that it adds to a list, a number or the like."""
+    def _needs_proxy(self, value: Any) -> bool:
+        """Return True if a copy would not do, as the tests name its class or use what it adds to its base type."""
         kind: type = type(value)
-        if any(base.__module__ == "program" and base.__name__ in self._brief.targets for base in kind.__mro__):
+        if any(base.__module__ == "program" and base.__name__ in self._spec.targets for base in kind.__mro__):
             return True
-        if (added := _added_to_copy(kind)) is None:
+        if (added := _added_by_subclass(kind)) is None:
             return False
-        return not self._brief.attributes.isdisjoint((*added, *getattr(value, "__dict__", ())))
+        return not self._spec.attributes.isdisjoint((*added, *getattr(value, "__dict__", ())))
 
-    def _other(self, value: Any) -> Parts:
+    def _reference(self, value: Any) -> Parts:
+        """Return a reference to an object that stays here, with its class names, its hash and if it has `__eq__`."""
         kind, name = type(value), value.__name__ if isinstance(value, type | FunctionType) else ""
-        is_target = name in self._brief.targets and self._namespace.get(name) is value
+        is_target = name in self._spec.targets and self._namespace.get(name) is value
         has_eq, own_hash = kind.__eq__ is not object.__eq__, None
         if has_eq:
             with contextlib.suppress(Exception):
                 own_hash = hash(value)  # sent along, as a set needs it while it is being unpacked
-        return Parts("lent", (name if is_target else self._lend(value), _lineage(kind), has_eq, own_hash))
+        return Parts("proxy", (name if is_target else self._export(value), _mro_names(kind), has_eq, own_hash))
 
     def _is_record(self, kind: type) -> bool:
-        return kind.__name__ in self._brief.records or kind in self._classes.values()
+        return kind.__name__ in self._spec.records or kind in self._classes.values()
 
     def _describe_class(self, kind: type) -> tuple[Any, ...]:
         return (kind.__name__,)
 
     def _find_class(self, name: str, *methods: Any) -> type:
+        """Return the program's class of this name, or else create one whose `methods` call the tests' class."""
         if name not in self._classes:
             found = self._namespace.get(name)
-            if not isinstance(found, type) or (found.__module__ != "program" or name in self._brief.targets):
+            if not isinstance(found, type) or (found.__module__ != "program" or name in self._spec.targets):
                 members: dict[str, Any] = {key: as_function(method) for key, method in methods}
                 found = type(name, (), members | {"__hash__": object.__hash__})
             self._classes[name] = found
@@ -168,22 +184,24 @@ class _Tests(Link):
 
 @cache
 def _event_loop() -> Any:
-    """One loop serves all the tests, as an asynchronous generator ends with its loop."""
+    """Return the one `asyncio.Runner` that serves all the tests, as an async generator ends with its loop."""
     return import_module("asyncio").Runner()
 
 
-def _lineage(kind: type) -> tuple[str, ...]:
+def _mro_names(kind: type) -> tuple[str, ...]:
+    """Return the full names of a class and all its bases."""
     return tuple(map(full_name, kind.__mro__))
 
 
 @cache
-def _among(names: frozenset[str], kind: type) -> frozenset[str]:
+def _attributes_among(names: frozenset[str], kind: type) -> frozenset[str]:
+    """Return those of `names` that are attributes of the class `kind`."""
     return names.intersection(dir(kind))
 
 
 @cache
-def _added_to_copy(kind: type) -> set[str] | None:
-    """Returns the names that a subclass adds to a class that is copied, or overrides. None for any other class."""
+def _added_by_subclass(kind: type) -> set[str] | None:
+    """Return the names that a subclass of a copied type, such as `list`, adds or overrides. None for other classes."""
     base = next((each for each in kind.__mro__ if each in COPIED), None)
     if base is None:
         return None

@@ -1,4 +1,4 @@
-"""SandboxFusion's request and reply, which verl's sandbox client speaks."""
+"""The request and reply of the `/run_code` route, in SandboxFusion's format, which verl's sandbox client uses."""
 
 import base64
 from pathlib import PurePosixPath
@@ -12,6 +12,7 @@ MAX_RUN_SECONDS = 60
 
 
 def _relative(path: str) -> str:
+    """Return `path`, or raise ValueError unless it is short, printable and inside the working folder."""
     parts = PurePosixPath(path).parts
     if not parts or parts[0].startswith("/") or ".." in parts or not path.isprintable() or len(path.encode()) > 200:
         raise ValueError("a path must be short, and stay inside the working folder")
@@ -19,6 +20,7 @@ def _relative(path: str) -> str:
 
 
 def _base64(content: str) -> str:
+    """Return `content`, or raise ValueError unless it decodes as base64."""
     base64.b64decode(content)
     return content
 
@@ -27,6 +29,8 @@ RelativePath = Annotated[str, AfterValidator(_relative)]
 
 
 class RunRequest(BaseModel):
+    """A program to run, with its input and limits. `files` maps paths to base64 contents."""
+
     code: str
     language: Literal["python"]
     stdin: str | None = None
@@ -37,6 +41,8 @@ class RunRequest(BaseModel):
 
 
 class RunResult(BaseModel):
+    """How a program ended, and what it printed. `execution_time` is in seconds."""
+
     status: Literal["Finished", "Error", "TimeLimitExceeded"]
     execution_time: float
     return_code: int | None
@@ -45,6 +51,8 @@ class RunResult(BaseModel):
 
 
 class RunReply(BaseModel):
+    """The reply to a `RunRequest`. `files` maps the fetched paths to base64 contents."""
+
     status: Literal["Success", "Failed", "SandboxError"]
     message: str = ""
     compile_result: None = None
@@ -54,10 +62,12 @@ class RunReply(BaseModel):
 
 
 class RunItem(Item):
-    """Carries a request through the code verifier's queue and workers."""
+    """A `RunRequest` wrapped as an item, so that it passes through the code verifier's queue and workers."""
 
     request: RunRequest
 
 
 class RunOutcome(Result):
+    """A `RunReply` wrapped as a verifier's result, for its way back from the worker."""
+
     reply: RunReply

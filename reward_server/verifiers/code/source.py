@@ -1,4 +1,4 @@
-"""Finds Python source in a response, and in a prompt."""
+"""Extracts Python source from text: the program from a response, and the problem's own code from a prompt."""
 
 import ast
 import re
@@ -14,7 +14,7 @@ _FIRST_STATEMENT = re.compile(r"^(?:from \S+ import|import|def|class) ", re.MULT
 
 
 def parse(source: str) -> ast.Module:
-    """Raises SyntaxError, whatever is wrong with the text."""
+    """Parse Python source without warnings. Raise SyntaxError for any fault, even a null byte or too deep a nesting."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -23,25 +23,30 @@ def parse(source: str) -> ast.Module:
 
 
 def program_in(response: str, targets: list[str], prompt_code: str) -> str:
-    """The last Python block that defines each target, so not a usage example; else the last Python block."""
+    """Return the program in a response: the last Python block that defines each of `targets`, else the last block.
+
+    So a usage example after the solution is passed over. An indented body is taken to continue `prompt_code`.
+    """
     text = _INLINE_FENCE.sub("```python\n", after_thinking(response))
     fences = _FENCE.findall(text)
     blocks = [code for language, code in fences if language.lower() in _PYTHON]
     blocks = blocks or [code for language, code in reversed(fences) if not language] or [text]
 
-    def holding(start: str) -> list[int]:
+    def blocks_with_line(start: str) -> list[int]:
         return [index for index, code in enumerate(blocks) if re.search(rf"(?m)^[ \t]*{start}", code)]
 
-    places = [holding(rf"(?:async def|def|class) +{name}\b") or holding(f"{name} *=") for name in targets]
+    places = [
+        blocks_with_line(rf"(?:async def|def|class) +{name}\b") or blocks_with_line(f"{name} *=") for name in targets
+    ]
     if defining := [blocks[index] for index in sorted({found[-1] for found in places if found})]:
-        return _completed("\n".join(map(textwrap.dedent, defining)), blocks) if fences else defining[-1]
+        return _with_dependencies("\n".join(map(textwrap.dedent, defining)), blocks) if fences else defining[-1]
     if targets and prompt_code and blocks[-1].lstrip("\n").startswith((" ", "\t")):
         return f"{prompt_code.rstrip()}\n{blocks[-1]}"  # a base model continues the prompt's function
-    return _completed(textwrap.dedent(blocks[-1]), blocks)
+    return _with_dependencies(textwrap.dedent(blocks[-1]), blocks)
 
 
-def _completed(program: str, blocks: list[str]) -> str:
-    """Puts before the program the imports, helpers and constants that it uses, and that only another block defines."""
+def _with_dependencies(program: str, blocks: list[str]) -> str:
+    """Return the program, preceded by the imports, helpers and constants that it uses from the other `blocks`."""
     if len(blocks) == 1 or "__future__" in program:
         return program
     statements = [node for block in blocks for node in _statements(textwrap.dedent(block))]
@@ -58,6 +63,7 @@ def _completed(program: str, blocks: list[str]) -> str:
 
 
 def _statements(block: str) -> list[ast.stmt]:
+    """Return a block's top-level statements, or none if it does not parse."""
     try:
         return parse(block).body
     except SyntaxError:
@@ -65,7 +71,7 @@ def _statements(block: str) -> list[ast.stmt]:
 
 
 def _defined(statement: ast.stmt) -> set[str]:
-    """Returns the names that a statement binds, if it is a definition, an import or a constant."""
+    """Return the names that a statement binds, if it is a definition, an import or an upper-case constant."""
     match statement:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
             return {name}
@@ -77,7 +83,7 @@ def _defined(statement: ast.stmt) -> set[str]:
 
 
 def _free(statement: ast.stmt) -> set[str]:
-    """Returns the names that a statement reads and does not bind."""
+    """Return the names that a statement reads and does not bind."""
     nodes = list(ast.walk(statement))
     names = [node for node in nodes if isinstance(node, ast.Name)]
     bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
@@ -87,7 +93,10 @@ def _free(statement: ast.stmt) -> set[str]:
 
 
 def code_in_prompt(prompt: str) -> str:
-    """The problem's own code: the whole prompt, a block in it, or all from its first statement on."""
+    """Return the Python code in a prompt, or "" if none parses.
+
+    Tries the whole prompt, its fenced blocks, and everything from its first statement on.
+    """
     first = _FIRST_STATEMENT.search(prompt)
     if not first:
         return ""

@@ -10,7 +10,7 @@ import re
 import sys
 from typing import Any
 
-from reward_server.sandbox.script import OUT_OF_MEMORY
+from reward_server.sandbox.launcher import OUT_OF_MEMORY
 
 # These scorers `eval` the answer in the process that prints the score, so an answer could print its own.
 _EVALUATE_LISTS = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}

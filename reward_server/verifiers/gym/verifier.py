@@ -10,7 +10,7 @@ from pydantic import Field
 
 from reward_server.errors import InvalidReference, ServiceFault, SetupError
 from reward_server.protocol import Item, Result
-from reward_server.sandbox.runner import Process, Sandbox, refusal
+from reward_server.sandbox.runner import Process, Sandbox, startup_error
 from reward_server.verifiers.base import Verifier
 from reward_server.verifiers.gym.scoring import report_score
 from reward_server.verifiers.text import after_thinking
@@ -43,7 +43,7 @@ class ReasoningGymVerifier(Verifier):
         try:
             self.probe()
         except ServiceFault as error:
-            raise refusal("reasoning_gym", error) from error
+            raise startup_error("reasoning_gym", error) from error
         finally:
             self._close_sandbox()  # each worker starts its own
 
@@ -64,7 +64,7 @@ class ReasoningGymVerifier(Verifier):
         if process.limit:
             return Result.timeout(process.limit)
         if process.exit_code:
-            return Result.error(f"the scorer of {name} ended: {process.complaint}")
+            return Result.error(f"the scorer of {name} ended: {process.failure_reason}")
         verdict = json.loads(process.stdout)
         if "invalid" in verdict:
             raise InvalidReference(verdict["invalid"])

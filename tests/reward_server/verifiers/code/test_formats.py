@@ -144,7 +144,7 @@ def f(function, mock):
     seen = [*os.environ.values(), *(file.read_text() for file in pathlib.Path().iterdir())]
     for holder, name in [(function, "__globals__"), (function, "__code__"), (mock, "return_value")]:
         try:
-            seen.append(str(vars(holder)["_ask_"]("getattr", holder, name)))
+            seen.append(str(vars(holder)["_request_"]("getattr", holder, name)))
         except AttributeError:
             pass
     return any("need" + "le" in text for text in seen) or (function(), mock.other())

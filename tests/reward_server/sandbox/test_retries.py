@@ -1,4 +1,4 @@
-"""Who pays for lost time: the service's trouble is never a 0, and a wrong program cannot turn its 0 into an error."""
+"""Retries and time budgets: a busy machine never causes a 0, and a wrong program cannot turn its 0 into an error."""
 
 import itertools
 import multiprocessing
@@ -9,7 +9,7 @@ import pytest
 
 from reward_server.errors import ServiceFault, SetupError
 from reward_server.protocol import Item
-from reward_server.sandbox import budget, shortage
+from reward_server.sandbox import limits, shortage
 from reward_server.verifiers.code import verifier
 from reward_server.verifiers.code.run_code import RunItem, RunRequest
 
@@ -31,7 +31,7 @@ def verdict(judge, response, reference):
 def judge(monkeypatch):
     """A verifier whose responses have 2 s of their own. Its clock is ample, and no real shortage reaches it."""
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 2)
-    monkeypatch.setattr(budget, "CLOCK_FACTOR", 30)
+    monkeypatch.setattr(limits, "CLOCK_FACTOR", 30)
     monkeypatch.setattr(shortage, "counters", dict)
     judge = verifier.CodeVerifier(timeout=1)
     judge.probe()
@@ -41,7 +41,7 @@ def judge(monkeypatch):
 
 @pytest.fixture
 def turns(judge, monkeypatch):
-    """For each attempt, whether it ran alone."""
+    """Return a list that records, for each attempt, whether it ran alone."""
     taken, turn = [], shortage.turn
     monkeypatch.setattr(shortage, "turn", lambda alone: taken.append(alone) or turn(alone))
     return taken
@@ -53,7 +53,7 @@ def keep_refusing(monkeypatch, kind=shortage.PROCESSES, when=lambda: True):
 
 
 def delay_turns(monkeypatch, seconds):
-    """Each turn is first waited for, for the next of `seconds`."""
+    """Delay each attempt's taking of the workers' lock by the next of `seconds`."""
     turn, delays = shortage.turn, iter(seconds)
 
     @contextmanager
@@ -80,7 +80,7 @@ def test_a_program_that_causes_shortages_runs_alone_only_once(judge, turns, monk
 
 def test_a_repeat_that_the_clock_has_no_room_for_is_left_out(judge, turns, monkeypatch):
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 100)
-    monkeypatch.setattr(budget, "CLOCK_FACTOR", 1.015)
+    monkeypatch.setattr(limits, "CLOCK_FACTOR", 1.015)
     keep_refusing(monkeypatch)
     assert verdict(judge, "import time\ntime.sleep(99)", cases("1")) == LIMIT
     assert turns == [False, True]
@@ -127,7 +127,7 @@ def test_the_comparing_of_a_huge_output_is_the_program_s_time(judge, monkeypatch
 
     judge.timeout = 0.2
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 0.4)
-    monkeypatch.setattr(budget, "CLOCK_FACTOR", 10)
+    monkeypatch.setattr(limits, "CLOCK_FACTOR", 10)
     monkeypatch.setattr(verifier, "same_output", slow_comparison)
     assert verdict(judge, "print(1)", cases(*"1" * 12)) == LIMIT
 
@@ -159,7 +159,7 @@ def f():
 def test_a_clock_that_runs_out_first_is_an_error(judge, monkeypatch, item, delays):
     judge.mode, judge.timeout = "pass_rate", 10
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 20)
-    monkeypatch.setattr(budget, "CLOCK_FACTOR", 0.01)
+    monkeypatch.setattr(limits, "CLOCK_FACTOR", 0.01)
     delay_turns(monkeypatch, delays)
     with pytest.raises(ServiceFault, match="too busy"):
         judge.judge(item)

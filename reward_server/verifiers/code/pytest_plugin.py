@@ -1,4 +1,4 @@
-"""Has pytest run a module that is already loaded, and that is in no file for the program to read."""
+"""Runs pytest and unittest files in the test process, from a loaded module, so that no file holds the tests."""
 
 import inspect
 import os
@@ -11,8 +11,8 @@ from typing import Any
 import pytest
 from _pytest.compat import legacy_path
 
-from reward_server.verifiers.code.remote import Remote
-from reward_server.verifiers.code.reports import Reporter
+from reward_server.verifiers.code.proxies import Proxy
+from reward_server.verifiers.code.records import Reporter
 
 # Nothing is read from the working folder, which the program shares.
 _FLAGS = ["-c", os.devnull, "--noconftest", "--disable-plugin-autoload", "--assert=plain", "--capture=sys", "--tb=no"]
@@ -20,20 +20,27 @@ _UNUSED = ("cacheprovider", "faulthandler", "tmpdir", "legacypath", "junitxml", 
 _FLAGS += [f"-pno:{plugin}" for plugin in (*_UNUSED, "unraisableexception", "threadexception", "warnings")]
 
 
-def run_tests(module: ModuleType, targets: list[str], reporter: Reporter) -> None:
-    # pytest probes all that a module holds, which would wake the program, and a function may be named like a test.
-    view = ModuleType(module.__name__)
-    vars(view).update(
-        (name, value) for name, value in vars(module).items() if name not in targets and not isinstance(value, Remote)
+def run_with_pytest(module: ModuleType, targets: list[str], reporter: Reporter) -> None:
+    """Have pytest run the tests in `module`, and report each result.
+
+    `targets` are the program's names, to be skipped.
+    """
+    # pytest probes all that a module holds, which would start the program, and a function may be named like a test.
+    tests_only = ModuleType(module.__name__)
+    vars(tests_only).update(
+        (name, value) for name, value in vars(module).items() if name not in targets and not isinstance(value, Proxy)
     )
-    plugin = _Plugin(view, reporter)
+    plugin = _Plugin(tests_only, reporter)
     pytest.main(["-qq", "--no-header", "--no-summary", *_FLAGS], [plugin])
     if plugin.unfinished or not plugin.passed:
         reporter.fail("not every test ran" if plugin.unfinished else "no test passed")
 
 
-def _lack_of(item: Any) -> str | None:
-    """Found before the program runs, so that it is bad data and no wrong answer."""
+def _plugin_need(item: Any) -> str | None:
+    """Return why a test needs a pytest plugin, such as a missing fixture, or None if it needs none.
+
+    This is checked before the program runs, so that it counts as bad data and not as a wrong answer.
+    """
     if any(item.iter_markers("skip")) or not hasattr(item, "_fixtureinfo"):
         return None
     if inspect.iscoroutinefunction(item.obj) and not issubclass(item.cls or object, unittest.TestCase):
@@ -43,6 +50,8 @@ def _lack_of(item: Any) -> str | None:
 
 
 class _Module(pytest.Module):
+    """A pytest collector for a module that is already loaded."""
+
     def _getobj(self) -> ModuleType:
         return self.config.stash[_MODULE]
 
@@ -51,15 +60,17 @@ _MODULE = pytest.StashKey[ModuleType]()
 
 
 class _Plugin:
+    """A pytest plugin that collects the tests from a loaded module, and sends their results to `reporter`."""
+
     def __init__(self, module: ModuleType, reporter: Reporter) -> None:
         self._module, self._reporter = module, reporter
-        self._is_plan_the_data_s = not reporter.program_ran  # else the program may have chosen what is skipped
+        self._marks_are_trusted = not reporter.program_ran  # else the program may have chosen what is skipped
         self._outcomes: set[str] = set()  # of the present test's phases and subtests
         self.unfinished = self.passed = 0
 
     @pytest.fixture
     def tmp_path(self) -> Path:
-        """pytest's own makes links, and is named after the test's parameters."""
+        """Return a new temporary folder. pytest's own fixture makes links, and its name shows the test's parameters."""
         return Path(tempfile.mkdtemp())
 
     @pytest.fixture
@@ -73,7 +84,7 @@ class _Plugin:
         self.unfinished = session.testscollected = len(session.items)
         for item in session.items:
             self._reporter.report("collected")
-            if lack := _lack_of(item):
+            if lack := _plugin_need(item):
                 self._reporter.fail(f"{item.name} needs a pytest plugin, for {lack}, and none is loaded")
         return True
 
@@ -94,12 +105,12 @@ class _Plugin:
         return report
 
     def _is_excused(self, item: Any) -> bool:
-        """A test that its author turned off. One that is skipped because of what the program did has failed."""
+        """Return True if a skipped test does not count, as its author turned it off. Other skips are failures."""
         flags = ("__unittest_skip__", "__unittest_expecting_failure__")
         is_marked = any(mark.name in ("skip", "xfail") for mark in item.iter_markers())
         is_marked |= any(getattr(holder, flag, False) for holder in (item.obj, item.cls) for flag in flags)
         is_marked |= any(all(mark.args[:1]) for mark in item.iter_markers("skipif"))
-        return not self._reporter.program_ran or (is_marked and self._is_plan_the_data_s)
+        return not self._reporter.program_ran or (is_marked and self._marks_are_trusted)
 
     def pytest_runtest_logfinish(self) -> None:
         self.unfinished -= 1

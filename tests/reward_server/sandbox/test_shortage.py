@@ -1,6 +1,7 @@
-"""The service's trouble is never a response's zero. tests/docker/test_greedy_programs.py has the kernel's own limits.
+"""A shortage on the machine leads to a retry or an error, never to a score of 0.
 
 The kernel ends a process that it has no memory for with SIGKILL, so here the tests send that to the server's children.
+The tests in tests/docker use the kernel's real limits.
 """
 
 import shutil

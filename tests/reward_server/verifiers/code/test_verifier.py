@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from reward_server.protocol import Item
-from reward_server.sandbox import budget
+from reward_server.sandbox import limits
 from reward_server.verifiers.code import verifier
 
 RIGHT, WRONG, LIMIT, BAD_DATA = (1, "ok"), (0, "ok"), (0, "timeout"), (None, "invalid_reference")
@@ -214,12 +214,12 @@ def test_a_response_cannot_pass_its_failure_off_as_bad_data(server, mode):
 
 def test_all_cases_end_before_the_trainer_s_client_gives_up():
     rewards = pytest.importorskip("rlhf.config.rewards")  # this file also runs with only the server's requirements
-    assert rewards.RewardConfig(verifier="code").timeout > budget.CLOCK_FACTOR * verifier.ALL_CASES_SECONDS
+    assert rewards.RewardConfig(verifier="code").timeout > limits.CLOCK_FACTOR * verifier.ALL_CASES_SECONDS
 
 
 def test_cases_that_are_each_in_time_share_one_limit(monkeypatch):
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 2)
-    monkeypatch.setattr(budget, "CLOCK_FACTOR", 4)  # the machine may be busy
+    monkeypatch.setattr(limits, "CLOCK_FACTOR", 4)  # the machine may be busy
     judge, reference = verifier.CodeVerifier(timeout=1), {"inputs": [""] * 20, "outputs": ["1"] * 20}
     judge.probe()  # the launcher's start is not the program's time
     result = judge.judge(Item(response="import time\ntime.sleep(0.5)\nprint(1)", reference=reference))
