@@ -12,33 +12,33 @@ from workloads import MODEL, hardware, rollouts
 
 import rlhf
 from rlhf.methods.rl.learner import Learner, LearnerState
-from rlhf.models.cpu.linear import speed_up_linear_layers
-from rlhf.models.lean_layers import store_less
+from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.planning import plan
-from rlhf.reporting.console import silence_libraries
-from rlhf.reporting.throughput import Throughput
+from rlhf.reporting.console import silenced_libraries
+from rlhf.reporting.metrics import Throughput
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
 from rlhf.trainer.model_set import load_models, open_sources, shape_of
 from rlhf.types import Sample
 
 
+@silenced_libraries()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--groups", type=int, default=4, help="each a prompt of 90 tokens and 8 responses of 64")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    silence_libraries()
     recipe = rlhf.load_recipe("quickstart", [f"model.name={options.model}", "rollout.max_new_tokens=64"])
     topology, sources = connect(1), open_sources(recipe)
     learner = Learner(recipe, load_models(recipe, sources, topology), LearnerState(), lambda _: recipe.train.steps)
     device, dtype = topology.device, learner.models.policy.dtype
     network = language_model(sources.policy, dtype, 1.0).to(device)
     speed_up_linear_layers(network)
-    store_less(network.model, learner.models.policy.compiled)
+    fuse_layers(network.model, learner.models.policy.compiled)
     network.lm_head.compiled = learner.models.policy.compiled
     optimizer = torch.optim.AdamW(network.parameters(), 1e-6, fused=True)
 

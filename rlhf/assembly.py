@@ -9,20 +9,19 @@ from rlhf.evaluation.best import require_held_out_rows
 from rlhf.methods.method import Method
 from rlhf.methods.offline.setup import Offline
 from rlhf.methods.rl.online import Online
+from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.tensors import compute_dtype
 from rlhf.plan import choose_engine, choose_micro_batch
 from rlhf.reporting.console import Console
 from rlhf.reporting.logger import RunLogger
-from rlhf.reporting.throughput import Throughput
+from rlhf.reporting.metrics import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
-from rlhf.runs.bases import confirm_bases, fingerprint, weights_checksum
 from rlhf.runs.checkpoints import RunState, checkpoint_path, load_checkpoint
-from rlhf.runs.disk_space import require_room
+from rlhf.runs.disk_space import require_disk_space
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.inputs import input_fingerprints
+from rlhf.runs.inputs import confirm_bases, fingerprint, input_fingerprints, weights_checksum
 from rlhf.runs.integrity import verify_tensors
-from rlhf.runs.resume import Change, changed_inputs, record_changes, settings_so_far, state_to_resume
+from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_changes, state_to_resume
 from rlhf.runs.starts import export_starts, saved_lora, starting_lora, with_models
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.supervisor import Supervisor
@@ -50,17 +49,17 @@ class Run:
 
 
 def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Run:
-    console, folder, is_lead = Console(topology.is_lead), RunFolder(recipe.output_dir), topology.is_lead
+    console, folder, is_lead = Console(), RunFolder(recipe.output_dir), topology.is_lead
     dtype = compute_dtype(recipe, topology.device)
     require_trackers(recipe)
     require_held_out_rows(recipe)
     if is_lead:
         stack.enter_context(folder.claimed())
     recipe = recipe.model_copy(deep=True)
-    if saved := topology.from_lead(lambda: settings_so_far(folder)):
-        keep_derived(recipe, saved)
-        recipe.model.lora = saved_lora(recipe.model.lora, saved)
-    state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
+    if saved := topology.from_lead(lambda: read_saved_run(folder)):
+        keep_derived(recipe, saved.settings)
+        recipe.model.lora = saved_lora(recipe.model.lora, saved.settings)
+    state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe, saved))
     if not folder.is_marked():
         raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")
     # `recipe` stays as the user wrote it, and `loaded` names model folders in place of checkpoints.
@@ -84,7 +83,7 @@ def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stac
         setup, samples = Online(loaded, sources.policy, state, topology, stack), f"{loaded.rollout.engine} rollouts"
     changes += topology.from_lead(lambda: _update_inputs(folder, recipe, state, state.step >= setup.steps))
     if is_lead:
-        require_room(recipe, sources, dtype.itemsize, setup.steps)
+        require_disk_space(recipe, sources, dtype.itemsize, setup.steps)
     if state.step:
         verify_tensors(checkpoint_path(folder, state.step), topology.rank, topology.world_size)
     topology.barrier()

@@ -86,7 +86,7 @@ class Generation:
         return RolloutWorker(engine, self._runner, self._scorer, topology, supervisor)
 
     def start_as_served(self, supervisor: Supervisor) -> RolloutWorker:
-        Console(self._topology.is_lead).say(self._served.describe())
+        Console().say(self._served.describe())
         return BackgroundWorker(self._served, self._runner, self._scorer, self._topology, supervisor)
 
     def served_model(self) -> str:
@@ -169,7 +169,7 @@ def _open_endpoint(recipe: Recipe, topology: Topology, supervisor: Supervisor, s
     scorer = stack.enter_context(Scorer(recipe)) if topology.is_lead else None
     engine = endpoint.EndpointEngine(recipe)
     topology.from_lead(lambda: engine.connect(stack))
-    Console(topology.is_lead).say(engine.describe())
+    Console().say(engine.describe())
     worker = endpoint.EndpointWorker(engine, scorer, topology, supervisor)
     refused = topology.from_lead(engine.modes_without_temperature)
     evaluator = Evaluator(recipe, sets, worker, can_be_greedy="greedy" not in refused)

@@ -9,8 +9,8 @@ from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.vllm import VllmConfig
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
+from rlhf.models.precision import compute_dtype
 from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.topology import Topology
 from rlhf.samplers import vllm
 

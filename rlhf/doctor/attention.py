@@ -13,7 +13,7 @@ from rlhf.doctor.decoding import compare_decoding
 from rlhf.doctor.findings import Distance, Finding, Visit, judge
 from rlhf.doctor.side_by_side import process_count, side_by_side
 from rlhf.doctor.tensors import DTYPES, enlarge_like_qwen25, random_tensor, relative_distance, worst_row
-from rlhf.models.attention import packed_attention
+from rlhf.models.kernels.attention import packed_attention
 from rlhf.models.prefix_tree import PrefixTree
 from rlhf.runtime.topology import connect
 

@@ -13,7 +13,7 @@ from rlhf.doctor.findings import Distance, Finding, Status, Visit, judge
 from rlhf.doctor.models import tiny_config, write_model
 from rlhf.doctor.runs import checkpoint_of, read_log, saved_tensors, tiny_recipe, write_rollouts
 from rlhf.doctor.tensors import relative_distance
-from rlhf.models.rounding import cast_trained
+from rlhf.models.precision import cast_trained
 from rlhf.runs.checkpoints import read_state
 from rlhf.runtime.topology import connect
 

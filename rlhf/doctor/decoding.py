@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rlhf.doctor.findings import Distance
 from rlhf.doctor.tensors import enlarge_like_qwen25, random_tensor, worst_row
-from rlhf.models.attention import Attention
+from rlhf.models.kernels.attention import Attention
 from rlhf.samplers.local.cache import SharedPromptCache
 
 HEAD_SIZE, KEY_HEADS, RATIO, VOCABULARY = 128, 2, 7, 64

@@ -12,11 +12,11 @@ from rlhf.config.recipe import Recipe
 from rlhf.doctor.cached import not_downloaded
 from rlhf.doctor.findings import Finding, Status, Visit
 from rlhf.evaluation.evaluator import PROMPTS_A_ROUND
-from rlhf.models.tensors import compute_dtype
+from rlhf.models.precision import compute_dtype
 from rlhf.plan import prefers_vllm
-from rlhf.runs import disk_space as room
-from rlhf.runs.bases import base_names
+from rlhf.runs import disk_space
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.inputs import base_names
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.samplers.vllm.dispatch import max_requests
 from rlhf.trainer.model_set import open_sources
@@ -40,13 +40,14 @@ def check_disk(visit: Visit) -> Finding:
             return warning
     sources = open_sources(recipe)
     width = compute_dtype(recipe, torch.device("cuda" if ON_GPU else "cpu")).itemsize
-    room.require_room(recipe, sources, width)
-    free, needed = room.free_bytes(folder), room.needed_bytes(recipe, sources, width)
-    each = room.checkpoint_bytes(recipe, sources)
-    need = f"the run needs {room.amount(needed)}, with checkpoints of {room.amount(each)}"
+    disk_space.require_disk_space(recipe, sources, width)
+    free, needed = disk_space.free_bytes(folder), disk_space.needed_bytes(recipe, sources, width)
+    each = disk_space.checkpoint_bytes(recipe, sources)
+    total, checkpoint = disk_space.format_bytes(needed), disk_space.format_bytes(each)
+    need = f"the run needs {total}, with checkpoints of {checkpoint}"
     if free is None:
         return Finding(Status.WARNING, f"{folder.path} does not tell its free room; {need}", "Check its quota.")
-    return Finding(Status.OK, f"{folder.path} has {room.amount(free)} free; {need}")
+    return Finding(Status.OK, f"{folder.path} has {disk_space.format_bytes(free)} free; {need}")
 
 
 def check_descriptors(visit: Visit) -> Finding:

@@ -15,8 +15,8 @@ from rlhf.doctor.findings import Distance, Finding, Status, Visit, judge
 from rlhf.doctor.models import shrink, tiny_config, write_model
 from rlhf.doctor.runs import TEMPERATURE, like, read_log, saved_tensors, tiny_recipe, write_rollouts
 from rlhf.doctor.tensors import DTYPES, relative_distance
+from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import open_pretrained
-from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.topology import connect
 
 LIMITS = {"float32": 1e-4, "bfloat16": 1e-1}

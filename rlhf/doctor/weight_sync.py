@@ -11,8 +11,8 @@ from rlhf.doctor import oracle
 from rlhf.doctor.findings import Distance, Finding, Status, Visit, judge
 from rlhf.doctor.models import shrink, tiny_config, write_model
 from rlhf.doctor.runs import TEMPERATURE, checkpoint_of, like, read_log, tiny_recipe, write_rows
+from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import open_pretrained
-from rlhf.models.tensors import compute_dtype
 from rlhf.plan import choose_engine
 from rlhf.runs.export import export
 from rlhf.runtime.errors import InputError

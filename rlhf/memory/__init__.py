@@ -1,1 +1,1 @@
-"""Whether a job fits its GPUs, estimated from the model's config alone: `rlhf check --memory`."""
+"""Estimates of a job's memory from the model's config alone, for `rlhf check --memory` and for sizing a run."""

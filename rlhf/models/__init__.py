@@ -1,1 +1,1 @@
-"""Model families, and how a network runs on packed tokens. Nothing here knows of rewards or losses."""
+"""Model families, loading, LoRA and kernels: how a network runs on packed tokens, independent of rewards and losses."""

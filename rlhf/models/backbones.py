@@ -1,4 +1,4 @@
-"""Builds transformers' own models, with this trainer's attention."""
+"""Construction of transformers models with this trainer's attention and expert kernels."""
 
 import copy
 from typing import Any
@@ -7,18 +7,18 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from rlhf.models.attention import IMPLEMENTATION
-from rlhf.models.grouped_experts import GROUPED_EXPERTS
+from rlhf.models.kernels.attention import IMPLEMENTATION
+from rlhf.models.kernels.grouped_experts import GROUPED_EXPERTS
 
 
-def is_wrapper(config: Any) -> bool:
-    """Whether the text model stands beside others, such as a vision tower."""
+def is_multimodal(config: Any) -> bool:
+    """Return True if the config holds a text model beside other parts, such as a vision tower."""
     return config.get_text_config() is not config
 
 
 def model_class(config: Any) -> Any:
-    """The class that keeps everything that the checkpoint holds."""
-    return AutoModelForImageTextToText if is_wrapper(config) else AutoModelForCausalLM
+    """Return the transformers auto class that loads the whole checkpoint, including any vision tower."""
+    return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
 def kernels(on_gpu: bool) -> dict[str, Any]:
@@ -27,14 +27,15 @@ def kernels(on_gpu: bool) -> dict[str, Any]:
 
 
 def skeleton(config: Any, kind: Any = None, **keywords: Any) -> Any:
-    """A model whose tensors have shapes and no memory."""
+    """Build a model on the meta device, so that its tensors have shapes and no memory. `kind` is its auto class."""
     with torch.device("meta"):
         return (kind or model_class(config)).from_config(copy.deepcopy(config), **keywords)
 
 
 def layers_of(backbone: nn.Module) -> nn.ModuleList:
-    return max((module for module in backbone.modules() if isinstance(module, nn.ModuleList)), key=_size)
+    """Return the backbone's list of decoder layers, which is its largest `ModuleList`."""
+    return max((module for module in backbone.modules() if isinstance(module, nn.ModuleList)), key=_count_modules)
 
 
-def _size(module: nn.Module) -> int:
+def _count_modules(module: nn.Module) -> int:
     return sum(1 for _ in module.modules())

@@ -1,4 +1,4 @@
-"""Compiled code may meet its first GPU at a user's, so it is used only after it has matched eager PyTorch there."""
+"""A start-up check that compiled layers match eager PyTorch on this machine, whose GPU may never have been tested."""
 
 import copy
 from collections.abc import Iterator
@@ -7,21 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.compiling import warn_of_giving_way
 from rlhf.models.families import family_of, modules_of_class
 from rlhf.models.heads import LogprobHead
-from rlhf.models.lean_layers import make_lean
+from rlhf.models.kernels.compiling import warn_eager_fallback
+from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.networks import Network
 from rlhf.runtime.errors import first_line
 
-MOST_TOKENS = 8192  # kernels are chosen for the first size that they see, so that should be a pass's
+MAX_TOKENS = 8192  # kernels are chosen for the first size that they see, so that should be a pass's
 HEAD_TOKENS, HEAD_WIDTH = 512, 32
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # of a tensor's norm; rounding takes about a tenth of it
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}  # relative error; rounding takes about a tenth of it
 
 
-def compiles_right(network: Network, dtype: torch.dtype, device: torch.device, tokens: int) -> bool:
-    """Runs a copy of each kind of lean module and of the head, forward and backward. Warns if the answer is no."""
-    tokens = min(max(tokens, 2), MOST_TOKENS)
+def compiled_matches_eager(network: Network, dtype: torch.dtype, device: torch.device, tokens: int) -> bool:
+    """Return True if compiled layers give the outputs and gradients of eager PyTorch. Otherwise log a warning.
+
+    A copy of each kind of fused layer, and of the head, is run on `tokens` random tokens.
+    """
+    tokens = min(max(tokens, 2), MAX_TOKENS)
     expected = list(_probe(network, dtype, device, tokens, compile=False))
     try:
         actual = list(_probe(network, dtype, device, tokens, compile=True))
@@ -34,12 +37,13 @@ def compiles_right(network: Network, dtype: torch.dtype, device: torch.device, t
         if distance <= TOLERANCE[dtype]:
             return True
         fault = f"differs from eager PyTorch by {distance:.1%}"
-    warn_of_giving_way(fault)
+    warn_eager_fallback(fault)
     return False
 
 
 @torch.enable_grad()
 def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: int, compile: bool) -> Iterator[Tensor]:
+    """Yield the outputs and gradients of one norm, MLP, attention layer and head, on seeded random inputs."""
     config, generator = network.model.config, torch.Generator(device).manual_seed(0)
 
     def noise(*shape: int) -> Tensor:
@@ -56,24 +60,24 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
             norms = [weight.requires_grad_() for weight in module.parameters() if weight.dim() == 1]
             hidden = noise(1, tokens, len(norms[0]) if kind == family.norm else config.hidden_size).requires_grad_()
             if compile:
-                make_lean(module, config, compile=True)
+                fuse_layers(module, compile=True, config=config)
             if kind == family.attention:
                 angles = noise(1, tokens, module.head_dim // 2).repeat(1, 1, 2)
                 rotation = angles.cos(), angles.sin()
-                output = module(hidden, position_embeddings=rotation, attention_mask=None, attention=_mix)[0]
+                output = module(hidden, position_embeddings=rotation, attention_mask=None, attention=_mock_attention)[0]
             else:
                 output = module(hidden)
             yield from with_gradients(output, hidden, *norms)
 
-    if isinstance(own := network.lm_head, LogprobHead):
+    if isinstance(network_head := network.lm_head, LogprobHead):
         weight = nn.Parameter(noise(config.vocab_size, HEAD_WIDTH) / HEAD_WIDTH**0.5)
-        head = LogprobHead(weight, own.temperature, own.entropy_gradient, own.cap)
+        head = LogprobHead(weight, network_head.temperature, network_head.entropy_gradient, network_head.cap)
         head.compiled = compile
         hidden = noise(HEAD_TOKENS, HEAD_WIDTH).requires_grad_()
         targets = torch.randint(config.vocab_size, (HEAD_TOKENS,), generator=generator, device=device)
         yield from with_gradients(head(hidden, targets), hidden, weight)
 
 
-def _mix(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-    """In attention's place, as a sharp softmax would blow rounding up into a false alarm."""
+def _mock_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    """Combine query, key and value linearly. A real softmax would amplify rounding errors into a false alarm."""
     return query + (key + value).repeat_interleave(query.shape[2] // key.shape[2], dim=2)

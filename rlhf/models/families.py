@@ -1,7 +1,7 @@
-"""What is known about each family of models. No other file names one. No torch here.
+"""The supported model families, one record each. No other file names a family. Importable without torch.
 
-A listed family mixes tokens only through causal attention and the recurrent layer that its record names, and its
-logits are one matrix product, scaled or capped as its record says. Anything else would be silently wrong over a tree.
+A listed family mixes tokens only through causal attention and the recurrent layer that its record names, and its logits
+are one matrix product, scaled or capped as its record says. Anything else would be silently wrong over a prefix tree.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,28 +12,30 @@ from typing import Any, Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """The facts about one transformers `model_type` that training needs and its config does not state."""
+
     model_type: str
 
-    # Its classes in transformers whose arithmetic `lean_layers` repeats. Any other class keeps its own code.
+    # The names of the transformers classes that `fused_layers` may replace. Any other class keeps its own code.
     norm: str | None = None
     mlp: str | None = None
     attention: str | None = None
-    window: Callable[[Any], int | None] = lambda _: None  # the sliding window of a module of that class
-    normed_heads: bool = False  # its queries and keys pass a norm, head by head
+    window: Callable[[Any], int | None] = lambda _: None  # reads the sliding window from an attention module
+    normed_heads: bool = False  # queries and keys are normalized head by head
 
-    logit_divisor: Callable[[Any], float] = lambda _: 1.0  # of the text model's config
+    logit_divisor: Callable[[Any], float] = lambda _: 1.0  # this and the cap are read from the text model's config
     logit_cap: Callable[[Any], float | None] = lambda _: None
 
     recurrent: str | None = None  # the class of its Gated DeltaNet
     router: str | None = None  # the class that returns (scores, weights, chosen experts)
-    router_activation: Literal["softmax", "sigmoid", "none"] = "softmax"  # what those scores still lack
+    router_activation: Literal["softmax", "sigmoid", "none"] = "softmax"  # turns those scores into probabilities
 
-    # The layers that do the job of a name in `model.lora.target_modules`, besides any of that name.
+    # Maps a name in `model.lora.target_modules` to the family's differently named layers that do the same job.
     projections: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    vllm_adapters: bool = False  # a server is sent the adapter, and not merged weights
+    vllm_adapters: bool = False  # vLLM is sent the LoRA adapter, instead of merged weights
 
 
-_OWN_WINDOW, _CONFIGS_WINDOW = attrgetter("sliding_window"), attrgetter("config.sliding_window")
+_MODULE_WINDOW, _CONFIG_WINDOW = attrgetter("sliding_window"), attrgetter("config.sliding_window")
 _FINAL_CAP = attrgetter("final_logit_softcapping")
 _QKV = ("q_proj", "k_proj", "v_proj")
 _DELTA_NET = dict.fromkeys(_QKV, ("in_proj_qkv", "in_proj_z", "in_proj_qkvz")) | {"o_proj": ("out_proj",)}
@@ -44,7 +46,7 @@ MISTRAL = Family(
     norm="MistralRMSNorm",
     mlp="MistralMLP",
     attention="MistralAttention",
-    window=_CONFIGS_WINDOW,
+    window=_CONFIG_WINDOW,
     vllm_adapters=True,
 )
 QWEN2 = Family(
@@ -52,7 +54,7 @@ QWEN2 = Family(
     norm="Qwen2RMSNorm",
     mlp="Qwen2MLP",
     attention="Qwen2Attention",
-    window=_OWN_WINDOW,
+    window=_MODULE_WINDOW,
     vllm_adapters=True,
 )
 QWEN3 = Family(
@@ -60,7 +62,7 @@ QWEN3 = Family(
     norm="Qwen3RMSNorm",
     mlp="Qwen3MLP",
     attention="Qwen3Attention",
-    window=_OWN_WINDOW,
+    window=_MODULE_WINDOW,
     normed_heads=True,
     vllm_adapters=True,
 )
@@ -88,14 +90,14 @@ MIXTRAL = Family(
     model_type="mixtral",
     norm="MixtralRMSNorm",
     attention="MixtralAttention",
-    window=_CONFIGS_WINDOW,
+    window=_CONFIG_WINDOW,
     router="MixtralTopKRouter",
 )
 QWEN3_MOE = Family(
     model_type="qwen3_moe",
     norm="Qwen3MoeRMSNorm",
     attention="Qwen3MoeAttention",
-    window=_OWN_WINDOW,
+    window=_MODULE_WINDOW,
     normed_heads=True,
     router="Qwen3MoeTopKRouter",
 )
@@ -138,9 +140,10 @@ FAMILIES = {family.model_type: family for family in list(globals().values()) if 
 
 
 def family_of(config: Any) -> Family:
-    """An unlisted family's record claims nothing."""
+    """Return the `Family` of a model's config. An unlisted model type gets a record with only the defaults."""
     return FAMILIES.get(config.model_type) or Family(model_type=config.model_type)
 
 
 def modules_of_class(model: Any, name: str | None) -> list[Any]:
+    """Return the submodules of `model` whose class is called `name`, or none if `name` is None."""
     return [module for module in model.modules() if type(module).__name__ == name]

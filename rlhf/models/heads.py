@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.compiling import fused
-from rlhf.models.cpu.linear import product
-from rlhf.models.trained_tokens import TrainedTokens
+from rlhf.models.kernels.compiling import fused
+from rlhf.models.kernels.linear import product
+from rlhf.models.lora.tokens import TrainedTokens
 
 CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**28}  # logits that exist at a time, whatever the number of tokens
 

@@ -1,4 +1,4 @@
-"""Where a model's files are on this machine. No torch here."""
+"""Paths of a model's files on this machine, in a folder, a checkpoint or the hub's cache. Importable without torch."""
 
 import json
 from pathlib import Path
@@ -7,9 +7,9 @@ from huggingface_hub import try_to_load_from_cache
 
 
 def local_folder(name: str) -> Path:
-    """A folder, or a hub model's place in the cache. Nothing is downloaded.
+    """Return the folder of a local model, or of a hub model in the cache. Nothing is downloaded.
 
-    FileNotFoundError: it is neither. ValueError: no hub model can have that name.
+    Raises FileNotFoundError if there is neither, and ValueError if `name` is not a valid hub name.
     """
     if Path(name).is_dir():
         return Path(name)
@@ -19,15 +19,17 @@ def local_folder(name: str) -> Path:
 
 
 def is_checkpoint(name: str) -> bool:
+    """Return True if `name` is the path of a training checkpoint's folder."""
     return Path(name, "state.json").is_file() and Path(name, "policy").is_dir()
 
 
 def described_in(name: str) -> str:
-    """Where a model's config and tokenizer are. A checkpoint's weights must be exported before they can load."""
+    """Return the folder or hub name that has the config and tokenizer of `name`: for a checkpoint, its policy/."""
     return str(Path(name, "policy")) if is_checkpoint(name) else name
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Return the paths of a model folder's weight file or shards. Raise FileNotFoundError if it has none."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]

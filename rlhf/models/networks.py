@@ -11,21 +11,19 @@ from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForSequenceClassification
 
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.adapters import Targets, find_targets
-from rlhf.models.attention import packed_attention
 from rlhf.models.backbones import kernels, model_class
 from rlhf.models.experts import Routing
 from rlhf.models.families import FAMILIES
 from rlhf.models.heads import LogprobHead, ValueHead
-from rlhf.models.merged_adapter import StartingAdapter, is_within, merge_stored_adapter
+from rlhf.models.kernels.attention import packed_attention
+from rlhf.models.kernels.recurrence import accept_recurrence, packed_recurrence
+from rlhf.models.lora.adapters import Targets, find_targets, load_stored_adapter
+from rlhf.models.lora.merging import StartingAdapter, is_within, merge_stored_adapter
+from rlhf.models.lora.tokens import TrainedTokens, token_ids
 from rlhf.models.packing import MicroBatch
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.published import PublishedLayout
-from rlhf.models.recurrence import accept_recurrence
 from rlhf.models.shape import ModelShape
-from rlhf.models.stored_adapter import load_stored_adapter
-from rlhf.models.trained_tokens import TrainedTokens, token_ids
-from rlhf.models.tree_recurrence import packed_recurrence
+from rlhf.models.weight_io import PublishedLayout
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.runtime.errors import InputError, first_line
 

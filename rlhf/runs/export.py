@@ -14,18 +14,16 @@ from transformers import AutoModelForSequenceClassification
 from rlhf.config.recipe import ModelConfig
 from rlhf.config.stored import read_stored
 from rlhf.models.backbones import skeleton
-from rlhf.models.classifier import as_classifier
-from rlhf.models.merged_adapter import read_adapter
+from rlhf.models.lora.merging import read_adapter
+from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network, language_model, network_of, reward_model
-from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, open_unchecked
-from rlhf.models.published import PublishedLayout
-from rlhf.models.support import quantization
-from rlhf.models.trained_tokens import ROWS
-from rlhf.models.widening import widened
-from rlhf.runs.bases import fingerprint, weights_checksum
+from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, as_classifier, open_unchecked, quantization
+from rlhf.models.weight_io import PublishedLayout, dequantized_weights
 from rlhf.runs.checkpoints import RunState, list_checkpoints, read_state
-from rlhf.runs.folder import RunFolder, sync
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.inputs import fingerprint, weights_checksum
 from rlhf.runs.integrity import verify_tensors
+from rlhf.runs.writing import sync
 from rlhf.runtime.errors import InputError, RunError, first_line
 from rlhf.trainer.model_set import loading_dtype
 from rlhf.trainer.snapshot import open_snapshot
@@ -77,10 +75,10 @@ def exported_start(folder: Path, wants_adapter: bool) -> Path:
 
 
 def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -> None:
-    """Write a quantized model widened, or an adapter merged into its base."""
+    """Write a quantized model in full precision, or an adapter merged into its base."""
     with _writing(folder) as draft:
         if quantization(source.config):
-            write_weights(widened(source, dtype or torch.bfloat16), draft)
+            write_weights(dequantized_weights(source, dtype or torch.bfloat16), draft)
             source.save_description(draft, dtype or torch.bfloat16)
         else:
             dtype = dtype or (torch.bfloat16 if source.config.dtype == torch.bfloat16 else torch.float32)

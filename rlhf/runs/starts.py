@@ -10,13 +10,13 @@ from rlhf.chat.template import read_chat_template
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import LoraConfig, Recipe
 from rlhf.models.hub import is_checkpoint
+from rlhf.models.lora.adapters import stored_adapter_settings
+from rlhf.models.lora.tokens import token_ids, untrained_tokens
 from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, open_pretrained
-from rlhf.models.stored_adapter import settings_to_train_on
-from rlhf.models.trained_tokens import token_ids
-from rlhf.models.untrained_tokens import untrained_tokens
-from rlhf.runs.bases import base_names
 from rlhf.runs.export import export, exported_start
-from rlhf.runs.folder import RunFolder, write_whole
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.inputs import base_names
+from rlhf.runs.writing import write_whole
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
@@ -105,7 +105,7 @@ def _choose_adapter(source: Pretrained, lora: LoraConfig) -> tuple[LoraConfig, s
     name = source.name
     if lora.reuse is False:
         return lora, None
-    own = settings_to_train_on(source, lora) if source.has_adapter else f"it has no {ADAPTER_CONFIG}"
+    own = stored_adapter_settings(source, lora) if source.has_adapter else f"it has no {ADAPTER_CONFIG}"
     if isinstance(own, LoraConfig):
         return own, f"Continuing the adapter of rank {own.rank} in {name}"
     if lora.reuse:

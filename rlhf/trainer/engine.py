@@ -15,10 +15,10 @@ from torch import Tensor
 from rlhf.algorithms.losses import Loss
 from rlhf.config.recipe import EngineConfig, OptimizerConfig
 from rlhf.models.backbones import layers_of
-from rlhf.models.compile_check import compiles_right
-from rlhf.models.cpu.linear import speed_up_linear_layers
+from rlhf.models.compile_check import compiled_matches_eager
 from rlhf.models.experts import Counts, Prices
-from rlhf.models.lean_layers import store_less
+from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import Network
 from rlhf.models.packing import MicroBatch, pack
 from rlhf.runtime.accelerator import deepspeed
@@ -73,9 +73,9 @@ class ShardedModel:
             network.requires_grad_(False)
         wanted = topology.device.type == "cuda" if config.compile is None else config.compile
         tokens = config.micro_batch_budget // topology.sequence_parallel
-        self.compiled = wanted and compiles_right(network, self.dtype, topology.device, tokens)
+        self.compiled = wanted and compiled_matches_eager(network, self.dtype, topology.device, tokens)
         network.lm_head.compiled = self.compiled  # type: ignore[assignment]
-        store_less(network.model, self.compiled)
+        fuse_layers(network.model, self.compiled)
         speed_up_linear_layers(network)
         self.recomputation = Recomputation(network, config, topology, self.dtype)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rlhf.models.rounding import round_into
+from rlhf.models.precision import round_into
 from rlhf.runtime.accelerator import deepspeed
 
 

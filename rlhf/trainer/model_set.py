@@ -66,7 +66,7 @@ def open_sources(recipe: AnyRecipe) -> ModelSources:
     def companion(name: str | None, key: str) -> Pretrained:
         return open_companion(name or policy.name, f"algorithm.{key}", policy, recipe.model.unlisted)
 
-    if algorithm.router_balance_coef and not (policy.family.router and ModelShape.of(policy.config).routed):
+    if algorithm.router_balance_coef and not (policy.family.router and ModelShape.of(policy.config).expert_width):
         raise InputError(
             f"algorithm.router_balance_coef={algorithm.router_balance_coef} has no effect, as model.name={policy.name} "
             "has no experts of a listed family. Remove the key."

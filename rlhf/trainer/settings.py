@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from rlhf.config.recipe import EngineConfig, OptimizerConfig, Recipe
+from rlhf.memory.training import CPU_BUCKET, GPU_BUCKET
 from rlhf.runtime.topology import Topology
-
-GPU_BUCKET, CPU_BUCKET = 500_000_000, 2**22  # gradient elements that are reduced at once; the first is DeepSpeed's
 
 
 def deepspeed_settings(

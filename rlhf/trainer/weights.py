@@ -12,14 +12,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.adapters import SCORE, Adapter, Targets
 from rlhf.models.heads import LogprobHead
-from rlhf.models.merged_adapter import is_within
+from rlhf.models.lora.adapters import SCORE, Adapter, Targets
+from rlhf.models.lora.merging import is_within
+from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network
-from rlhf.models.published import Named
-from rlhf.models.rounding import cast_trained
-from rlhf.models.tensors import buckets, usual_permissions
-from rlhf.models.trained_tokens import ROWS
+from rlhf.models.precision import cast_trained
+from rlhf.models.weight_io import NamedTensor, buckets, default_permissions
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.trainer.dispatch import Dispatcher
 from rlhf.trainer.engine import ShardedModel
@@ -41,10 +40,10 @@ class NetworkWeights:
         view._dtype = torch.bfloat16
         return view
 
-    def module_weights(self) -> Iterator[Named]:
+    def module_weights(self) -> Iterator[NamedTensor]:
         return itertools.chain(self._parameters(), self._network.named_buffers())
 
-    def named_weights(self, merge_adapter: bool = True) -> Iterator[Named]:
+    def named_weights(self, merge_adapter: bool = True) -> Iterator[NamedTensor]:
         layout, device = self._network.layout, next(self._network.parameters()).device
         yield from layout.convert((layout.whole_name(n), w) for n, w in self._parameters(merge_adapter))
         yield from layout.convert((name, buffer.to(device)) for name, buffer in layout.buffers.items())
@@ -107,7 +106,7 @@ class NetworkWeights:
         rows = self._gathered((name, p) for name, p in self._network.named_parameters() if name.endswith(ROWS))
         return {f"{name.removesuffix(ROWS)}weight": tensor for name, tensor in rows}
 
-    def _parameters(self, merge_adapter: bool = True) -> Iterator[Named]:
+    def _parameters(self, merge_adapter: bool = True) -> Iterator[NamedTensor]:
         factors, rows = (self._factors(), self._token_rows()) if merge_adapter else ({}, {})
         # PEFT wraps a layer once for each of its weights that has an adapter.
         adapted = {
@@ -134,7 +133,7 @@ class NetworkWeights:
             for name in self._network.adapted_layers
         }
 
-    def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[Named]:
+    def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[NamedTensor]:
         """Yield each parameter whole, in the dtype that is written."""
         for bucket in buckets(parameters, BUCKET_BYTES):
             with deepspeed.zero.GatheredParameters([parameter for _, parameter in bucket]):
@@ -163,17 +162,17 @@ class PolicyWeights(NetworkWeights):
         reload(self._offloaded)
         self._offloaded = []
 
-    def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[Named]:
+    def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[NamedTensor]:
         self._model.release_prefetched()
         return super()._gathered(parameters)
 
 
-def write_weights(weights: Iterable[Named], folder: Path) -> None:
+def write_weights(weights: Iterable[NamedTensor], folder: Path) -> None:
     """Writes safetensors files as transformers lays them out."""
     files: dict[str, str] = {}
     for number, bucket in enumerate(buckets(weights, FILE_BYTES), 1):
         file = f"model-{number:05}.safetensors"
-        with usual_permissions(folder / file) as path:
+        with default_permissions(folder / file) as path:
             save_file({name: tensor.contiguous() for name, tensor in bucket}, path, {"format": "pt"})
         files |= {name: file for name, _ in bucket}
     if len(set(files.values())) == 1:

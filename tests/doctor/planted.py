@@ -23,7 +23,7 @@ def wrap(owner, name, replacement):
 
 def alter_attention(change):
     """`change(scale, window, sequence group)` gives the scale and the window that are used."""
-    from rlhf.models import attention
+    from rlhf.models.kernels import attention
 
     def packed_attention(original, tree, device, group=None, *more, **keywords):
         attend = original(tree, device, group, *more, **keywords)

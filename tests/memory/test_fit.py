@@ -8,8 +8,7 @@ import yaml
 
 import rlhf
 from rlhf.cli import main
-from rlhf.memory.job import Job
-from rlhf.memory.moments import local_cache_bytes
+from rlhf.memory.job import Job, local_cache_bytes
 from tests.support.published_shapes import published_config
 
 GIB = 2**30

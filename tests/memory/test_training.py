@@ -13,12 +13,12 @@ from rlhf.memory.training import (
     GIB,
     TrainerMemory,
     auto_micro_batch_tokens,
-    kept_by_a_layer,
     micro_batch_fits,
     resident_bytes,
+    saved_per_layer,
 )
-from rlhf.models.cpu.linear import speed_up_linear_layers
-from rlhf.models.lean_layers import store_less
+from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.planning import plan
@@ -51,7 +51,7 @@ def test_the_config_gives_the_number_of_weights(tiny, architecture, tied):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_so_it_does_for_the_text_model_of_every_family(tiny, family):
+def test_the_config_gives_the_text_models_weights_in_every_family(tiny, family):
     model = load(tiny(family))
     weights = {weight: name for name, weight in model.get_decoder().named_parameters()} | {model.lm_head.weight: "head"}
     expected = sum(weight.numel() for weight, name in weights.items() if weight.ndim > 1 and not name.endswith("bias"))
@@ -65,7 +65,7 @@ def test_a_token_meets_only_its_experts_and_a_recurrent_layer_has_no_keys():
     assert shape.parameters == pytest.approx(30.5e9, abs=5e7)
     assert shape.layers * shape.layer_parameters + 2 * shape.head_parameters == pytest.approx(3.3e9, abs=6e7)
     hybrid = ModelShape.of(AutoConfig.for_model("qwen3_next"))  # three layers in four are recurrent
-    assert (hybrid.key_width, hybrid.state) == (2 * 256 / 4, 32 * 128 * 128 * 3 / 4)
+    assert (hybrid.key_width, hybrid.recurrent_state) == (2 * 256 / 4, 32 * 128 * 128 * 3 / 4)
 
 
 @pytest.mark.parametrize(("stage", "bytes_a_weight"), [(1, 2 + 4 + 12 / 8), (2, 2 + 16 / 8), (3, 18 / 8)])
@@ -96,7 +96,7 @@ def test_the_shapes_have_the_published_number_of_parameters(name):
 def test_in_bfloat16_no_family_keeps_much_more_than_the_estimate(tiny, family):
     """The trainer recomputes by this figure, and leaves a margin of a seventh and two layers."""
     network = language_model(open_pretrained(str(tiny(family)), "model.name"), torch.bfloat16)
-    store_less(network.model)
+    fuse_layers(network.model)
     speed_up_linear_layers(network)
     Recomputation(network, TrainConfig(), connect(1), torch.bfloat16)
 
@@ -115,7 +115,7 @@ def test_in_bfloat16_no_family_keeps_much_more_than_the_estimate(tiny, family):
 
     shape = network.shape
     outside_layers = 4 * shape.hidden
-    estimate = shape.layers * kept_by_a_layer(shape, TrainConfig(), 2) + outside_layers
+    estimate = shape.layers * saved_per_layer(shape, TrainConfig(), 2) + outside_layers
     assert 0.6 < (kept(256) - kept(128)) / (128 * 2) / estimate < 1.2
 
 

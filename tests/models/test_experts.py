@@ -63,7 +63,7 @@ def test_the_balancing_loss_is_of_the_whole_step(tiny, tmp_path, family, tokens,
 
 
 @pytest.mark.integration
-def test_so_it_is_on_two_ranks_where_most_experts_get_no_token(tiny, tmp_path):
+def test_the_balancing_loss_is_right_on_two_ranks_where_most_experts_get_no_token(tiny, tmp_path):
     model = tiny("qwen3_moe", num_experts=256)
     recipes = [settings_of(model, tmp_path, f"sp{n}", sequence_parallel=n, micro_batch_tokens=60) for n in (1, 2)]
     train_on_ranks(2, recipes, tmp_path)
@@ -72,7 +72,7 @@ def test_so_it_is_on_two_ranks_where_most_experts_get_no_token(tiny, tmp_path):
         assert read_rows(f"{settings['output_dir']}/metrics.jsonl")[0]["experts/idle"] > 0.2
 
 
-def test_it_is_off_by_default_and_the_balance_is_still_logged(tiny, tmp_path):
+def test_the_balancing_loss_is_off_by_default_and_the_balance_is_still_logged(tiny, tmp_path):
     rollouts = write_rows(tmp_path / "rollouts.jsonl", make_rollouts(steps=1))
     (row,) = train(replay_settings(tiny("glm4_moe"), rollouts, tmp_path / "run", train={"steps": 1}))
     assert [name for name in row if "balance" in name] == ["experts/imbalance", "experts/imbalance/1"]

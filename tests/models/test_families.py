@@ -7,10 +7,10 @@ from torch import nn
 from transformers import AutoConfig, AutoModel
 
 import rlhf
-from rlhf.models.attention import IMPLEMENTATION, packed_attention
-from rlhf.models.cpu.linear import speed_up_linear_layers
 from rlhf.models.families import FAMILIES
-from rlhf.models.lean_layers import store_less
+from rlhf.models.kernels.attention import IMPLEMENTATION, packed_attention
+from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.packing import pack
 from tests.support import families
 from tests.support.models import load
@@ -60,12 +60,12 @@ def test_the_tests_have_a_model_of_every_family():
     assert set(FAMILIES) == {"llama", "mistral", "qwen2", "qwen3", *families.FAMILIES}
 
 
-@pytest.mark.parametrize("lean", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("name", ["position_bias", "attention_mask"])
-def test_an_argument_that_attention_does_not_know_is_an_error(lean, name):
+def test_an_argument_that_attention_does_not_know_is_an_error(fused, name):
     backbone = backbone_of("llama")
-    if lean:
-        store_less(backbone)
+    if fused:
+        fuse_layers(backbone)
     with pytest.raises(rlhf.RunError, match=name):
         run(backbone, **{name: torch.zeros(1, 1, 3, 3)})
 
@@ -79,7 +79,7 @@ def test_kernels_leave_alone_the_classes_that_they_do_not_know():
     first, second = backbone.layers
     first.input_layernorm, first.mlp, second.mlp.up_proj = other.norm, other.layers[0].mlp, Doubled(8, 8)
     expected = run(backbone)
-    store_less(backbone)
+    fuse_layers(backbone)
     speed_up_linear_layers(backbone)
-    assert type(second.input_layernorm).__module__ == "rlhf.models.lean_layers"
+    assert type(second.input_layernorm).__module__ == "rlhf.models.kernels.fused_layers"
     torch.testing.assert_close(run(backbone), expected)

@@ -10,8 +10,8 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rlhf.models.cpu.linear import speed_up_linear_layers
-from rlhf.models.lean_layers import store_less
+from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.pretrained import open_pretrained
@@ -50,7 +50,7 @@ EVERY_KIND_OF_SHARING = [
 @functools.cache
 def models_of(folder):
     network = language_model(open_pretrained(str(folder), "model.name"), torch.float64, TEMPERATURE, True)
-    store_less(network.model)
+    fuse_layers(network.model)
     speed_up_linear_layers(network)
     return network, load(folder)
 
@@ -83,7 +83,7 @@ def test_a_tree_equals_one_pass_for_each_sequence_in_value_and_gradient(tiny, ar
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_so_it_does_in_every_family(tiny, family):
+def test_a_tree_equals_separate_passes_in_every_family(tiny, family):
     assert_tree_equals_passes(tiny(family), EVERY_KIND_OF_SHARING, 3)
 
 
@@ -101,7 +101,7 @@ def assert_tree_equals_passes(folder, sequences, shards):
 
     def with_gradients(outputs, model):
         names, parameters = zip(*model.named_parameters(), strict=True)
-        gradients = torch.autograd.grad((outputs * direction).sum(), parameters, allow_unused=True)  # a tower is
+        gradients = torch.autograd.grad((outputs * direction).sum(), parameters, allow_unused=True)  # vision towers
         named = zip((name.replace("language_model.", "") for name in names), gradients, strict=True)
         return outputs, {name: gradient for name, gradient in named if gradient is not None}
 

@@ -130,9 +130,9 @@ def test_samples_do_not_depend_on_the_batch_size(tiny):
 def cache_sizes(monkeypatch):
     """The bytes of the tensors that the cache holds at each pass of the model, with the prompts' old cache."""
     sizes, caches, before = [], [], {}
-    build, keep_only, hidden_states = (
+    build, rebuild_prompts, hidden_states = (
         cache.SharedPromptCache.__init__,
-        cache.SharedPromptCache._keep_only,
+        cache.SharedPromptCache._rebuild_prompts,
         prefill.hidden_states,
     )
 
@@ -143,7 +143,7 @@ def cache_sizes(monkeypatch):
 
     def refilling(self, prompts):
         before.update(self._shared)
-        indices = keep_only(self, prompts)
+        indices = rebuild_prompts(self, prompts)
         before.clear()
         return indices
 
@@ -154,7 +154,7 @@ def cache_sizes(monkeypatch):
         return hidden_states(*arguments)
 
     monkeypatch.setattr(cache.SharedPromptCache, "__init__", building)
-    monkeypatch.setattr(cache.SharedPromptCache, "_keep_only", refilling)
+    monkeypatch.setattr(cache.SharedPromptCache, "_rebuild_prompts", refilling)
     for module in (cache, prefill):
         monkeypatch.setattr(module, "hidden_states", measuring)
     return sizes

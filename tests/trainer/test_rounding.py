@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 
 from rlhf.cli import main
 from rlhf.models.networks import language_model
+from rlhf.models.precision import cast_trained, round_into
 from rlhf.models.pretrained import open_pretrained
-from rlhf.models.rounding import cast_trained, round_into
 from tests.support.models import load, update_error, weights_of
 from tests.support.runs import (
     live_settings,

@@ -21,8 +21,8 @@ from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
 from rlhf.algorithms.reduce import cut_into_updates
 from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
-from rlhf.models.attention_pairs import attention_pairs
 from rlhf.models.experts import balance_metrics
+from rlhf.models.prefix_tree import attention_pairs
 from rlhf.trainer.dispatch import Dispatcher, Objective, Update
 from rlhf.trainer.engine import LossFunction, ShardedModel
 from rlhf.trainer.model_set import Models, teacher_of

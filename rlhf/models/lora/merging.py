@@ -62,7 +62,9 @@ def merge_stored_adapter(model: Any, name: str, dtype: torch.dtype) -> tuple[Any
     try:
         _refuse_unrepeatable(config)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # PEFT's advice is what `_merge` does
+            warnings.filterwarnings(
+                "ignore", ".*tie_word_embeddings"
+            )  # `_merge` already unties the head, as PEFT advises
             return _merge(model, name, config, stored, dtype)
     except (OSError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ImportError) as error:
         raise InputError(f"the adapter in {name} cannot be merged into its model: {first_line(error):.300}") from None
@@ -98,7 +100,7 @@ def _merge(
     wrapped = [path for path, module in model.named_modules() if isinstance(module, AuxiliaryTrainingWrapper)]
     replaced = sorted({*wrapped, *embedding_paths} if changes_embeddings else wrapped)
     terms = [_scaled_factors(model, replaced), subtracted] if _is_low_rank(model, config, replaced) else None
-    if is_tied and changes_embeddings:  # or merging into one of the two would change the other
+    if is_tied and changes_embeddings:  # untie them, or merging into one would change the other
         head.weight = nn.Parameter(head.weight.data.clone())
     if dtype == torch.bfloat16:
         _round_merges_without_bias(model, stored)

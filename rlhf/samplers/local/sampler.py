@@ -15,11 +15,11 @@ from transformers import AutoModel
 
 from rlhf.config.recipe import Recipe
 from rlhf.models.backbones import kernels, skeleton
-from rlhf.models.cpu.linear import FrozenLinear
 from rlhf.models.families import family_of
 from rlhf.models.heads import soft_capped
-from rlhf.models.lean_layers import fuse_attention
-from rlhf.models.recurrence import accept_recurrence
+from rlhf.models.kernels.fused_layers import fuse_attention
+from rlhf.models.kernels.linear import FrozenLinear
+from rlhf.models.kernels.recurrence import accept_recurrence
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.samplers.interface import Completion, Episode, Request, Weights
 from rlhf.samplers.local.cache import SharedPromptCache

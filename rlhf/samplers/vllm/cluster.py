@@ -12,10 +12,10 @@ from typing import TypeVar
 
 from rlhf.config.recipe import Recipe
 from rlhf.config.vllm import split_credentials
+from rlhf.memory import vllm_budget
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import free_ports
 from rlhf.runtime.topology import Topology
-from rlhf.samplers.vllm import gpu_memory
 from rlhf.samplers.vllm.fleet import ServerProcess, serve_command, serve_environment, still_starting
 from rlhf.samplers.vllm.placement import find_nodes, place_on_nodes
 
@@ -60,7 +60,7 @@ class Cluster:
 
     def start(self, dtype: str, folder: Path, stack: ExitStack) -> None:
         """Returns once all answer. `stack` ends this node's."""
-        memory = self._topology.gather(gpu_memory.measure(self._topology.device))
+        memory = self._topology.gather(vllm_budget.measure(self._topology.device))
         launched = self._on_every_rank(lambda: self._launch(dtype, folder, stack, memory))
         self.servers = [server for servers in launched for server in servers]
         began, timeout = time.monotonic(), self._recipe.rollout.vllm.start_timeout
@@ -76,14 +76,14 @@ class Cluster:
             self._on_every_rank(lambda: self._stop_own(urls))
 
     def _launch(
-        self, dtype: str, folder: Path, stack: ExitStack, memory_by_rank: list[gpu_memory.GpuMemory | None]
+        self, dtype: str, folder: Path, stack: ExitStack, memory_by_rank: list[vllm_budget.GpuMemory | None]
     ) -> list[OwnServer]:
         host, servers = self._node.address, []
         ports = free_ports(len(self._own_gpus), host)
         for number, (gpus, port) in enumerate(zip(self._own_gpus, ports, strict=True), self._first_number):
             ranks = [rank for rank, gpu in self._node.gpus.items() if gpu in gpus]
-            shares = [gpu_memory.shared_utilization(memory) for rank in ranks if (memory := memory_by_rank[rank])]
-            utilization = min(shares, default=gpu_memory.OWN_GPU_UTILIZATION)
+            shares = [vllm_budget.shared_utilization(memory) for rank in ranks if (memory := memory_by_rank[rank])]
+            utilization = min(shares, default=vllm_budget.OWN_GPU_UTILIZATION)
             command = serve_command(self._recipe, dtype, bool(gpus), self.shared, utilization)
             environment = serve_environment(command[0], gpus, self.shared, dtype)
             environment |= self._credentials | {"VLLM_API_KEY": self.key or ""}

@@ -12,12 +12,15 @@ import aiohttp
 import torch
 
 from rlhf.config.recipe import Recipe
-from rlhf.models.tensors import buckets, compute_dtype
+from rlhf.memory import vllm_budget
+from rlhf.memory.vllm_budget import BUCKET_BYTES
+from rlhf.models.precision import compute_dtype
+from rlhf.models.weight_io import buckets
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Episode, Weights
-from rlhf.samplers.vllm import gpu_memory, ipc, probe
+from rlhf.samplers.vllm import ipc, probe
 from rlhf.samplers.vllm.cluster import Cluster
 from rlhf.samplers.vllm.dispatch import EPISODES_A_SERVER, Dispatcher, max_requests
 from rlhf.samplers.vllm.pool import Pool
@@ -27,8 +30,6 @@ from rlhf.samplers.vllm.update import Bucket, Updater, WeightUpdate
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-BUCKET_BYTES = 256 * 2**20
 
 
 def open_clients(
@@ -170,7 +171,7 @@ class VllmEngine:
         """Turn to folders for the rest of the run if a shared GPU cannot hold both sides' weights at once."""
         if not (self._cluster.shared and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
             return
-        memory = gpu_memory.measure(self._topology.device)
+        memory = vllm_budget.measure(self._topology.device)
         if memory is None:
             return
         self._stream_fits = min(self._topology.gather(memory.free)) >= self._bytes_to_stream
@@ -184,7 +185,7 @@ class VllmEngine:
     @functools.cached_property
     def _bytes_to_stream(self) -> int:
         sizes = (tensor.nbytes for _, tensor in self._weights.named_weights(merge_adapter=False))
-        return gpu_memory.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
+        return vllm_budget.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
 
     def _weights_for(self, update: WeightUpdate) -> Weights:
         return self._weights.in_bfloat16() if update.narrowed else self._weights

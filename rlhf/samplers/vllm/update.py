@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from rlhf.config.recipe import Recipe
-from rlhf.models.tensors import compute_dtype
+from rlhf.models.precision import compute_dtype
 from rlhf.runtime.event_loop import on_thread
 from rlhf.samplers.vllm import ipc
 from rlhf.samplers.vllm.channels import Channel, GlooChannel, NcclChannel

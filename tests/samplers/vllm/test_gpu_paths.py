@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rlhf.samplers.vllm import VllmEngine, gpu_memory, ipc, placement
+from rlhf.memory import vllm_budget
+from rlhf.memory.vllm_budget import GpuMemory
+from rlhf.samplers.vllm import VllmEngine, ipc, placement
 from rlhf.samplers.vllm import engine as engine_module
 from rlhf.samplers.vllm.channels import NcclChannel
 from rlhf.samplers.vllm.fleet import find_program, serve_command, serve_environment
-from rlhf.samplers.vllm.gpu_memory import GpuMemory
 from rlhf.samplers.vllm.placement import Placement
 from rlhf.samplers.vllm.server import Server
 from rlhf.samplers.vllm.update import describe
@@ -147,7 +148,7 @@ def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_d
 
     monkeypatch.setattr(PolicyWeights, "__init__", noting_the_trainer)
     monkeypatch.setattr(Server, "post", noting_memory)
-    monkeypatch.setattr(gpu_memory, "measure", lambda device: GpuMemory(2**32 if len(held) < 3 else 2**16, 2**33))
+    monkeypatch.setattr(vllm_budget, "measure", lambda device: GpuMemory(2**32 if len(held) < 3 else 2**16, 2**33))
     rollout = {"engine": "vllm", "vllm": {"program": PROGRAM, "args": SMALL}, "max_new_tokens": 12}
     sections = {"model": {"dtype": "bfloat16"}, "train": {"steps": 4, "zero_stage": 3}, "optimizer": {"lr": 0.01}}
     settings = live_settings(model, tmp_path, rollout=rollout, rewards=[{"function": f"{REWARDS}:low_tokens"}])

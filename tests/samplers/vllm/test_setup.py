@@ -16,10 +16,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlhf.memory.vllm_budget import GpuMemory, bytes_to_stream, shared_utilization
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.samplers.vllm import VllmEngine, is_installed, preflight
 from rlhf.samplers.vllm.fleet import serve_command, serve_environment
-from rlhf.samplers.vllm.gpu_memory import GpuMemory, bytes_to_stream, shared_utilization
 from rlhf.samplers.vllm.placement import Placement, place
 from tests.support.vllm_servers import is_gone, one_rank, recipe_for, stand_in, wait_for
 

@@ -1,7 +1,7 @@
-"""A layer's norms, rotary embedding and gate, each as one function that can be compiled, with its gradient.
+"""Fused replacements for a layer's RMS norm, SwiGLU gate and rotary embedding, with hand-written gradients.
 
-Their outputs are made again in the backward pass, which halves what a layer keeps. Matrix products and attention stay
-outside the compiled code, so ZeRO-3, LoRA and Ulysses never meet the compiler.
+The outputs of norms and gates are recomputed in the backward pass, which halves the activations that a layer saves.
+Matrix products and attention stay outside the compiled code, so ZeRO-3, LoRA and Ulysses never meet the compiler.
 """
 
 from typing import Any
@@ -9,53 +9,62 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.attention import Attention, refuse_unknown
-from rlhf.models.compiling import fused
-from rlhf.models.cpu.linear import remakeable
 from rlhf.models.families import family_of, modules_of_class
+from rlhf.models.kernels.attention import Attention, refuse_unknown_arguments
+from rlhf.models.kernels.compiling import fused
+from rlhf.models.kernels.linear import mark_recomputable
 
 
-def store_less(backbone: Any, compile: bool = False) -> None:
-    make_lean(backbone, backbone.config, compile)
+def fuse_layers(model: Any, compile: bool = False, config: Any = None) -> None:
+    """Replace the norms, MLPs and attention layers in `model` by fused ones, in place.
 
-
-def make_lean(part: Any, config: Any, compile: bool) -> None:
-    """Changes only the classes that the model's family lists."""
+    Only the classes that the model's `Family` lists are replaced. Pass `config` if `model` has none of its own.
+    """
+    if config is None:
+        config = model.config
     family = family_of(config)
-    for module in part.modules():
+    for module in model.modules():
         name = type(module).__name__
         if name == family.norm:
-            _swap(module, _Norm, compile)
+            _replace_class(module, _Norm, compile)
         elif name == family.mlp and config.hidden_act == "silu":
-            _swap(module, _Mlp, compile)
-    fuse_attention(part, config, compile)
+            _replace_class(module, _Mlp, compile)
+    fuse_attention(model, config, compile)
 
 
-def fuse_attention(part: Any, config: Any, compile: bool) -> None:
-    """Swap in the trainer's attention layers. The local engine does too, so that both round their keys alike."""
+def fuse_attention(model: Any, config: Any, compile: bool) -> None:
+    """Replace the attention layers in `model` by fused ones, in place.
+
+    The local engine calls this too, so that it rounds its keys as the trainer does.
+    """
     family = family_of(config)
-    for module in modules_of_class(part, family.attention):
+    for module in modules_of_class(model, family.attention):
         module.sliding_window, module.normed_heads = family.window(module), family.normed_heads
-        _swap(module, _SelfAttention, compile)
+        _replace_class(module, _SelfAttention, compile)
 
 
-def _swap(module: Any, kind: type, compile: bool) -> None:
+def _replace_class(module: Any, kind: type, compile: bool) -> None:
     module.__class__, module.compiled = kind, compile
 
 
 class _Norm(nn.Module):
+    """An RMS norm whose output the next linear layers recompute instead of saving."""
+
     weight: nn.Parameter
     variance_epsilon: float
     compiled: bool
 
     def forward(self, hidden: Tensor) -> Tensor:
-        def remake(hidden: Tensor) -> Tensor:
+        def recompute(hidden: Tensor) -> Tensor:
             return fused(_normed, self.compiled)(_rows(hidden), self.weight, self.variance_epsilon)
 
-        return remakeable(_RmsNorm.apply(hidden, self.weight, self.variance_epsilon, self.compiled), remake, hidden)
+        normed = _RmsNorm.apply(hidden, self.weight, self.variance_epsilon, self.compiled)
+        return mark_recomputable(normed, recompute, hidden)
 
 
 class _Mlp(nn.Module):
+    """A SwiGLU MLP that saves only its gate and up projections for the backward pass."""
+
     gate_proj: nn.Module
     up_proj: nn.Module
     down_proj: nn.Module
@@ -64,11 +73,13 @@ class _Mlp(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         # The gradient of an index would be a copy into zeros, and that of a squeeze is a view.
         gate, up = self.gate_proj(hidden).squeeze(0), self.up_proj(hidden).squeeze(0)
-        gated = remakeable(_Gate.apply(gate, up, self.compiled), fused(_gated, self.compiled), gate, up)
+        gated = mark_recomputable(_Gate.apply(gate, up, self.compiled), fused(_gated, self.compiled), gate, up)
         return self.down_proj(gated)[None]
 
 
 class _SelfAttention(nn.Module):
+    """A Llama-style attention layer with a fused rotary embedding, which calls the `attention` that it is given."""
+
     q_proj: nn.Module
     k_proj: nn.Module
     v_proj: nn.Module
@@ -83,7 +94,7 @@ class _SelfAttention(nn.Module):
     def forward(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention: Attention, **others: Any
     ) -> tuple[Tensor, None]:
-        refuse_unknown(others)
+        refuse_unknown_arguments(others)
         query, key, value = (
             project(hidden_states).unflatten(2, (-1, self.head_dim))
             for project in (self.q_proj, self.k_proj, self.v_proj)
@@ -105,10 +116,10 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight = ctx.saved_tensors
-        for_hidden, for_weight = fused(_norm_gradients, ctx.compiled)(
+        hidden_grad, weight_grad = fused(_norm_gradients, ctx.compiled)(
             _rows(gradient), _rows(hidden), weight, ctx.epsilon
         )
-        return for_hidden.view_as(hidden), for_weight, None, None
+        return hidden_grad.view_as(hidden), weight_grad, None, None
 
 
 class _Gate(torch.autograd.Function):
@@ -145,7 +156,7 @@ def _inverse_rms(hidden: Tensor, epsilon: float) -> Tensor:
 
 
 def _normed(hidden: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """As in transformers: normalized in float32, then weighted in the model's dtype."""
+    """Apply the RMS norm as transformers does: normalize in float32, then multiply by `weight` in the input's dtype."""
     return (hidden * _inverse_rms(hidden, epsilon)).to(hidden.dtype).mul_(weight)
 
 
@@ -153,8 +164,8 @@ def _norm_gradients(gradient: Tensor, hidden: Tensor, weight: Tensor, epsilon: f
     scale = _inverse_rms(hidden, epsilon)
     normalized, inner = hidden * scale, (gradient * weight).float()
     along = (inner * normalized).mean(-1, keepdim=True)
-    for_hidden = inner.addcmul_(normalized, along, value=-1).mul_(scale)
-    return for_hidden.to(hidden.dtype), (gradient * normalized).sum(0).to(weight.dtype)
+    hidden_grad = inner.addcmul_(normalized, along, value=-1).mul_(scale)
+    return hidden_grad.to(hidden.dtype), (gradient * normalized).sum(0).to(weight.dtype)
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
@@ -168,7 +179,8 @@ def _gate_gradients(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor,
 def _rotated(states: Tensor, cos: Tensor, sin: Tensor, back: bool) -> Tensor:
     """Apply the rotary embedding, or with `back` its inverse, which is its gradient.
 
-    It rounds once, compiled or not. A key of Qwen2.5's size that rounds another way moves its scores by several units.
+    The result is rounded once, compiled or not. Keys as large as Qwen2.5's would otherwise round differently, which
+    moves attention scores by several units.
     """
     wide = states.to(torch.promote_types(states.dtype, torch.float32))
     first, second = wide.chunk(2, dim=2)

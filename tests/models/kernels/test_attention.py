@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.models import flex_attention
-from rlhf.models.attention import key_head_copies, packed_attention
-from rlhf.models.cpu import block_attention, capped_attention
-from rlhf.models.flex_attention import FlexAttention
+from rlhf.models.kernels import attention as attention_module
+from rlhf.models.kernels import cpu_attention
+from rlhf.models.kernels.attention import FlexAttention, key_head_copies, packed_attention
 from rlhf.models.prefix_tree import PrefixTree
 from tests.support.trees import forests, grow
 
@@ -67,8 +66,8 @@ def assert_same_with_gradients(tree, states, window, tolerance, cap=None, with_s
 @given(shapes, windows, st.sampled_from([3, 512]), st.sampled_from([None, 1.5]), st.booleans())
 def test_the_cpu_kernel_equals_attention_on_each_sequence_alone(shape, window, queries, cap, with_sinks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(block_attention, "WINDOW_QUERIES", queries)
-        patch.setattr(capped_attention, "SCORES_AT_ONCE", 100 * queries)
+        patch.setattr(cpu_attention, "WINDOW_QUERIES", queries)
+        patch.setattr(cpu_attention, "SCORES_AT_ONCE", 100 * queries)
         assert_same_with_gradients(*layout(shape), window, 1e-9, cap, with_sinks)
 
 
@@ -112,7 +111,7 @@ def test_attention_that_does_not_compile_names_its_cause(monkeypatch, cause, mes
     def failing(graph, inputs):
         raise RuntimeError(cause)
 
-    monkeypatch.setattr(flex_attention, "_attend", torch.compile(lambda query, *_: query + 1, backend=failing))
+    monkeypatch.setattr(attention_module, "_attend", torch.compile(lambda query, *_: query + 1, backend=failing))
     tree, states = layout([(0, 0, 5)])
     with pytest.raises(rlhf.RunError, match=f"^attention does not {message}"):
         FlexAttention(tree, CPU)(*states, 0, 0.3, None)
@@ -121,13 +120,13 @@ def test_attention_that_does_not_compile_names_its_cause(monkeypatch, cause, mes
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("tokens", [5, 256])
 def test_narrow_heads_reach_the_gpu_kernel_16_wide(monkeypatch, tokens):
-    kernel, sizes = flex_attention.flex_attention, []
+    kernel, sizes = attention_module.flex_attention, []
 
     def recording(query, key, value, *arguments, **keywords):
         sizes.extend(states.shape[3] for states in (query, key, value))
         return kernel(query, key, value, *arguments, **keywords)
 
-    monkeypatch.setattr(flex_attention, "flex_attention", recording)
+    monkeypatch.setattr(attention_module, "flex_attention", recording)
     tree, states = layout([(0, 0, tokens)], size=4)
     with torch.no_grad():
         actual = FlexAttention(tree, CPU)(*(tensor.detach() for tensor in states), 0, 0.3, None)
@@ -151,7 +150,7 @@ def test_the_gpu_kernel_skips_no_tile_that_is_seen_and_masks_every_tile_that_is_
     tree = PrefixTree.build(grow(shape))
     tokens = -(-len(tree) // 256) * 256
     seen, attention = seen_by_paths(tree, tokens, window), FlexAttention(tree, CPU)
-    ends, positions, earliest, *tables = flex_attention._mask(attention._ends, attention._positions, window)
+    ends, positions, earliest, *tables = attention_module._mask_tensors(attention._ends, attention._positions, window)
     key = torch.arange(tokens)
     by_token = (key <= key[:, None]) & (key[:, None] < ends) & (earliest[:, None] <= positions)
     tiles = []

@@ -1,4 +1,4 @@
-"""Runs a layer's experts on a GPU through transformers' grouped matrix product, within that kernel's limits."""
+"""Mixture-of-experts layers on a GPU, through transformers' grouped matrix product and within that kernel's limits."""
 
 import inspect
 from typing import Any
@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-GROUPED_EXPERTS = "rlhf"
+GROUPED_EXPERTS = "rlhf"  # the `experts_implementation` that selects this code in transformers
 ALIGNMENT = 16  # bytes, of a weight's address and of each of its rows
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 _BIASES = tuple(f"{name}_bias" for name in _WEIGHTS)
 
 
 def _forward(experts: Any, hidden: Tensor, *routing: Tensor, **named_routing: Tensor) -> Tensor:
-    """Use the grouped product, or for a dtype or size that it refuses, the model's own loop over experts."""
+    """Run the experts with the grouped product, or with the model's own loop for a dtype or size that it refuses."""
     weight = experts.down_proj
     aligned_rows = all(size * weight.itemsize % ALIGNMENT == 0 for size in weight.shape[1:])
     if aligned_rows and weight.dtype != torch.float64:
@@ -38,9 +38,10 @@ class _Operands:
 
 
 class _Biases:
-    """Selects each token's bias by a one-hot product, whose gradient is summed in float32.
+    """A table of experts' biases that is indexed by a one-hot product, so that its gradient is summed in float32.
 
-    An index would add thousands of tokens' gradients one by one in bfloat16, and a float32 copy is twice as large.
+    Plain indexing would add thousands of tokens' gradients one by one in bfloat16, and a float32 copy is twice as
+    large.
     """
 
     def __init__(self, biases: Tensor) -> None:

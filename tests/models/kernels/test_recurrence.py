@@ -10,16 +10,16 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from rlhf.models import delta_rule, recurrence
+from rlhf.models.kernels import recurrence
+from rlhf.models.kernels.recurrence import TreeRecurrence
 from rlhf.models.prefix_tree import PrefixTree
-from rlhf.models.tree_recurrence import TreeRecurrence
 from tests.support.trees import grow
 
 CHUNKED, STEPWISE = (
-    delta_rule.plain_pytorch(getattr(modeling_qwen3_5, f"torch_{kind}_gated_delta_rule"))
+    recurrence.plain_pytorch(getattr(modeling_qwen3_5, f"torch_{kind}_gated_delta_rule"))
     for kind in ("chunk", "recurrent")
 )
-# Three levels: a stem, two prompts, and responses whose lengths would make several padded batches.
+# Three levels: a shared prefix, two prompts, and responses whose lengths would make several padded batches.
 TREE = PrefixTree.build(grow([(0, 0, 230), (0, 30, 5), (0, 30, 120), (0, 10, 40), (3, 25, 1), (0, 0, 7)]))
 
 
@@ -48,7 +48,7 @@ def refuse(gradient):
 
 @pytest.fixture(autouse=True)
 def unchecked():
-    delta_rule._checked_kernel.cache_clear()
+    recurrence._checked_kernel.cache_clear()
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def install(monkeypatch):
     def install(kernel):
         module = kernel and types.SimpleNamespace(chunk_gated_delta_rule=kernel)
         monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", module)
-        monkeypatch.setattr(delta_rule, "_suits_kernel", lambda key: True)
+        monkeypatch.setattr(recurrence, "_suits_kernel", lambda key: True)
 
     return install
 
@@ -67,7 +67,7 @@ def error_over_the_tree(dtype=torch.float32, device="cpu"):
     inputs = [torch.randn(*shape, size, generator=generator).to(dtype) for size in (16, 16, 32)]
     inputs += [-0.1 * torch.rand(shape, generator=generator), torch.rand(shape, generator=generator).to(dtype)]
     inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
-    tree, rule = TreeRecurrence(TREE, torch.device(device)), delta_rule.DeltaRule(CHUNKED, STEPWISE)
+    tree, rule = TreeRecurrence(TREE, torch.device(device)), recurrence.DeltaRule(CHUNKED, STEPWISE)
     actual = checkpoint(tree.scan, inputs, rule, 0, use_reentrant=False)
     expected = torch.zeros_like(actual)
     for path in (path.tolist() for path in TREE.paths):
@@ -90,7 +90,7 @@ def test_the_kernel_gets_each_level_of_a_tree_as_one_row(install, caplog):
 
     install(kernel)
     assert error_over_the_tree() < 1e-4 and not caplog.text
-    assert calls[:4] == [list(delta_rule.PROBE_LENGTHS), [10], [20, 15], [200, 120, 25, 7, 5, 1]]
+    assert calls[:4] == [list(recurrence.PROBE_LENGTHS), [10], [20, 15], [200, 120, 25, 7, 5, 1]]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_without_a_sound_kernel_it_warns_once_and_is_still_right(install, caplog
 def test_the_kernel_can_be_checked_while_sampling(install):
     install(packed_kernel)
     with torch.inference_mode():
-        assert delta_rule.DeltaRule(CHUNKED, STEPWISE).takes_packed([torch.zeros(1, 2, 16)] * 3)
+        assert recurrence.DeltaRule(CHUNKED, STEPWISE).accepts_packed([torch.zeros(1, 2, 16)] * 3)
 
 
 def test_an_installed_kernel_never_gets_a_cpus_tensors():

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 from rlhf.config.recipe import TrainConfig
-from rlhf.memory.training import kept_by_a_layer
-from rlhf.models import compiling, heads, lean_layers
-from rlhf.models.compile_check import compiles_right
-from rlhf.models.cpu.linear import speed_up_linear_layers
+from rlhf.memory.training import saved_per_layer
+from rlhf.models import heads
+from rlhf.models.compile_check import compiled_matches_eager
+from rlhf.models.kernels import compiling, fused_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.pretrained import open_pretrained
@@ -50,7 +51,7 @@ def compiled_run(tiny, folder):
 def test_a_compiled_update_equals_the_oracles(tiny, tmp_path, caplog, monkeypatch):
     settings, error = compiled_run(tiny, tmp_path)
     train(merge(settings, {"output_dir": str(tmp_path / "first"), "train": {"steps": 1}}))  # compiles
-    monkeypatch.setattr(engine, "compiles_right", lambda *_: True)  # that comparison runs eager layers too
+    monkeypatch.setattr(engine, "compiled_matches_eager", lambda *_: True)  # that comparison runs eager layers too
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train(settings)
     assert error() < 1e-4 and "without compiled layers" not in caplog.text
@@ -61,9 +62,9 @@ def test_a_compiled_update_equals_the_oracles(tiny, tmp_path, caplog, monkeypatc
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(lean_layers, "_rotated"), (lean_layers, "_norm_gradients"), (lean_layers, "_gated"), (heads, "_summarize")],
+    [(fused_layers, "_rotated"), (fused_layers, "_norm_gradients"), (fused_layers, "_gated"), (heads, "_summarize")],
 )
-def test_compiled_code_that_differs_gives_way_with_a_warning(tiny, monkeypatch, caplog, module, name):
+def test_compiled_code_that_differs_falls_back_to_eager_with_a_warning(tiny, monkeypatch, caplog, module, name):
     def miscompile(function, enabled):
         def wrong(*arguments):
             result = function(*arguments)
@@ -71,14 +72,14 @@ def test_compiled_code_that_differs_gives_way_with_a_warning(tiny, monkeypatch, 
 
         return wrong if enabled and function is getattr(module, name) else function
 
-    for each in (lean_layers, heads):
+    for each in (fused_layers, heads):
         monkeypatch.setattr(each, "fused", miscompile)
     with caplog.at_level(logging.WARNING):
-        assert not compiles_right(network_of(tiny("qwen3")), torch.float32, DEVICE, 64)
+        assert not compiled_matches_eager(network_of(tiny("qwen3")), torch.float32, DEVICE, 64)
     assert "differs from eager PyTorch" in caplog.text and "train.compile=false" in caplog.text
 
 
-def test_a_variant_that_does_not_build_in_mid_run_gives_way_too(monkeypatch, caplog):
+def test_a_variant_that_does_not_build_in_mid_run_falls_back_to_eager(monkeypatch, caplog):
     def no_single_rows(graph, inputs):
         if len(inputs[-1]) == 1:
             raise RuntimeError("a compiler's bug")
@@ -112,10 +113,10 @@ def test_with_no_compiler_a_run_warns_and_trains_all_the_same(tiny, tmp_path):
         ("qwen3", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}}),
     ],
 )
-def test_lean_layers_give_the_gradients_of_transformers(tiny, architecture, config):
+def test_fused_layers_give_the_gradients_of_transformers(tiny, architecture, config):
     folder, tokens = tiny(architecture, **config), list(range(5, 17))
     network, plain = network_of(folder, torch.float64), load(folder)
-    lean_layers.store_less(network.model)
+    fused_layers.fuse_layers(network.model)
     speed_up_linear_layers(network)
     batch = pack([sample(prompt=tokens[:1], response_tokens=tokens[1:]).sequence], 0, 1, CPU)
     network(batch)[:, 0].sum().backward()
@@ -131,7 +132,7 @@ def kept_and_estimated(tiny, architecture, layer_type=None, dtype=torch.float32,
     def kept(layers):
         kinds = {"layer_types": ["full_attention"] + [layer_type] * (layers - 1)} if layer_type else {}
         network, sizes_ = network_of(tiny(architecture, num_hidden_layers=layers, **kinds, **sizes), dtype), {}
-        lean_layers.store_less(network.model)
+        fused_layers.fuse_layers(network.model)
         speed_up_linear_layers(network)
 
         def note(tensor):
@@ -143,7 +144,7 @@ def kept_and_estimated(tiny, architecture, layer_type=None, dtype=torch.float32,
             graph = network(batch)  # alive, so that no two of its tensors have had one address
         assert graph.requires_grad
         shape = ModelShape.of(network.model.config)
-        return sum(sizes_.values()) / (699 * dtype.itemsize), layers * kept_by_a_layer(
+        return sum(sizes_.values()) / (699 * dtype.itemsize), layers * saved_per_layer(
             shape, TrainConfig(), dtype.itemsize
         )
 

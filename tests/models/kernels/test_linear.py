@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlhf.models.cpu import linear
+from rlhf.models.kernels import linear
 
 
 @pytest.fixture(params=[False, True], ids=["mkl", "onednn"])

@@ -1,8 +1,8 @@
-"""Unbiased rounding of trained float32 weights to bfloat16.
+"""The dtype that a run computes in, and unbiased rounding of trained float32 weights to bfloat16.
 
-An RL update is far smaller than the gap between two bfloat16 numbers, so rounding to the nearest would discard most
-of it. Here each element has a random threshold, fixed for the run, and rounds away from zero once it passes that.
-The update survives in expectation, and a value that bfloat16 holds exactly never changes.
+An RL update is far smaller than the gap between two bfloat16 numbers, so rounding to the nearest would discard most of
+it. Here each element has a random threshold, fixed for the run, and rounds away from zero once it passes that. The
+update survives in expectation, and a value that bfloat16 holds exactly never changes.
 """
 
 import functools
@@ -13,12 +13,24 @@ import math
 import torch
 from torch import Tensor
 
+from rlhf.config.offline import AnyRecipe
+from rlhf.config.refusals import BFLOAT16_NEEDS_ZERO
+from rlhf.runtime.errors import InputError
+
 _BLOCK = 2**16  # elements that share one multiplier of the hash
 _CHUNK = {"cpu": 2**18, "cuda": 2**24}  # elements at a time: few enough for a CPU's cache, enough to fill a GPU
 
 
+def compute_dtype(recipe: AnyRecipe, device: torch.device) -> torch.dtype:
+    """Resolve `model.dtype` for `device`. Raise InputError for bfloat16 with `train.zero_stage=0`."""
+    bfloat16 = recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and device.type == "cuda")
+    if bfloat16 and recipe.train.zero_stage == 0:
+        raise InputError(BFLOAT16_NEEDS_ZERO.format(recipe.model.dtype))
+    return torch.bfloat16 if bfloat16 else torch.float32
+
+
 def rounding_key(*origin: object) -> str:
-    """Derive a key from what tells one training run from another, such as its seed and its starting weights."""
+    """Return the seed of a run's rounding thresholds: a hash of `origin`, such as its seed and starting weights."""
     return hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:16]
 
 
@@ -40,7 +52,7 @@ def round_into(out: Tensor, values: Tensor, key: str, name: str, start: int = 0)
     """
     end, device = start + len(values), out.device
     # A multiply-shift hash: the top 16 bits of a random word for the place in a block, times one for the block.
-    places = _words_of_places(key, device)
+    places = _position_words(key, device)
     multipliers = (_random_words(f"{key}/{name}", math.ceil(end / _BLOCK)) | 1).to(device, non_blocking=True)
     for first in range(start, end, _CHUNK[device.type]):
         last = min(first + _CHUNK[device.type], end)
@@ -54,7 +66,7 @@ def round_into(out: Tensor, values: Tensor, key: str, name: str, start: int = 0)
 
 
 @functools.lru_cache(maxsize=4)
-def _words_of_places(key: str, device: torch.device) -> Tensor:
+def _position_words(key: str, device: torch.device) -> Tensor:
     return _random_words(key, _BLOCK).to(device)
 
 

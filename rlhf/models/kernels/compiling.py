@@ -16,8 +16,12 @@ _build_failures: list[str] = []  # after the first, nothing more is tried
 
 
 def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    """`function` has no gradient. Its matrices have a row for each token, and its vectors are weights."""
-    return _for_any_rows(function) if enabled else function
+    """Return `function` compiled for any number of tokens if `enabled`, and otherwise unchanged.
+
+    The compiled function runs without autograd. Its matrix arguments must have a row per token, and its vectors are
+    weights.
+    """
+    return _compiled_with_fallback(function) if enabled else function
 
 
 @functools.cache
@@ -28,14 +32,15 @@ def compiled(function: Callable[..., Any], rounds_as_eager: bool = True) -> Call
     return torch.compile(function, dynamic=False, fullgraph=True, options={"emulate_precision_casts": rounds_as_eager})
 
 
-def varying(tensor: Tensor, *dimensions: int) -> Tensor:
-    """Has the first compilation serve every size of these dimensions."""
+def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
+    """Mark these dimensions of `tensor` as dynamic, so that one compilation serves every size, and return it."""
     for dimension in dimensions:
         torch._dynamo.maybe_mark_dynamic(tensor, dimension)
     return tensor
 
 
-def warn_of_giving_way(fault: str) -> None:
+def warn_eager_fallback(fault: str) -> None:
+    """Log a warning that training continues without compiled layers because of `fault`."""
     log.warning(
         "Training without compiled layers, which is slower. Here the compiled code %s. "
         "train.compile=false skips this attempt.",
@@ -44,19 +49,21 @@ def warn_of_giving_way(fault: str) -> None:
 
 
 @functools.cache
-def _for_any_rows(function: Callable[..., Any]) -> Callable[..., Any]:
-    def plain(value: Any) -> Any:
+def _compiled_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile `function` for any number of rows. Once any build has failed, call it uncompiled."""
+
+    def prepare(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        return varying(value.data.contiguous(), 0) if value.dim() > 1 else value.data
+        return mark_dynamic(value.data.contiguous(), 0) if value.dim() > 1 else value.data
 
     def call(*arguments: Any) -> Any:
         if not _build_failures:
             try:
-                return compiled(function)(*map(plain, arguments))
+                return compiled(function)(*map(prepare, arguments))
             except torch._dynamo.exc.ShortenTraceback as error:  # at any step, since a rare size is a new variant
                 _build_failures.append(first_line(error))
-                warn_of_giving_way(f"does not build: {_build_failures[0]}")
+                warn_eager_fallback(f"does not build: {_build_failures[0]}")
         return function(*arguments)
 
     return call
