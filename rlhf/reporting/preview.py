@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -59,7 +60,8 @@ def _show_examples(table: ExampleTable, recipe: OfflineRecipe, policy: Pretraine
 
 def _show_prompts(table: PromptTable, recipe: Recipe, policy: Pretrained) -> Iterator[str]:
     """Yield each RL row as the text that the model continues, or the reason that it is dropped."""
-    chat = EpisodeRunner(recipe, policy).chat
+    with closing(EpisodeRunner(recipe, policy)) as runner:
+        chat = runner.chat
     table.require_working_templates(chat)
     table.report_unused(chat)
     limit = prompt_limit(recipe.data, policy.context - recipe.rollout.max_new_tokens)

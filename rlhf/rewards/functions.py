@@ -22,8 +22,8 @@ from reward_server.protocol import Result
 from reward_server.secrets import redact, remember
 from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
-from rlhf.data.formats import fold
 from rlhf.data.layout import answer_keys
+from rlhf.data.rows import normalize_name
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
 from rlhf.runtime.processes import ChildProcess, close_in_forks, ending_forks
@@ -105,7 +105,7 @@ class RewardFunction:
     @property
     def takes_trainer_state(self) -> bool:
         is_trl = not self._parameters.keys() & {"solution_str", "solution_strs"}
-        return is_trl and (self._takes_kwargs or "trainer_state" in map(fold, self._parameters))
+        return is_trl and (self._takes_kwargs or "trainer_state" in map(normalize_name, self._parameters))
 
     def score(self, samples: list[Sample], progress: Progress) -> Scores:
         """Call the function on `samples`, and return their results and its metrics. Raises RunError if it fails."""
@@ -149,7 +149,9 @@ class RewardFunction:
 
     def _select_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Return the arguments that the function accepts. Raises InputError if a required one is missing."""
-        arguments = {name: arguments[fold(name)] for name in self._parameters if fold(name) in arguments} | arguments
+        arguments = {
+            name: arguments[normalize_name(name)] for name in self._parameters if normalize_name(name) in arguments
+        } | arguments
         if missing := [name for name in self._required if name not in arguments]:
             raise InputError(f"the reward {self._name} takes {missing[0]!r}, but there is only {list(arguments)}")
         return {key: value for key, value in arguments.items() if self._takes_kwargs or key in self._parameters}
@@ -161,13 +163,13 @@ class RewardFunction:
             for sample, value in zip(samples, values, strict=False):
                 sample.details[f"{self._name}/{column}"] = redact(str(value))
 
-        wants_ids = self._takes_kwargs or "completion_ids" in map(fold, self._parameters)
+        wants_ids = self._takes_kwargs or "completion_ids" in map(normalize_name, self._parameters)
         answers = answer_columns(self._recipe)
         rows = [dict.fromkeys(answers, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
-        rows = [{fold(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
+        rows = [{normalize_name(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
         rows = [_sample_columns(sample) | row for sample, row in zip(samples, rows, strict=True)]
         self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
-        columns = {key: [row.get(key, row.get(fold(key))) for row in rows] for key in self._columns}
+        columns = {key: [row.get(key, row.get(normalize_name(key))) for row in rows] for key in self._columns}
         arguments: dict[str, Any] = columns | {
             "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
             "completions": [_completion(sample) for sample in samples],
@@ -341,7 +343,7 @@ class FunctionProcess:
         return answers
 
     def _score_group(self, group: list[Sample], progress: Progress) -> list[_Answer]:
-        """Score a group in one call. If that hangs or dies, find the responses to blame, and score the others together."""
+        """Score a group in one call. If that hangs or dies, find the responses to blame, and rescore the rest."""
         whole = self._call(group, progress)
         if whole.seconds is not None or len(group) == 1:
             return [whole]

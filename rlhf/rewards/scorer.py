@@ -151,7 +151,7 @@ class Scorer:
         for sample in samples:
             self.start(sample)
         with self._lock:
-            requests = {sample: self._requests.pop(sample, {}) for sample in samples}
+            requests = {sample: self._requests.pop(sample, _Requests()) for sample in samples}
             for sample in samples:
                 self._clear_scores(sample)
         results, metrics = self._run_rewards(samples, step, requests)
@@ -333,7 +333,7 @@ def _metrics(name: str, results: list[Result]) -> dict[str, float]:
     """Return one reward's mean, and its counts of errors, timeouts and invalid references."""
     if not results:
         return {}
-    statuses = [result.status for result in results]
+    statuses: list[str] = [result.status for result in results]
     metrics = {label: float(statuses.count(status)) for status, label in _STATUS_METRICS.items()}
     if scores := [result.reward for result in results if result.reward is not None]:
         metrics["mean"] = statistics.fmean(scores)
