@@ -23,8 +23,8 @@ import rlhf
 from rlhf.methods.rl.learner import Learner, LearnerState
 from rlhf.models.planning import plan
 from rlhf.models.shape import ModelShape
-from rlhf.reporting.console import silence_libraries
-from rlhf.reporting.throughput import measure_peak
+from rlhf.reporting.console import silenced_libraries
+from rlhf.reporting.metrics import measure_peak
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
 from rlhf.trainer.model_set import load_models, open_sources
@@ -111,6 +111,7 @@ def measure(step: Callable, steps: list[list[Group]], device: torch.device) -> t
     return seconds, torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else float("nan")
 
 
+@silenced_libraries()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a tiny model and a 32nd of the tokens, for a CPU")
@@ -119,7 +120,6 @@ def main() -> None:
     parser.add_argument("--no-plain", action="store_true", help="leave out the plain loop")
     parser.add_argument("overrides", nargs="*", help="recipe keys, such as train.compile=false")
     options = parser.parse_args()
-    silence_libraries()
     device, shrink = connect(1).device, 32 if options.small else 1
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     config = transformers.Qwen3Config(**SMALL if options.small else QWEN3_06B, eos_token_id=1, dtype=dtype)

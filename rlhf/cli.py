@@ -137,10 +137,10 @@ def _check(options: argparse.Namespace) -> int:
 def _preview(recipe: AnyRecipe, count: int) -> str:
     if isinstance(recipe, Recipe) and recipe.eval.endpoint:
         raise InputError("--show needs the model's tokenizer and template, which eval.endpoint keeps to itself.")
-    from rlhf.reporting.console import silence_libraries
+    from rlhf.reporting.console import silenced_libraries
 
-    silence_libraries()
-    return "\n".join(_import_heavy("rlhf.reporting.preview").preview(recipe, count))
+    with silenced_libraries():
+        return "\n".join(_import_heavy("rlhf.reporting.preview").preview(recipe, count))
 
 
 def _verify(options: argparse.Namespace) -> int:
@@ -170,25 +170,26 @@ def _algorithms(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from rlhf.reporting.report import write_report
+    from rlhf.reporting.report.page import write_report
 
     write_report(options.runs, options.out)
     print(f"Wrote {options.out}")
 
 
 def _compare(options: argparse.Namespace) -> None:
-    from rlhf.evaluation.compare import compare, describe
+    from rlhf.evaluation.compare import compare
+    from rlhf.reporting.console import describe_comparison
 
     comparison = compare(options.runs, options.steps, options.metric, options.worst)
-    print(json.dumps(comparison, indent=1) if options.json else describe(comparison))
+    print(json.dumps(comparison, indent=1) if options.json else describe_comparison(comparison))
 
 
 def _export(options: argparse.Namespace) -> None:
-    from rlhf.reporting.console import silence_libraries
+    from rlhf.reporting.console import silenced_libraries
     from rlhf.runs.export import export
 
-    silence_libraries()
-    step = export(options.checkpoint, options.folder, options.base, options.dtype)
+    with silenced_libraries():
+        step = export(options.checkpoint, options.folder, options.base, options.dtype)
     print(f"Wrote the {'plain weights' if step is None else f'weights of step {step}'} to {options.folder}")
 
 

@@ -12,19 +12,17 @@ from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
 from rlhf.evaluation.evaluator import Results, as_metrics
-from rlhf.evaluation.figures import MODES
-from rlhf.evaluation.headline import choose_metric, headlines
-from rlhf.evaluation.output import FIGURES, set_last_aside, write_figures, write_responses
-from rlhf.evaluation.pass_rates import PassRates
-from rlhf.evaluation.responses import EVAL_SAMPLES
+from rlhf.evaluation.figures import MODES, choose_metric, headlines
+from rlhf.evaluation.output import PassRates, set_last_eval_aside, write_figures, write_responses
 from rlhf.evaluation.settings import eval_settings, measure_fingerprint
 from rlhf.generation import open_scored_model, servers_scored
 from rlhf.loop import train_to_the_end
 from rlhf.methods.offline.setup import evaluate_offline
 from rlhf.plan import choose_engine
-from rlhf.reporting.console import Console, silence_libraries
-from rlhf.runs.folder import PASS_RATES, RunFolder
+from rlhf.reporting.console import Console, silenced_libraries
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import input_fingerprints
+from rlhf.runs.logs import EVAL_FIGURES, EVAL_SAMPLES, PASS_RATES, EvaluationRow
 from rlhf.runs.starts import for_scoring
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.launcher import follow_launcher
@@ -53,7 +51,7 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
     with _job(recipe) as (topology, supervisor, stack):
         if topology.is_lead:
             stack.enter_context(folder.claimed())
-        console = Console(topology.is_lead)
+        console = Console()
         settings = eval_settings(recipe, input_fingerprints(recipe)) if topology.is_lead else {}
         record: dict[str, Any] = {"model": recipe.model.name}
         title, metric = recipe.model.name, "loss"
@@ -77,7 +75,7 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
     if isinstance(recipe, Recipe) and recipe.eval.endpoint and recipe.has_rewards:
         _require_a_score(results, folder)
     if callbacks and topology.is_lead:
-        headline = headlines([{"step": 0, "metric": metric, "sets": results}]).get(0)
+        headline = headlines([EvaluationRow(metric=metric, sets=results)]).get(0)
         callbacks.tell(Event("evaluation", 0, as_metrics(results), folder.path, headline))
     return results
 
@@ -91,7 +89,7 @@ def _file_evaluation(
     console: Console,
 ) -> None:
     """Write the files of `rlhf eval`, and say where they are. An offline method has no `pass_rates`."""
-    if earlier := set_last_aside(folder):
+    if earlier := set_last_eval_aside(folder):
         console.say(f"The evaluation that was in this folder has moved to {earlier}")
     if pass_rates:
         write_responses(folder, settings, pass_rates)
@@ -99,7 +97,7 @@ def _file_evaluation(
         console.say(f"The responses are in {place / EVAL_SAMPLES}, and the pass rates in {place / PASS_RATES}")
     fingerprint = measure_fingerprint(settings, {name: result["fingerprint"] for name, result in results.items()})
     write_figures(folder, record | {"fingerprint": fingerprint, "sets": results})
-    console.say(f"The figures are in {folder.path / FIGURES}")
+    console.say(f"The figures are in {folder.path / EVAL_FIGURES}")
 
 
 def _require_a_score(results: Results, folder: RunFolder) -> None:
@@ -120,8 +118,7 @@ def _job(recipe: AnyRecipe) -> Iterator[tuple[Topology, Supervisor, ExitStack]]:
     if isinstance(recipe, Recipe):
         recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
     follow_launcher()
-    silence_libraries()
-    with restoring_local_rank(), on_loopback(GLOO_INTERFACE), releasing_models():
+    with silenced_libraries(), restoring_local_rank(), on_loopback(GLOO_INTERFACE), releasing_models():
         topology = connect(recipe.train.sequence_parallel)
         with Supervisor(topology) as supervisor, ExitStack() as stack:
             stack.callback(_has_peers.reset, _has_peers.set(topology.world_size > 1))

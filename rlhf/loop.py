@@ -11,7 +11,8 @@ from rlhf.callbacks import Callbacks, Event, Wishes
 from rlhf.evaluation.best import best_steps, describe_best, new_best
 from rlhf.evaluation.evaluator import as_metrics
 from rlhf.runs.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
-from rlhf.runs.folder import drafting, publish, saved_steps
+from rlhf.runs.folder import saved_steps
+from rlhf.runs.writing import drafting, publish
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
 from rlhf.trainer.release import clear_frames

@@ -1,4 +1,4 @@
-"""What an evaluation's results depend on besides the model, kept so that a comparison can tell when it differs."""
+"""The recipe settings that an evaluation's results depend on, recorded to tell whether two are comparable."""
 
 import hashlib
 import json
@@ -9,39 +9,39 @@ from reward_server.secrets import masked
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
+from rlhf.runs.inputs import Inputs
 from rlhf.runtime.fingerprints import digest
 
-Inputs = Mapping[str, Mapping[str, str]]  # by recipe key: the hash of each file that it names
-
-_DATA = {"system_prompt", "chat_template", "chat_template_kwargs", "max_prompt_tokens", "max_tokens"}
-_ENVIRONMENT = {"tools", "factory", "agent", "max_turns", "max_reply_tokens"}
+_DATA_KEYS = {"system_prompt", "chat_template", "chat_template_kwargs", "max_prompt_tokens", "max_tokens"}
+_ENVIRONMENT_KEYS = {"tools", "factory", "agent", "max_turns", "max_reply_tokens"}
 
 
 def eval_settings(recipe: AnyRecipe, inputs: Inputs) -> dict[str, Any]:
-    """Return the value in effect of each recipe key that matters.
+    """Return the value in effect of each recipe key that an evaluation's results depend on, apart from the model.
 
-    Code and templates stand for their content, since a file may move. URLs are left out, as they may hold secrets.
+    Code and templates are given as their hashes in `inputs`, since a file may move. URLs are left out, as they may
+    hold secrets.
     """
-    data = recipe.data.model_dump(mode="json", include=_DATA)
-    data["chat_template"] = _content(inputs, "data.chat_template") or data["chat_template"]
+    data = recipe.data.model_dump(mode="json", include=_DATA_KEYS)
+    data["chat_template"] = _hash_of_files(inputs, "data.chat_template") or data["chat_template"]
     settings = {f"data.{key}": masked(value, key) for key, value in data.items()}
     if isinstance(recipe, OfflineRecipe):
         algorithm = recipe.algorithm.model_dump(mode="json", exclude={"reference_model"})
         return settings | {f"algorithm.{key}": value for key, value in algorithm.items()}
-    settings |= _sampling(recipe) | {"rollout.environment": _environment(recipe)}
-    code = {"rollout.environment": _content(inputs, "rollout.environment.")}
+    settings |= _sampling_settings(recipe) | {"rollout.environment": _environment_settings(recipe)}
+    code = {"rollout.environment": _hash_of_files(inputs, "rollout.environment.")}
     for index, (name, entry) in enumerate(by_name(recipe.rewards).items()):
-        settings[f"rewards.{name}"] = _reward(entry)
-        code[f"rewards.{name}"] = _content(inputs, f"rewards.{index}.")
+        settings[f"rewards.{name}"] = _reward_settings(entry)
+        code[f"rewards.{name}"] = _hash_of_files(inputs, f"rewards.{index}.")
     return settings | {f"the code of {key}": value for key, value in code.items() if value}
 
 
 def measure_fingerprint(settings: Mapping[str, Any], rows: Mapping[str, str]) -> str:
-    """Hash all that an evaluation measures: its settings, and the fingerprint of each set's rows."""
+    """Return one hash of an evaluation's `settings` and of `rows`, the fingerprint of each held-out set by name."""
     return digest([json.dumps([settings, rows], sort_keys=True)])
 
 
-def _sampling(recipe: Recipe) -> dict[str, Any]:
+def _sampling_settings(recipe: Recipe) -> dict[str, Any]:
     config, rollout = recipe.eval, recipe.rollout
     settings = {
         "eval.samples_per_prompt": config.samples_per_prompt,
@@ -54,15 +54,15 @@ def _sampling(recipe: Recipe) -> dict[str, Any]:
     return settings | {"eval.temperature": temperature, "eval.top_p": config.top_p, "eval.top_k": config.top_k}
 
 
-def _environment(recipe: Recipe) -> dict[str, Any] | None:
+def _environment_settings(recipe: Recipe) -> dict[str, Any] | None:
     if not recipe.rollout.environment:
         return None
-    fields = recipe.rollout.environment.model_dump(include=_ENVIRONMENT)
+    fields = recipe.rollout.environment.model_dump(include=_ENVIRONMENT_KEYS)
     fields["tools"] = list(map(_object_name, fields["tools"]))
     return fields | {key: _object_name(fields[key]) for key in ("factory", "agent") if fields[key]}
 
 
-def _reward(entry: RewardConfig) -> dict[str, Any]:
+def _reward_settings(entry: RewardConfig) -> dict[str, Any]:
     kept = {"verifier", "function", "weight", "data_sources", "fallback_for", "options"}
     fields = entry.model_dump(mode="json", include=kept, exclude_defaults=True)
     fields |= {key: _object_name(fields[key]) for key in ("verifier", "function") if key in fields}
@@ -73,9 +73,11 @@ def _reward(entry: RewardConfig) -> dict[str, Any]:
 
 
 def _object_name(address: str) -> str:
+    """Return the `name` of an address such as `file.py:name`, which stays the same if the file moves."""
     return address.rpartition(":")[2]
 
 
-def _content(inputs: Inputs, prefix: str) -> str | None:
+def _hash_of_files(inputs: Inputs, prefix: str) -> str | None:
+    """Return one hash of all the files under the recipe keys that start with `prefix`, or None if there are none."""
     hashes = [value for key, files in inputs.items() if key.startswith(prefix) for value in files.values()]
     return "#" + digest(hashes) if hashes else None

@@ -1,1 +1,1 @@
-"""What a run tells people: metrics, warnings, the console, trackers and the report page."""
+"""A run's output for people: metrics, warnings, the console, trackers and the report page."""

@@ -1,4 +1,4 @@
-"""The registry as a Markdown table, for `rlhf algorithms` and the manual."""
+"""The registered algorithms as a Markdown table, for `rlhf algorithms` and the manual."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +12,7 @@ _FLAGS = ("needs_critic", "needs_teacher", "on_policy_only", "allows_reward_kl",
 
 
 def algorithm_table() -> str:
+    """Return a Markdown table with one row of default settings for each registered algorithm."""
     rows = [_HEADINGS, *map(_row, ALGORITHMS.values())]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, tuple("-" * width for width in widths))
@@ -23,9 +24,12 @@ def algorithm_table() -> str:
 
 def _row(spec: AlgorithmSpec) -> tuple[str, ...]:
     def setting(key: str) -> str:
-        return str(getattr(spec, key)).lower() + "!" * (key in spec.locked)
+        mark = "!" if key in spec.locked else ""
+        return str(getattr(spec, key)).lower() + mark
 
-    other = [flag for flag in _FLAGS if getattr(spec, flag)] + ["sequence ratio"] * (spec.ratio_level == "sequence")
+    other = [flag for flag in _FLAGS if getattr(spec, flag)]
+    if spec.ratio_level == "sequence":
+        other.append("sequence ratio")
     return (
         spec.name,
         f"{setting('norm_mean')}/{setting('norm_std')}",

@@ -1,7 +1,6 @@
 """Writes down what each step did: in the run folder, on the console and in the trackers."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,19 +8,18 @@ from typing import Any
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.evaluation.evaluator import Results, as_metrics
-from rlhf.evaluation.headline import are_comparable, choose_metric, headlines, metric_of
-from rlhf.evaluation.responses import EVAL_SAMPLES, EVAL_SETTINGS, draft_in, lines_of
+from rlhf.evaluation.figures import are_comparable, choose_metric, headlines, metric_of
 from rlhf.evaluation.settings import eval_settings, measure_fingerprint
-from rlhf.reporting import excerpts
 from rlhf.reporting.console import Console
-from rlhf.reporting.hacks import HackWatch
-from rlhf.reporting.health import Health
-from rlhf.reporting.metrics import sample_metrics
-from rlhf.reporting.throughput import Throughput
-from rlhf.reporting.trackers import Tracker
-from rlhf.runs.folder import BESIDE_EVAL, RunFolder, finite, sync
+from rlhf.reporting.health import HealthMonitor, RewardHackMonitor
+from rlhf.reporting.metrics import Throughput, sample_metrics
+from rlhf.reporting.trackers import Excerpts, Tracker, evaluation_excerpts, step_excerpts
+from rlhf.runs import logs
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import input_fingerprints
+from rlhf.runs.logs import EvaluationRow
 from rlhf.runs.rollout_log import encode_rows
+from rlhf.runs.writing import sync
 from rlhf.runtime.clock import Clock
 from rlhf.types import Sample
 
@@ -41,7 +39,7 @@ class RunLogger:
     row_fingerprints: dict[str, str] = field(default_factory=dict)  # of the held-out sets, by name
 
     def __post_init__(self) -> None:
-        self._health, self._hacks = Health(self.recipe), HackWatch()
+        self._health, self._hacks = HealthMonitor(self.recipe), RewardHackMonitor()
         self.last_metrics: dict[str, float] = {}
         # Taken once, as the code that runs is the code that was loaded, whatever is edited later.
         is_evaluated = self.is_lead and self.recipe.data.eval
@@ -61,19 +59,19 @@ class RunLogger:
                 metrics = metrics | sample_metrics(step, samples, self.recipe.has_rewards)
             wait([self._written])
         metrics |= clock.metrics()
-        metrics = finite(metrics | self.throughput.metrics(metrics))
-        self.folder.append("metrics.jsonl", [json.dumps({"step": step, **metrics}).encode()])
+        metrics = logs.finite_metrics(metrics | self.throughput.metrics(metrics))
+        self.folder.append(logs.METRICS, [logs.encode_metrics(step, metrics)])
         self.last_metrics = metrics
         self._written.result()  # after the metrics, which may fit where the rollouts did not
         self.console.step(step, steps, metrics)
         if isinstance(self.recipe, Recipe):
-            self.console.sometimes_show(step, steps, samples)
+            self.console.show_group_if_due(step, steps, samples)
             for warning in self._hacks.after_step(samples):
                 self.console.warn(warning)
         for warning in self._health.warnings(metrics, steps):
             self.console.warn(warning)
         is_due = (step - 1) % max(EXCERPTS_EVERY, steps // MOST_EXCERPTS) == 0 or step == steps
-        shown = excerpts.of_step(samples) if self.trackers and is_due and isinstance(self.recipe, Recipe) else {}
+        shown = step_excerpts(samples) if self.trackers and is_due and isinstance(self.recipe, Recipe) else {}
         for tracker in self.trackers:
             tracker(step, metrics, shown)
 
@@ -83,20 +81,21 @@ class RunLogger:
         earlier, comparable = self.evaluation_rows(), self._comparable_rows()
         if earlier and earlier[-1] not in comparable:
             self.console.say(
-                f"Step {earlier[-1]['step']} was evaluated on other held-out rows, settings or rewards, or by an "
+                f"Step {earlier[-1].step} was evaluated on other held-out rows, settings or rewards, or by an "
                 "older release. The figures that follow are not compared with it."
             )
-        evaluations = {row["step"]: row["sets"] for row in comparable} | {step: results}
-        row: dict[str, Any] = {"step": step, **self._measure()}
-        shown: excerpts.Excerpts = {}
+        evaluations = {row.step: row.sets for row in comparable} | {step: results}
+        row = EvaluationRow(step=step, fingerprint=self._fingerprint(), sets=results)
+        shown: Excerpts = {}
         if isinstance(self.recipe, Recipe):
-            row["metric"] = choose_metric(self.recipe.eval.metric, evaluations.values())
+            row.metric = choose_metric(self.recipe.eval.metric, evaluations.values())
             shown = self._file_responses(step)
         metric = metric_of([row])
-        self.folder.append("eval.jsonl", [json.dumps(row | {"sets": results}).encode()])
+        self.folder.append(logs.EVALUATIONS, [row.encode()])
         self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
         if step and isinstance(self.recipe, Recipe):
-            rewards = {row["step"]: row["reward/mean"] for row in self._rows("metrics.jsonl") if "reward/mean" in row}
+            logged = logs.read_metrics(self.folder.path)
+            rewards = {at: metrics["reward/mean"] for at, metrics in logged.items() if "reward/mean" in metrics}
             for warning in self._hacks.after_evaluation(evaluations, rewards, metric):
                 self.console.warn(warning)
         for tracker in self.trackers:
@@ -104,10 +103,10 @@ class RunLogger:
 
     def evaluations(self) -> dict[int, Results]:
         """Those in the run folder, by step."""
-        return {row["step"]: row["sets"] for row in self._rows("eval.jsonl")}
+        return {row.step: row.sets for row in self.evaluation_rows()}
 
-    def evaluation_rows(self) -> list[dict[str, Any]]:
-        return list(self._rows("eval.jsonl"))
+    def evaluation_rows(self) -> list[EvaluationRow]:
+        return logs.read_evaluations(self.folder.path) if self.is_lead else []
 
     def headlines(self) -> dict[int, float]:
         """Return the headline of each step that was measured as this run measures. Higher is better."""
@@ -115,10 +114,10 @@ class RunLogger:
 
     def finish(self, step: int) -> None:
         self.console.say(f"The trained model is in {self.folder.model}")
-        every = {row["step"] for row in self.evaluation_rows()}
-        rows = {row["step"]: row for row in self._comparable_rows()}
+        every = {row.step for row in self.evaluation_rows()}
+        rows = {row.step: row for row in self._comparable_rows()}
         if 0 in rows and step in rows:
-            self.console.before_and_after(rows[0]["sets"], rows[step]["sets"], metric_of([rows[step]]))
+            self.console.before_and_after(rows[0].sets, rows[step].sets, metric_of([rows[step]]))
         elif self.row_fingerprints and (unlike := sorted({0, step} & every - rows.keys())):
             self.console.say(
                 f"The start and the end are not compared: step {unlike[-1]} was evaluated on other held-out rows, "
@@ -129,29 +128,25 @@ class RunLogger:
         """Before the folder is unlocked, so that no row lands in the next run's log."""
         self._writer.shutdown()
 
-    def _measure(self) -> dict[str, str]:
-        return {"fingerprint": measure_fingerprint(self._settings, self.row_fingerprints)}
+    def _fingerprint(self) -> str:
+        return measure_fingerprint(self._settings, self.row_fingerprints)
 
-    def _comparable_rows(self) -> list[dict[str, Any]]:
-        measure = self._measure()
-        return [row for row in self._rows("eval.jsonl") if are_comparable(row, measure)]
+    def _comparable_rows(self) -> list[EvaluationRow]:
+        now = EvaluationRow(fingerprint=self._fingerprint(), sets={})
+        return [row for row in self.evaluation_rows() if are_comparable(row, now)]
 
-    def _rows(self, name: str) -> Iterator[dict[str, Any]]:
-        path = self.folder.path / name
-        return map(json.loads, path.read_bytes().splitlines() if self.is_lead and path.exists() else [])
-
-    def _file_responses(self, step: int) -> excerpts.Excerpts:
+    def _file_responses(self, step: int) -> Excerpts:
         """They reach the disk before the row of `eval.jsonl`, which marks the evaluation as done."""
-        draft = draft_in(self.folder.path)
-        self.folder.append(EVAL_SAMPLES, lines_of(draft))
-        self.folder.append(EVAL_SETTINGS, [json.dumps({"step": step, "settings": self._settings}).encode()])
-        for log in BESIDE_EVAL:
+        draft = logs.responses_draft(self.folder.path)
+        self.folder.append(logs.EVAL_SAMPLES, logs.read_lines(draft))
+        self.folder.append(logs.EVAL_SETTINGS, [logs.SettingsRow(step=step, settings=self._settings).encode()])
+        for log in logs.EVAL_DETAILS:
             sync(self.folder.path / log)
-        shown = excerpts.of_evaluation(lines_of(draft)) if self.trackers else {}
+        shown = evaluation_excerpts(logs.read_responses(draft)) if self.trackers else {}
         draft.unlink()
         return shown
 
     def _write_rollouts(self, step: int, samples: Sequence[Sample]) -> None:
         if isinstance(self.recipe, Recipe) and (kept := self.recipe.log.rollouts) != "none":
             rows = encode_rows(step, samples, self.recipe.algorithm.teacher_key, with_tokens=kept == "all")
-            self.folder.append("rollouts.jsonl", rows)
+            self.folder.append(logs.ROLLOUTS, rows)

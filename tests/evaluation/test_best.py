@@ -9,6 +9,7 @@ import rlhf
 from rlhf.cli import main
 from rlhf.evaluation.best import Best, describe_best
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.logs import EvaluationRow
 from tests.support.models import weights_of
 from tests.support.offline import offline_settings
 from tests.support.rewards import low_words
@@ -87,7 +88,7 @@ def test_the_start_is_compared_by_the_metric_that_now_decides(tmp_path):
 
     def rows(start, then):
         return [
-            {"step": step, "metric": "reward", "sets": {"eval": {"greedy": {"reward": reward}}}}
+            EvaluationRow(step=step, metric="reward", sets={"eval": {"greedy": {"reward": reward}}})
             for step, reward in ((0, start), (2, then))
         ]
 

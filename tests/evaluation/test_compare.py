@@ -131,15 +131,6 @@ def test_files_that_were_saved_again_on_windows_give_the_same_result(folder, run
     assert run(*folders) == before
 
 
-@pytest.mark.parametrize("steps", [[0], [0, 5]])
-def test_lines_that_end_in_cr_alone_are_named_as_the_cause(folder, run, steps):
-    rows = [row for step in steps for row in responses({"p": [1], "q": [0]}, step)]
-    logs = {"eval": [{"step": step, "sets": {}} for step in steps]} if len(steps) > 1 else {}
-    path = folder("a", rows, **logs) / "eval_samples.jsonl"
-    path.write_text(path.read_text(), newline="\r")
-    assert f"The lines of {path} end in CR alone" in run(path.parent, path.parent, status=2)
-
-
 def test_sets_and_modes_that_only_one_has_are_named(folder, run):
     shared = responses({"p": [1]}, greedy=True)
     text = run(folder("a", shared + responses({"p": [1]}) + responses({"x": [1]}, name="own")), folder("b", shared))

@@ -1,6 +1,8 @@
 """Intervals, the headline and what is shown, without a model."""
 
 import html
+import itertools
+import json
 import math
 import re
 from statistics import fmean, stdev
@@ -10,12 +12,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rlhf.evaluation.headline import choose_metric, headlines
-from rlhf.evaluation.intervals import mean_interval
-from rlhf.evaluation.responses import encode_group
-from rlhf.reporting import excerpts
-from rlhf.reporting.hacks import HackWatch
-from rlhf.reporting.trackers import as_markdown
+from rlhf.evaluation.figures import choose_metric, headlines, mean_interval, pass_at_k, wilson_interval
+from rlhf.evaluation.output import encode_group
+from rlhf.reporting.health import RewardHackMonitor
+from rlhf.reporting.trackers import as_markdown, evaluation_excerpts
+from rlhf.runs.logs import EvaluationRow, ResponseRow
 from tests.support.samples import sample
 from tests.support.tallies import summarize
 
@@ -75,13 +76,13 @@ def test_a_set_that_a_reward_never_scores_does_not_blank_the_headline():
         }}
         for step, two in figures.items()
     ]  # fmt: skip
-    assert headlines(rows) == pytest.approx({0: 0.3, 2: 0.5})
+    assert headlines([EvaluationRow(**row) for row in rows]) == pytest.approx({0: 0.3, 2: 0.5})
 
 
 @pytest.mark.parametrize(("last", "warns"), [(1.0, True), (2.95, False)])
 def test_the_warning_of_a_gamed_reward_follows_the_headline(last, warns):
     results = {at: sets(mean - 0.1, mean, mean + 0.1) for at, mean in ((0, 2.0), (10, 3.0), (20, last))}
-    warnings = HackWatch().after_evaluation(results, {at: at / 20 for at in range(1, 21)}, "reward")
+    warnings = RewardHackMonitor().after_evaluation(results, {at: at / 20 for at in range(1, 21)}, "reward")
     assert ["held-out reward (eval) fell from 3.000 to 1.000" in warning for warning in warnings] == [True] * warns
 
 
@@ -95,8 +96,21 @@ def test_any_text_is_logged_whole_and_tensorboard_shows_it_as_text(text):
 
     one = sample(response=text)
     [line] = encode_group(0, "eval", 0, True, one.prompt, [one])
-    [excerpt] = excerpts.of_evaluation([line])["responses/eval/eval"]
+    [excerpt] = evaluation_excerpts([ResponseRow(**json.loads(line))])["responses/eval/eval"]
     assert line.isascii() and excerpt.response == text.replace("\r", "\\r").replace("\udc80", "\\udc80")
     page = markdown_to_safe_html(as_markdown(excerpt))
     assert re.findall(r"<(\w+)", page) == ["p", "strong", "pre", "code"] * 2
     assert html.unescape(re.findall("<code>(.*?)</code>", page, re.DOTALL)[1]).split() == excerpt.response.split()
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=7), st.data())
+def test_pass_at_k_is_the_mean_over_all_subsets(verdicts, data):
+    k = data.draw(st.integers(1, len(verdicts)))
+    assert pass_at_k(len(verdicts), sum(verdicts), k) == pytest.approx(
+        fmean(map(any, itertools.combinations(verdicts, k)))
+    )
+
+
+def test_wilsons_interval():
+    assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
+    assert wilson_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)

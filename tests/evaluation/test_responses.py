@@ -192,7 +192,7 @@ def test_pass_rates_are_filtered_as_the_manual_shows_and_then_trained_on(tiny, t
         | {"eval_set": "eval", "eval_row": row, "pass_rate": rate, "mean_reward": mean, "scored_samples": n}
         for row, rate, mean, n in expected
     ]
-    exec((ROOT / "docs/evaluation.md").read_text().partition("# keep_useful.py")[2].partition("```")[0], {})
+    exec((ROOT / "docs/reference/evaluation.md").read_text().partition("# keep_useful.py")[2].partition("```")[0], {})
     run = train(settings, "output_dir=runs/next", "data.train=useful.jsonl", "data.eval=null", "train.steps=1")
     assert [(row["prompt"], row["reference"]) for row in read_rows(run / "rollouts.jsonl")] == [
         (HELD_OUT[2]["prompt"], "3")

@@ -1,19 +1,20 @@
-import itertools
 import math
-from statistics import fmean
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from rlhf.evaluation.figures import pass_at_k
-from rlhf.evaluation.intervals import wilson_interval
-from rlhf.reporting.console import Console
-from rlhf.reporting.health import Health
-from rlhf.reporting.metrics import sample_metrics
+from rlhf.models.prefix_tree import attention_pairs
+from rlhf.models.shape import ModelShape
+from rlhf.reporting.metrics import Throughput, sample_metrics
 from rlhf.trainer.settings import schedule_factor
-from rlhf.types import Prompt
+from rlhf.types import TokenSequence
 from tests.support.samples import recipe, sample
+from tests.support.trees import forests, token_sequences
 
 
 def test_lengths_of_correct_and_incorrect_responses():
@@ -31,52 +32,6 @@ def test_a_mean_over_nothing_is_left_out():
 
 
 @pytest.mark.parametrize(
-    ("name", "healthy", "sick", "words"),
-    [
-        ("flat_group_fraction", 0.5, 1.0, "groups are flat"),
-        ("truncated_fraction", 0.5, 0.97, "rollout.max_new_tokens"),
-        ("entropy", 2.0, 0.03, "collapsed"),
-        ("token_mult_prob_error", 1.02, 1.5, "disagree"),
-    ],
-)
-def test_a_lasting_problem_is_warned_of_once(name, healthy, sick, words):
-    health = Health(recipe())
-    warnings = [health.warnings({name: value}) for value in (healthy, healthy, *[sick] * 6)]
-    assert not any(warnings[:2])
-    assert [words in warning for step in warnings for warning in step] == [True]
-
-
-def test_a_models_text_does_not_act_on_the_terminal(capsys):
-    shown = sample(1.0, response="[bold]\x1b[2J\x07:smile:")
-    shown.prompt = Prompt(content="[/red]", tokens=[1])
-    console = Console(is_lead=True)
-    with console.progress(0, 1):
-        console.sometimes_show(1, 1, [shown])
-    output = capsys.readouterr().out
-    assert r"[bold]\x1b[2J\x07:smile:" in output and "[/red]" in output and "\x1b" not in output
-
-
-def test_the_console_says_that_a_response_was_cut_off(capsys):
-    group = [sample(1.0, response="22"), sample(0.0, response="22", finish_reason="length")]
-    group[0].prompt = Prompt(content="15 + 7?", tokens=[1])
-    Console(is_lead=True).sometimes_show(1, 1, group)
-    assert capsys.readouterr().out.splitlines()[-2:] == ["    reward 1: 22", "    reward 0, cut off: 22"]
-
-
-@given(st.lists(st.booleans(), min_size=1, max_size=7), st.data())
-def test_pass_at_k_is_the_mean_over_all_subsets(verdicts, data):
-    k = data.draw(st.integers(1, len(verdicts)))
-    assert pass_at_k(len(verdicts), sum(verdicts), k) == pytest.approx(
-        fmean(map(any, itertools.combinations(verdicts, k)))
-    )
-
-
-def test_wilsons_interval():
-    assert wilson_interval(0.5, 100) == pytest.approx((0.4038, 0.5962), abs=1e-4)
-    assert wilson_interval(0, 10) == pytest.approx((0, 0.2775), abs=1e-4)
-
-
-@pytest.mark.parametrize(
     ("schedule", "later"),
     [
         ("constant", [1, 1, 1]),
@@ -87,3 +42,37 @@ def test_wilsons_interval():
 def test_schedules(schedule, later):
     settings = recipe(optimizer={"schedule": schedule, "warmup_steps": 1}, train={"steps": 3, "updates_per_step": 2})
     assert [schedule_factor(settings, done, 6 - done) for done in range(6)] == pytest.approx([0.5, 1, 1, *later])
+
+
+LAYERS = {
+    "llama": ({}, [None]),
+    "mistral": ({"sliding_window": 4}, [4]),
+    "gpt_oss": ({"sliding_window": 3, "num_hidden_layers": 2}, [3, None]),
+    "qwen3_next": ({"num_hidden_layers": 4}, [None]),  # three of its layers are recurrent
+}
+CONFIGS = {name: AutoConfig.for_model(name, **settings) for name, (settings, _) in LAYERS.items()}
+
+
+@given(st.sampled_from(list(LAYERS)), st.builds(token_sequences, forests(10), st.just(2)))
+def test_attention_pairs_are_the_keys_that_each_distinct_prefix_sees(name, sequences):
+    read = [(*sequence.prompt.tolist(), *sequence.response[:-1].tolist()) for sequence in sequences]
+    prefixes = {tokens[:end] for tokens in read for end in range(1, len(tokens) + 1)}
+    by_layer = [sum(len(prefix[-window:] if window else prefix) for prefix in prefixes) for window in LAYERS[name][1]]
+    assert attention_pairs(CONFIGS[name], sequences) == sum(by_layer) // len(by_layer)
+
+
+def test_mfu_counts_the_flops_of_a_long_sample(tiny, monkeypatch):
+    tokens, model = 600, AutoModelForCausalLM.from_pretrained(tiny(), attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, tokens, dtype=torch.long)).logits.sum().backward()
+    by_operation = counter.get_flop_counts()["Global"]
+    # Eager attention also computes the half that the causal mask hides.
+    expected = by_operation[torch.ops.aten.mm] + by_operation[torch.ops.aten.bmm] / 2
+    assert by_operation[torch.ops.aten.bmm] > 10 * by_operation[torch.ops.aten.mm]
+
+    monkeypatch.setattr("rlhf.reporting.metrics.measure_peak", lambda *_: 1.0)
+    pairs = attention_pairs(model.config, [TokenSequence(np.zeros(1, np.int32), np.zeros(tokens, np.int32))])
+    row = {f"tokens/{name}": tokens for name in ("response", "computed", "predicted", "unshared")}
+    row |= {"tokens/attention_pairs": pairs, "time/step": 1.0, "time/train": 1.0}
+    meter = Throughput(ModelShape.of(model.config), False, torch.float32, torch.device("cpu"), 1)
+    assert meter.metrics(row)["perf/mfu"] == pytest.approx(expected, rel=0.005)

@@ -9,9 +9,8 @@ import rlhf
 from rlhf.runs import resume
 from rlhf.runs.checkpoints import read_state
 from rlhf.runs.folder import RunFolder
-from tests.runs.test_resume import logs
 from tests.support.models import weights_of
-from tests.support.runs import ROOT, live_settings, merge, read_rows, train, train_on_ranks
+from tests.support.runs import ROOT, live_settings, logs_without_timings, merge, read_rows, train, train_on_ranks
 
 INFORMATIVE = {"data": {"sampling": "informative"}}
 
@@ -67,7 +66,7 @@ def test_more_epochs_go_on_bit_for_bit_and_fewer_are_refused(settings, tmp_path)
     for epochs in (1.5, 4, 4):
         train(settings(epochs, **sections))
     assert weights_of(tmp_path / "run/model").equal(weights_of(tmp_path / "whole/model"))
-    assert logs(tmp_path / "run") == logs(tmp_path / "whole")
+    assert logs_without_timings(tmp_path / "run") == logs_without_timings(tmp_path / "whole")
     assert record_of(tmp_path / "run") == record_of(tmp_path / "whole")
     with pytest.raises(rlhf.InputError, match=r"train.epochs=3, but .* has already trained 4"):
         train(settings(3, **sections))
@@ -94,7 +93,8 @@ def test_picks_made_ahead_hold_only_under_the_same_rollout_settings(settings, tm
         ({"rollout": {"prompts_per_step": 8}}, ()),
     ):
         recipe = rlhf.load_recipe(settings(2, **INFORMATIVE, **sections))
-        assert resume.state_to_resume(RunFolder(recipe.output_dir), recipe)[0].data.decided == decided
+        folder = RunFolder(recipe.output_dir)
+        assert resume.state_to_resume(folder, recipe, resume.read_saved_run(folder))[0].data.decided == decided
 
 
 def test_the_record_of_a_uniform_run_can_be_read_and_used_and_is_checked(settings, tmp_path, capsys, caplog):
@@ -109,7 +109,7 @@ def test_the_record_of_a_uniform_run_can_be_read_and_used_and_is_checked(setting
     later = [int(row["reference"]) for row in read_rows(tmp_path / "run/rollouts.jsonl") if row["step"] > 3]
     assert sum(row >= 6 for row in later) > 0.8 * len(later)
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/sampling.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/sampling.md").read_text(), re.DOTALL)[1]
     exec(example.replace("runs/quickstart", str(tmp_path / "run")), {})
     assert capsys.readouterr().out == "solved: [0, 1, 2]\nhopeless: [3, 4, 5]\n"
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import rlhf
 from rlhf.methods.rl.learner import Learner
+from rlhf.runs import logs
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.rollout_log import encode_early, encode_rows
 from tests.support.models import weights_of
@@ -108,3 +109,23 @@ def test_a_row_that_cannot_be_encoded_leaves_none_of_its_step(tmp_path):
     with pytest.raises(TypeError):
         RunFolder(tmp_path).append("rollouts.jsonl", (json.dumps(row).encode() for row in ({"step": 1}, {2})))
     assert (tmp_path / "rollouts.jsonl").read_text() == ""
+
+
+def test_a_steps_rows_are_found_by_bisection_and_again_by_offset(tmp_path):
+    rows = [{"step": step, "text": "x" * size} for step in (0, 1, 4, 10) for size in (0, 50, 7)]
+    path = tmp_path / "log.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 11, "te')
+    for step in range(13):
+        lines = list(logs.read_step(path, step, dict))
+        assert [line.row for line in lines] == [row for row in rows if row["step"] == step]
+        assert all(logs.read_row_at(path, line.span.start, dict) == line.row for line in lines)
+
+
+def test_an_evaluation_keeps_any_text_and_a_damaged_one_is_named(tmp_path):
+    row = logs.EvaluationRow(step=3, fingerprint="abc", sets={"odd \udc80": {"greedy": {"accuracy": 0.5}}})
+    assert list(json.loads(row.encode())) == ["step", "fingerprint", "sets"]
+    RunFolder(tmp_path).append(logs.EVALUATIONS, [row.encode()])
+    assert logs.read_evaluations(tmp_path) == [row]
+    RunFolder(tmp_path).append(logs.EVALUATIONS, [b'{"step": 4}'])
+    with pytest.raises(rlhf.InputError, match=r"eval\.jsonl, line 2 is damaged: it has no 'sets'"):
+        logs.read_evaluations(tmp_path)

@@ -12,6 +12,7 @@ from tests.support.models import update_error, weights_of
 from tests.support.runs import (
     ROOT,
     live_settings,
+    logs_without_timings,
     make_rollouts,
     merge,
     read_rows,
@@ -28,14 +29,6 @@ LORA = {"model": {"lora": {"rank": 3}}, "algorithm": {"kl_coef": 0.1}}
 
 def until(steps, settings, **keys):
     return merge(settings, {"train": {"steps": steps, **keys}})
-
-
-def logs(folder):
-    timeless = [
-        {key: value for key, value in row.items() if not key.startswith(("time/", "perf/"))}
-        for row in read_rows(folder / "metrics.jsonl")
-    ]
-    return timeless, read_rows(folder / "rollouts.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -56,7 +49,7 @@ def test_two_steps_and_two_more_are_four_bit_for_bit(tiny, tmp_path, sections):
     for steps in (2, 4):
         train(until(steps, merge(live_settings(tiny(), tmp_path), sections)))
     assert weights_of(tmp_path / "run/model").equal(weights_of(tmp_path / "whole/model"))
-    assert logs(tmp_path / "run") == logs(tmp_path / "whole")
+    assert logs_without_timings(tmp_path / "run") == logs_without_timings(tmp_path / "whole")
 
 
 @pytest.fixture
@@ -106,7 +99,7 @@ def test_what_a_crash_left_after_the_last_checkpoint_is_dropped(stopped, tmp_pat
 
 
 def test_another_model_algorithm_or_data_is_refused_with_what_differs(stopped, tiny, tmp_path):
-    before = logs(tmp_path / "run")
+    before = logs_without_timings(tmp_path / "run")
     other_rows = write_rows(tmp_path / "other.jsonl", read_rows(stopped["data"]["train"])[:-1])
     for change, words in (
         ({"model": {"name": str(tiny(seed=1))}}, "model.name was"),
@@ -119,7 +112,7 @@ def test_another_model_algorithm_or_data_is_refused_with_what_differs(stopped, t
     ):
         with pytest.raises(rlhf.InputError, match=words):
             train(merge(stopped, change))
-    assert logs(tmp_path / "run") == before
+    assert logs_without_timings(tmp_path / "run") == before
 
 
 def test_moved_data_and_a_new_learning_rate_are_accepted(stopped, tmp_path, capsys):

@@ -9,7 +9,7 @@ def figure(page, title):
 
 def drawn(page, title):
     """What each data set of a chart holds: a line, and then the lower and upper edge of its band."""
-    sets = figure(page, title).locator("canvas").evaluate("c => Chart.getChart(c).data.datasets.map(set => set.data)")
+    sets = figure(page, title).locator("canvas").evaluate("c => c.chart.datasets.map(set => set.data)")
     return [[[point["x"], point["y"]] if isinstance(point, dict) else point for point in data] for data in sets]
 
 

@@ -167,3 +167,12 @@ def train_on_ranks(ranks, recipes, folder, **options):
     (folder / "recipes.json").write_text(json.dumps(recipes))
     status, output = finish(start(launcher(ranks, "tests.support.train_each", folder / "recipes.json"), **options))
     assert status == 0, output[-6000:]
+
+
+def logs_without_timings(folder):
+    """Return the rows of a run's metrics.jsonl and rollouts.jsonl, without what differs between two equal runs."""
+    timeless = [
+        {key: value for key, value in row.items() if not key.startswith(("time/", "perf/"))}
+        for row in read_rows(folder / "metrics.jsonl")
+    ]
+    return timeless, read_rows(folder / "rollouts.jsonl")

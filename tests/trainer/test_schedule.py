@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.reporting.health import Health
+from rlhf.reporting.health import HealthMonitor
 from rlhf.trainer.settings import schedule_factor, share_of_peak
 from tests.support.samples import recipe
 
@@ -35,7 +35,7 @@ def test_warm_up_steps_count_every_update_of_every_pass():
     [(4, 0, "never trains"), (2, 3, "never reaches"), (0, 5, "never reaches"), (2, 2, "")],
 )
 def test_a_warm_up_that_outlasts_the_run_is_reported_once(critic, warmup, words):
-    health = Health(
+    health = HealthMonitor(
         recipe(algorithm={"name": "ppo", "critic_warmup_steps": critic}, optimizer={"warmup_steps": warmup})
     )
     assert [words in warning for warning in health.warnings({}, last_step=4)] == [True] * bool(words)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rlhf.data.examples import ExampleTable
 from rlhf.evaluation.evaluator import Results, with_verdict
-from rlhf.evaluation.intervals import wilson_interval
+from rlhf.evaluation.figures import wilson_interval
 from rlhf.methods.offline.objective import Objectives, figures
 from rlhf.trainer.engine import ShardedModel
 from rlhf.types import Example

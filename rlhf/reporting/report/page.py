@@ -1,39 +1,48 @@
-"""Puts the runs' data, the styles and the scripts into one HTML file."""
+"""The report page: the runs' metrics, evaluations and recipes, put into one HTML file with its styles and scripts."""
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
-from rlhf.reporting.report.evaluations import read_best, read_evaluations
-from rlhf.reporting.report.groups import sample_groups
-from rlhf.reporting.report.held_out import sample_held_out
-from rlhf.reporting.report.logs import Row, read_metrics, read_nonfinite
-from rlhf.reporting.report.recipes import differing_keys, families, read_changes, read_recipe, with_history
+from reward_server.secrets import for_sharing
+from rlhf.config.stored import CONFIG, read_stored
+from rlhf.evaluation.best import read_bests
+from rlhf.evaluation.figures import MODES, are_comparable, choose_metric, is_offline, metric_of, why_no_headline
+from rlhf.reporting.report.responses import sample_groups, sample_held_out, shown_number, shown_text
+from rlhf.runs import logs
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.logs import EvaluationRow, JsonObject
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
 
-# For all runs together. They bound the page's size, and so how long it takes to open.
+# Limits for all runs together. They bound the page's size, and so how long it takes to open.
 GROUP_CHARACTERS = 2_000_000
 HELD_OUT_CHARACTERS = 3_000_000
-_SIGNATURE = " · RLHF report</title>".encode()  # every release has written it
-_SCRIPTS = (
-    *("elements", "address", "colours", "series", "panels", "readout", "charts", "phases", "curves", "summary"),
-    *("recipes", "conversation", "responses", "browser", "held_out", "groups", "main"),
-)
+
+_SIGNATURE = " · RLHF report</title>".encode()  # the reports of every release have it
+_SCRIPTS = ("page", "series", "line_chart", "curves", "summary", "responses", "held_out", "groups", "main")
+_COUNTS = ("prompts", "dropped_prompts", "rows", "samples")  # in a set's result, and not drawn as figures
+_PER_RUN_KEYS = ("seed", "output_dir")
+_ABSENT = "not set"
+
+Settings = dict[str, str]  # a recipe's values as the page shows them, by dotted key
 
 
 def write_report(runs: list[Path], out: Path) -> None:
+    """Write the HTML report of the run folders `runs` to `out`. An existing file is replaced only if it is a report."""
     out = out.expanduser()
     if out.resolve().suffix.lower() not in (".html", ".htm"):  # none of a run's own files has such a name
         raise InputError(f"--out {out} must name a file that ends in .html, and not a link to another kind of file.")
     folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
     try:
         _refuse_foreign_page(out)
-        page = _render(_collect(folders))
+        page = _render(_page_data(folders))
     except OSError as error:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
     try:
@@ -50,53 +59,41 @@ def _refuse_foreign_page(out: Path) -> None:
                 raise InputError(f"{out} exists, and is not a report. Name another file with --out.")
 
 
-def _collect(folders: Sequence[Path]) -> dict[str, Any]:
+def _render(report: JsonObject) -> str:
+    """Return the page's HTML, with the data in `report`, the styles and the scripts inlined."""
+    assets = files(__package__) / "assets"
+    names = [run["name"] for run in report["runs"]]
+    return Template((assets / "page.html").read_text("utf-8")).substitute(
+        title=escape(" and ".join(names) if len(names) < 3 else f"{len(names)} runs"),
+        style=(assets / "page.css").read_text("utf-8"),
+        # With every "<" escaped, no text can end the script element that holds the data.
+        data=json.dumps(report, separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c"),
+        script="\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+    )
+
+
+def _page_data(folders: Sequence[Path]) -> JsonObject:
     for folder in folders:
         _require_run(folder)
     names = _distinct_names(folders)
-    runs = [{"name": name, **_read_run(folder, len(folders))} for folder, name in zip(folders, names, strict=True)]
+    runs = [{"name": name, **_run_data(folder, len(folders))} for folder, name in zip(folders, names, strict=True)]
     recipes = [run["recipe"] for run in runs]
-    return {"runs": runs, "families": families(recipes, names), "differing": differing_keys(recipes)}
-
-
-def _read_run(folder: Path, runs: int) -> Row:
-    steps, metrics = read_metrics(folder / "metrics.jsonl")
-    evaluated, best = read_evaluations(folder), read_best(folder)
-    held_out = sample_held_out(
-        folder / "eval_samples.jsonl",
-        steps=evaluated.steps,
-        best=best["step"] if best else None,
-        metric=evaluated.metric,
-        characters=HELD_OUT_CHARACTERS // runs,
-    )
-    changes = read_changes(folder / "changes.jsonl")
-    return {
-        "recipe": with_history(read_recipe(folder / "config.yaml"), changes),
-        "changes": [{"step": change.step, "key": change.key} for change in changes],
-        "steps": steps,
-        "metrics": metrics,
-        "nonfinite": read_nonfinite(folder / "metrics.jsonl"),
-        "metric": printable(evaluated.metric),
-        "evaluations": evaluated.entries,
-        "evaluatedModel": evaluated.model,
-        "best": best,
-        "heldOut": held_out,
-        "sampled": sample_groups(folder / "rollouts.jsonl", steps, GROUP_CHARACTERS // runs),
-    }
+    return {"runs": runs, "families": _families(recipes, names), "differing": _differing_keys(recipes)}
 
 
 def _require_run(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a run's output_dir.")
-    just_started = (folder / "config.yaml").is_file() and not (folder / "state.json").exists()  # as a checkpoint has
-    if not just_started and not any((folder / name).is_file() for name in ("metrics.jsonl", "eval.json")):
-        inside = any(folder.glob("*/metrics.jsonl"))
-        advice = f"For the runs inside it, give {folder / '*'}" if inside else "Give a training run's output_dir."
-        raise InputError(f"{folder} is not a run folder: it has no metrics.jsonl. {advice}")
+    is_checkpoint = (folder / "state.json").exists()
+    has_started = (folder / CONFIG).is_file() and not is_checkpoint
+    if not has_started and not any((folder / name).is_file() for name in (logs.METRICS, logs.EVAL_FIGURES)):
+        holds_runs = any(folder.glob(f"*/{logs.METRICS}"))
+        advice = f"For the runs inside it, give {folder / '*'}" if holds_runs else "Give a training run's output_dir."
+        raise InputError(f"{folder} is not a run folder: it has no {logs.METRICS}. {advice}")
 
 
 def _distinct_names(folders: Sequence[Path]) -> list[str]:
-    """Each folder's name, with as many parents as it takes to tell it from the others."""
+    """Return each folder's name, with as many parent folders as it takes to tell it from the others."""
     names = []
     for folder in folders:
         depth = 1
@@ -106,14 +103,236 @@ def _distinct_names(folders: Sequence[Path]) -> list[str]:
     return names
 
 
-def _render(report: dict[str, Any]) -> str:
-    assets = files(__package__) / "assets"
-    names = [run["name"] for run in report["runs"]]
-    return Template((assets / "page.html").read_text("utf-8")).substitute(
-        title=escape(" and ".join(names) if len(names) < 3 else f"{len(names)} runs"),
-        style=(assets / "page.css").read_text("utf-8"),
-        # With no "<" in it, no text can end the script element that holds it.
-        data=json.dumps(report, separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c"),
-        chart_js=(files("chartkick") / "django/static/chartkick/Chart.bundle.js").read_text("utf-8"),
-        script="\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
+def _run_data(folder: Path, run_count: int) -> JsonObject:
+    """Return all that the page shows of one run. The run gets an equal share of the page's size limits."""
+    metrics = logs.read_metrics(folder)
+    steps = list(metrics)
+    evaluated, best = _read_evaluations(folder), _newest_best(folder)
+    held_out = sample_held_out(
+        folder / logs.EVAL_SAMPLES,
+        steps=evaluated.steps,
+        best=best["step"] if best else None,
+        metric=evaluated.metric,
+        characters=HELD_OUT_CHARACTERS // run_count,
+    )
+    changes = _read_changes(folder)
+    return {
+        "recipe": _with_history(read_recipe(folder / CONFIG), changes),
+        "changes": [{"step": change.step, "key": change.key} for change in changes],
+        "steps": steps,
+        "metrics": _metric_columns(metrics),
+        "nonfinite": _nonfinite_steps(metrics),
+        "metric": printable(evaluated.metric),
+        "evaluations": evaluated.entries,
+        "evaluatedModel": evaluated.model,
+        "best": best,
+        "heldOut": held_out,
+        "sampled": sample_groups(folder / logs.ROLLOUTS, steps, GROUP_CHARACTERS // run_count),
+    }
+
+
+# Training metrics
+
+
+def _metric_columns(metrics: dict[int, JsonObject]) -> dict[str, list[float | None]]:
+    """Return each metric's value at every step, with None where it is missing or not finite."""
+    names = sorted({name for row in metrics.values() for name in row})
+    columns = {printable(name): [shown_number(row.get(name)) for row in metrics.values()] for name in names}
+    return {name: values for name, values in columns.items() if any(value is not None for value in values)}
+
+
+def _nonfinite_steps(metrics: dict[int, JsonObject]) -> dict[str, list[int]]:
+    """Return the steps at which each metric was NaN or infinite, by the metric's name."""
+    steps: dict[str, list[int]] = {}
+    for step, row in metrics.items():
+        names = {name for name, value in row.items() if isinstance(value, float) and not math.isfinite(value)}
+        if row.get("nonfinite_updates"):  # the trainer counts such a gradient, and does not log its norm
+            names.add("grad_norm")
+        for name in sorted(names):
+            steps.setdefault(printable(name), []).append(step)
+    return steps
+
+
+# Held-out figures
+
+
+@dataclass(frozen=True)
+class _Evaluations:
+    """The held-out figures of a training run or of `rlhf eval`, as the page draws them."""
+
+    steps: list[int]  # of the evaluations that are comparable with the newest
+    metric: str
+    entries: list[JsonObject]  # one for each step, set and mode; an offline method has no mode
+    model: str | None = None  # only for `rlhf eval`
+
+
+class _Evaluation(NamedTuple):
+    """One evaluation's figures, as the page draws them."""
+
+    step: int
+    fingerprint: str | None
+    metric: str
+    entries: list[JsonObject]
+
+
+def _read_evaluations(folder: Path) -> _Evaluations:
+    is_trained = any((folder / log).exists() for log in (logs.METRICS, logs.EVALUATIONS))
+    if not is_trained and (folder / logs.EVAL_FIGURES).exists():
+        return logs.read_json(folder / logs.EVAL_FIGURES, _parse_eval_command_figures)
+    by_step = {line.step: line.row for line in logs.read_rows(folder / logs.EVALUATIONS, _parse_evaluation)}
+    evaluations = [by_step[step] for step in sorted(by_step)]
+    if not evaluations:
+        return _Evaluations([], metric_of([]), [])
+    newest, entries = evaluations[-1], []
+    for evaluation in evaluations:
+        # A set that was measured differently gets a name of its own, so that no chart joins it to the newer figures.
+        last = next(other for other in reversed(evaluations) if are_comparable(evaluation, other))
+        label = "" if last is newest else f" (as measured until step {last.step})"
+        entries += [entry | {"set": entry["set"] + label} for entry in evaluation.entries]
+    return _Evaluations([one.step for one in evaluations if are_comparable(one, newest)], newest.metric, entries)
+
+
+def _parse_eval_command_figures(stored: JsonObject) -> _Evaluations:
+    evaluation = _parse_evaluation(stored)
+    return _Evaluations([0], evaluation.metric, evaluation.entries, shown_text(for_sharing(stored["model"])))
+
+
+def _parse_evaluation(stored: JsonObject) -> _Evaluation:
+    row, entries = EvaluationRow.model_validate(stored), []
+    for name, result in row.sets.items():
+        by_mode = {"": result} if is_offline(result) else {mode: result[mode] for mode in MODES if mode in result}
+        for mode, figures in by_mode.items():
+            entry = {"step": row.step, "set": printable(name), "mode": mode, "caveat": _caveat(result, mode)}
+            entries.append(entry | _shown_figures(figures))
+    return _Evaluation(row.step, row.fingerprint, choose_metric(row.metric, [row.sets]), entries)
+
+
+def _caveat(result: JsonObject, mode: str) -> str:
+    """Return a note on how much of a set was unscored or dropped, or an empty string if nothing was."""
+    if reason := why_no_headline(result):
+        return printable(f"no headline: {reason}")
+    counts = {
+        "unscored": result[mode].get("unscored") if mode else 0,
+        "dropped": result.get("dropped_prompts") or result.get("dropped_rows"),
+    }
+    return ", ".join(f"{int(count):,} {name}" for name, count in counts.items() if count)
+
+
+def _shown_figures(figures: JsonObject) -> JsonObject:
+    """Return the figures and the intervals of one set and mode that are finite numbers, and so can be drawn."""
+    values = {printable(name): shown_number(value) for name, value in figures.items() if name not in _COUNTS}
+    intervals = (figures.get("intervals") or {}) | {"accuracy": figures.get("interval")}
+    bounds = {printable(name): list(map(shown_number, ends)) for name, ends in intervals.items() if ends}
+    return {
+        "figures": {name: value for name, value in values.items() if value is not None},
+        "intervals": {name: ends for name, ends in bounds.items() if None not in ends},
+    }
+
+
+def _newest_best(folder: Path) -> JsonObject | None:
+    """Return the step, metric and value that `train.keep_best` kept in the run's newest best folder, if it has one."""
+    bests = list(read_bests(RunFolder(folder)).values())
+    if not bests:
+        return None
+    return {"step": bests[-1].step, "metric": shown_text(bests[-1].metric), "value": shown_number(bests[-1].value)}
+
+
+# Recipes
+
+
+class _KeyChange(NamedTuple):
+    """A recipe key that changed at a resume. `before` is its old value, or None if its code or files were edited."""
+
+    step: int
+    key: str
+    before: str | None
+
+
+def read_recipe(path: Path) -> Settings:
+    """Return a saved recipe as text by dotted key, with secrets masked. It is not validated, as it may be old."""
+    recipe = read_stored(path) if path.exists() else {}
+    if not isinstance(recipe, dict):
+        raise InputError(f"{path} is not a run's recipe.")
+    return _shown_settings(recipe)
+
+
+def _shown_settings(settings: dict[Any, Any]) -> Settings:
+    shown = {}
+    for name, section in settings.items():
+        for key, value in _leaves(str(name), for_sharing(section, name)):
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            shown[printable(key)] = printable(text)
+    return shown
+
+
+def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the value of each setting in `value`, descending into dicts and lists of dicts."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _leaves(f"{key}.{name}", item)
+    else:
+        yield key, value
+
+
+def _read_changes(folder: Path) -> list[_KeyChange]:
+    changes = []
+    for row in logs.read_changes(folder):
+        if row.kind == "files":
+            changes.append(_KeyChange(row.step, printable(row.key), None))
+            continue
+        before, after = _shown_settings({row.key: row.before}), _shown_settings({row.key: row.after})
+        for key in before | after:
+            if before.get(key) != after.get(key):
+                changes.append(_KeyChange(row.step, key, before.get(key, _ABSENT)))
+    return changes
+
+
+def _with_history(recipe: Settings, changes: Sequence[_KeyChange]) -> Settings:
+    """Return `recipe` with each changed key showing all its values, such as `1e-06 until step 40, then 5e-07`."""
+    recipe = dict(recipe)
+    for step, key, before in reversed(changes):
+        if before is not None:
+            recipe[key] = f"{before} until step {step - 1}, then {recipe.get(key, _ABSENT)}"
+    for step, key, before in changes:
+        if before is None:
+            recipe[key] = f"{recipe.get(key, '')} (edited after step {step - 1})".strip()
+    return recipe
+
+
+def _differing_keys(recipes: Sequence[Settings]) -> list[str]:
+    keys = dict.fromkeys(key for recipe in recipes for key in recipe)
+    return [key for key in keys if key != "output_dir" and len({recipe.get(key) for recipe in recipes}) > 1]
+
+
+def _families(recipes: Sequence[Settings], names: Sequence[str]) -> list[JsonObject]:
+    """Group the runs that differ only in seed and folder, and name each group by the settings that set it apart."""
+    keys = [key for key in _differing_keys(recipes) if key not in _PER_RUN_KEYS]
+    members: dict[object, list[int]] = {}
+    for index, recipe in enumerate(recipes):
+        family = tuple(map(recipe.get, keys)) if recipe else index  # a run with no recipe stands alone
+        members.setdefault(family, []).append(index)
+    naming = _distinguishing_keys([recipes[runs[0]] for runs in members.values()], keys) or ["algorithm.name"]
+    return [
+        {"name": _family_name(recipes[runs[0]], naming) or names[runs[0]], "runs": runs} for runs in members.values()
+    ]
+
+
+def _distinguishing_keys(recipes: Sequence[Settings], keys: Sequence[str]) -> list[str]:
+    """Return just enough of `keys` to tell `recipes` apart: the algorithm's name, say, and not the defaults it sets."""
+
+    def distinct_recipes(chosen: Sequence[str]) -> int:
+        return len({tuple(map(recipe.get, chosen)) for recipe in recipes})
+
+    chosen: list[str] = []
+    for key in sorted(keys, key=lambda key: key != "algorithm.name"):
+        if distinct_recipes([*chosen, key]) > distinct_recipes(chosen):
+            chosen.append(key)
+    return chosen
+
+
+def _family_name(recipe: Settings, keys: Sequence[str]) -> str:
+    return ", ".join(
+        recipe[key] if key == "algorithm.name" else f"{key}={recipe[key]}" for key in keys if key in recipe
     )

@@ -176,7 +176,7 @@ def test_a_resume_shows_both_rates_and_no_change_across_other_rows(tiny, tmp_pat
     assert page.text_content("#shared div:has(dt:text-is('optimizer.lr')) dd") == "0.01 until step 1, then 0.002"
     assert "changed: optimizer.lr after step 1" in page.text_content("#summary")
     charts = figure(page, "Held-out reward, greedy").locator("canvas")
-    steps = charts.evaluate_all("all => all.map(one => Chart.getChart(one).data.datasets[0].data.map(({x}) => x))")
+    steps = charts.evaluate_all("all => all.map(one => one.chart.datasets[0].data.map(({x}) => x))")
     assert steps == [[0, 1], [3]] and not page.is_visible("#held-before")
 
 

@@ -4,8 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from rlhf.reporting.report.groups import sample_groups
-from rlhf.reporting.report.messages import shown_messages
+from rlhf.reporting.report.responses import sample_groups, shown_messages
 from rlhf.runtime.errors import InputError
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -84,7 +83,7 @@ def test_a_log_without_tokens_has_the_same_counts(responses_of):
 
 
 def test_a_damaged_turn_is_named(responses_of):
-    with pytest.raises(InputError, match="row 2 is damaged: it has no 'end'"):
+    with pytest.raises(InputError, match="line 2 is damaged: it has no 'end'"):
         responses_of(MAIN, HELPER | {"turns": [{"start": 0}]})
 
 

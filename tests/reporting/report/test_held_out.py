@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.reporting.report.held_out import sample_held_out
+from rlhf.reporting.report.responses import sample_held_out
 from rlhf.runtime.errors import InputError
 from tests.support.report import MARKUP, cells, evaluation
 from tests.support.runs import live_settings, read_rows, write_rows
@@ -131,7 +131,7 @@ def test_a_damaged_row_is_named_and_an_unfinished_evaluation_is_left_out(evaluat
     log.write_text(whole + json.dumps(answer(2, 0, 1)) + '\n{"step": 2, "se')
     assert sample_held_out(log, [0], None, "accuracy", 10**6)["sets"][0]["steps"] == [0]
     log.write_text(whole + '{"step": 0, "reward": 1}\n')
-    with pytest.raises(InputError, match=r"eval_samples\.jsonl, row 2 is damaged: it has no 'set'"):
+    with pytest.raises(InputError, match=r"eval_samples\.jsonl, line 2 is damaged: it has no 'set'"):
         report_of(log.parent)
 
 

@@ -39,6 +39,35 @@ def test_each_chart_draws_its_metric(make_run, open_report):
     ]
 
 
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [
+        ((0.13, 0.92), [0, 0.2, 0.4, 0.6, 0.8, 1]),
+        ((-130, 40), [-150, -100, -50, 0, 50]),
+        ((1e-6, 3e-6), [1e-6, 1.5e-6, 2e-6, 2.5e-6, 3e-6]),
+        ((0, 0), [0, 0.002, 0.004, 0.006, 0.008, 0.01]),
+        ((7, 7), [6.6, 6.8, 7, 7.2, 7.4]),
+    ],
+)
+def test_a_line_is_painted_where_its_axes_say_at_any_width(make_run, open_report, values, ticks):
+    page = open_report(make_run(metrics=rewards(*values)))
+    canvas = figure(page, "Reward").locator("canvas")
+    assert canvas.evaluate("canvas => canvas.chart.ticks") == ticks
+    is_blue_halfway = """(canvas, height) => {
+        const {left, right, top, bottom} = canvas.chart.area;
+        const [x, y] = [left + 0.75 * (right - left), bottom - height * (bottom - top)];
+        const copy = new OffscreenCanvas(3, 3).getContext("2d");  // Chromium warns if one canvas is read twice
+        copy.drawImage(canvas, 1 - Math.floor(x), 1 - Math.floor(y));
+        const {data} = copy.getImageData(0, 0, 3, 3);
+        return data.some((red, at) => at % 4 === 0 && data[at + 2] > red + 60 && data[at + 3] > 150);
+    }"""
+    height = (sum(values) / 2 - ticks[0]) / (ticks[-1] - ticks[0])
+    for width in (1400, 500):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.wait_for_function("canvas => canvas.width === canvas.clientWidth", arg=canvas.element_handle())
+        assert canvas.evaluate(is_blue_halfway, height) and not canvas.evaluate(is_blue_halfway, height + 0.1)
+
+
 def test_the_phases_add_up_to_the_step(make_run, open_report):
     times = {"time/step": 10, "time/generate": 4, "time/reward": 1, "time/train": 2}
     page = open_report(make_run(metrics=[{"step": 1, **times, "time/sync": 1}, {"step": 2, **times}]))
@@ -176,7 +205,7 @@ def test_text_stays_text(make_run, open_report):
     assert page.text_content(".verdict") == f"{MARKUP}: no score{MARKUP}"
     assert cells(page, "differences") == [["data.system_prompt", "<img src=x>", "Be brief."]]
     assert page.title() == f"{name} and other · RLHF report"
-    assert (page.locator("img").count(), page.locator("script").count()) == (0, 3)
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
 
 
 def test_a_run_that_has_only_begun(make_run, open_report):
@@ -199,7 +228,7 @@ def test_a_narrow_window_does_not_scroll_sideways(make_run, open_report, width):
 
 def test_the_charts_follow_the_colour_scheme(make_run, open_report):
     page = open_report(make_run())
-    colours = "() => [getComputedStyle(document.body).backgroundColor, Chart.defaults.color]"
+    colours = "() => [getComputedStyle(document.body).backgroundColor, document.querySelector('canvas').toDataURL()]"
     light = page.evaluate(colours)
     page.emulate_media(color_scheme="dark")
     page.wait_for_function(f"light => ({colours})().every((colour, index) => colour !== light[index])", arg=light)

@@ -6,7 +6,7 @@ import pytest
 
 from reward_server.secrets import for_sharing
 from rlhf.config import dump_recipe, load_recipe
-from rlhf.reporting.report.recipes import read_recipe
+from rlhf.reporting.report.page import read_recipe
 from rlhf.runtime.errors import InputError
 from tests.support.report import cells, drawn, evaluation, figure, readout, rewards
 
@@ -17,7 +17,7 @@ WARNING_PIXELS = """canvas => {
     const columns = new Set();
     for (let at = 0; at < data.length; at += 4)
         if (data[at] > data[at + 2] + 100 && data[at + 3] > 100) columns.add((at / 4) % canvas.width);
-    return [...columns].map(x => Math.round(Chart.getChart(canvas).scales.x.getValueForPixel(x)));
+    return [...columns].map(x => Math.round(canvas.chart.stepAt(x)));
 }"""
 
 

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.xdist_group("browser")
 VIEW = """() => ({
     controls: [...document.querySelectorAll("select, input")].map(one => [one.value, one.checked]),
     pressed: [...document.querySelectorAll("[aria-pressed=true], [aria-current=true]")].map(one => one.textContent),
-    charts: Object.values(Chart.instances).map(chart => chart.data.datasets.map(set => set.data)),
+    charts: [...document.querySelectorAll("canvas")].map(({chart}) => chart.datasets.map(set => set.data)),
     text: document.querySelector("main").innerText,
 })"""
 

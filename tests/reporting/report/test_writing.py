@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import pytest
 
-from rlhf.reporting.report import write_report
-from rlhf.reporting.report.groups import sample_groups
+from rlhf.reporting.report.page import write_report
+from rlhf.reporting.report.responses import sample_groups
 from rlhf.runtime.errors import InputError
 
 
@@ -57,7 +57,7 @@ def test_a_damaged_row_is_named(make_run, report_of, log, damage):
     run = make_run(rollouts=[{}], evaluations=[{"step": 0, "sets": {}}])
     row = (run / log).read_text()
     (run / log).write_text(f"{row}{damage}\n{row}")
-    with pytest.raises(InputError, match=f"{log}, row 2 is damaged"):
+    with pytest.raises(InputError, match=f"{log}, line 2 is damaged"):
         report_of(run)
 
 

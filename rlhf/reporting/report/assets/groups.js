@@ -20,7 +20,7 @@ function startGroups(runs) {
   for (const key of ["run", "step", "kind"]) {
     byId(`group-${key}`).onchange = ({ target }) => change({ [key]: target.value });
   }
-  // A new search is of all steps, until one is chosen.
+  // A new search covers all steps, until the user chooses one.
   byId("group-search").oninput = ({ target }) =>
     change({ search: target.value || null, ...(!searchable(address.get("search")) && { step: null }) }, "search");
   byId("group-run").hidden = runs.length === 1;
@@ -51,7 +51,8 @@ function startGroups(runs) {
 
 const GROUP_RELATIVE = ["grpo", "dr_grpo", "dapo", "gspo", "sapo", "cispo", "m2po", "rloo"];
 
-// An older release's log does not say which groups were flat. Under these settings, equal rewards leave no gradient.
+// Marks a group's responses as not trained if its rewards are all equal and the recipe then gives no gradient.
+// Older releases did not log this.
 function withFlatMarked(group, recipe) {
   const isOff = (key) => !Number(recipe[`algorithm.${key}`]) && recipe[`algorithm.${key}`] !== "true";
   const others = ["kl_coef", "entropy_coef", "overlong_buffer", "whiten_advantages"];
@@ -88,7 +89,8 @@ function describeSample({ sampled, steps, recipe }) {
 
 const meanReward = (responses) => mean(scored(responses).map(({ reward }) => reward));
 
-// A shaped reward is nearly always above 0, so its marks show which responses are ahead of their group.
+// Returns a group's entry in the list, with a dot for each response. Under a shaped reward, which is nearly always
+// above 0, a dot shows whether the response is above its group's mean.
 function groupEntry(group) {
   const kind = (response) => {
     if (!group.isShaped || response.reward === null) return outcome(response);

@@ -11,7 +11,7 @@ function startHeldOut(runs) {
     onChoose: (key, gesture) => change({ "held.row": key }, gesture),
   });
   byId("held-set").onchange = ({ target }) => change({ "held.set": target.value });
-  // Another run keeps the prompt, and gives up a filter that would hide it there.
+  // Choosing another run keeps the prompt selected, and clears any filter that would hide it there.
   byId("held-run").onchange = ({ target }) => {
     const [row, gesture] = [browser.key(), Symbol()];
     change({ "held.run": target.value, "held.row": row }, gesture);
@@ -19,7 +19,7 @@ function startHeldOut(runs) {
       change({ "held.kind": null, "held.search": null, "held.row": row }, gesture);
     }
   };
-  // These keep the prompt, so that it can be followed through the run.
+  // These controls keep the prompt selected, so that it can be followed through the run.
   for (const key of ["mode", "before", "after"]) {
     byId(`held-${key}`).onchange = ({ target }) => change({ [`held.${key}`]: target.value, "held.row": browser.key() });
   }
@@ -54,7 +54,7 @@ function startHeldOut(runs) {
   address.watch(["held.row"], () => browser.choose(address.get("held.row")));
 }
 
-// Sets the controls from the address. `before` is undefined at the first evaluation.
+// Sets the controls from the address, and returns what they choose. `before` is undefined at the first evaluation.
 function chooseHeldOut(runs) {
   const pick = (key, options, otherwise) => offer(byId(`held-${key}`), options, address.get(`held.${key}`), otherwise);
   const run = offerRuns(byId("held-run"), runs, address.get("held.run"));
@@ -92,7 +92,7 @@ function promptsAt({ set, mode, before, after }) {
     .filter(({ now }) => now);
 }
 
-// The totals are of the whole set, also where the page holds only some of it.
+// Returns the list's tabs, each with its filter and order. Their totals count the whole set, not only the sample.
 function kindsOfPrompt({ totals, isAccuracy, before }) {
   const rank = ({ now }) => now.score ?? Number.MAX_VALUE;
   const lowest = {

@@ -1,4 +1,4 @@
-// Starts the sections that the runs have something for, and leads to them.
+// The entry point: shows the sections that the runs have data for, and sets up the links to them.
 
 const report = JSON.parse(byId("report").textContent);
 
@@ -7,7 +7,7 @@ function goTo(section) {
   section.focus({ preventScroll: true });
 }
 
-// A link keeps the rest of the view, which a plain fragment would replace.
+// Sets up the navigation links. Each keeps the rest of the view's state, which a plain #fragment would replace.
 function startLinks() {
   const sections = [...document.querySelectorAll("nav a")].map((link) => {
     const section = byId(link.dataset.section);
@@ -21,7 +21,7 @@ function startLinks() {
     };
     return section;
   });
-  // Only a shared address has no exact place to go back to.
+  // A shared address has no saved scroll position, so it opens at its section.
   const wanted = sections.find(({ id }) => id === address.get("at"));
   if (wanted && !history.state) goTo(wanted);
   restorePlace();

@@ -1,4 +1,4 @@
-// The table at the top of the page. Each figure says which step it is of, and a family's is of one step.
+// The page's two tables: the summary, and the recipes. A family's figures are of steps that all its runs have.
 
 function drawSummary(report, allSeries) {
   const panels = headlinePanels(report.runs);
@@ -78,14 +78,14 @@ function heldOutCell(runs, panel) {
   ];
 }
 
-// Of each run's newest evaluation: what was unscored or dropped.
+// Returns a warning of what was unscored or dropped in each run's newest evaluation.
 function caveatView(runs, { heldOut: { set, mode } }) {
   const newest = runs.map((run) => run.evaluations.findLast((entry) => entry.set === set && entry.mode === mode));
   const caveats = unique(newest.map((entry) => entry?.caveat).filter(Boolean));
   return caveats.length && warning(caveats.join("; "));
 }
 
-// pass@K and maj@K at the largest K. They count responses as right or wrong, so they go only with accuracy.
+// Returns the names of pass@K and maj@K at the largest K. They count right answers, so only accuracy panels have them.
 function voteFigures(runs, panel) {
   const { set, mode, figure } = panel.heldOut;
   const entries = runs.flatMap((run) => (figure === "accuracy" && panel.curve(run).length ? run.evaluations : []));
@@ -98,7 +98,7 @@ function voteFigures(runs, panel) {
   });
 }
 
-// At the steps of the accuracy beside them.
+// Returns the cell of pass@K and maj@K, taken at the same steps as the accuracy beside it.
 function votesCell(runs, panel, figures) {
   const evaluated = runs.filter((run) => panel.curve(run).length);
   const steps = atCommonSteps(evaluated.map(panel.curve))[0]?.map(({ x }) => x) ?? [];
@@ -161,7 +161,7 @@ function progressCell(runs) {
   ];
 }
 
-// The Recipe section has the values before and after.
+// Returns a note of the keys that changed at a resume. The Recipe section has their values.
 function changesView(runs) {
   const changes = unique(runs.flatMap((run) => run.changes).map(({ key, step }) => `${key} after step ${step - 1}`));
   return changes.length && note(`changed: ${changes.length > 3 ? counted(changes.length, "key") : changes.join(", ")}`);
@@ -173,4 +173,28 @@ function bestView(runs) {
   const [{ metric, value }] = kept;
   const figure = runs.length === 1 && value !== null ? ` (${(isShare(metric) ? percent : rounded)(value)})` : "";
   return element("span", { className: "note best" }, `best: step ${kept.map(({ step }) => step).join(", ")}${figure}`);
+}
+
+// Draws the Recipe section: the keys in which the runs differ, and those that they share.
+function drawRecipes(report, allSeries) {
+  const values = (runs, key) => unique(runs.map((run) => run.recipe[key] ?? "–")).join(", ");
+  const names = allSeries.map(({ label, colour }) => [swatch(colour), label]);
+  const keys = report.differing;
+  const byKey = keys.map((key) => [key, ...allSeries.map(({ members }) => values(members, key))]);
+  const bySeries = allSeries.map(({ members }, at) => [names[at], ...keys.map((key) => values(members, key))]);
+  // Whichever is more numerous, series or keys, becomes the rows.
+  const [head, rows] =
+    allSeries.length > Math.max(4, keys.length)
+      ? [["Run", ...keys], bySeries]
+      : [["Keys that differ", ...names], byKey];
+  fill(byId("differences"), ...(keys.length ? [tableRow("th", head), ...rows.map((row) => tableRow("td", row))] : []));
+
+  const shared = Object.entries(report.runs[0].recipe).filter(([key, value]) =>
+    report.runs.every((run) => run.recipe[key] === value),
+  );
+  const title = report.runs.length === 1 ? "All keys" : `Keys that are the same${keys.length ? "" : "; none differs"}`;
+  byId("shared-title").textContent = `${title} (${shared.length})`;
+  byId("shared").replaceChildren(
+    ...shared.map(([key, value]) => element("div", {}, element("dt", {}, key), element("dd", {}, value))),
+  );
 }

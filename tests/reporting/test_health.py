@@ -1,9 +1,10 @@
 import pytest
 
 import rlhf
-from rlhf.evaluation.intervals import wilson_interval
-from rlhf.reporting.hacks import HackWatch
+from rlhf.evaluation.figures import wilson_interval
+from rlhf.reporting.health import HealthMonitor, RewardHackMonitor
 from tests.support.runs import live_settings, write_rows
+from tests.support.samples import recipe
 from tests.support.scoring import sample
 
 
@@ -15,13 +16,13 @@ def step(*cases):
 
 
 def test_one_response_that_wins_on_many_prompts_is_named_once():
-    watch = HackWatch()
+    watch = RewardHackMonitor()
     warnings = [list(watch.after_step(step(("1 2 3", n, 1), (str(n), n, 1), ("1 2 3", -n, 0)))) for n in range(1, 8)]
     assert list(map(len, warnings)) == [0, 0, 0, 0, 1, 0, 0] and "'1 2 3'" in warnings[4][0]
 
 
 def test_a_right_answer_that_many_prompts_share_is_no_hack():
-    assert not list(HackWatch().after_step(step(*[("A", "A", 1), ("B", "B", 1)] * 20)))
+    assert not list(RewardHackMonitor().after_step(step(*[("A", "A", 1), ("B", "B", 1)] * 20)))
 
 
 @pytest.mark.parametrize(("accuracy", "slope", "warns"), [(0.3, 1, True), (0.55, 1, False), (0.3, -1, False)])
@@ -30,7 +31,7 @@ def test_reward_that_rises_as_held_out_accuracy_falls(accuracy, slope, warns):
         at: {"eval": {"greedy": {"accuracy": value, "interval": wilson_interval(value, 100)}}}
         for at, value in ((0, 0.4), (10, 0.6), (20, accuracy))
     }
-    warnings = list(HackWatch().after_evaluation(results, {at: slope * at / 20 for at in range(1, 21)}))
+    warnings = list(RewardHackMonitor().after_evaluation(results, {at: slope * at / 20 for at in range(1, 21)}))
     assert ["since step 10" in warning for warning in warnings] == [True] * warns
 
 
@@ -49,3 +50,19 @@ def test_a_run_warns_of_both(tiny, tmp_path, capsys):
     rlhf.train(rlhf.load_recipe(settings), [gamed])
     output = capsys.readouterr().out
     assert "One response wins" in output and "fell from 100.0% to 0.0%" in output
+
+
+@pytest.mark.parametrize(
+    ("name", "healthy", "sick", "words"),
+    [
+        ("flat_group_fraction", 0.5, 1.0, "groups are flat"),
+        ("truncated_fraction", 0.5, 0.97, "rollout.max_new_tokens"),
+        ("entropy", 2.0, 0.03, "collapsed"),
+        ("token_mult_prob_error", 1.02, 1.5, "disagree"),
+    ],
+)
+def test_a_lasting_problem_is_warned_of_once(name, healthy, sick, words):
+    health = HealthMonitor(recipe())
+    warnings = [health.warnings({name: value}) for value in (healthy, healthy, *[sick] * 6)]
+    assert not any(warnings[:2])
+    assert [words in warning for step in warnings for warning in step] == [True]

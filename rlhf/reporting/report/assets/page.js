@@ -1,4 +1,5 @@
-// Elements and numbers as the page shows them. Text only ever enters the page as text nodes.
+// What every section uses: element builders, number formats, and the view's state in the page's address.
+// Logged text only ever enters the page as text nodes, never as HTML.
 
 const byId = (id) => document.getElementById(id);
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
@@ -16,7 +17,7 @@ const fill = (node, ...children) => node.replaceChildren(...children.filter(Bool
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 const warning = (text) => element("span", { className: "note warning" }, text);
 
-// Gives a select its options, as [value, label], and returns the value chosen: the one wanted, if it is among them.
+// Fills a select with `options`, each a [value, label]. Selects and returns `wanted` if it is one, or else `otherwise`.
 function offer(select, options, wanted, otherwise = options[0]?.[0]) {
   const same = ([value, label], at) => select.options[at].value === String(value) && select.options[at].text === label;
   if (options.length !== select.length || !options.every(same)) {
@@ -27,7 +28,7 @@ function offer(select, options, wanted, otherwise = options[0]?.[0]) {
   return chosen;
 }
 
-// Drawing a row of buttons again must not take the keyboard's place in it.
+// Replaces a node's children, and keeps the keyboard focus at the same position among them.
 function fillKeepingFocus(node, ...children) {
   const at = [...node.children].indexOf(document.activeElement);
   fill(node, ...children);
@@ -51,9 +52,68 @@ function duration(seconds) {
   return seconds < 7200 ? `${rounded(seconds / 60)} min` : `${rounded(seconds / 3600)} h`;
 }
 
-// Where a key leads among `count` places, or null for a key that is not for moving.
+// Returns the index among `count` items that an arrow, Page, Home or End key moves to, or null for any other key.
 function placeAfterKey({ key, altKey, ctrlKey, metaKey }, place, count, page) {
   const moves = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, PageUp: -page, PageDown: page };
   const move = { ...moves, Home: -count, End: count }[key];
   return !move || altKey || ctrlKey || metaKey ? null : Math.max(0, Math.min(count - 1, place + move));
 }
+
+// The state of the view is kept only in the URL's fragment, so a reload, Back and a shared link show the same thing.
+const address = {
+  values: new URLSearchParams(location.hash.slice(1)),
+  watchers: [],
+  gesture: null,
+
+  get: (key) => address.values.get(key),
+  all: (key) => address.values.getAll(key),
+
+  // Returns the current values with `changes` applied. A change is a value, a list of values, or null to unset.
+  with(changes) {
+    const values = new URLSearchParams(address.values);
+    for (const [key, value] of Object.entries(changes)) {
+      values.delete(key);
+      for (const one of [value ?? []].flat()) values.append(key, one);
+    }
+    return values;
+  },
+
+  // Applies `changes` and redraws. Successive changes of one `gesture`, such as typing, make one history entry.
+  set(changes, gesture = null) {
+    const values = address.with(changes);
+    if (String(values) === String(address.values)) return;
+    const continues = gesture && gesture === address.gesture;
+    if (!continues) keepPlace();
+    address.show(values, gesture);
+    history[continues ? "replaceState" : "pushState"]({ top: scrollY }, "", `#${values}`);
+  },
+
+  // Calls `draw` now, and whenever one of the keys changes. With no keys, that is any key.
+  watch(keys, draw) {
+    const read = () => (keys ? JSON.stringify(keys.map(address.all)) : String(address.values));
+    let drawn = read();
+    address.watchers.push(() => {
+      const now = read();
+      if (now === drawn) return;
+      drawn = now;
+      draw();
+    });
+    draw();
+  },
+
+  show(values, gesture = null) {
+    Object.assign(address, { values, gesture });
+    address.watchers.forEach((watcher) => watcher());
+  },
+};
+
+// The browser would restore the scroll position before the page is drawn, and then push it down as charts appear.
+history.scrollRestoration = "manual";
+const keepPlace = () => history.replaceState({ top: scrollY }, "");
+const restorePlace = () => history.state && scrollTo(0, history.state.top);
+for (const event of ["scrollend", "beforeunload"]) addEventListener(event, keepPlace);
+
+addEventListener("popstate", () => {
+  address.show(new URLSearchParams(location.hash.slice(1)));
+  restorePlace();
+});

@@ -7,7 +7,7 @@ import pytest
 
 import rlhf
 from rlhf.cli import main
-from rlhf.runs.bases import fingerprint
+from rlhf.runs.inputs import fingerprint
 from tests.support.models import load, update_error, weights_of
 from tests.support.runs import ROOT, live_settings, merge, train
 
