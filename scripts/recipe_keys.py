@@ -1,4 +1,4 @@
-"""Rewrites the table of keys at the end of docs/recipes.md from the recipe's types."""
+"""Rewrites the table of keys at the end of docs/reference/recipes.md from the recipe's types."""
 
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from rlhf.config.offline import OfflineRecipe
 from rlhf.config.validation import recipe_keys
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+PAGE = Path(__file__).parents[1] / "docs" / "reference" / "recipes.md"
 MARKER = "<!-- `make docs` writes everything below from rlhf/config. -->\n"
 
 

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.docker.stack import ROOT, docker, free_ports
-from tests.docs.pages import blocks, file_name
+from tests.support.manual import blocks, file_name
 from tests.support.scoring import eventually
 
 pytestmark = pytest.mark.docker
@@ -158,7 +158,8 @@ def copy_of_the_repository(folder):
         shutil.copytree(ROOT / name, folder / name)
     for name in (".dockerignore", "setup.py", "pyproject.toml", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, folder)
-    for text in blocks(ROOT / "docs/reference/reward-server.md", "python") + blocks(ROOT / "docs/guides/docker.md", "yaml"):
+    verifiers = blocks(ROOT / "docs/reference/reward-server.md", "python")
+    for text in verifiers + blocks(ROOT / "docs/guides/docker.md", "yaml"):
         if name := file_name(text):
             (folder / name).write_text(text)
             (folder / name).chmod(0o644)

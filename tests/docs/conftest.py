@@ -12,7 +12,7 @@ import pytest
 
 from rlhf.config import files
 from rlhf.config.registry import ALGORITHMS
-from tests.docs.pages import MODEL, PAGES, SIZES, blocks, file_name
+from tests.support.manual import MODEL, PAGES, SIZES, blocks, file_name
 from tests.support.runs import PROGRAMS, write_rows
 
 SUMS = [{"prompt": f"w{n} w5", "question": f"What is {n} + 5?", "answer": str(n + 5)} for n in range(6, 14)]
@@ -31,7 +31,7 @@ def shipped(tmp_path_factory):
 
 @pytest.fixture
 def desk(tiny, shipped, tmp_path, monkeypatch):
-    """It holds the files that the manual shows, and a tiny model in a folder that has the manual's model's name."""
+    """A working directory with the files that the manual shows, and a tiny model under the manual's model name."""
     shutil.copytree(tiny(**SIZES), tmp_path / MODEL)
     for text in (text for page in PAGES for text in blocks(page, "python", "yaml")):
         if name := file_name(text):
@@ -51,7 +51,7 @@ def desk(tiny, shipped, tmp_path, monkeypatch):
 
 
 class ChatApi(BaseHTTPRequestHandler):
-    """Its one answer suits a judge and a policy alike."""
+    """A mock chat API whose fixed answer suits both a judge and a policy."""
 
     def do_GET(self):
         self.reply({"data": [{"id": "NAME"}]})

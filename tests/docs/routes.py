@@ -2,7 +2,7 @@
 
 import re
 
-from tests.docs.pages import PAGES, examples
+from tests.support.manual import PAGES, examples
 
 # Another test runs these.
 ELSEWHERE = {
@@ -26,20 +26,20 @@ ELSEWHERE = {
 # These cannot run in a test. test_commands.py checks their recipes, flags, targets, extras, services and files.
 CANNOT_RUN = {
     r"rlhf train cluster/|python benchmarks/grpo_vs_dr_grpo.py comparison/paper": "needs 80 GB GPUs and a download",
-    r"rlhf .*gpus: \[|.*vllm serve .*nccl|make test-gpu|.*pytest -m gpu": "needs GPUs",
+    r"rlhf .*gpus: \[|.*vllm serve (.*nccl|runs/)|make test-gpu|.*pytest -m gpu": "needs GPUs",
     r"""(\w+=("[^"]*"|\S+) )*docker """: "needs a Docker engine; tests/docker runs the services",
     r"sbatch ": "needs Slurm; tests/runtime/test_nodes.py runs slurm.sbatch with stand-ins for it",
-    r"pip install |hf download ": "needs a download",
+    r"pip install |make install$|hf download ": "needs a download",
     r"make (test|lint)|pytest |\. \.venv/bin/activate": "starts the tests, or enters their environment",
     r"python benchmarks/(scaling|staleness).py": "has no small size, and takes minutes on two idle cores",
 }
 # test_commands.py runs these, each route in a test of its own. The first route that fits is taken.
 RUN = {
-    "server": r"reward-server |curl ",
+    "server": r"reward-server |curl localhost",
     "vllm": r"rlhf (train|eval) .*(rollout\.engine=vllm|rollout\.urls=)",
     "ranks": r"(\w+=\S+ )*rlhf (train|eval) .*--gpus|deepspeed ",
     "script": r"python (benchmarks|examples)/|make (pipeline|comparison)$",
-    "page": r"(\w+=\S+ )*rlhf |make quickstart$|export \w+=|jq |python -c ",
+    "page": r"(\w+=\S+ )*rlhf |make quickstart$|export \w+=|jq |python (-c |\w+\.py$)|transformers serve |curl ",
 }
 # In a sentence, a command without its required arguments only names a subcommand or a flag.
 MENTION = re.compile(

@@ -22,8 +22,8 @@ from transformers import PreTrainedTokenizerFast
 
 import rlhf
 from rlhf import cli
-from tests.docs.pages import MODEL, PAGES, SIZES, blocks, examples, file_name
 from tests.docs.routes import ELSEWHERE, lines_of, route, shell_examples
+from tests.support.manual import MODEL, PAGES, SIZES, blocks, examples, file_name, page_id
 from tests.support.runs import ROOT, finish, free_port, read_rows, start, write_rows
 from tests.support.scoring import eventually
 from tests.support.vllm_servers import GLOO, PROCESSED, PROGRAM, real_server
@@ -32,11 +32,18 @@ PLACEHOLDERS = {"RECIPE": "recipe.yaml", "RUN": "runs/quickstart", "FOLDER": "fo
 SMALL = ["train.steps=2", "data.eval=train.jsonl", "eval.samples_per_prompt=1"]
 # Python files that only define things. Every other example runs as a program.
 CALLED_BY_A_RECIPE = ["weather.py", "checking.py", "guessing.py", "counter.py", "my_rewards.py"]
-CALLED_BY_A_COMMAND = ["rewards.py", "best_of_group.py", "brevity.py", "my_constraints.py", "checker.py"]
+CALLED_BY_A_COMMAND = [
+    "rewards.py",
+    "best_of_group.py",
+    "brevity.py",
+    "my_constraints.py",
+    "checker.py",
+    "notes_reward.py",
+]
 
 
 def split(line):
-    """The variables that `line` sets for its program, and its words with the placeholders filled in."""
+    """Return the variables that `line` sets for its program, and its words with the placeholders filled in."""
     words = shlex.split(re.sub(r" (\[key=value \.\.\.\]|\.\.\.|&)$", "", line))
     count = next(at for at, word in enumerate(words) if not re.match(r"[A-Z_]+=", word))
     return dict(word.split("=", 1) for word in words[:count]), [PLACEHOLDERS.get(w, w) for w in words[count:]]
@@ -49,15 +56,17 @@ def run(words, **variables):
 
 
 def made_by(target):
-    """The command of a `make` target, without the steps that build its environment."""
+    """Return the command of a `make` target, without the steps that build its environment."""
     recipe = re.search(rf"^{target}:.*\n\t(.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
     return recipe.removeprefix("$(BIN)/")
 
 
 @contextlib.contextmanager
 def serving(words):
+    """Start a server on a free port, and yield its URL once it is healthy."""
     port = free_port()
-    process = start([*words, "--port", str(port), "--workers", "1"], cwd=None)
+    workers = ["--workers", "1"] if words[0] == "reward-server" else []
+    process = start([*words, "--port", str(port), *workers], cwd=None)
 
     def is_up():
         assert process.poll() is None, process.stdout.read()
@@ -94,9 +103,9 @@ def finished():
 
 @pytest.mark.integration
 @pytest.mark.xdist_group("manual")
-@pytest.mark.parametrize("page", [p for p in PAGES if any(map(runs_in_its_page, examples(p)))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if any(map(runs_in_its_page, examples(p)))], ids=page_id)
 def test_page(page, desk, finished, chat_api, stack, monkeypatch):
-    """From top to bottom, for a reader who has run the quick start."""
+    """Run a page's examples from top to bottom, as a reader who has run the quick start would."""
     if "quickstart" in finished:
         shutil.copytree(finished["quickstart"], desk / "runs/quickstart")
     else:
@@ -113,6 +122,13 @@ def test_page(page, desk, finished, chat_api, stack, monkeypatch):
             name = line[7:].partition("=")[0]
             monkeypatch.setenv(name, run(["bash", "-ec", f"{line}; printf %s ${name}"]))
             assert os.environ[name]
+        elif line.startswith("transformers serve "):
+            model_url = stack.enter_context(serving(shlex.split(line.removesuffix(" --port 8000"))))
+        elif line.startswith("curl "):
+            reply = run(["bash", "-ec", line.replace("curl 127.0.0.1:8000", f"curl --silent {model_url}")])
+            assert json.loads(reply)["choices"][0]["message"]["role"] == "assistant"
+        elif line == "rlhf --version":
+            assert run(line.split()).startswith("rlhf ")
         elif not re.match(r"(\w+=\S+ )*rlhf ", line):
             run(["bash", "-ec", line])
         else:
@@ -126,8 +142,10 @@ def test_page(page, desk, finished, chat_api, stack, monkeypatch):
                 words.append(f"model.name={MODEL}")  # a cluster recipe's own config is a download
             with mock.patch.dict(os.environ, variables):
                 assert cli.main(words[1:]) == 0, line
-    if page.name == "README.md":
+    if page == ROOT / "README.md":
         assert len(read_rows(desk / "runs/capitals/metrics.jsonl")) == 8 and (desk / "report.html").exists()
+    if page.name == "tutorial.md":
+        assert len(read_rows(desk / "runs/notes-rl/metrics.jsonl")) == 8 and (desk / "notes.html").exists()
 
 
 def score(url, verifier, **item):
@@ -234,7 +252,7 @@ SEQUENCES = ("examples/pipeline/run.py", "benchmarks/grpo_vs_dr_grpo.py")  # of 
 
 
 def script_lines():
-    """One line for each script. The flags of the others are validated."""
+    """Return one line for each script. The flags of the others are validated."""
     lines = [made_by(line[5:]) if line.startswith("make ") else line for line in lines_of("script")]
     return {line.split()[1]: line for line in lines}
 
@@ -264,7 +282,7 @@ def test_script(script, desk, tiny, monkeypatch, capsys):
 
 
 def rlhf_in_this_process(command, run=subprocess.run, **options):
-    """Saves importing PyTorch for each of a script's `rlhf` commands."""
+    """Replace `subprocess.run`, so that a script's `rlhf` commands do not each import PyTorch."""
     names = [Path(word).name for word in map(str, command)]
     if "rlhf" not in names:
         return run(command, **options)
@@ -273,7 +291,7 @@ def rlhf_in_this_process(command, run=subprocess.run, **options):
 
 
 def byte_tokenizer(size):
-    """The benchmarks write tool calls, and draw token ids up to 2,000."""
+    """Build a tokenizer for the benchmarks, which write tool calls and draw token ids up to 2,000."""
     words = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     words += [f"w{index}" for index in range(len(words), size)]
     tokenizer = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
@@ -295,7 +313,7 @@ def validate_rlhf(words):
 
 
 def declares(script, flags):
-    """In itself, or in a module beside it that it imports."""
+    """Return whether the script, or a sibling module that it imports, declares all the flags."""
     source = (ROOT / script).read_text()
     beside = [(ROOT / script).with_name(f"{name}.py") for name in re.findall(r"^from (\w+) ", source, re.MULTILINE)]
     source += "".join(path.read_text() for path in beside if path.exists())
@@ -316,7 +334,7 @@ def validate(words):
     elif program == "python":
         assert declares(rest[0], rest[1:])
     elif program == "make":
-        assert made_by(rest[0])
+        assert f"\n{rest[0]}:" in (ROOT / "Makefile").read_text()
     elif program == "pytest":
         markers = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["pytest"]["ini_options"]["markers"]
         known = {"-m", *(marker.partition(":")[0] for marker in markers)}
@@ -324,7 +342,7 @@ def validate(words):
     elif program == "pip":
         with mock.patch("setuptools.setup") as setup:
             runpy.run_path(str(ROOT / "setup.py"))
-        assert {*re.findall(r"\[(.*?)\]", rest[-1])} <= setup.call_args.kwargs["extras_require"].keys()
+        assert {*re.findall(r"^\.\[(.*?)\]", rest[-1])} <= setup.call_args.kwargs["extras_require"].keys()
         assert "-r" not in rest or (ROOT / rest[-1]).exists()
     elif words[:2] == ["docker", "compose"]:
         services = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]

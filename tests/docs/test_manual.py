@@ -13,13 +13,14 @@ import rlhf
 from rlhf.config.offline import OfflineRecipe
 from rlhf.config.validation import recipe_keys
 from rlhf.episodes.user_calls import UserCode
-from tests.docs.pages import BLOCK, LANGUAGES, PAGES, blocks, spans
 from tests.support.environments import call_tool
+from tests.support.manual import BLOCK, LANGUAGES, PAGES, blocks, page_id, spans
 from tests.support.runs import ROOT, live_settings, merge, train
 
 FIELDS = dict([*recipe_keys(OfflineRecipe), *recipe_keys()])
 SECTIONS = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
-METRICS = (ROOT / "docs/metrics.md").read_text()
+METRICS = (ROOT / "docs/reference/metrics.md").read_text()
+EVALUATION = (ROOT / "docs/reference/evaluation.md").read_text()
 FOREIGN = {"num_iterations"}  # other trainers' names, in a sentence
 SOURCE = "".join(path.read_text() for path in (ROOT / "rlhf").rglob("*.py"))
 
@@ -31,7 +32,7 @@ def own_spans(page):
     return [span for span in own if span not in FOREIGN]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_every_named_key_exists(page):
     pattern = rf"(?<![\w./-])(?:{SECTIONS})(?:\.\w+)+"
     named = {key for span in own_spans(page) for key in re.findall(pattern, span)}
@@ -39,18 +40,22 @@ def test_every_named_key_exists(page):
     assert keys - FIELDS.keys() == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_every_named_metric_exists(page):
     families = {name.partition("/")[0] for name in spans(METRICS) if re.fullmatch(r"[\w/]+/\w+", name)} - {"eval"}
     pattern = rf"({'|'.join(families)})/[\w/]+|num_\w+|\w+_(fraction|error|norm|updates)"
     for name in (span for span in own_spans(page) if re.fullmatch(pattern, span)):
         parts = [part for part in re.split(r"/|^(?:max|mean|min)(?=_)", name) if not part.isupper()]
         assert all(part in SOURCE for part in parts), name
-        assert "NAME" in name or f"`{name}`" in METRICS or f"`{name}`" in (ROOT / "docs/evaluation.md").read_text()
+        assert (
+            "NAME" in name
+            or f"`{name}`" in METRICS
+            or f"`{name}`" in (ROOT / "docs/reference/evaluation.md").read_text()
+        )
 
 
 def test_the_troubleshooting_guide_looks_only_at_logged_metrics_and_sets_valid_values():
-    guide = (ROOT / "docs/troubleshooting.md").read_text()
+    guide = (ROOT / "docs/guides/troubleshooting.md").read_text()
     symptoms = spans("\n".join(re.findall(r"^\|([^|]*)", guide, re.MULTILINE)))
     unknown = {name for name in symptoms if f"`{name}`" not in METRICS and not re.search("[.=]|NAME", name)}
     assert unknown == set()
@@ -62,8 +67,10 @@ def test_every_block_is_in_a_language_that_the_tests_know():
     assert {language for page in PAGES for language, _ in BLOCK.findall(page.read_text())} <= LANGUAGES
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    paths = [page.relative_to(index.parent) for page in PAGES[1:] if page != index]
+    assert [path for path in paths if f"({path})" not in index.read_text()] == []
 
 
 def test_the_shown_tool_answers_and_the_shown_examples_are_the_shipped_ones(desk):
@@ -80,7 +87,7 @@ def test_half_of_dr_grpo_is_refused_in_one_direction_only():
         rlhf.load_recipe("quickstart", ["algorithm.name=grpo", "algorithm.reduction=token_budget"])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "yaml")], ids=page_id)
 def test_recipe_snippets(page):
     for text in blocks(page, "yaml"):
         if "\nservices:" in text:
@@ -93,7 +100,7 @@ def test_generated_tables_are_current():
     assert keys["page"]() == keys["PAGE"].read_text(), "run `make docs`"
     # In a process of its own, since other tests register algorithms.
     shipped = subprocess.check_output([sys.executable, "-m", "rlhf", "algorithms"], cwd=ROOT, text=True).splitlines()
-    page = re.sub(r"[ -]+", " ", (ROOT / "docs/algorithms.md").read_text())
+    page = re.sub(r"[ -]+", " ", (ROOT / "docs/reference/algorithms.md").read_text())
     assert len(shipped) > 12 and all(re.sub(r"[ -]+", " ", line) in page for line in shipped)
 
 
@@ -101,14 +108,22 @@ def test_every_logged_metric_is_documented(tiny, tmp_path):
     algorithm = {"name": "ppo", "kl_coef": 0.1, "dynamic_sampling": True, "invalid_tool_call_advantage": -1}
     row = train(live_settings(tiny(), tmp_path, algorithm=algorithm, train={"steps": 1}))[0]
     names = {name.removesuffix("_after_mask") for name in row if not name.startswith("reward/low_words")}
-    assert [name for name in names if f"`{name}`" not in (ROOT / "docs/metrics.md").read_text()] == []
+    assert [name for name in names if f"`{name}`" not in (ROOT / "docs/reference/metrics.md").read_text()] == []
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             if anchor:
-                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_pages_that_other_files_name_exist():
+    folders = ("rlhf", "reward_server", "configs", "docker", "examples", "benchmarks", "scripts")
+    suffixes = (".py", ".yaml", ".Dockerfile", ".sbatch", ".sh")
+    files = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in suffixes]
+    named = {name for path in files for name in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())}
+    assert named and [name for name in named if not (ROOT / name).exists()] == []

@@ -76,7 +76,7 @@ def test_dpo_learns_under_lora(tiny, tmp_path):
     keys = {"model": {"lora": {"rank": 4}}, "optimizer": ADAMW, "train": {"epochs": 4, "batch_size": 8}}
     metrics = train(offline_settings(tiny(), tmp_path, "hinge", **keys))
     assert metrics[0]["loss"] == pytest.approx(1) and metrics[-1]["loss"] < 0.3 and metrics[-1]["accuracy"] == 1
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/reference/metrics.md").read_text()
     assert [name for name in metrics[0] if f"`{name}`" not in page] == []
 
 
