@@ -88,7 +88,7 @@ _HALF_LIFE = 4.0  # of a result's weight, in epochs of the prompt's source
 class PromptRecord:
     """Each training prompt's results so far: its draws, its mean reward and how often its groups were flat.
 
-    An entry takes 24 bytes. docs/reference/sampling.md describes the file that `save` writes.
+    An entry takes 24 bytes. docs/reference/data.md describes the file that `save` writes.
     """
 
     def __init__(self) -> None:

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 
 from rlhf.config.recipe import Recipe
+from rlhf.data.prompts import PromptTable
 from rlhf.data.sources import EVAL_SPLITS
-from rlhf.data.table import Table
 from rlhf.evaluation.evaluator import EvalSet, EvalSets
 from rlhf.rewards.scorer import needs_reference
 from rlhf.runtime.errors import InputError
@@ -30,7 +30,7 @@ def open_sets(recipe: Recipe) -> EvalSets:
         log.warning("data.max_prompt_tokens drops no prompt here, as eval.endpoint has no tokenizer to count with.")
     sets: EvalSets = {}
     for name, source in recipe.data.eval.items():
-        table = Table(source, recipe.data, EVAL_SPLITS, needs_reference(recipe.rewards))
+        table = PromptTable(source, recipe.data, EVAL_SPLITS, needs_reference(recipe.rewards))
         table.report_unused(None)
         sets[name] = EvalSet(
             table, [_check_prompt(replace(table.prompt(row, None), row=row)) for row in range(len(table))]
