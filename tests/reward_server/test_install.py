@@ -18,7 +18,8 @@ def test_the_manuals_install_steps_give_a_server_without_torch(serve, tmp_path):
     for name in ("setup.py", "pyproject.toml", "MANIFEST.in", "README.md", "requirements", "configs", "reward_server"):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     venv.create(tmp_path / "venv", with_pip=True)
-    install = " && ".join(re.findall(r"^pip install .+", (ROOT / "docs/reward-server.md").read_text(), re.MULTILINE))
+    page = (ROOT / "docs/reference/reward-server.md").read_text()
+    install = " && ".join(re.findall(r"^pip install .+", page, re.MULTILINE))
     path = f"{tmp_path}/venv/bin:{os.environ['PATH']}"
     subprocess.run(install, shell=True, cwd=source, env=os.environ | {"PATH": path}, check=True)
     assert not list(tmp_path.glob("venv/lib/*/site-packages/torch"))
