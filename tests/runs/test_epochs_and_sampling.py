@@ -109,7 +109,7 @@ def test_the_record_of_a_uniform_run_can_be_read_and_used_and_is_checked(setting
     later = [int(row["reference"]) for row in read_rows(tmp_path / "run/rollouts.jsonl") if row["step"] > 3]
     assert sum(row >= 6 for row in later) > 0.8 * len(later)
 
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/sampling.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference/data.md").read_text(), re.DOTALL)[1]
     exec(example.replace("runs/quickstart", str(tmp_path / "run")), {})
     assert capsys.readouterr().out == "solved: [0, 1, 2]\nhopeless: [3, 4, 5]\n"
 
