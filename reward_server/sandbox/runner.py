@@ -136,8 +136,9 @@ class Sandbox:
                 budget.left = left
                 budget.check_deadline()
                 log.warning("running a program again: %s", fault)
+            # A slow program that causes shortages must not use up the deadline, which would turn its 0 into an error.
             if not budget.allows_delay(time.monotonic() - started):
-                break  # or a slow program that causes shortages would pass the deadline, and get no score in place of 0
+                break
         with shortage.turn(alone=True):
             self._require_resources()
             outcome, shortages = self._attempt_watched(attempt, budget)
@@ -218,7 +219,8 @@ class Sandbox:
         if any(process.limit for process in self._ended) and not printed:
             # Endless loops are common and slow to retry, and only a refused thread is likely to make a program hang.
             shortages = [name for name in shortages if name == shortage.PROCESSES]
-        if shortages and not budget.causes_shortages:  # or its exclusive retries could make other items late
+        # A program known to cause shortages is not retried, as running it alone again would delay other items.
+        if shortages and not budget.causes_shortages:
             raise ServiceFault(shortages[0])
         if shortages or printed:
             self._require_resources()
@@ -227,10 +229,7 @@ class Sandbox:
         self._attempt(lambda: shortage.require_resources(self._launch()[1]))
 
     def _attempt(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt` and return its result.
-
-        Raise ServiceFault if the sandbox failed or a job was killed from outside.
-        """
+        """Return `attempt()`, or raise ServiceFault if the sandbox failed or a job was killed from outside."""
         self._ended = []
         try:
             outcome = attempt()

@@ -58,7 +58,7 @@ class ComparisonAudit:
     def record(
         self, name: str, apply: Callable[..., Any], operands: tuple[Any, ...], answer: Any, is_doubtful: bool
     ) -> None:
-        """Record the answer of the operator `name`. It is audited later if `is_doubtful`, as an answer of True is."""
+        """Record an operator's answer, and queue it for the audit if `is_doubtful`, as an answer of True is."""
         key = (name, *(each._mro_names_ if isinstance(each, Proxy) else type(each) for each in operands))
         self._answers.setdefault(key, set()).add(answer)
         if is_doubtful and key not in self._doubtful:
@@ -83,9 +83,8 @@ class ComparisonAudit:
             return self._depends_on(comparison, 1) is not False
         if comparison.name in PREDICATES and _are_objects(comparison):  # as an empty set is a subset of every other
             first, last = comparison.operands[0], comparison.operands[-1]
-            if comparison.name != "equals" and any(
-                _answer_changes(comparison, pair) for pair in ((last, first), (first, first))
-            ):
+            pairs = (last, first), (first, first)
+            if comparison.name != "equals" and any(_answer_changes(comparison, pair) for pair in pairs):
                 return True
         if comparison.name in ORDER or comparison.name == "sub":
             swapped = _answer_changes(comparison, comparison.operands[::-1])
@@ -103,7 +102,10 @@ class ComparisonAudit:
         return all(_answer_changes(comparison, operands) is not False for operands in unrelated)
 
     def _depends_on(self, comparison: _Comparison, position: int) -> bool | None:
-        """Return whether replacing the operand at `position` can change the answer; None if no replacement got one."""
+        """Return whether replacing the operand at `position` can change the comparison's answer.
+
+        Returns None if no different operand got an answer at all.
+        """
         finding = None
         for operand, is_different in self._replacements(comparison.operands[position]):
             changes = _answer_changes(comparison, _replaced(comparison.operands, position, operand))

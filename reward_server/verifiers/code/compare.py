@@ -82,6 +82,7 @@ def same_output(output: str, expected: str, tolerance: float) -> bool:
 
 
 def _same_word(word: str, wanted: str, tolerance: float) -> bool:
+    """Return True if two words are equal, or `wanted` is a float and `word` a number within the `tolerance`."""
     if word == wanted or not (_FLOAT.fullmatch(wanted) and _NUMBER.fullmatch(word)):
         return word == wanted
     return math.isfinite(float(wanted)) and close(float(word), float(wanted), tolerance)

@@ -186,6 +186,7 @@ class Codec(ABC):
         return f'[{number},"{kind}",{dumps(self._encode_all(arguments))},{contents}]'
 
     def _decode(self, encoded: Any) -> Any:
+        """Convert JSON data that `_encode` produced back to a value."""
         if type(encoded) in _ATOMS:
             return encoded
         tag, *parts = encoded

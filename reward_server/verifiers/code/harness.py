@@ -184,6 +184,7 @@ class _ConnectionToProgram(Connection):
         return super().request(operation, *args, **kwargs)
 
     def _proxy_for(self, key: int | str, *description: Any) -> Proxy:
+        """Return the proxy for the program's object `key`, updated with the `description` that the program sent."""
         proxy = super()._proxy_for(key)
         vars(proxy)["_audit_"] = self.audit
         if description:
@@ -197,6 +198,7 @@ class _ConnectionToProgram(Connection):
         return chain(self._imported, *self._fetched, *self._kept)
 
     def _watch(self, operation: str, args: tuple[Any, ...], result: Any, reached: list[int]) -> None:
+        """Keep in step the mutable objects that the tests have imported, read as attributes, or passed to an object."""
         if operation not in ("fetch", "getattr", "call") or not (new := set(reached).difference(self._watched())):
             return
         if operation == "fetch":

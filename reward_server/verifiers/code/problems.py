@@ -178,7 +178,7 @@ class _PythonTests:
         is_checked = self._check and "check" not in tests.called
         self._is_test_file = self._has_test and not is_checked and _is_test_file(tests)
         self._imported = self._given.imported | self._setup.imported | tests.imported
-        # The names that the tests use and do not define. Standard modules and `inf` among them are imported for them.
+        # Find the names that the tests use and do not define. Standard modules, `inf` and `nan` are imported for them.
         free = (tests.used | self._setup.used) - tests.bound - self._setup.bound - BUILTINS
         if not self._is_test_file:
             free.discard("Solution")  # its methods may be written as functions
@@ -215,7 +215,8 @@ class _PythonTests:
         if lack := forbidden_need(tests, given if needs_given else ParsedCode(""), patched):
             raise InvalidReference(f"the problem needs {lack}, which the sandbox does not allow")
 
-        fetched = set(filter(self._is_value, targets - {entry} if self._is_test_file else targets - unimported))
+        known_callables = {entry} if self._is_test_file else unimported
+        fetched = {name for name in targets - known_callables if self._is_value(name)}
         program_spec = ProgramSpec(
             prelude=_definitions(setup, ast.Import | ast.ImportFrom) + prelude + _definitions(setup, ast.ClassDef),
             targets=sorted(targets),
@@ -267,13 +268,13 @@ class _PythonTests:
         called = tests.called | self._setup.called
         unknown = free - (given.bound - given.stubs)
         stars = [path for path in self._imported.values() if path.endswith("*") and path != f"{SOLUTION}.*"]
-        if stars:  # whatever they bring is not the program's to define
+        if stars:  # the names that a star import brings are not the response's to define
             unknown -= {name for path in stars for name in _exports(path.removesuffix(".*"))}
         if entry and not self._is_assert_list:
             if (lacking := unknown - {entry}) and f"{SOLUTION}.*" not in self._imported:
                 raise InvalidReference(f"the tests use {', '.join(sorted(lacking))}, which the prompt does not define")
             return unknown | {entry}
-        # A module that the program chose could pass anything, as `np.isclose` would.
+        # If the response supplied `np` for `np.isclose(...)`, it could make every test pass.
         if not stars and (modules := {name for name in (unknown & tests.owners) - called if name.islower()}):
             raise InvalidReference(f"the tests use {min(modules)}, which the prompt or the setup must import or define")
         if entry:
@@ -289,11 +290,7 @@ class _PythonTests:
             compared = {dotted(side) for node in tests.nodes_of(ast.Compare) for side in (node.left, *node.comparators)}
             if values := (targets & compared) - called:
                 raise InvalidReference(f"the tests use {min(values)}, which the prompt or the setup must define")
-        for call in tests.nodes_of(ast.Call):
-            if (outer := dotted(call.func)) in unknown | targets and not outer[0].isupper():
-                inside = {dotted(node.func) for node in ast.walk(call) if isinstance(node, ast.Call)}
-                if inner := {name for name in inside & targets - {outer} if not name[0].isupper()}:
-                    raise InvalidReference(f"{outer} judges {min(inner)}, so the prompt or the setup must define it")
+        _refuse_judging_calls(tests, unknown | targets, targets)
         return targets
 
     def _finish_tests(self, entry: str | None, is_leetcode: bool) -> int:
@@ -315,6 +312,18 @@ class _PythonTests:
         return cases
 
 
+def _refuse_judging_calls(tests: ParsedCode, undefined: set[str], targets: set[str]) -> None:
+    """Raise InvalidReference if an `undefined` function is called on a target's result, as in `is_right(add(1, 2))`.
+
+    The response could define that function to accept anything. Capitalized names are taken for classes, and allowed.
+    """
+    for call in tests.nodes_of(ast.Call):
+        if (outer := dotted(call.func)) in undefined and not outer[0].isupper():
+            inside = {dotted(node.func) for node in ast.walk(call) if isinstance(node, ast.Call)}
+            if inner := {name for name in inside & targets - {outer} if not name[0].isupper()}:
+                raise InvalidReference(f"{outer} judges {min(inner)}, so the prompt or the setup must define it")
+
+
 def _attributes_used(tests: ParsedCode) -> set[str]:
     """Return the attribute names that the tests use, including the methods behind `str`, `repr` and `format`."""
     shown = {"__str__", "__repr__", "__format__"} if tests.called & {"str", "repr", "format"} else set()
@@ -322,7 +331,10 @@ def _attributes_used(tests: ParsedCode) -> set[str]:
 
 
 def _exports(module: str) -> list[str]:
-    """Return the names in a common standard module, and none for any other: data must not make the worker import it."""
+    """Return the names that a common standard module defines, or none for any other module.
+
+    The worker is not sandboxed, so it must not import whatever module the data names.
+    """
     return dir(import_module(module)) if module in (*_USUAL, "operator", "random") else []
 
 
@@ -357,7 +369,10 @@ def _definitions(code: ParsedCode, kind: Any) -> str:
 
 
 def _redefined_builtin(tests: ParsedCode) -> set[str]:
-    """Return the built-in that the program is to redefine, such as `sum`: the first test's innermost call."""
+    """Return the built-in name that the response is to define, for a task such as "write `sum`", as a set.
+
+    It is the innermost built-in that the first test calls. The set is empty if there is none.
+    """
     first = ast.walk(tests.tree.body[0]) if tests.tree.body and "Solution" not in tests.used else ()
     called = [name for node in first if isinstance(node, ast.Call) and (name := dotted(node.func)) in BUILTINS]
     return set(called[-1:])

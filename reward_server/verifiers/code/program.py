@@ -55,7 +55,7 @@ def load(program_spec: ProgramSpec, source: str, namespace: dict[str, Any]) -> N
 def look_up(namespace: dict[str, Any], name: str) -> Any:
     """Return the program's object called `name`, preferring a method of its `Solution` class.
 
-    Raise NameError if none.
+    Raises NameError if the program defines no such name.
     """
     if hasattr(namespace.get("Solution"), name):
         return getattr(namespace["Solution"](), name)
@@ -147,7 +147,10 @@ class _ConnectionToTests(Connection):
         return plain if is_enough else number
 
     def _needs_proxy(self, value: Any) -> bool:
-        """Return True if a copy would not do, as the tests name its class or use what it adds to its base type."""
+        """Return True if the value must be sent as a proxy, though it may subclass a copied type such as `list`.
+
+        That is so if the tests name its class, or use an attribute that a copy as the base type would lose.
+        """
         kind: type = type(value)
         if any(base.__module__ == "program" and base.__name__ in self._spec.targets for base in kind.__mro__):
             return True
@@ -156,7 +159,10 @@ class _ConnectionToTests(Connection):
         return not self._spec.attributes.isdisjoint((*added, *getattr(value, "__dict__", ())))
 
     def _reference(self, value: Any) -> Parts:
-        """Return a reference to an object that stays here, with its class names, its hash and if it has `__eq__`."""
+        """Return the message from which the tests build a proxy for one of the program's objects.
+
+        It holds the object's key, the names of its classes, whether it has `__eq__`, and its hash.
+        """
         kind, name = type(value), value.__name__ if isinstance(value, type | FunctionType) else ""
         is_target = name in self._spec.targets and self._namespace.get(name) is value
         has_eq, own_hash = kind.__eq__ is not object.__eq__, None
