@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from rlhf.chat.codec import ChatCodec
 from rlhf.chat.rendering import TemplateFailure, with_arguments_as_text
-from rlhf.data.conversations import as_schemas, read_conversation
-from rlhf.data.messages import BadRow
+from rlhf.data.messages import as_schemas, read_conversation
+from rlhf.data.rows import BadRow
 from rlhf.episodes.dialogue import Dialogue, Query
 from rlhf.episodes.environment import EMPTY_TURN, Unsupported
 from rlhf.runtime.errors import InputError

@@ -13,7 +13,7 @@ from rlhf.chat.rendering import TemplateFailure
 from rlhf.chat.template import ChatFormat
 from rlhf.config.data import OfflineDataConfig
 from rlhf.config.offline import OfflineAlgorithmConfig
-from rlhf.data.encoding import Encoder
+from rlhf.data.examples import Encoder
 from tests.support.templates import TEMPLATES, encoder_for, published, tokenizer_for
 
 CALL = {"type": "function", "id": "a1b2c3d4e", "function": {"name": "look_up", "arguments": {"city": "Lima"}}}

@@ -7,8 +7,9 @@ import pytest
 import transformers
 
 import rlhf
+from rlhf.chat.template import ChatFormat
 from rlhf.cli import main
-from rlhf.data import ChatFormat, PromptStream
+from rlhf.data import PromptStream
 from rlhf.runs.disk_space import checkpoint_bytes, needed_bytes
 from rlhf.samplers.vllm.placement import place
 from tests.support.published_shapes import published_config
@@ -66,5 +67,5 @@ def test_rows_in_the_layout_of_its_data_become_prompts_that_ask_for_a_box(tiny, 
     data = rlhf.load_recipe(RECIPE).data
     data.train[0].path = str(tmp_path)
     chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(tiny()), data, None)
-    [prompt] = PromptStream(data, chat, 0, None, True).take(1)
+    prompt = PromptStream(data, chat, 0, None, True).draw(1)[0].prompt
     assert prompt.content.startswith("Find x.\n") and "\\boxed{}" in prompt.content and prompt.reference == "34"

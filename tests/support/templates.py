@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 from rlhf.chat.template import ChatFormat
 from rlhf.config.data import OfflineDataConfig
 from rlhf.config.offline import OfflineAlgorithmConfig
-from rlhf.data.encoding import Encoder
+from rlhf.data.examples import Encoder
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja"))}
