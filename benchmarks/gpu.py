@@ -21,7 +21,7 @@ from workloads import hardware, random_model
 
 import rlhf
 from rlhf.methods.rl.learner import Learner, LearnerState
-from rlhf.models.planning import plan
+from rlhf.models.planning import plan_micro_batches
 from rlhf.models.shape import ModelShape
 from rlhf.reporting.console import silence_libraries
 from rlhf.reporting.throughput import measure_peak
@@ -165,7 +165,7 @@ def main() -> None:
             assert learner.learn(1, [*chain(*groups)])["grad_norm"] > 0
 
         def pieces(samples: list[Sample]) -> list[Group]:
-            batches = plan([sample.sequence for sample in samples], recipe.train.micro_batch_budget, 1)
+            batches = plan_micro_batches([sample.sequence for sample in samples], recipe.train.micro_batch_budget, 1)
             return [piece for batch in batches for piece in by_group(samples[index] for index in batch)]
 
         for name, steps in workloads.items():

@@ -16,7 +16,7 @@ from rlhf.models.cpu.linear import speed_up_linear_layers
 from rlhf.models.lean_layers import store_less
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
-from rlhf.models.planning import plan
+from rlhf.models.planning import plan_micro_batches
 from rlhf.reporting.console import silence_libraries
 from rlhf.reporting.throughput import Throughput
 from rlhf.runs.rollout_log import RolloutRow
@@ -47,7 +47,7 @@ def main() -> None:
 
     def bare_step(batch: list[Sample]) -> dict[str, float]:
         sequences = [sample.sequence for sample in batch]
-        for members in plan(sequences, recipe.train.micro_batch_budget, 1):
+        for members in plan_micro_batches(sequences, recipe.train.micro_batch_budget, 1):
             packed = pack([sequences[index] for index in members], 0, 1, device)
             network(packed)[:, 0].mean().backward()
         norm = torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)

@@ -1,8 +1,11 @@
 """Training and evaluation for Python programs. PyTorch is imported only when one of them is called."""
 
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pydantic import BaseModel
@@ -26,7 +29,7 @@ def train(
     eval_data: Any = None,
     callbacks: Sequence[Any] = (),
 ) -> Path:
-    """Trains, or resumes, and returns the run folder. `recipe` is a loaded one, or whatever `load_recipe` takes.
+    """Train or resume, and return the run folder. `recipe` is a loaded one, or whatever `load_recipe` takes.
 
     `rewards` replaces the recipe's list. Each is a function with TRL's or verl's signature, or an entry as a
     recipe has it, such as `{"function": brevity, "weight": 0.1}`.
@@ -34,7 +37,7 @@ def train(
     `eval_data` may be a dict of those by name.
     A callback is a function of an `Event`, which stops the run by returning True, or a `TrainerCallback`.
     """
-    recipe, passed = _completed(recipe, rewards, data, eval_data)
+    recipe, passed = complete_recipe(recipe, rewards, data, eval_data)
     listeners = Callbacks(callbacks, recipe)
     from rlhf.jobs import run_training
 
@@ -50,11 +53,11 @@ def evaluate(
     eval_data: Any = None,
     callbacks: Sequence[Any] = (),
 ) -> dict[str, dict[str, Any]]:
-    """Scores `model.name` on `eval_data`, else on `data`, else on `data.eval`, and returns the figures of each set.
+    """Score `model.name` on `eval_data`, else on `data`, else on `data.eval`, and return the figures of each set.
 
     The arguments are those of `train`.
     """
-    recipe, passed = _completed(recipe, rewards, None, data if eval_data is None else eval_data)
+    recipe, passed = complete_recipe(recipe, rewards, None, data if eval_data is None else eval_data)
     listeners = Callbacks(callbacks, recipe)
     from rlhf.jobs import run_evaluation
 
@@ -62,8 +65,21 @@ def evaluate(
         return run_evaluation(recipe, listeners)
 
 
-def _completed(recipe: RecipeLike, rewards: Any, data: Any, eval_data: Any) -> tuple[AnyRecipe, Passed]:
-    """Validates again, as the caller may have set fields."""
+def import_heavy(module: str) -> ModuleType:
+    """Import a module that brings in PyTorch, with the garbage collector paused: it would spend seconds in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(module)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def complete_recipe(
+    recipe: RecipeLike, rewards: Any = None, data: Any = None, eval_data: Any = None, overrides: Sequence[str] = ()
+) -> tuple[AnyRecipe, Passed]:
+    """Put the arguments into a copy of the recipe, and validate that again, as the caller may have set fields."""
     passed: Passed = {}
     sources: dict[str, Any] = {} if data is None else {"train": _source(data, "data", passed)}
     if isinstance(eval_data, Mapping):
@@ -77,12 +93,12 @@ def _completed(recipe: RecipeLike, rewards: Any, data: Any, eval_data: Any) -> t
     if isinstance(recipe, Mapping):
         recipe = {**recipe, **entries}
     if isinstance(recipe, Mapping | str | os.PathLike):
-        recipe = load_recipe(recipe)
+        recipe, overrides = load_recipe(recipe, overrides), ()
     if not isinstance(recipe, AnyRecipe):
         raise InputError(f"expected a recipe, a dict of its keys or its file's name, not {type(recipe).__name__}")
     settings: dict[str, Any] = settings_of(recipe) | entries
     settings["data"] |= sources
-    return load_recipe(settings), passed
+    return load_recipe(settings, overrides), passed
 
 
 def _paths_as_text(value: Any) -> Any:

@@ -1,130 +1,234 @@
-"""Builds the parts of a run. Whatever a user can get wrong is checked before any weights load."""
+"""Builds a training run from its recipe. Whatever a user can get wrong is checked before any weights load."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
+from rlhf.config.recipe import Recipe
 from rlhf.config.stored import keep_derived
+from rlhf.data import PromptStream
+from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.best import require_held_out_rows
-from rlhf.methods.method import Method
-from rlhf.methods.offline.setup import Offline
-from rlhf.methods.rl.online import Online
+from rlhf.evaluation.evaluator import Evaluator, HeldOutExamples, OfflineEvaluator, open_eval_sets
+from rlhf.methods import BatchSource, Learner
+from rlhf.methods.offline import (
+    ExampleSource,
+    OfflineLearner,
+    OfflineLoss,
+    encoder_for,
+    open_held_out,
+    open_training_rows,
+)
+from rlhf.methods.rl.learner import RLLearner
+from rlhf.methods.rl.replay import ReplaySource
+from rlhf.methods.rl.source import RolloutSource, require_rewards_for_informative_sampling
 from rlhf.models.pretrained import Pretrained
-from rlhf.models.tensors import compute_dtype
-from rlhf.plan import choose_engine, choose_micro_batch
+from rlhf.plan import Plan, make_plan, with_values
 from rlhf.reporting.console import Console
 from rlhf.reporting.logger import RunLogger
 from rlhf.reporting.throughput import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
+from rlhf.rewards import Scorer, needs_reference
+from rlhf.rewards.constraints import require_known_constraints
 from rlhf.runs.bases import confirm_bases, fingerprint, weights_checksum
-from rlhf.runs.checkpoints import RunState, checkpoint_path, load_checkpoint
+from rlhf.runs.checkpoints import RunState, checkpoint_path, load_records, load_weights, verify_checkpoint
 from rlhf.runs.disk_space import require_room
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import input_fingerprints
-from rlhf.runs.integrity import verify_tensors
 from rlhf.runs.resume import Change, changed_inputs, record_changes, settings_so_far, state_to_resume
-from rlhf.runs.starts import export_starts, saved_lora, starting_lora, with_models
+from rlhf.runs.starts import saved_lora
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.supervisor import Supervisor
-from rlhf.runtime.topology import Topology
-from rlhf.trainer.model_set import Models, load_models, open_sources, shape_of
+from rlhf.runtime.ranks import Ranks
+from rlhf.trainer.model_set import Models, load_models, shape_of, teacher_of
 from rlhf.trainer.weights import PolicyWeights
+from rlhf.types import Prompt
 
 
 @dataclass
 class Run:
+    """A training run that is ready for its next step."""
+
     recipe: AnyRecipe
-    topology: Topology
-    supervisor: Supervisor
+    ranks: Ranks
     folder: RunFolder
     logger: RunLogger
     state: RunState
-    policy: Pretrained
-    weights: PolicyWeights
     models: Models
-    method: Method
+    weights: PolicyWeights
+    source: BatchSource
+    learner: Learner
+    evaluator: Evaluator | OfflineEvaluator | None
+    rollouts: Rollouts | None  # None if the method samples nothing
 
     @property
     def last_step(self) -> int:
-        return self.method.source.last_step(self.state.step)
+        return self.source.last_step(self.state.step)
 
 
-def assemble(recipe: AnyRecipe, topology: Topology, supervisor: Supervisor, stack: ExitStack) -> Run:
-    console, folder, is_lead = Console(topology.is_lead), RunFolder(recipe.output_dir), topology.is_lead
-    dtype = compute_dtype(recipe, topology.device)
+@dataclass(frozen=True)
+class _Method:
+    """A method whose data is open. `start` gives its learner and evaluator once the weights are loaded."""
+
+    source: BatchSource
+    description: str
+    start: Callable[[Models, PolicyWeights], tuple[Learner, Evaluator | OfflineEvaluator | None]]
+    rollouts: Rollouts | None = None
+
+
+def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
+    """Open the run folder, the data, the rewards and the models, and resume from the newest checkpoint if any."""
+    console, folder = Console(), RunFolder(recipe.output_dir)
     require_trackers(recipe)
     require_held_out_rows(recipe)
-    if is_lead:
-        stack.enter_context(folder.claimed())
-    recipe = recipe.model_copy(deep=True)
-    if saved := topology.from_lead(lambda: settings_so_far(folder)):
+    ranks.cleanup.enter_context(folder.claimed())
+    _require_shared_folder(ranks, folder)
+
+    if saved := settings_so_far(folder):
+        recipe = with_values(recipe, {"model.lora": saved_lora(recipe.model.lora, saved)})
         keep_derived(recipe, saved)
-        recipe.model.lora = saved_lora(recipe.model.lora, saved)
-    state, changes = topology.from_lead(lambda: state_to_resume(folder, recipe))
-    if not folder.is_marked():
-        raise InputError(f"rank {topology.rank} does not see output_dir={folder.path}. Choose a shared file system.")
-    # `recipe` stays as the user wrote it, and `loaded` names model folders in place of checkpoints.
-    loaded = with_models(recipe, topology.from_lead(lambda: export_starts(recipe, folder.base, again=not state.step)))
-    adapter_note = None
-    if not state.step:
-        recipe.model.lora, adapter_note = topology.from_lead(lambda: starting_lora(loaded))
-        loaded.model.lora = recipe.model.lora
-    sources = open_sources(loaded)
-    choose_engine(loaded, topology)
-    shape = shape_of(sources.policy)
-    state.micro_batch_tokens = choose_micro_batch(loaded, shape, topology, state.micro_batch_tokens)
-
-    setup: Online | Offline
-    if isinstance(loaded, OfflineRecipe):
-        setup, samples = (
-            Offline(loaded, sources.policy, state, topology, stack),
-            f"{loaded.train.batch_size} rows per step",
-        )
-    else:
-        setup, samples = Online(loaded, sources.policy, state, topology, stack), f"{loaded.rollout.engine} rollouts"
-    changes += topology.from_lead(lambda: _update_inputs(folder, recipe, state, state.step >= setup.steps))
-    if is_lead:
-        require_room(recipe, sources, dtype.itemsize, setup.steps)
+    state, changes = state_to_resume(folder, recipe)
+    checkpoint = checkpoint_path(folder, state.step)
     if state.step:
-        verify_tensors(checkpoint_path(folder, state.step), topology.rank, topology.world_size)
-    topology.barrier()
+        load_records(checkpoint, state)
+    plan = make_plan(ranks, recipe, folder.base, state if state.step else None)
+    recipe, state.micro_batch_tokens = plan.recipe, plan.chosen_micro_batch
 
-    console.say(
-        f"{recipe.algorithm.name} on {recipe.model.name}: {topology.world_size} {topology.device.type} "
-        f"rank{'s' * (topology.world_size > 1)}, ZeRO-{recipe.train.zero_stage}, "
-        f"{samples}, micro-batches of {loaded.train.micro_batch_budget:,} tokens, in {folder.path}"
-    )
-    if not isinstance(recipe, OfflineRecipe) and recipe.has_rewards and not recipe.algorithm.spec.reads_rewards:
-        console.say(f"{recipe.algorithm.name} learns from its teacher alone. The rewards only measure.")
-    if adapter_note:
-        console.say(adapter_note)
-    models = load_models(loaded, sources, topology)
-    state.bases = topology.from_lead(lambda: confirm_bases(loaded, state.bases, fingerprint))
-    state.base_checksums = topology.from_lead(lambda: confirm_bases(loaded, state.base_checksums, weights_checksum))
-    for model in models.trained.values():
-        model.network.rounding_key = state.settle_rounding_key(recipe.seed)
+    method = _open_method(ranks, plan, state)
+    last_step = method.source.last_step(state.step)
+    changes += _update_inputs(folder, recipe, state, is_finished=state.step >= last_step)
+    require_room(recipe, plan.sources, plan.dtype.itemsize, last_step)
+    if state.step:
+        verify_checkpoint(ranks, checkpoint)
+    _announce(console, ranks, plan, method, folder)
+
+    models = load_models(ranks, plan.resolved, plan.sources)
+    identify_bases(plan.resolved, state, models)
     if state.step:
         console.say("\n  ".join([f"Resuming after step {state.step}", *(change.description for change in changes)]))
-        load_checkpoint(folder, state, models)
-    throughput = Throughput(shape, bool(recipe.model.lora), dtype, topology.device, topology.world_size)
-    logger = stack.enter_context(closing(RunLogger(recipe, folder, console, throughput, is_lead)))
-    if is_lead:
-        if earlier := folder.rewind(state.step):
-            console.say(f"What was logged {f'after step {state.step}' if state.step else 'before'} is now in {earlier}")
-        folder.write_recipe(recipe)
-        if state.step and changes and state.step < setup.steps:
-            record_changes(folder, state.step + 1, changes)
-        logger.trackers = open_trackers(recipe, folder.path, state.step, stack)
+        load_weights(checkpoint, state, models)
 
-    weights = PolicyWeights(models.policy, recipe.model.lora, models.others)
-    method = setup.start(models, weights, supervisor)
-    logger.row_fingerprints = method.evaluator.fingerprints if method.evaluator else {}
-    return Run(recipe, topology, supervisor, folder, logger, state, sources.policy, weights, models, method)
+    shape, device = shape_of(plan.sources.policy), ranks.topology.device
+    throughput = Throughput(shape, bool(recipe.model.lora), plan.dtype, device, len(ranks))
+    logger = ranks.cleanup.enter_context(closing(RunLogger(recipe, folder, console, throughput)))
+    if earlier := folder.rewind(state.step):
+        console.say(f"What was logged {f'after step {state.step}' if state.step else 'before'} is now in {earlier}")
+    folder.write_recipe(recipe)
+    if changes and 0 < state.step < last_step:
+        record_changes(folder, state.step + 1, changes)
+    logger.trackers = open_trackers(recipe, folder.path, state.step, ranks.cleanup)
+
+    weights = models.policy_weights(recipe.model.lora)
+    learner, evaluator = method.start(models, weights)
+    logger.row_fingerprints = evaluator.fingerprints if evaluator else {}
+    return Run(recipe, ranks, folder, logger, state, models, weights, method.source, learner, evaluator, method.rollouts)
 
 
-def _update_inputs(folder: RunFolder, recipe: AnyRecipe, state: RunState, finished: bool) -> list[Change]:
+def identify_bases(recipe: AnyRecipe, state: RunState, models: Models) -> None:
+    """Record in `state` which pretrained weights were loaded, and raise InputError if it had recorded others.
+
+    The key by which trained weights are rounded to bfloat16 follows from them, so this also gives it to the models.
+    """
+    state.bases = confirm_bases(recipe, state.bases, fingerprint)
+    state.base_checksums = confirm_bases(recipe, state.base_checksums, weights_checksum)
+    for model in models.trained.values():
+        model.set_rounding_key(state.settle_rounding_key(recipe.seed))
+
+
+def _open_method(ranks: Ranks, plan: Plan[AnyRecipe], state: RunState) -> _Method:
+    recipe, policy = plan.resolved, plan.sources.policy
+    if isinstance(recipe, OfflineRecipe):
+        method = _open_offline(ranks, recipe, policy, state)
+    elif recipe.rollout.engine == "replay":
+        method = _open_replay(recipe, policy, state)
+    else:
+        method = _open_online(ranks, recipe, policy, state)
+    state.data = method.source.state
+    return method
+
+
+def _open_online(ranks: Ranks, recipe: Recipe, policy: Pretrained, state: RunState) -> _Method:
+    require_rewards_for_informative_sampling(recipe)
+    rollouts = Rollouts(ranks, recipe, policy)
+    rollouts.check_engine()
+    held_out = open_eval_sets(recipe, rollouts.chat, rollouts.prompt_budget)
+    scorer = ranks.cleanup.enter_context(Scorer(recipe))
+    budget = rollouts.prompt_budget("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
+    stream = PromptStream(recipe.data, rollouts.chat, recipe.seed, budget, needs_reference(recipe.rewards))
+    stream.check_held_out({name: one.table for name, one in held_out.items()})
+    source = RolloutSource(recipe, stream, rollouts, scorer, state)
+    scorer.last_step = source.last_step(state.step)
+    if not state.step:  # a run that resumes cannot change its rows
+        require_known_constraints(scorer, stream.rows(), *(one.prompts for one in held_out.values()))
+    _require_teachers(recipe, stream.rows)
+
+    def start(models: Models, weights: PolicyWeights) -> tuple[Learner, Evaluator | None]:
+        rollouts.start_engine(models.policy, weights)
+        evaluator = Evaluator(recipe, held_out, rollouts, scorer) if held_out else None
+        return RLLearner(recipe, models, state.learner, source.last_step), evaluator
+
+    return _Method(source, f"{recipe.rollout.engine} rollouts", start, rollouts)
+
+
+def _open_replay(recipe: Recipe, policy: Pretrained, state: RunState) -> _Method:
+    source = ReplaySource(recipe, policy.vocabulary, state)
+    _require_teachers(recipe, source.file.rows)
+
+    def start(models: Models, weights: PolicyWeights) -> tuple[Learner, None]:
+        return RLLearner(recipe, models, state.learner, source.last_step), None
+
+    return _Method(source, "replay rollouts", start)
+
+
+def _open_offline(ranks: Ranks, recipe: OfflineRecipe, policy: Pretrained, state: RunState) -> _Method:
+    if not recipe.data.train:
+        raise InputError("data.train is missing. Name a file of rows.")
+    encoder = encoder_for(recipe, policy)
+    held_out_tables = open_held_out(recipe, encoder)
+    held_out = {name: HeldOutExamples.of(table) for name, table in held_out_tables.items()}
+    tables = open_training_rows(recipe, policy, encoder, held_out_tables)
+    source = ranks.cleanup.enter_context(closing(ExampleSource(recipe, tables, state.data)))
+
+    def start(models: Models, weights: PolicyWeights) -> tuple[Learner, OfflineEvaluator | None]:
+        loss = OfflineLoss(recipe.algorithm, models, [*tables, *held_out_tables.values()], state.reference)
+        state.reference = loss.reference
+        evaluator = OfflineEvaluator(held_out, models.policy, loss) if held_out else None
+        return OfflineLearner(recipe, models, loss, state.learner, source.last_step), evaluator
+
+    return _Method(source, f"{recipe.train.batch_size} rows per step", start)
+
+
+def _require_teachers(recipe: Recipe, rows: Callable[[], Iterable[Prompt]]) -> None:
+    """Raise InputError if a row of the data has no teacher."""
+    if recipe.algorithm.teachers and recipe.algorithm.default_teacher is None:
+        for prompt in rows():
+            teacher_of(prompt, recipe.algorithm)
+
+
+def _require_shared_folder(ranks: Ranks, folder: RunFolder) -> None:
+    sees_it = ranks.run(folder.is_marked)
+    if not all(sees_it):
+        raise InputError(
+            f"rank {sees_it.index(False)} does not see output_dir={folder.path}. Choose a shared file system."
+        )
+
+
+def _update_inputs(folder: RunFolder, recipe: AnyRecipe, state: RunState, is_finished: bool) -> list[Change]:
     """Bring `state.inputs` up to date, once the user's code is loaded, and return what has changed."""
     now = input_fingerprints(recipe)
-    changes = changed_inputs(folder, recipe, state.inputs, now, finished)
+    changes = changed_inputs(folder, recipe, state.inputs, now, is_finished)
     state.inputs |= now
     return changes
+
+
+def _announce(console: Console, ranks: Ranks, plan: Plan[AnyRecipe], method: _Method, folder: RunFolder) -> None:
+    recipe, count = plan.recipe, len(ranks)
+    console.say(
+        f"{recipe.algorithm.name} on {recipe.model.name}: {count} {ranks.topology.device.type} "
+        f"{'rank' if count == 1 else 'ranks'}, ZeRO-{recipe.train.zero_stage}, {method.description}, "
+        f"micro-batches of {plan.resolved.train.micro_batch_budget:,} tokens, in {folder.path}"
+    )
+    if isinstance(recipe, Recipe) and recipe.has_rewards and not recipe.algorithm.spec.reads_rewards:
+        console.say(f"{recipe.algorithm.name} learns from its teacher alone. The rewards only measure.")
+    if plan.note:
+        console.say(plan.note)

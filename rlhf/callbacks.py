@@ -19,7 +19,7 @@ _HOOKS = ("on_train_begin", "on_step_end", "on_log", "on_evaluate", "on_train_en
 
 @dataclass(frozen=True)
 class Event:
-    """What a callback is told. It stops the run by returning True."""
+    """A finished step or evaluation, as it is passed to a callback. The callback stops the run by returning True."""
 
     kind: Literal["step", "evaluation"]
     step: int  # those that are done
@@ -28,13 +28,17 @@ class Event:
     headline: float | None = None  # of an evaluation: `eval.metric`, or minus the held-out loss
 
 
-class Wishes(NamedTuple):
+class CallbackActions(NamedTuple):
+    """What the callbacks ask the loop to do after an event."""
+
     stop: bool = False
     save: bool = False
     evaluate: bool = False
 
 
 class Callbacks:
+    """A program's callbacks of both kinds, as one listener for the loop."""
+
     def __init__(self, callbacks: Any, recipe: AnyRecipe) -> None:
         is_one = callable(callbacks) or isinstance(callbacks, str) or not isinstance(callbacks, Iterable | None)
         given = [callbacks] if is_one else list(callbacks or ())
@@ -47,12 +51,12 @@ class Callbacks:
         if self._hooks:
             self._hooks.begin(step, last_step, best)
 
-    def tell(self, event: Event) -> Wishes:
+    def notify(self, event: Event) -> CallbackActions:
         answers = [function(event) for function in self._functions]
         # Only a truth value counts, NumPy's too: a lambda may well return what `file.write` does.
         stop = any(type(answer).__name__ in ("bool", "bool_") and answer for answer in answers)
-        wishes = self._hooks.tell(event) if self._hooks else Wishes()
-        return wishes._replace(stop=stop or wishes.stop)
+        actions = self._hooks.notify(event) if self._hooks else CallbackActions()
+        return actions._replace(stop=stop or actions.stop)
 
     def end(self) -> None:
         if self._hooks:
@@ -60,7 +64,7 @@ class Callbacks:
 
 
 class _TrainerHooks:
-    """Gives each hook the arguments that transformers' Trainer would, less the model, which is partitioned."""
+    """Calls `TrainerCallback`s with the arguments that transformers' Trainer would pass, but for the model."""
 
     def __init__(self, callbacks: list[Any], recipe: AnyRecipe) -> None:
         from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
@@ -80,7 +84,7 @@ class _TrainerHooks:
         self._state.global_step, self._state.max_steps, self._state.best_metric = step, last_step, best
         self.call("on_train_begin")
 
-    def tell(self, event: Event) -> Wishes:
+    def notify(self, event: Event) -> CallbackActions:
         state, control = self._state, self._control
         state.global_step, control.should_save, control.should_evaluate = event.step, False, False
         state.epoch = event.metrics.get("epoch", event.metrics.get("data/epoch", state.epoch))
@@ -93,7 +97,7 @@ class _TrainerHooks:
             self.call("on_evaluate", metrics=metrics)
         if event.headline is not None and (state.best_metric is None or event.headline > state.best_metric):
             state.best_metric, state.best_global_step = event.headline, event.step
-        return Wishes(self._control.should_training_stop, self._control.should_save, self._control.should_evaluate)
+        return CallbackActions(self._control.should_training_stop, self._control.should_save, self._control.should_evaluate)
 
     def call(self, hook: str, **keywords: Any) -> None:
         for callback in (one for one in self._callbacks if hasattr(one, hook)):

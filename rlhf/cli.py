@@ -18,12 +18,13 @@ from typing import NoReturn
 
 from reward_server.arguments import rewrite_arguments
 from reward_server.secrets import masked_arguments, redact
+from rlhf.api import import_heavy
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.registry import load_plugin
 from rlhf.config.rewards import by_name
-from rlhf.runtime.errors import InputError, describe_failure
+from rlhf.runtime.errors import InputError, report_failure
 from rlhf.runtime.launcher import Nodes, follow_launcher, front_arguments, holding_signals, is_fronted, launch
 from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, NCCL_INTERFACE, on_loopback
 
@@ -45,11 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return _launch(options, words)
         return options.command(options) or 0
     except (Exception, KeyboardInterrupt) as error:
-        status, message = describe_failure(error)
-    if message:
-        if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(3)  # if the first rank has the same to say, the launcher ends this one meanwhile
-        print(message, file=sys.stderr)
+        status = report_failure(error)
     if arguments is None:
         # Python would wait for ever for a thread that hangs in a user's function.
         deadline = threading.Timer(_EXIT_SECONDS, os._exit, [status])
@@ -111,10 +108,8 @@ def _on_loopback(recipe: AnyRecipe | None) -> AbstractContextManager[None]:
 def _import_heavy(name: str) -> ModuleType:
     """The libraries make a million objects that never become garbage, and looking through them costs seconds."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; PyTorch reads it once
-    gc.disable()
-    module = importlib.import_module(name)
+    module = import_heavy(name)
     gc.freeze()
-    gc.enable()
     return module
 
 

@@ -1,85 +1,187 @@
 """Training and evaluation from start to end, as the commands and the Python API run them."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+import functools
+import shutil
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from rlhf.assembly import assemble
 from rlhf.callbacks import Callbacks, Event
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
-from rlhf.evaluation.evaluator import Results, as_metrics
+from rlhf.episodes.rollouts import Rollouts
+from rlhf.evaluation.evaluator import (
+    Evaluator,
+    HeldOutExamples,
+    OfflineEvaluator,
+    Results,
+    as_metrics,
+    open_eval_sets,
+    response_budget,
+)
 from rlhf.evaluation.figures import MODES
 from rlhf.evaluation.headline import choose_metric, headlines
 from rlhf.evaluation.output import FIGURES, set_last_aside, write_figures, write_responses
 from rlhf.evaluation.pass_rates import PassRates
 from rlhf.evaluation.responses import EVAL_SAMPLES
 from rlhf.evaluation.settings import eval_settings, measure_fingerprint
-from rlhf.generation import open_scored_model, servers_scored
 from rlhf.loop import train_to_the_end
-from rlhf.methods.offline.setup import evaluate_offline
-from rlhf.plan import choose_engine
+from rlhf.methods.offline import OfflineLoss, encoder_for, open_held_out
+from rlhf.plan import Plan, make_plan, with_engine, with_values
 from rlhf.reporting.console import Console, silence_libraries
+from rlhf.rewards import Scorer
 from rlhf.runs.folder import PASS_RATES, RunFolder
 from rlhf.runs.inputs import input_fingerprints
-from rlhf.runs.starts import for_scoring
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.launcher import follow_launcher
-from rlhf.runtime.network import GLOO_INTERFACE, on_loopback
-from rlhf.runtime.supervisor import Supervisor
-from rlhf.runtime.topology import Topology, connect, restoring_local_rank
-from rlhf.trainer.release import releasing_models
+from rlhf.runtime.ranks import Ranks, run_job
+from rlhf.runtime.urls import is_http
+from rlhf.samplers import openai
+from rlhf.trainer.model_set import Models, load_frozen, open_policy
+from rlhf.trainer.release import free_memory_at_exit
 
-_has_peers = ContextVar("has_peers", default=False)  # inside a job of several ranks
+Kind = TypeVar("Kind", bound=AnyRecipe)
 
 
 def run_training(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Path:
+    """Train or resume, on all the launcher's ranks, and return the run folder."""
     if isinstance(recipe, Recipe) and recipe.eval.endpoint:
         raise InputError("eval.endpoint is for `rlhf eval`: a run evaluates the model that it trains. Remove the key.")
-    with _job(recipe) as (topology, supervisor, stack):
-        train_to_the_end(assemble(recipe, topology, supervisor, stack), callbacks or Callbacks((), recipe))
-    return RunFolder(recipe.output_dir).path
+    _require_known_metric(recipe)
+    return run_job(functools.partial(_train, recipe, callbacks), recipe.train.sequence_parallel)
 
 
 def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Results:
+    """Evaluate a model on `data.eval`, on all the launcher's ranks, and return the figures of each set."""
     if not recipe.data.eval:
         raise InputError("data.eval is missing. Name a file of held-out rows.")
-    recipe = recipe.model_copy(deep=True)
-    recipe.model.lora = None  # the model is scored as it is
-    folder = RunFolder(recipe.output_dir)
-    with _job(recipe) as (topology, supervisor, stack):
-        if topology.is_lead:
-            stack.enter_context(folder.claimed())
-        console = Console(topology.is_lead)
-        settings = eval_settings(recipe, input_fingerprints(recipe)) if topology.is_lead else {}
-        record: dict[str, Any] = {"model": recipe.model.name}
-        title, metric = recipe.model.name, "loss"
-        pass_rates: PassRates | None = None
-        if isinstance(recipe, OfflineRecipe):
-            results = evaluate_offline(for_scoring(recipe, topology, stack), topology)
-        else:
-            choose_engine(recipe, topology)
-            scored = open_scored_model(recipe, topology, supervisor, stack)
-            pass_rates = PassRates(recipe) if topology.is_lead else None
-            results, title, settings = scored.evaluator.evaluate(0), scored.name, settings | scored.settings
-            del scored  # or its models would outlast the job's clean-up
-            metric = choose_metric(recipe.eval.metric, [results])
-            record = {"model": title, "metric": metric}
-            if hosts := servers_scored(recipe):
-                record |= {"served_at": hosts} | ({} if recipe.eval.endpoint else {"tokenizer": recipe.model.name})
-                title += f" as served at {', '.join(hosts)}"
-        console.evaluation(title, results, metric)
-        if topology.is_lead:
-            _file_evaluation(folder, record, results, settings, pass_rates, console)
+    _require_known_metric(recipe)
+    recipe = with_values(recipe, {"model.lora": None})  # the model is scored as it is
+    return run_job(functools.partial(_evaluate, recipe, callbacks), recipe.train.sequence_parallel)
+
+
+def prepare_ranks(ranks: Ranks) -> None:
+    """Begin a job: quiet the libraries on every rank, and arrange to free the job's memory as it ends."""
+    ranks.run(silence_libraries)
+    free_memory_at_exit(ranks)
+
+
+def _require_known_metric(recipe: AnyRecipe) -> None:
+    if isinstance(recipe, Recipe):
+        recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
+
+
+def _train(recipe: AnyRecipe, callbacks: Callbacks | None, ranks: Ranks) -> Path:
+    prepare_ranks(ranks)
+    run = assemble(ranks, recipe)
+    train_to_the_end(run, callbacks or Callbacks((), recipe))
+    return run.folder.path
+
+
+@dataclass(frozen=True)
+class _ScoredModel:
+    """The model that `rlhf eval` scores."""
+
+    name: str  # of the weights that answer, which on a server need not be `model.name`
+    evaluator: Evaluator | OfflineEvaluator
+    settings: dict[str, Any] = field(default_factory=dict)  # those that are not as the recipe has them
+
+
+def _evaluate(recipe: AnyRecipe, callbacks: Callbacks | None, ranks: Ranks) -> Results:
+    prepare_ranks(ranks)
+    console, folder = Console(), RunFolder(recipe.output_dir)
+    ranks.cleanup.enter_context(folder.claimed())
+    settings = eval_settings(recipe, input_fingerprints(recipe))
+    recipe = with_engine(recipe, ranks.topology.device)
+    model = _open_offline_model(ranks, recipe) if isinstance(recipe, OfflineRecipe) else _open_model(ranks, recipe)
+    pass_rates = PassRates(recipe) if isinstance(recipe, Recipe) else None
+    results = model.evaluator.evaluate(0)
+
+    title, metric = model.name, "loss"
+    record: dict[str, Any] = {"model": model.name}
+    if isinstance(recipe, Recipe):
+        record["metric"] = metric = choose_metric(recipe.eval.metric, [results])
+        if hosts := _served_hosts(recipe):
+            record |= {"served_at": hosts} | ({} if recipe.eval.endpoint else {"tokenizer": recipe.model.name})
+            title += f" as served at {', '.join(hosts)}"
+    console.evaluation(title, results, metric)
+    _file_evaluation(folder, record, results, settings | model.settings, pass_rates, console)
     if isinstance(recipe, Recipe) and recipe.eval.endpoint and recipe.has_rewards:
         _require_a_score(results, folder)
-    if callbacks and topology.is_lead:
+    if callbacks:
         headline = headlines([{"step": 0, "metric": metric, "sets": results}]).get(0)
-        callbacks.tell(Event("evaluation", 0, as_metrics(results), folder.path, headline))
+        callbacks.notify(Event("evaluation", 0, as_metrics(results), folder.path, headline))
     return results
+
+
+def _open_model(ranks: Ranks, recipe: Recipe) -> _ScoredModel:
+    """Open an endpoint's model, the one that `rollout.urls` serve, or else `model.name`."""
+    if recipe.eval.endpoint is not None:
+        return _open_endpoint(ranks, recipe)
+    name, is_served = recipe.model.name, bool(_served_hosts(recipe))
+    if is_served:
+        policy = open_policy(recipe)
+    else:
+        plan = _plan_for_scoring(ranks, recipe)
+        recipe, policy = plan.resolved, plan.sources.policy
+    rollouts = Rollouts(ranks, recipe, policy)
+    if is_served:
+        servers = rollouts.use_served_weights(*response_budget(recipe))
+    else:
+        rollouts.check_engine()
+    held_out = open_eval_sets(recipe, rollouts.chat, rollouts.prompt_budget)
+    scorer = ranks.cleanup.enter_context(Scorer(recipe))
+    if is_served:
+        name = servers.model()
+        Console().say(servers.describe())
+    else:
+        models = Models(load_frozen(ranks, recipe, policy))
+        rollouts.start_engine(models.policy, models.policy_weights(None), trains=False)
+    return _ScoredModel(name, Evaluator(recipe, held_out, rollouts, scorer))
+
+
+def _open_endpoint(ranks: Ranks, recipe: Recipe) -> _ScoredModel:
+    held_out = openai.open_sets(recipe)
+    scorer = ranks.cleanup.enter_context(Scorer(recipe))
+    engine = openai.EndpointEngine(recipe)
+    engine.connect(ranks.cleanup)
+    Console().say(engine.describe())
+    refused = engine.modes_without_temperature()
+    evaluator = Evaluator(recipe, held_out, engine, scorer, can_be_greedy="greedy" not in refused)
+    return _ScoredModel(recipe.model.name, evaluator, {"eval.temperature": None} if "sampled" in refused else {})
+
+
+def _open_offline_model(ranks: Ranks, recipe: OfflineRecipe) -> _ScoredModel:
+    if recipe.algorithm.needs_reference and not recipe.algorithm.reference_model:
+        raise InputError("DPO's figures compare model.name with another model. Name it in algorithm.reference_model.")
+    plan = _plan_for_scoring(ranks, recipe)
+    resolved, sources = plan.resolved, plan.sources
+    tables = open_held_out(resolved, encoder_for(resolved, sources.policy))
+    held_out = {name: HeldOutExamples.of(table) for name, table in tables.items()}
+    policy = load_frozen(ranks, resolved, sources.policy)
+    reference = load_frozen(ranks, resolved, sources.reference) if sources.reference else None
+    loss = OfflineLoss(resolved.algorithm, Models(policy, reference), tables.values(), {})
+    return _ScoredModel(recipe.model.name, OfflineEvaluator(held_out, policy, loss))
+
+
+def _plan_for_scoring(ranks: Ranks, recipe: Kind) -> Plan[Kind]:
+    """Make an evaluation's plan. A checkpoint is exported into the run folder, which every rank sees, until it ends."""
+    scratch = RunFolder(recipe.output_dir).path / ".scored"
+    ranks.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+    return make_plan(ranks, recipe, scratch, policy_only=isinstance(recipe, Recipe))
+
+
+def _served_hosts(recipe: Recipe) -> list[str]:
+    """Return the hosts whose own weights `rlhf eval` scores, in place of those in `model.name`."""
+    urls = []
+    if recipe.eval.endpoint:
+        urls = [recipe.eval.endpoint]
+    elif recipe.rollout.engine == "vllm" and not recipe.eval.load_weights:
+        urls = recipe.rollout.urls
+    # Without any password. A malformed URL is refused when it is connected.
+    return [urlsplit(url).netloc.rpartition("@")[2] if is_http(url) else "" for url in urls]
 
 
 def _file_evaluation(
@@ -103,26 +205,8 @@ def _file_evaluation(
 
 
 def _require_a_score(results: Results, folder: RunFolder) -> None:
-    """An API may answer the trial prompt and refuse every real one."""
+    """Raise RunError if no response was scored. An API may answer the trial prompt and refuse every real one."""
     figures = [one[mode] for one in results.values() for mode in MODES if mode in one]
     if all(one["unscored"] == one["samples"] for one in figures):
         path = folder.place_for_eval() / EVAL_SAMPLES
         raise RunError(f"No response from eval.endpoint was scored. The causes are under `details` in {path}.")
-
-
-@contextmanager
-def _job(recipe: AnyRecipe) -> Iterator[tuple[Topology, Supervisor, ExitStack]]:
-    if _has_peers.get():
-        raise InputError(
-            "rlhf.train or rlhf.evaluate was called inside a run, on rank 0 alone, and would wait for the other ranks "
-            "for ever. Call it once the run has returned."
-        )
-    if isinstance(recipe, Recipe):
-        recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
-    follow_launcher()
-    silence_libraries()
-    with restoring_local_rank(), on_loopback(GLOO_INTERFACE), releasing_models():
-        topology = connect(recipe.train.sequence_parallel)
-        with Supervisor(topology) as supervisor, ExitStack() as stack:
-            stack.callback(_has_peers.reset, _has_peers.set(topology.world_size > 1))
-            yield topology, supervisor, stack

@@ -1,84 +1,69 @@
-"""The training loop, the same for every method, engine and number of ranks."""
+"""The training loop. It is plain Python on rank 0, and the same for every method, engine and number of ranks."""
 
-import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rlhf.assembly import Run
-from rlhf.callbacks import Callbacks, Event, Wishes
+from rlhf.callbacks import CallbackActions, Callbacks, Event
+from rlhf.config.recipe import Recipe
 from rlhf.evaluation.best import best_steps, describe_best, new_best
 from rlhf.evaluation.evaluator import as_metrics
 from rlhf.runs.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
 from rlhf.runs.folder import drafting, publish, saved_steps
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
-from rlhf.trainer.release import clear_frames
+from rlhf.runtime.interrupts import catching_signals, raise_if_interrupted
+from rlhf.trainer.release import clear_frames, collecting_garbage_rarely
 
-T = TypeVar("T")
 MAX_NONFINITE_STREAK = 5
 
 
 def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
-    state, console = run.state, run.logger.console
-    run.supervisor.catch_signals()
-    try:
-        best = max(run.logger.headlines().values(), default=None)
-        _on_lead(run, lambda: callbacks.begin(state.step, run.last_step, best))
-        _keep_if_best(run)  # the run may have been killed between an evaluation and this
-        stop = _evaluate_if_due(run, callbacks)
-        with console.progress(state.step, run.last_step), _sparing_the_collector():
-            while state.step < run.last_step and not stop:
-                run.supervisor.stop_if_asked()
-                _take_step(run, state.step + 1)
-                wishes = _tell(run, callbacks, Event("step", state.step, run.logger.last_metrics, run.folder.path))
-                is_due = state.step % run.recipe.train.checkpoint_every == 0 or state.step == run.last_step
-                if is_due or wishes.stop or wishes.save:
-                    _checkpoint(run)
-                stop = _evaluate_if_due(run, callbacks, wishes.stop or wishes.evaluate) or wishes.stop
-    except Stopped:
-        _save_finished_steps(run)
-        console.say(f"Stopped after step {state.step}. The same command resumes.")
-        raise
-    if state.step < run.last_step:
-        _checkpoint(run)
-        console.say(f"A callback stopped the run after step {state.step}.")
-    if state.step:
-        run.topology.from_lead(lambda: _discard_old_checkpoints(run, has_ended=True))
-        _export(run, run.folder.model)
-        run.method.source.finish(state.step)
-        run.logger.finish(state.step)
-    if run.recipe.train.keep_best and run.topology.is_lead:
-        console.say(describe_best(run.folder, run.logger.evaluation_rows()))
-    _on_lead(run, callbacks.end)
+    """Train the run's remaining steps, and export the model. A stop signal saves the finished steps first."""
+    with catching_signals():
+        try:
+            _take_steps(run, callbacks)
+        except Stopped:
+            _save_finished_steps(run)
+            run.logger.console.say(f"Stopped after step {run.state.step}. The same command resumes.")
+            raise
+        _finish(run, callbacks)
+
+
+def _take_steps(run: Run, callbacks: Callbacks) -> None:
+    state = run.state
+    with _saving_on_failure(run):
+        callbacks.begin(state.step, run.last_step, max(run.logger.headlines().values(), default=None))
+    _keep_if_best(run)  # the run may have been killed between an evaluation and this
+    should_stop = _evaluate_if_due(run, callbacks)
+    with run.logger.console.progress(state.step, run.last_step), collecting_garbage_rarely():
+        while state.step < run.last_step and not should_stop:
+            _take_step(run, state.step + 1)
+            actions = _notify(run, callbacks, Event("step", state.step, run.logger.last_metrics, run.folder.path))
+            is_due = state.step % run.recipe.train.checkpoint_every == 0 or state.step == run.last_step
+            if is_due or actions.stop or actions.save:
+                _checkpoint(run)
+            should_stop = _evaluate_if_due(run, callbacks, actions.stop or actions.evaluate) or actions.stop
 
 
 def _take_step(run: Run, step: int) -> None:
-    clock, source, logger = Clock(), run.method.source, run.logger
+    """Get a batch (in RL: sync the weights, generate and score), update the model on it, and log."""
+    clock = Clock()
+    raise_if_interrupted()
     with _saving_on_failure(run):
-        with clock("sync"):
-            source.sync(step - 1)
-        while not source.has_batch():
-            with clock("generate"):
-                source.generate(step)
-            with clock("reward"):
-                source.score()
-        with clock("sync"):
-            source.release()
-        samples, metrics = source.take_batch()
-    logger.begin_step(step, samples)
+        batch, metrics = run.source.next_batch(step, clock)
+    run.logger.begin_step(step, batch)
     with clock("train"):
-        metrics |= run.method.learner.learn(step, samples)
-    run.state.step, run.state.data = step, source.state
+        metrics |= run.learner.learn(step, batch)
+    run.state.step, run.state.data = step, run.source.state
     with _saving_on_failure(run):
-        run.supervisor.together(lambda: _end_step(run, samples, metrics, clock))
+        _end_step(run, batch, metrics, clock)
 
 
-def _end_step(run: Run, samples: list[Any], metrics: dict[str, float], clock: Clock) -> None:
-    run.logger.end_step(run.state.step, run.last_step, samples, metrics, clock)
-    if not run.topology.is_lead:
-        return
+def _end_step(run: Run, batch: list[Any], metrics: dict[str, float], clock: Clock) -> None:
+    run.logger.end_step(run.state.step, run.last_step, batch, metrics, clock)
     for model, streak in run.state.learner.nonfinite_streaks.items():
         if streak >= MAX_NONFINITE_STREAK:
             healthy = last_healthy(run.folder, run.state.learner)
@@ -91,68 +76,65 @@ def _end_step(run: Run, samples: list[Any], metrics: dict[str, float], clock: Cl
         _discard_old_checkpoints(run)
 
 
-def _evaluate_if_due(run: Run, callbacks: Callbacks, is_wished: bool = False) -> bool:
-    """It comes after the step's checkpoint, so a failure here loses nothing, and a resumed run makes up for it.
+def _finish(run: Run, callbacks: Callbacks) -> None:
+    step, console = run.state.step, run.logger.console
+    if step < run.last_step:
+        _checkpoint(run)
+        console.say(f"A callback stopped the run after step {step}.")
+    if step:
+        _discard_old_checkpoints(run, has_ended=True)
+        _export(run, run.folder.model)
+        if run.rollouts and isinstance(run.recipe, Recipe) and run.recipe.rollout.urls:
+            run.rollouts.sync(step)  # servers that outlive the run keep its last weights
+        run.logger.finish(step)
+    if run.recipe.train.keep_best:
+        console.say(describe_best(run.folder, run.logger.evaluation_rows()))
+    with _saving_on_failure(run):
+        callbacks.end()
 
-    Returns whether a callback then asked to stop.
+
+def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False) -> bool:
+    """Evaluate the current step if it is due or requested, and return whether a callback then asked to stop.
+
+    It comes after the step's checkpoint, so a failure here loses nothing, and a resumed run makes up for it.
     """
-    step, train, evaluator = run.state.step, run.recipe.train, run.method.evaluator
+    step, train = run.state.step, run.recipe.train
     every = run.recipe.eval.every or (train.checkpoint_every if train.keep_best else None)
-    due = is_wished or step in (0, run.last_step) or (every is not None and step % every == 0)
-    if not due or not evaluator or step in run.topology.from_lead(run.logger.evaluations):
+    is_due = is_requested or step in (0, run.last_step) or (every is not None and step % every == 0)
+    if not is_due or not run.evaluator or step in run.logger.evaluations():
         return False
     with _saving_on_failure(run):
-        results = evaluator.evaluate(step)
-        run.supervisor.together(lambda: run.logger.evaluation(step, results))
+        results = run.evaluator.evaluate(step)
+        run.logger.evaluation(step, results)
     _keep_if_best(run)
     event = Event("evaluation", step, as_metrics(results), run.folder.path, run.logger.headlines().get(step))
-    wishes = _tell(run, callbacks, event)
-    if wishes.save:
+    actions = _notify(run, callbacks, event)
+    if actions.save:
         _checkpoint(run)
-    return wishes.stop
+    return actions.stop
 
 
 def _keep_if_best(run: Run) -> None:
-    if not run.recipe.train.keep_best:
-        return
-    if found := run.topology.from_lead(lambda: new_best(run.folder, run.state.step, run.logger.evaluation_rows())):
+    """Export the current step and keep its checkpoint, if `train.keep_best` is set and its evaluation is the best."""
+    if run.recipe.train.keep_best and (found := new_best(run.folder, run.state.step, run.logger.evaluation_rows())):
         place, best = found
         _checkpoint(run)
         _export(run, place, best.write)
-        run.topology.from_lead(lambda: _discard_old_checkpoints(run))
+        _discard_old_checkpoints(run)
 
 
-def _tell(run: Run, callbacks: Callbacks, event: Event) -> Wishes:
-    return _on_lead(run, lambda: callbacks.tell(event))
-
-
-def _on_lead(run: Run, call: Callable[[], T]) -> T:
-    """For a user's code. Every rank gets its result or, once the finished steps are saved, its error."""
-    results: list[T] = []
+def _notify(run: Run, callbacks: Callbacks, event: Event) -> CallbackActions:
     with _saving_on_failure(run):
-        run.supervisor.together(lambda: results.append(call()) if run.topology.is_lead else None)
-    return run.topology.from_lead(results.pop)
-
-
-@contextmanager
-def _sparing_the_collector() -> Iterator[None]:
-    """The libraries hold a million objects, and looking through them for garbage would stall a step for a second."""
-    with ExitStack() as stack:
-        if not gc.get_freeze_count():  # or the caller's program sees to it
-            gc.freeze()
-            stack.callback(gc.unfreeze)
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(20_000)  # at 700, thousands of episodes under way are looked through again and again
-        yield
+        return callbacks.notify(event)
 
 
 @contextmanager
 def _saving_on_failure(run: Run) -> Iterator[None]:
-    """For work between updates, while the models are those of `run.state`."""
+    """Save the finished steps if the block raises. It is for work between updates, when the weights are whole."""
     try:
         yield
     except Exception as error:
-        if run.state.step and run.supervisor.halt():
+        if run.state.step and run.ranks.are_alive:
             clear_frames(error)  # they may hold the memory that ran out
             try:
                 _save_finished_steps(run)
@@ -161,25 +143,24 @@ def _saving_on_failure(run: Run) -> Iterator[None]:
                 separator = "\n" if "\n" in first else " "
                 raise RunError(f"{first}{separator}The finished steps were not saved: {then}") from error
             run.logger.console.say(f"Saved after step {run.state.step}. The same command resumes.")
-            run.supervisor.leave_report_to_lead()
         raise
 
 
 def _save_finished_steps(run: Run) -> None:
-    run.method.source.release()
+    if run.rollouts:
+        run.rollouts.release()
     _checkpoint(run)
 
 
 def _checkpoint(run: Run) -> None:
-    exists = run.topology.from_lead(checkpoint_path(run.folder, run.state.step).exists)
-    if run.state.step and not exists:
-        save_checkpoint(run.folder, run.recipe, run.state, run.models, run.policy)
-        if run.topology.is_lead:
-            _discard_old_checkpoints(run)
+    """Write the current step's checkpoint, unless it exists."""
+    if run.state.step and not checkpoint_path(run.folder, run.state.step).exists():
+        save_checkpoint(run.folder, run.recipe, run.state, run.models)
+        _discard_old_checkpoints(run)
 
 
 def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
-    """Keep the newest and the best, and a healthy one for as long as the newest weights may have diverged."""
+    """Delete all checkpoints but the newest, the best, and a healthy one while the newest may have diverged."""
     keep, learner = run.recipe.train.keep_checkpoints, run.state.learner
     if len(saved_steps(run.folder.checkpoints)) <= keep:
         return
@@ -190,10 +171,10 @@ def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
     discard_checkpoints(run.folder, keep, spared)
 
 
-def _export(run: Run, folder: Path, label: Callable[[Path], None] = lambda _: None) -> None:
+def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _: None) -> None:
+    """Write the policy to `folder` as a Hugging Face model, whole or not at all."""
     with drafting(folder, "The last checkpoint is whole, and the same command tries again.") as draft:
-        run.weights.export(draft)
-        if run.topology.is_lead:
-            label(draft)
-            run.folder.note_written(draft)
-        run.topology.from_lead(lambda: publish(folder))
+        run.ranks.run(run.weights.export, draft)
+        add_files(draft)
+        run.folder.note_written(draft)
+        publish(folder)

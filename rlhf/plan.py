@@ -1,7 +1,14 @@
-"""Replaces a recipe's `auto` engine and micro-batch size by what suits this machine."""
+"""The plan of a job: its recipe with everything resolved that depends on the machine or on the models.
+
+It is made once, as the job starts. The caller's recipe is never changed.
+"""
 
 import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -11,54 +18,100 @@ from rlhf.config.vllm import VllmConfig
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
 from rlhf.models.shape import ModelShape
 from rlhf.models.tensors import compute_dtype
-from rlhf.runtime.topology import Topology
+from rlhf.runs.checkpoints import RunState
+from rlhf.runs.starts import export_starts, starting_lora
+from rlhf.runtime.ranks import Ranks
+from rlhf.runtime.topology import Topology, gpu_memory
 from rlhf.samplers import vllm
+from rlhf.trainer.model_set import ModelSources, open_policy, open_sources, shape_of
 
 log = logging.getLogger(__name__)
 
+Kind = TypeVar("Kind", bound=AnyRecipe)
 VLLM_SERIES = "0.35"
 
 
-def choose_engine(recipe: AnyRecipe, topology: Topology) -> None:
-    """Set `rollout.engine` in place, if it is `auto`. Every rank calls this and gets the same engine."""
-    if not isinstance(recipe, Recipe) or recipe.rollout.engine != "auto":
-        return
-    rollout = recipe.rollout
-    on_gpu = gpu_memory(topology.device) is not None
-    rollout.engine = "vllm" if topology.from_lead(lambda: prefers_vllm(recipe, on_gpu)) else "local"
-    if not rollout.urls and not rollout.vllm.gpus:
-        rollout.max_staleness = 0  # it is a bound, and an engine that takes turns with the trainer never lags
+@dataclass(frozen=True)
+class Plan(Generic[Kind]):
+    """What a job will do, settled before any weights load."""
+
+    recipe: Kind  # as it is stored: what the user wrote, and the LoRA that a new run chose from its starting model
+    resolved: Kind  # as the components read it: with no `auto`, and with model folders in place of checkpoints
+    sources: ModelSources
+    dtype: torch.dtype
+    chosen_micro_batch: int | None  # what `auto` came to on a GPU
+    note: str | None  # for the console, on the LoRA that was chosen
 
 
-def choose_micro_batch(
-    recipe: AnyRecipe, shape: ModelShape, topology: Topology, recorded: int | None = None
-) -> int | None:
-    """Fit `train.micro_batch_tokens: auto` to the GPUs, in place. Every rank calls this and gets the same number.
+def make_plan(
+    ranks: Ranks, recipe: Kind, base_folder: Path, resumed: RunState | None = None, policy_only: bool = False
+) -> Plan[Kind]:
+    """Resolve a recipe for these ranks.
 
-    Returns that number, or None if there was nothing to choose. A resumed run keeps the `recorded` one while it fits,
-    since another would round the update differently.
+    A checkpoint that the recipe names as a model is exported into `base_folder`. A `resumed` run keeps its earlier
+    choices. With `policy_only`, no reference, critic or teacher is opened.
     """
-    if recipe.train.micro_batch_tokens != "auto" or (memory := gpu_memory(topology.device)) is None:
+    dtype, note = compute_dtype(recipe, ranks.topology.device), None
+    keys = ("model.name",) if policy_only else ("",)
+    resolved = with_values(recipe, export_starts(recipe, base_folder, keys, again=not resumed))
+    if not resumed:
+        lora, note = starting_lora(resolved)
+        recipe, resolved = (with_values(one, {"model.lora": lora}) for one in (recipe, resolved))
+    if policy_only:
+        sources = ModelSources(ranks.create(open_policy, resolved), None, None, {})
+    else:
+        sources = open_sources(ranks, resolved)
+    resolved = with_engine(resolved, ranks.topology.device)
+    tokens = choose_micro_batch(ranks, resolved, shape_of(sources.policy), resumed and resumed.micro_batch_tokens)
+    if tokens:
+        resolved = with_values(resolved, {"train.micro_batch_tokens": tokens})
+    return Plan(recipe, resolved, sources, dtype, tokens, note)
+
+
+def with_values(recipe: Kind, values: Mapping[str, Any]) -> Kind:
+    """Return a copy of a recipe in which these dotted keys have these values. They are not validated."""
+    recipe = recipe.model_copy(deep=True)
+    for key, value in values.items():
+        match key.split(".", 2):
+            case [name]:
+                setattr(recipe, name, value)
+            case [section, name]:
+                setattr(getattr(recipe, section), name, value)
+            case [section, name, entry]:
+                getattr(getattr(recipe, section), name)[entry] = value
+    return recipe
+
+
+def with_engine(recipe: Kind, device: torch.device) -> Kind:
+    """Return the recipe with `rollout.engine: auto` replaced by the engine that suits this machine."""
+    if not isinstance(recipe, Recipe) or recipe.rollout.engine != "auto":
+        return recipe
+    uses_vllm = prefers_vllm(recipe, on_gpu=gpu_memory(device) is not None)
+    values: dict[str, Any] = {"rollout.engine": "vllm" if uses_vllm else "local"}
+    if not recipe.rollout.urls and not recipe.rollout.vllm.gpus:
+        values["rollout.max_staleness"] = 0  # it is a bound, and an engine that takes turns with the trainer never lags
+    return with_values(recipe, values)  # type: ignore[return-value]
+
+
+def choose_micro_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recorded: int | None = None) -> int | None:
+    """Return the tokens that `train.micro_batch_tokens: auto` means on these GPUs, or None if there is no choice.
+
+    A resumed run keeps the `recorded` number while it fits, since another would round the update differently.
+    """
+    device = ranks.topology.device
+    if recipe.train.micro_batch_tokens != "auto" or gpu_memory(device) is None:
         return None
-    width = compute_dtype(recipe, topology.device).itemsize
-    job = recipe, shape, topology.world_size, width, min(topology.gather(memory))
-
-    def choose() -> int:
-        return recorded if recorded and micro_batch_fits(*job, recorded) else auto_micro_batch_tokens(*job)
-
-    recipe.train.micro_batch_tokens = tokens = topology.from_lead(choose)
-    return tokens
+    memory = min(ranks.run(_own_gpu_memory, ranks.topology))
+    job = recipe, shape, len(ranks), compute_dtype(recipe, device).itemsize, memory
+    return recorded if recorded and micro_batch_fits(*job, recorded) else auto_micro_batch_tokens(*job)
 
 
-def gpu_memory(device: torch.device) -> float | None:
-    """Return the bytes that this process may use on its GPU, or None on a CPU."""
-    if device.type != "cuda":
-        return None
-    return torch.cuda.get_device_properties(device).total_memory * torch.cuda.get_per_process_memory_fraction(device)
+def _own_gpu_memory(topology: Topology) -> float:
+    return gpu_memory(topology.device) or 0.0
 
 
 def prefers_vllm(recipe: Recipe, on_gpu: bool) -> bool:
-    """True if `rollout.engine: auto` means vLLM on this machine."""
+    """Return whether `rollout.engine: auto` means vLLM on this machine."""
     config = recipe.rollout.vllm
     if recipe.rollout.urls:
         return True
@@ -72,7 +125,7 @@ def prefers_vllm(recipe: Recipe, on_gpu: bool) -> bool:
 
 
 def _is_other_vllm() -> bool:
-    """True, with a warning, if this environment has a vLLM whose routes for weights may differ from ours."""
+    """Return whether this environment has a vLLM whose routes for weights differ from ours, and warn if so."""
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:  # the program belongs to another environment

@@ -1,8 +1,8 @@
-"""The records that the stages of a step hand on."""
+"""The records that pass between the stages of a step: prompts, tasks, samples and their token sequences."""
 
 import copy
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
@@ -23,22 +23,59 @@ Logprobs = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 
+SAMPLER_LOGPROBS = "sampler_logprobs"  # a column: float32 [sampled tokens]
+CANDIDATES = "candidates"  # a column: int32 [sampled tokens, K], further token ids whose logprobs are wanted
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One assistant message, as the range `response[start:end]` of its sequence."""
+
+    start: int
+    end: int
+    invalid_tool_call: bool = False
+    malformed_thinking: bool = False
+    order: int | None = None  # among all the turns of an episode that has several sequences
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class TokenSequence:
-    """All that a model needs of a sample. It gives one output for each response token that the mask leaves."""
+    """A prompt and a response as token ids. A model gives one output for each sampled token of the response.
+
+    Each of the named `columns` has one row for each sampled token. Packing, dispatch and the rollout log move columns
+    without knowing what they mean.
+    """
 
     prompt: TokenIds  # not empty; the members of a group hold the same array
     response: TokenIds
-    action_mask: Mask | None = None
+    action_mask: Mask | None = None  # False where the policy did not sample, as in a tool's reply; None if it sampled all
+    columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    turns: Sequence[Turn] = ()
 
     @property
     def actions(self) -> NDArray[np.intp]:
-        """Indices into `response` of the tokens that the policy sampled."""
+        """The indices into `response` of the sampled tokens."""
         return np.arange(len(self.response)) if self.action_mask is None else np.flatnonzero(self.action_mask)
 
     @property
     def length(self) -> int:
+        """The number of sampled tokens."""
         return len(self.response) if self.action_mask is None else int(np.count_nonzero(self.action_mask))
+
+    def with_only(self, columns: Iterable[str]) -> "TokenSequence":
+        """Return the same tokens with just these columns and no turns, as a model's pass needs them."""
+        return TokenSequence(self.prompt, self.response, self.action_mask, {name: self.columns[name] for name in columns})
+
+    def segment(self, turns: list[Turn]) -> "TokenSequence":
+        """Return this sequence up to the end of some consecutive `turns`, with only their tokens counted as sampled."""
+        start = 0 if turns[0] is self.turns[0] else turns[0].start
+        end = min((turn.start for turn in self.turns if turn.start >= turns[-1].end), default=len(self.response))
+        actions = self.actions
+        rows = slice(*actions.searchsorted([start, end]))
+        mask = np.zeros(actions[rows].max(initial=-1) + 1, bool)
+        mask[actions[rows]] = True
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return TokenSequence(self.prompt, self.response[: len(mask)], mask, columns, turns)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +102,7 @@ class Prompt:
         return np.array(self.tokens, np.int32)
 
     def copy(self) -> Self:
-        """For a user's code, which may well append to the messages that a whole group shares."""
+        """Return a deep copy for a user's code, which may change the messages that a whole group shares."""
         fields = ("content", "reference", "metadata", "tools")
         return replace(self, **{name: copy.deepcopy(getattr(self, name)) for name in fields})
 
@@ -79,41 +116,25 @@ def with_system(content: str | list[Message], system_prompt: str | None) -> list
 
 
 def prefill_of(content: str | list[Message]) -> str:
-    """The start of the assistant's answer, if a chat ends with one."""
+    """Return the start of the assistant's answer if a chat ends with one, and else an empty string."""
     return content[-1]["content"] if isinstance(content, list) and content[-1]["role"] == "assistant" else ""
 
 
-@dataclass(frozen=True)
-class Turn:
-    """One assistant message: `response_tokens[start:end]`."""
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    """An order for one sample: its prompt, its place in its group, and how to sample it."""
 
-    start: int
-    end: int
-    invalid_tool_call: bool = False
-    malformed_thinking: bool = False
-    order: int | None = None  # among the turns of an episode of several sequences
-
-
-class Part(NamedTuple):
-    """One sequence of an episode, with the fields that `Sample` has for its first."""
-
-    prompt_tokens: TokenIds
-    response_tokens: TokenIds
-    action_mask: Mask | None
-    sampler_logprobs: Logprobs | None
-    turns: list[Turn]
-
-
-class Stretch(NamedTuple):
-    """Turns of one sequence that were sampled with no other's between them."""
-
-    sequence: TokenSequence  # its mask leaves only these
-    sampler_logprobs: Logprobs | None
-    turns: list[Turn]
+    group: str | int
+    member: int  # its index in the group
+    prompt: Prompt
+    temperature: float  # 0 is greedy
+    max_tokens: int  # over all turns
+    top_p: float = 1.0  # training leaves these two as they are
+    top_k: int | None = None
 
 
 class Vote(NamedTuple):
-    """What a response adds to a majority vote."""
+    """One response's answer in a majority vote."""
 
     answer: str  # as a reward extracted it; empty if the response has none
     is_right: bool  # by that reward alone, whatever bonus the others add
@@ -121,7 +142,7 @@ class Vote(NamedTuple):
 
 @dataclass
 class Activity:
-    """What a multi-turn episode did besides sampling."""
+    """Counters of a multi-turn episode: its tool calls, its waiting time and its environment's penalties."""
 
     tool_calls: int = 0
     tool_errors: int = 0
@@ -134,19 +155,18 @@ class Activity:
 
 @dataclass(kw_only=True, eq=False)
 class Sample:
-    """One episode, as it was sampled and scored. Its own token fields are those of its first sequence."""
+    """One episode, from its prompt to its reward.
+
+    Its tokens are a list of sequences. There is one, unless an agent or a chat template rewrote the history.
+    """
 
     group: str | int
     prompt: Prompt
-    response_tokens: TokenIds
+    sequences: list[TokenSequence]  # never empty
     finish_reason: FinishReason
     response: str = ""  # for verifiers and people, with any reasoning in <think> tags; never tokenized again
     thinking_is_open: bool = False  # the prompt opens a reasoning block, so `response` starts in mid-thought
-    action_mask: Mask | None = None  # False on tokens that the policy did not sample; None if it sampled all
-    sampler_logprobs: Logprobs | None = None  # one for each of response_tokens
     weights_version: int | None = None  # steps trained when generation began
-    turns: list[Turn] = field(default_factory=list)
-    later_parts: list[Part] = field(default_factory=list)  # its other sequences
     messages: list[Message] = field(default_factory=list)  # the turns and replies of a multi-turn response
     opening: list[Message] | None = None  # an outside agent's first request
     activity: Activity | None = None
@@ -160,38 +180,32 @@ class Sample:
     rewards: dict[str, float | None] = field(default_factory=dict)  # unweighted, by the reward's name
     details: dict[str, str] = field(default_factory=dict)  # the reason that each gave
     vote: Vote | None = None  # None unless one of its rewards extracts answers
-    log_text: list[bytes] | None = field(
-        default=None, repr=False
-    )  # its arrays as JSON, if made early, until it is logged
+    encoded_tokens: list[bytes] | None = field(default=None, repr=False)  # for the log, if they were encoded early
 
     @property
-    def sequence(self) -> TokenSequence:
-        """The first."""
-        return TokenSequence(self.prompt.token_ids, self.response_tokens, self.action_mask)
+    def segments(self) -> list[TokenSequence]:
+        """The sequences to train on, whose sampled tokens, end to end, are the episode's in the order of sampling.
 
-    @property
-    def parts(self) -> list[Part]:
-        first = Part(self.prompt.token_ids, self.response_tokens, self.action_mask, self.sampler_logprobs, self.turns)
-        return [first, *self.later_parts]
-
-    @property
-    def stretches(self) -> list[Stretch]:
-        """Their sampled tokens, end to end, are the episode's in the order of sampling."""
-        if not self.later_parts:
-            return [Stretch(self.sequence, self.sampler_logprobs, self.turns)]
-        parts = self.parts
-        if not all(part.turns and all(turn.order is not None for turn in part.turns) for part in parts):
-            return [Stretch(TokenSequence(*part[:3]), part.sampler_logprobs, part.turns) for part in parts]
-        turns = sorted(
-            ((at, turn) for at, part in enumerate(parts) for turn in part.turns), key=lambda e: e[1].order or 0
-        )
+        A sequence is cut into segments where the episode left it and came back. The prefix tree computes what the
+        segments share only once.
+        """
+        sequences = self.sequences
+        if len(sequences) == 1 or not all(one.turns and None not in [turn.order for turn in one.turns] for one in sequences):
+            return sequences
+        turns = [(sequence, turn) for sequence in sequences for turn in sequence.turns]
+        turns.sort(key=lambda entry: entry[1].order or 0)
         runs = itertools.groupby(turns, key=lambda entry: entry[0])
-        return [_stretch(parts[at], [turn for _, turn in run]) for at, run in runs]
+        return [sequence.segment([turn for _, turn in run]) for sequence, run in runs]
+
+    @property
+    def turns(self) -> list[Turn]:
+        """The assistant turns of all its sequences."""
+        return [turn for sequence in self.sequences for turn in sequence.turns]
 
     @property
     def length(self) -> int:
-        """How many tokens the policy sampled."""
-        return self.sequence.length + sum(TokenSequence(*part[:3]).length for part in self.later_parts)
+        """The number of tokens that the policy sampled."""
+        return sum(sequence.length for sequence in self.sequences)
 
     @property
     def truncated(self) -> bool:
@@ -203,20 +217,9 @@ class Sample:
         return (self.reward or 0.0) > 0 if self.correct is None else self.correct
 
 
-def _stretch(part: Part, turns: list[Turn]) -> Stretch:
-    """The prefix tree computes what the stretches of a sequence have in common once."""
-    end, following = len(part.response_tokens), (turn.start for turn in part.turns if turn.start >= turns[-1].end)
-    mask = np.ones(end, bool) if part.action_mask is None else part.action_mask.copy()
-    mask[: 0 if turns[0] is part.turns[0] else turns[0].start] = False
-    mask[min(following, default=end) :] = False
-    end = int(np.flatnonzero(mask).max(initial=-1)) + 1
-    logprobs = None if part.sampler_logprobs is None else part.sampler_logprobs[:end]
-    return Stretch(TokenSequence(part.prompt_tokens, part.response_tokens[:end], mask[:end]), logprobs, turns)
-
-
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One row of SFT's or a preference data set, as tokens."""
+    """One row of an SFT or preference data set, as tokens."""
 
     origin: str  # the file and row, for messages
     key: tuple[str, int]  # its source's fingerprint, and its place there
@@ -233,7 +236,7 @@ Member = TypeVar("Member", bound=_Grouped)
 
 
 def by_group(members: Iterable[Member]) -> list[list[Member]]:
-    """Groups in order of first appearance. A group is its id, wherever its members stand."""
+    """Split `members` into groups by their `group` id. The groups come in order of first appearance."""
     groups: dict[str | int, list[Member]] = {}
     for member in members:
         groups.setdefault(member.group, []).append(member)

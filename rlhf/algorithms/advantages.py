@@ -75,7 +75,7 @@ def penalize_messages(trajectories: Sequence[Trajectory], config: AlgorithmConfi
         return {}
     messages = invalid_calls = malformed_turns = 0
     for trajectory in trajectories:
-        messages += sum(max(len(stretch.turns), 1) for stretch in trajectory.stretches)
+        messages += sum(max(len(segment.turns), 1) for segment in trajectory.segments)
         for turn, inside in _turns(trajectory):
             if turn.invalid_tool_call and invalid is not None:
                 trajectory.advantages = trajectory.advantages.masked_fill(inside, invalid)
@@ -95,9 +95,9 @@ def penalize_messages(trajectories: Sequence[Trajectory], config: AlgorithmConfi
 def _turns(trajectory: Trajectory) -> Iterator[tuple[Turn, torch.Tensor]]:
     """Each with a mask over the episode's sampled tokens."""
     places, before = torch.arange(trajectory.length), 0
-    for sequence, _, turns in trajectory.stretches:
-        actions = sequence.actions
-        for turn in turns:
+    for segment in trajectory.segments:
+        actions = segment.actions
+        for turn in segment.turns:
             start, end = (before + actions.searchsorted([turn.start, turn.end])).tolist()
             yield turn, (places >= start) & (places < end)
         before += len(actions)

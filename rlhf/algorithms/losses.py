@@ -1,6 +1,6 @@
 """What one micro-batch adds to an update's loss: Σ weight · token loss, over whole samples."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,9 @@ from rlhf.algorithms.objectives import OBJECTIVES, Band, Tokens
 from rlhf.config.algorithm import AlgorithmConfig, KlEstimator
 
 
+Outputs = Mapping[str, Tensor]  # a model's outputs by name, each with a row for every sampled token of a micro-batch
+
+
 @dataclass(frozen=True)
 class Loss:
     """Scalars that add up over an update's micro-batches."""
@@ -23,9 +26,9 @@ class Loss:
     sums: dict[str, Tensor]  # only logged; in RL they are unweighted sums over the tokens
 
 
-def policy_loss(batch: PolicyInputs, outputs: Tensor, config: AlgorithmConfig, band: Band) -> Loss:
-    """`outputs` has a row of (logprob, entropy) for each sampled token of `batch`."""
-    logprobs, entropy = outputs.unbind(-1)
+def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, band: Band) -> Loss:
+    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms."""
+    logprobs, entropy = outputs["logprobs"], outputs["entropy"]
     lengths = batch.lengths
     sample_index = _each_token(lengths, range(len(lengths)), logprobs.new_zeros(0, dtype=torch.long))
     weights = _each_token(lengths, batch.weights, logprobs)
@@ -80,9 +83,9 @@ def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
             return ratio * (torch.expm1(-gap) + gap)
 
 
-def value_loss(batch: ValueInputs, outputs: Tensor, config: AlgorithmConfig) -> Loss:
-    """`outputs` has a row of (value,) for each sampled token of `batch`."""
-    values = outputs[:, 0]
+def value_loss(batch: ValueInputs, outputs: Outputs, config: AlgorithmConfig) -> Loss:
+    """Compute a micro-batch's share of the critic's squared error, with PPO's clipping if the recipe asks for it."""
+    values = outputs["values"]
     targets = placed_like(batch.targets, values)
     errors = (values - targets).square()
     clipped = torch.zeros_like(errors, dtype=torch.bool)

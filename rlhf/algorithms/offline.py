@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from rlhf.algorithms.losses import Loss, placed_like
+from rlhf.algorithms.losses import Loss, Outputs, placed_like
 from rlhf.config.offline import OfflineAlgorithmConfig
 
 TIE = 1e-6  # two rewards this close differ only by float32's rounding
@@ -27,14 +27,14 @@ class PairInputs:
     all_chosen_tokens: int
 
 
-def sft_loss(all_tokens: int, outputs: Tensor) -> Loss:
-    """`outputs` has a row of (logprob, whether it is the likeliest token) for each trained token."""
-    return Loss({"loss/sft": -outputs[:, 0].sum() / all_tokens}, {"token_accuracy": outputs[:, 1].sum() / all_tokens})
+def sft_loss(all_tokens: int, outputs: Outputs) -> Loss:
+    """Compute a micro-batch's share of the mean negative logprob over the step's `all_tokens` trained tokens."""
+    return Loss({"loss/sft": -outputs["logprobs"].sum() / all_tokens}, {"token_accuracy": outputs["is_likeliest"].sum() / all_tokens})
 
 
-def reward_model_loss(batch: PairInputs, outputs: Tensor, config: OfflineAlgorithmConfig) -> Loss:
-    """`outputs` has a row of (score,) for each completion."""
-    rewards = _sums(batch, outputs)
+def reward_model_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig) -> Loss:
+    """Compute a micro-batch's share of the Bradley-Terry loss. `outputs` has one value for each completion."""
+    rewards = _sums(batch, outputs["values"])
     chosen, rejected = rewards.unbind(1)
     terms = {"loss/preference": -logsigmoid(chosen - rejected - placed_like(batch.margins, rewards))}
     if config.center_coef:
@@ -42,9 +42,9 @@ def reward_model_loss(batch: PairInputs, outputs: Tensor, config: OfflineAlgorit
     return Loss({name: term.sum() / batch.all_pairs for name, term in terms.items()}, _figures(batch, rewards))
 
 
-def dpo_loss(batch: PairInputs, outputs: Tensor, config: OfflineAlgorithmConfig) -> Loss:
-    """`outputs` has a row for each trained token, which starts with its logprob."""
-    logprobs = _sums(batch, outputs)
+def dpo_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig) -> Loss:
+    """Compute a micro-batch's share of the DPO loss, in its sigmoid, hinge or IPO form."""
+    logprobs = _sums(batch, outputs["logprobs"])
     log_ratios = logprobs - placed_like(batch.reference, logprobs)
     if config.loss == "ipo":
         log_ratios = log_ratios / placed_like(batch.tokens, logprobs)
@@ -64,7 +64,7 @@ def dpo_loss(batch: PairInputs, outputs: Tensor, config: OfflineAlgorithmConfig)
 
 def _sums(batch: PairInputs, outputs: Tensor) -> Tensor:
     """[pairs, 2], in float64: a difference of two long sums would lose what DPO learns from."""
-    values, integers = outputs[:, 0].double(), outputs.new_zeros(0, dtype=torch.long)
+    values, integers = outputs.double(), outputs.new_zeros(0, dtype=torch.long)
     # Unlike index_add on a GPU, a running sum adds in a fixed order.
     running = torch.cat([values.new_zeros(1), values.cumsum(0)])
     ends = np.cumsum([0, *batch.lengths])[np.searchsorted(batch.completions, range(batch.tokens.size + 1))]

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from rlhf.types import Sample, Stretch
+from rlhf.types import SAMPLER_LOGPROBS, Sample, TokenSequence
 
 CHUNK_TOKENS = 2**16
 
@@ -41,24 +41,21 @@ class Trajectory:
         return self.sample.length
 
     @cached_property
-    def stretches(self) -> list[Stretch]:
-        stretches = self.sample.stretches
-        return [one for one in stretches if one.sequence.length] or stretches[:1] if stretches[1:] else stretches
+    def segments(self) -> list[TokenSequence]:
+        """The sample's segments that have a sampled token, or else its first."""
+        segments = self.sample.segments
+        if len(segments) == 1:
+            return segments
+        return [segment for segment in segments if segment.length] or segments[:1]
 
     @property
     def sampler_logprobs(self) -> Tensor | None:
-        """In float32, as engines give them."""
-        parts = []
-        for sequence, logprobs, _ in self.stretches:
-            if logprobs is None:
-                return None
-            parts.append(torch.from_numpy(logprobs if sequence.action_mask is None else logprobs[sequence.action_mask]))
+        """The sampler's logprobs in float32, or None for a replayed sample that has none."""
+        columns = [segment.columns.get(SAMPLER_LOGPROBS) for segment in self.segments]
+        if any(column is None for column in columns):
+            return None
+        parts = [torch.from_numpy(column) for column in columns]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    @property
-    def sampler(self) -> Tensor | None:
-        """For plug-ins, in float64 as the other fields are."""
-        return None if (logprobs := self.sampler_logprobs) is None else logprobs.double()
 
 
 def in_loss(trajectories: Iterable[Trajectory]) -> list[Trajectory]:

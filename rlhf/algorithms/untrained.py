@@ -44,7 +44,7 @@ def _ignores_flat_groups(config: AlgorithmConfig) -> bool:
 
 
 def _has_message_penalty(sample: Sample, config: AlgorithmConfig) -> bool:
-    turns = [turn for part in sample.parts for turn in part.turns]
+    turns = sample.turns
     return bool(
         (config.invalid_tool_call_advantage and any(turn.invalid_tool_call for turn in turns))
         or (config.malformed_thinking_advantage and any(turn.malformed_thinking for turn in turns))

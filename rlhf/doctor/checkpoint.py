@@ -15,6 +15,7 @@ from rlhf.doctor.runs import checkpoint_of, read_log, saved_tensors, tiny_recipe
 from rlhf.doctor.tensors import relative_distance
 from rlhf.models.rounding import cast_trained
 from rlhf.runs.checkpoints import read_state
+from rlhf.runtime.ranks import on_rank_0
 from rlhf.runtime.topology import connect
 
 LIMIT = 5e-2  # a GPU may add in another order the second time; lost state is off by about 1
@@ -42,11 +43,11 @@ def check_round_trip(visit: Visit) -> Finding:
             return Finding(Status.FAILED, "the run began again instead of resuming")
         return judge("saved, resumed and exported", _distances(whole, resumed))
 
-    topology.from_lead(prepare)
+    on_rank_0(prepare)
     train(whole)
-    topology.from_lead(stop_after_the_first_step)
+    on_rank_0(stop_after_the_first_step)
     train(resumed)
-    return topology.from_lead(compare)
+    return on_rank_0(compare)
 
 
 def _distances(whole: Recipe, resumed: Recipe) -> Iterator[Distance]:

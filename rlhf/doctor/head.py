@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rlhf.doctor.findings import Distance, Finding, Visit, judge
 from rlhf.doctor.tensors import DTYPES, random_tensor, relative_distance, worst_row
-from rlhf.models.heads import LogprobHead
+from rlhf.models.heads import HeadOptions, LogprobHead
 from rlhf.runtime.topology import connect
 
 HIDDEN_SIZE, TEMPERATURE = 32, 0.8
@@ -58,10 +58,10 @@ def compare(case: Case, device: torch.device, compile: bool | None = None) -> It
     chunks = torch.arange(case.tokens, device=device).split(16)
     expected = torch.cat([_eager(exact[0][rows], exact[1], targets[rows], upstream[rows]) for rows in chunks])
 
-    head = LogprobHead(nn.Parameter(weight.to(dtype)), TEMPERATURE, case.entropy_gradient)
+    head = LogprobHead(nn.Parameter(weight.to(dtype)), TEMPERATURE)
     head.compiled = head.compiled if compile is None else compile
     hidden = hidden.to(dtype).requires_grad_()
-    output = head(hidden, targets)
+    output = head(hidden, targets, HeadOptions(case.entropy_gradient))
     output.backward(upstream)
     assert hidden.grad is not None and head.weight.grad is not None
     assert exact[0].grad is not None and exact[1].grad is not None

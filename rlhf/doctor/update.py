@@ -17,6 +17,7 @@ from rlhf.doctor.runs import TEMPERATURE, like, read_log, saved_tensors, tiny_re
 from rlhf.doctor.tensors import DTYPES, relative_distance
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.tensors import compute_dtype
+from rlhf.runtime.ranks import on_rank_0
 from rlhf.runtime.topology import connect
 
 LIMITS = {"float32": 1e-4, "bfloat16": 1e-1}
@@ -46,9 +47,9 @@ def check_sequence_parallel(visit: Visit) -> Finding:
 def check_family(visit: Visit) -> Finding:
     assert visit.recipe
     name, unlisted, topology = visit.recipe.model.name, visit.recipe.model.unlisted, connect(1)
-    if warning := topology.from_lead(lambda: not_downloaded(name)):
+    if warning := on_rank_0(lambda: not_downloaded(name)):
         return warning
-    config = topology.from_lead(lambda: shrink(open_pretrained(name, "model.name", unlisted).config))
+    config = on_rank_0(lambda: shrink(open_pretrained(name, "model.name", unlisted).config))
     recipe = tiny_recipe(visit, "run", optimizer=OPTIMIZER, **like(visit.recipe))
     sizes = config.to_dict()  # which has the common value of one that differs by layer
     ratio = sizes["num_attention_heads"] // sizes["num_key_value_heads"]
@@ -68,10 +69,10 @@ def _check(subject: str, visit: Visit, config: Any, recipes: list[Recipe]) -> Fi
         start, gradients = model.state_dict(), oracle.gradients(model, rows, TEMPERATURE)
         return judge(subject, (distance for recipe in recipes for distance in _distances(recipe, start, gradients)))
 
-    rows = topology.from_lead(prepare)
+    rows = on_rank_0(prepare)
     for recipe in recipes:
         train(recipe)
-    return topology.from_lead(compare)
+    return on_rank_0(compare)
 
 
 def _distances(recipe: Recipe, start: dict[str, Tensor], gradients: dict[str, Tensor]) -> Iterator[Distance]:

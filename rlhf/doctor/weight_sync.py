@@ -13,9 +13,10 @@ from rlhf.doctor.models import shrink, tiny_config, write_model
 from rlhf.doctor.runs import TEMPERATURE, checkpoint_of, like, read_log, tiny_recipe, write_rows
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.tensors import compute_dtype
-from rlhf.plan import choose_engine
+from rlhf.plan import with_engine
 from rlhf.runs.export import export
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.ranks import on_rank_0
 from rlhf.runtime.topology import connect
 from rlhf.samplers.vllm import is_installed, preflight
 
@@ -27,28 +28,27 @@ def check_weight_sync(visit: Visit) -> Finding:
     """Two steps. The second one's samples must come from the weights that the first one made."""
     if not isinstance(visit.recipe, Recipe):
         return Finding(Status.SKIPPED, "this method samples nothing")
-    topology, real = connect(1), visit.recipe.model_copy(deep=True)
-    choose_engine(real, topology)
+    real = with_engine(visit.recipe, connect(1).device)
     rollout = real.rollout
     if rollout.engine == "replay":
         return Finding(Status.SKIPPED, "a replay samples nothing")
     if rollout.urls:
-        topology.from_lead(lambda: preflight(real))
+        on_rank_0(lambda: preflight(real))
         return Finding(
             Status.WARNING,
             "the servers in rollout.urls answer and are set up rightly; their weights are left alone",
             "A run compares their logprobs with the trainer's as it starts. rollout.urls=[] tests servers of its own.",
         )
-    if rollout.engine == "vllm" and not topology.from_lead(lambda: is_installed(rollout.vllm.program)):
+    if rollout.engine == "vllm" and not on_rank_0(lambda: is_installed(rollout.vllm.program)):
         return Finding(
             Status.WARNING,
             f"vLLM is not installed: rollout.vllm.program={rollout.vllm.program} is not a program",
             "Install the `vllm` extra, or name the `vllm` of another environment in that key.",
         )
     recipe = _live_recipe(visit, real)
-    topology.from_lead(lambda: _prepare(visit))
+    on_rank_0(lambda: _prepare(visit))
     train(recipe, [_even_words])
-    return topology.from_lead(lambda: _compare(recipe, visit.folder))
+    return on_rank_0(lambda: _compare(recipe, visit.folder))
 
 
 def _live_recipe(visit: Visit, real: Recipe) -> Recipe:

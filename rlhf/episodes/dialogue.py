@@ -20,21 +20,8 @@ from rlhf.data.conversations import read_conversation, without_nulls
 from rlhf.data.messages import BadRow
 from rlhf.episodes.environment import AssistantTurn
 from rlhf.episodes.transcript import Transcript
-from rlhf.samplers.interface import Complete, Completion, Request
-from rlhf.types import Activity, Message, Prompt, Sample, TokenIds, prefill_of
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    """One sample to make."""
-
-    group: str | int
-    member: int
-    prompt: Prompt
-    temperature: float
-    max_tokens: int
-    top_p: float = 1.0  # these two in evaluation only
-    top_k: int | None = None
+from rlhf.samplers.interface import Completion, Request, Sampler
+from rlhf.types import SAMPLER_LOGPROBS, Activity, Message, Sample, Task, TokenIds, TokenSequence, prefill_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,16 +66,10 @@ class _Exchange:
 
 
 class Dialogue:
-    def __init__(self, task: Task, rules: Rules, complete: Complete) -> None:
-        self._task, self._rules, self._complete = task, rules, complete
+    def __init__(self, task: Task, rules: Rules, sampler: Sampler) -> None:
+        self._task, self._rules, self._sampler = task, rules, sampler
         self._codec = rules.codec.for_prompt(task.prompt)
-        self.sample = Sample(
-            group=task.group,
-            prompt=task.prompt,
-            response_tokens=np.zeros(0, np.int32),
-            finish_reason="stop",
-            sampler_logprobs=np.zeros(0, np.float32),
-        )
+        self.sample = Sample(group=task.group, prompt=task.prompt, sequences=[], finish_reason="stop")
         self.transcript, self.activity = Transcript(), Activity()
         self._exchanges: list[_Exchange] = []
         self.history: list[Message] = []  # the latest turn's request and answer
@@ -159,7 +140,7 @@ class Dialogue:
         self._requests += 1
         self._count_waiting(1)
         try:
-            completion = await self._complete(request)
+            completion = await self._sampler.sample(request)
         finally:
             self._count_waiting(-1)
         is_short = completion.finish_reason == "length" and len(completion.tokens) < min(budget, max_tokens or budget)
@@ -182,13 +163,10 @@ class Dialogue:
             sample.details["context"] = f"the context was full in a turn that began at {self._full_context} tokens"
             if not self.transcript:  # there is nothing to score
                 sample.environment_reward = None
-        if parts := self.transcript.parts():
-            first, *sample.later_parts = parts
-            if first.prompt_tokens is not sample.prompt.token_ids:
-                sample.prompt = replace(sample.prompt, tokens=first.prompt_tokens.tolist())
-            sample.response_tokens, sample.sampler_logprobs = first.response_tokens, first.sampler_logprobs
-            sample.action_mask, sample.turns = first.action_mask if is_dialogue else None, first.turns
-            sample.response = "\n".join(self._texts)
+        sample.sequences, sample.response = self.transcript.sequences(has_mask=is_dialogue), "\n".join(self._texts)
+        if not sample.sequences:
+            no_logprobs = {SAMPLER_LOGPROBS: np.zeros(0, np.float32)}
+            sample.sequences = [TokenSequence(sample.prompt.token_ids, np.zeros(0, np.int32), None, no_logprobs)]
         return sample
 
     def _record(

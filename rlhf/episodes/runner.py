@@ -15,14 +15,14 @@ from rlhf.config.recipe import Recipe
 from rlhf.data import ChatFormat
 from rlhf.episodes.agent import Agent
 from rlhf.episodes.blame import blame, describe, record_failure
-from rlhf.episodes.dialogue import Dialogue, Query, Rules, Task
+from rlhf.episodes.dialogue import Dialogue, Query, Rules
 from rlhf.episodes.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported
 from rlhf.episodes.environments import open_environment
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.text import printable
-from rlhf.samplers.interface import Complete, Engine
-from rlhf.types import Sample
+from rlhf.samplers.interface import Engine, Sampler
+from rlhf.types import Sample, Task
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,9 @@ class EpisodeRunner:
         wait = engine.play([functools.partial(self._episode, tasks[index], on_finished) for index in order])
         return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
 
-    async def _episode(self, task: Task, on_finished: Callable[[Sample], None], complete: Complete) -> Sample:
+    async def _episode(self, task: Task, on_finished: Callable[[Sample], None], sampler: Sampler) -> Sample:
         async with self._places:
-            dialogue = Dialogue(task, self._rules, complete)
+            dialogue = Dialogue(task, self._rules, sampler)
             if self._agent:
                 reward, failure = await self._agent.play(dialogue, self._codec)
                 with _recording_failure(dialogue):

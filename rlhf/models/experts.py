@@ -16,7 +16,7 @@ from rlhf.models.backbones import layers_of
 from rlhf.models.families import family_of, modules_of_class
 
 Counts = NDArray[np.int64]  # [layers with experts, experts]: how often each was chosen
-Prices = NDArray[np.float32]  # the same shape: the loss for each unit of probability that a token gives an expert
+BalanceCoefficients = NDArray[np.float32]  # the same shape: the loss for each unit of probability that a token gives an expert
 Routed = list[tuple[Tensor | None, Tensor]]  # each router's scores, if they are needed, and its choices
 
 _ACTIVATIONS = {"softmax": lambda scores: scores.softmax(1), "sigmoid": torch.sigmoid, "none": lambda scores: scores}
@@ -35,15 +35,15 @@ class Routing:
         self._activation = _ACTIVATIONS[family.router_activation]
         self._routed: Routed | None = None
         self.counts: Tensor | None = None
-        self._prices: Tensor | None = None
+        self._coefficients: Tensor | None = None
         for router in routers.values():
             router.register_forward_hook(self._note)
 
-    def begin(self, device: torch.device, prices: Prices | None = None) -> None:
+    def begin(self, device: torch.device, coefficients: BalanceCoefficients | None = None) -> None:
         """Before a series of passes."""
         if self.layers:
             self.counts = torch.zeros(len(self.layers), self._experts, dtype=torch.int64, device=device)
-            self._prices = None if prices is None else torch.from_numpy(prices).to(device)
+            self._coefficients = None if coefficients is None else torch.from_numpy(coefficients).to(device)
 
     @contextmanager
     def recording(self) -> Iterator[Routed]:
@@ -55,23 +55,23 @@ class Routing:
             self._routed = None
 
     def tally(self, routed: Routed, predicting: Tensor) -> Tensor | None:
-        """Adds to `counts`. With prices, returns a column of each place's balancing loss."""
+        """Adds to `counts`. With coefficients, returns a column of each place's balancing loss."""
         if self.counts is None:
             return None
         chosen = torch.stack([choices[predicting].flatten() for _, choices in routed])
         self.counts.scatter_add_(1, chosen, torch.ones_like(chosen))
-        if self._prices is None:
+        if self._coefficients is None:
             return None
         losses = []
-        for (scores, _), prices in zip(routed, self._prices, strict=True):
+        for (scores, _), coefficients in zip(routed, self._coefficients, strict=True):
             assert scores is not None
             weights = self._activation(scores.float())
-            losses.append(weights @ prices / weights.sum(1))
+            losses.append(weights @ coefficients / weights.sum(1))
         return nn.functional.embedding(predicting, torch.stack(losses).sum(0)[:, None])
 
     def _note(self, router: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
         if self._routed is not None:
-            self._routed.append((None if self._prices is None else outputs[0], outputs[2]))
+            self._routed.append((None if self._coefficients is None else outputs[0], outputs[2]))
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -79,7 +79,7 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in model.named_parameters() if weight.dim() == 3 and "experts." in name}
 
 
-def balancing_prices(counts: Counts, tokens: int, coef: float) -> Prices:
+def balance_coefficients(counts: Counts, tokens: int, coef: float) -> BalanceCoefficients:
     """The loss is coef × the mean over layers of E Σ fᵢ Pᵢ, with fᵢ from `counts`. That is linear in each token."""
     layers, experts = counts.shape
     return (coef * experts / (layers * tokens) * counts / counts.sum(1, keepdims=True)).astype(np.float32)

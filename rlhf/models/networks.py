@@ -16,7 +16,7 @@ from rlhf.models.attention import packed_attention
 from rlhf.models.backbones import kernels, model_class
 from rlhf.models.experts import Routing
 from rlhf.models.families import FAMILIES
-from rlhf.models.heads import LogprobHead, ValueHead
+from rlhf.models.heads import PLAIN, HeadOptions, LogprobHead, ValueHead
 from rlhf.models.merged_adapter import StartingAdapter, is_within, merge_stored_adapter
 from rlhf.models.packing import MicroBatch
 from rlhf.models.pretrained import Pretrained
@@ -28,6 +28,7 @@ from rlhf.models.trained_tokens import TrainedTokens, token_ids
 from rlhf.models.tree_recurrence import packed_recurrence
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.runtime.errors import InputError, first_line
+from rlhf.types import CANDIDATES
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Network(nn.Module):
     trained_tokens: TrainedTokens | None = None
     rounding_key = ""  # the run's, which decides how trained weights round to bfloat16
 
-    def __init__(self, backbone: Any, head: nn.Module, source: Pretrained) -> None:
+    def __init__(self, backbone: Any, head: LogprobHead | ValueHead, source: Pretrained) -> None:
         super().__init__()
         self.model, self.lm_head, self.source = backbone.eval(), head, source
         self.shape, self.routing = ModelShape.of(source.config), Routing(backbone)
@@ -53,8 +54,8 @@ class Network(nn.Module):
         self.model.eval()
         return self
 
-    def forward(self, batch: MicroBatch, sequence_group: Any = None) -> Tensor:
-        """The head's row for each sampled token. While `routing` has prices, a last column is the balancing loss."""
+    def forward(self, batch: MicroBatch, sequence_group: Any = None, options: HeadOptions = PLAIN) -> Tensor:
+        """Return the head's row for each sampled token. With a load-balancing loss, that is one more column."""
         where = batch.tree, batch.tokens.device, sequence_group
         mixers: dict[str, Any] = {"attention": packed_attention(*where)}
         if self.source.family.recurrent:
@@ -64,7 +65,8 @@ class Network(nn.Module):
                 input_ids=batch.tokens[None], position_ids=batch.positions[None], use_cache=False, **mixers
             ).last_hidden_state
         # A place may predict for several sequences. An embedding adds their gradients in a fixed order on any device.
-        rows = self.lm_head(nn.functional.embedding(batch.predicting, hidden[0]), batch.targets)
+        predicting = nn.functional.embedding(batch.predicting, hidden[0])
+        rows = self.lm_head(predicting, batch.targets, options, batch.columns.get(CANDIDATES))
         balancing = self.routing.tally(routed, batch.predicting)
         return rows if balancing is None else torch.cat([rows, balancing], dim=1)
 
@@ -119,11 +121,10 @@ class Network(nn.Module):
             self.trained_tokens.enabled = enabled
 
 
-def language_model(
-    source: Pretrained, dtype: torch.dtype | None, temperature: float = 1.0, entropy_gradient: bool = False
-) -> Network:
+def language_model(source: Pretrained, dtype: torch.dtype | None, temperature: float = 1.0) -> Network:
+    """Load a model whose head gives logprobs at `temperature`."""
     model, start = load_model(source, dtype, **kernels(ON_GPU))
-    network = network_of(model, source, temperature, entropy_gradient)
+    network = network_of(model, source, temperature)
     network.layout, network.starting_adapter = PublishedLayout(model, source.weights), start
     return network
 
@@ -136,12 +137,12 @@ def reward_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
     return network
 
 
-def network_of(model: Any, source: Pretrained, temperature: float = 1.0, entropy_gradient: bool = False) -> Network:
+def network_of(model: Any, source: Pretrained, temperature: float = 1.0) -> Network:
     if model.get_output_embeddings() is None:
         return Network(model.get_decoder(), ValueHead(model.score.weight), source)
     family, config = source.family, source.text_config
     weight, cap = model.get_output_embeddings().weight, family.logit_cap(config)
-    head = LogprobHead(weight, temperature * family.logit_divisor(config), entropy_gradient, cap)
+    head = LogprobHead(weight, temperature * family.logit_divisor(config), cap)
     return Network(model.get_decoder(), head, source)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 from rlhf.models.prefix_tree import PrefixTree
@@ -26,9 +26,11 @@ class MicroBatch:
     rows: Tensor  # which outputs this shard supplies, in rising order
     predicting: Tensor  # where in this shard each of them is predicted; a place may serve several sequences
     targets: Tensor  # the sampled token of each
+    columns: dict[str, Tensor]  # the sequences' columns, with a row for each of them
 
 
 def pack(sequences: Sequence[TokenSequence], shard: int, shards: int, device: torch.device) -> MicroBatch:
+    """Pack a micro-batch's sequences into a prefix tree, and return shard number `shard` of `shards`."""
     # A response's last token predicts nothing, so no model reads it.
     tree = PrefixTree.build([np.concatenate([sequence.prompt, sequence.response[:-1]]) for sequence in sequences])
     places, sampled = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
@@ -52,10 +54,16 @@ def pack(sequences: Sequence[TokenSequence], shard: int, shards: int, device: to
         rows=to_device(rows, device),
         predicting=to_device(predicting[rows] - start, device),
         targets=to_device(targets[rows], device),
+        columns={name: _column(sequences, name, rows, device) for name in (sequences[0].columns if sequences else ())},
     )
 
 
-def to_device(values: ArrayLike, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.array(values, np.int64))
+def _column(sequences: Sequence[TokenSequence], name: str, rows: NDArray[np.intp], device: torch.device) -> Tensor:
+    values = np.concatenate([sequence.columns[name] for sequence in sequences])[rows]
+    return to_device(values, device, np.int64 if values.dtype.kind == "i" else values.dtype)
+
+
+def to_device(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
+    tensor = torch.from_numpy(np.array(values, dtype))
     # A copy from pinned memory does not make the host wait for the GPU.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

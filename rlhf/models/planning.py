@@ -22,7 +22,7 @@ WHOLE_GROUPS_SLACK = 1 / 8  # the extra time that replicas may wait for one anot
 Stretch = tuple[int, int]  # the units between two cuts
 
 
-def plan(
+def plan_micro_batches(
     sequences: Sequence[TokenSequence], budget: int, replicas: int, units: Sequence[Hashable] | None = None
 ) -> list[list[int]]:
     """Micro-batches of about equal size, largest first, in a number that `replicas` divides. Some may be empty.

@@ -53,14 +53,14 @@ class _Output:
 class Console:
     """Silent on every rank but the first."""
 
-    def __init__(self, is_lead: bool) -> None:
+    def __init__(self) -> None:
         output: Any = _Output(sys.stdout)
         self._terminal = Terminal(
-            file=output, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not is_lead
+            file=output, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
         self._bar = Progress(
             BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "elapsed,", TimeRemainingColumn(), "left",
-            console=self._terminal, transient=True, disable=not (is_lead and self._terminal.is_terminal),
+            console=self._terminal, transient=True, disable=not (self._terminal.is_terminal),
             refresh_per_second=1, speed_estimate_period=3600,
         )  # fmt: skip
         self._seconds: list[float] = []

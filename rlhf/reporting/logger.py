@@ -30,13 +30,12 @@ EXCERPTS_EVERY, MOST_EXCERPTS = 10, 100  # steps between those whose responses t
 
 @dataclass
 class RunLogger:
-    """It does nothing on other ranks than the first."""
+    """Records steps and evaluations in the run folder, on the console and in the trackers."""
 
     recipe: AnyRecipe
     folder: RunFolder
     console: Console
     throughput: Throughput
-    is_lead: bool
     trackers: list[Tracker] = field(default_factory=list)
     row_fingerprints: dict[str, str] = field(default_factory=dict)  # of the held-out sets, by name
 
@@ -44,18 +43,14 @@ class RunLogger:
         self._health, self._hacks = Health(self.recipe), HackWatch()
         self.last_metrics: dict[str, float] = {}
         # Taken once, as the code that runs is the code that was loaded, whatever is edited later.
-        is_evaluated = self.is_lead and self.recipe.data.eval
-        self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if is_evaluated else {}
+        self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if self.recipe.data.eval else {}
         self._writer = ThreadPoolExecutor(1, "rollout-log")
 
     def begin_step(self, step: int, samples: Sequence[Any]) -> None:
-        """Writes the rollouts while the step trains. A resumed run drops those of a step that it does again."""
-        if self.is_lead:
-            self._written = self._writer.submit(self._write_rollouts, step, samples)
+        """Start writing a step's rollouts, which goes on while it trains."""
+        self._written = self._writer.submit(self._write_rollouts, step, samples)
 
     def end_step(self, step: int, steps: int, samples: Sequence[Any], metrics: dict[str, float], clock: Clock) -> None:
-        if not self.is_lead:
-            return
         with clock("log"):
             if isinstance(self.recipe, Recipe):
                 metrics = metrics | sample_metrics(step, samples, self.recipe.has_rewards)
@@ -78,8 +73,6 @@ class RunLogger:
             tracker(step, metrics, shown)
 
     def evaluation(self, step: int, results: Results) -> None:
-        if not self.is_lead:
-            return
         earlier, comparable = self.evaluation_rows(), self._comparable_rows()
         if earlier and earlier[-1] not in comparable:
             self.console.say(
@@ -103,7 +96,7 @@ class RunLogger:
             tracker(step, as_metrics(results), shown)
 
     def evaluations(self) -> dict[int, Results]:
-        """Those in the run folder, by step."""
+        """Return the results of the evaluations in the run folder, by step."""
         return {row["step"]: row["sets"] for row in self._rows("eval.jsonl")}
 
     def evaluation_rows(self) -> list[dict[str, Any]]:
@@ -126,7 +119,7 @@ class RunLogger:
             )
 
     def close(self) -> None:
-        """Before the folder is unlocked, so that no row lands in the next run's log."""
+        """Finish writing. Call it before the folder is unlocked, so that no row lands in the next run's log."""
         self._writer.shutdown()
 
     def _measure(self) -> dict[str, str]:
@@ -138,10 +131,10 @@ class RunLogger:
 
     def _rows(self, name: str) -> Iterator[dict[str, Any]]:
         path = self.folder.path / name
-        return map(json.loads, path.read_bytes().splitlines() if self.is_lead and path.exists() else [])
+        return map(json.loads, path.read_bytes().splitlines() if path.exists() else [])
 
     def _file_responses(self, step: int) -> excerpts.Excerpts:
-        """They reach the disk before the row of `eval.jsonl`, which marks the evaluation as done."""
+        """Append an evaluation's responses to their log, before its row of `eval.jsonl` marks it as done."""
         draft = draft_in(self.folder.path)
         self.folder.append(EVAL_SAMPLES, lines_of(draft))
         self.folder.append(EVAL_SETTINGS, [json.dumps({"step": step, "settings": self._settings}).encode()])

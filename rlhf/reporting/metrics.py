@@ -30,7 +30,7 @@ def sample_metrics(step: int, samples: Sequence[Sample], has_rewards: bool) -> d
 
 def _episode_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     metrics: dict[str, float] = {}
-    if dialogues := [sample.parts for sample in samples if sample.messages]:
+    if dialogues := [sample.sequences for sample in samples if sample.messages]:
         turns = [sum(len(part.turns) for part in parts) for parts in dialogues]
         metrics |= {"turns/mean": fmean(turns), "turns/max": max(turns), "sequences/mean": fmean(map(len, dialogues))}
     if activities := [sample.activity for sample in samples if sample.activity]:

@@ -23,7 +23,7 @@ from rlhf.models.support import quantization
 from rlhf.models.trained_tokens import ROWS
 from rlhf.models.widening import widened
 from rlhf.runs.bases import fingerprint, weights_checksum
-from rlhf.runs.checkpoints import RunState, list_checkpoints, read_state
+from rlhf.runs.checkpoints import RunState, find_checkpoint, read_state
 from rlhf.runs.folder import RunFolder, sync
 from rlhf.runs.integrity import verify_tensors
 from rlhf.runtime.errors import InputError, RunError, first_line
@@ -39,15 +39,12 @@ def export(source: Path, folder: Path, base_name: str | None = None, dtype_name:
 
     `base_name` is where the run's base model now lies.
     """
-    checkpoint, dtype = (
-        (list_checkpoints(RunFolder(str(source))) or [source])[-1],
-        getattr(torch, dtype_name or "", None),
-    )
+    checkpoint, dtype = find_checkpoint(source), getattr(torch, dtype_name or "", None)
     if not (checkpoint / "state.json").exists() and not (checkpoint / "policy").exists():
         _export_plain(_open_adapter_or_quantized(source), folder, dtype)
         return None
     state = read_state(checkpoint)
-    with _writing(folder) as draft:
+    with replacing_folder(folder) as draft:
         settings = read_stored(checkpoint / "config.yaml")
         model = ModelConfig.model_validate(settings["model"])
         verify_tensors(checkpoint, under="policy/")
@@ -78,7 +75,7 @@ def exported_start(folder: Path, wants_adapter: bool) -> Path:
 
 def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -> None:
     """Write a quantized model widened, or an adapter merged into its base."""
-    with _writing(folder) as draft:
+    with replacing_folder(folder) as draft:
         if quantization(source.config):
             write_weights(widened(source, dtype or torch.bfloat16), draft)
             source.save_description(draft, dtype or torch.bfloat16)
@@ -89,17 +86,25 @@ def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[Path]:
-    """Yield a draft, which becomes `folder` once it is whole and on the disk."""
+def replacing_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
+    """Yield a draft, which becomes `folder` once it is whole and on the disk.
+
+    `folder` must be new or empty, unless it holds a file called `marker` and weights. Then it is an earlier export or
+    checkpoint: what the draft has anew is replaced, as are all its weights, and the user's other files stay.
+    """
     folder = folder.resolve()
     try:
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        is_earlier = bool(marker) and (folder / str(marker)).is_file() and any(map(_is_weights, folder.iterdir()))
+        if folder.exists() and not is_earlier and (folder.is_file() or any(folder.iterdir())):
             raise InputError(f"{folder} is in the way. Choose a new or empty folder.")
         with _scratch_for(folder) as draft:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 sync(path)
-            draft.rename(folder)  # replaces an empty folder, and fails on any other
+            if is_earlier:
+                _swap_in(draft, folder)
+            else:
+                draft.rename(folder)  # replaces an empty folder, and fails on any other
             sync(folder.parent)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)

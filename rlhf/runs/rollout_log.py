@@ -1,4 +1,4 @@
-"""A sample as rows of `rollouts.jsonl`, one for each of its sequences, and back."""
+"""Converts samples to rows of `rollouts.jsonl`, one row for each sequence, and rows back to samples."""
 
 import json
 import math
@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-from rlhf.types import MAX_REWARD, Failure, FinishReason, Message, Part, Prompt, Sample, Turn, by_group
+from rlhf.types import MAX_REWARD, SAMPLER_LOGPROBS, Failure, FinishReason, Message, Prompt, Sample, TokenSequence, Turn, by_group
 
 TEXT_GROUPS = 8  # of each step, in a log without tokens
 # Fields that a row and a Sample have alike, and that are left out while they are empty.
@@ -18,7 +18,7 @@ _OPTIONAL = ("rewards", "details", "mask_sample", "messages", "failure")
 
 
 class RolloutRow(BaseModel):
-    """Any other column is the prompt's metadata."""
+    """One row of `rollouts.jsonl`. Fields that are not listed here become the prompt's metadata."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -59,24 +59,28 @@ class RolloutRow(BaseModel):
         return self
 
     def to_sample(self, origin: str) -> Sample:
-        logprobs, details = self.sampler_logprobs, self.details or {}
+        """Build the sample that this row holds. `origin` names the file and the row, for messages."""
+        prompt = Prompt(
+            content=self.prompt or "",
+            tokens=self.prompt_tokens,
+            reference=self.reference,
+            metadata=self.model_extra or {},
+            origin=origin,
+        )
+        mask = None if self.action_mask is None else np.array(self.action_mask, bool)
+        columns = {}
+        if self.sampler_logprobs is not None:
+            logprobs = np.array(self.sampler_logprobs, np.float32)
+            columns[SAMPLER_LOGPROBS] = logprobs if mask is None else logprobs[mask]
+        response = np.array(self.response_tokens, np.int32)
         return Sample(
             group=self.group,
-            prompt=Prompt(
-                content=self.prompt or "",
-                tokens=self.prompt_tokens,
-                reference=self.reference,
-                metadata=self.model_extra or {},
-                origin=origin,
-            ),
-            response_tokens=np.array(self.response_tokens, np.int32),
+            prompt=prompt,
+            sequences=[TokenSequence(prompt.token_ids, response, mask, columns, self.turns or ())],
             finish_reason=self.finish_reason,
             response=self.response or "",
-            action_mask=None if self.action_mask is None else np.array(self.action_mask, bool),
-            sampler_logprobs=None if logprobs is None else np.array(logprobs, np.float32),
             weights_version=self.weights_version,
-            turns=self.turns or [],
-            environment_reward=None if self.reward is None and "environment" in details else 0.0,
+            environment_reward=None if self.reward is None and "environment" in (self.details or {}) else 0.0,
             reward=self.reward,
             correct=self.correct,
             **{name: value for name in _OPTIONAL if (value := getattr(self, name))},
@@ -84,31 +88,35 @@ class RolloutRow(BaseModel):
 
 
 def encode_rows(step: int, samples: Sequence[Sample], teacher_key: str, with_tokens: bool) -> Iterator[bytes]:
+    """Yield the JSON rows of a step's samples. Without tokens, only the first groups are kept, as a row a sample."""
     if not with_tokens:
-        samples = [sample for group in by_group(samples)[:TEXT_GROUPS] for sample in group]
+        for sample in (sample for group in by_group(samples)[:TEXT_GROUPS] for sample in group):
+            turns = _turns(sorted(sample.turns, key=lambda turn: turn.order or 0))
+            yield _joined(_fields(step, sample, teacher_key) | turns, b'"length":%d}' % sample.length)
+        return
     members: Counter[str | int] = Counter()
     for sample in samples:
-        parts, fields = sample.parts, _fields(step, sample, teacher_key)
-        ends = (sample.log_text or map(_encode_tokens, parts)) if with_tokens else [b'"length":%d}' % sample.length]
-        sample.log_text = None
-        if sample.later_parts and with_tokens:
+        fields = _fields(step, sample, teacher_key)
+        if len(sample.sequences) > 1:
             fields["episode"] = members[sample.group]
         members[sample.group] += 1
-        for part, end in zip(parts, ends, strict=False):
-            turns = (
-                part.turns if with_tokens else sorted((t for p in parts for t in p.turns), key=lambda t: t.order or 0)
-            )
-            yield b"%b, %b" % (json.dumps(fields | _turns(turns)).encode()[:-1], end)
-            fields.pop("messages", None)
+        encoded, sample.encoded_tokens = sample.encoded_tokens or map(_encode_tokens, sample.sequences), None
+        for sequence, tokens in zip(sample.sequences, encoded, strict=True):
+            yield _joined(fields | _turns(sequence.turns), tokens)
+            fields.pop("messages", None)  # they are in the episode's first row
 
 
 def encode_early(sample: Sample) -> None:
-    """The costly part of a row, for a lead that only waits for servers. Later it would take time from training."""
-    sample.log_text = list(map(_encode_tokens, sample.parts))
+    """Encode a sample's tokens now, while rank 0 only waits for servers. Later it would take time from training."""
+    sample.encoded_tokens = [_encode_tokens(sequence) for sequence in sample.sequences]
+
+
+def _joined(fields: dict[str, Any], end: bytes) -> bytes:
+    return b"%b, %b" % (json.dumps(fields).encode()[:-1], end)
 
 
 def _fields(step: int, sample: Sample, teacher_key: str) -> dict[str, Any]:
-    """Of the metadata only what picks a reward or a teacher is kept, and a reference only if it is a short answer."""
+    """Return a row's fields other than its tokens. Of the metadata, only what picks a reward or a teacher is kept."""
     prompt = sample.prompt
     optional = {
         "prompt": sample.opening or prompt.content,
@@ -126,19 +134,24 @@ def _fields(step: int, sample: Sample, teacher_key: str) -> dict[str, Any]:
     return required | {key: value for key, value in optional.items() if value is not None}
 
 
-def _turns(turns: list[Turn]) -> dict[str, Any]:
+def _turns(turns: Sequence[Turn]) -> dict[str, Any]:
     if len(turns) < 2 and not any(t.invalid_tool_call or t.malformed_thinking or t.order is not None for t in turns):
         return {}
     return {"turns": [{key: value for key, value in vars(turn).items() if value is not None} for turn in turns]}
 
 
-def _encode_tokens(part: Part) -> bytes:
-    """The end of a row. A logprob that is not finite is written as null."""
+def _encode_tokens(sequence: TokenSequence) -> bytes:
+    """Encode a sequence's arrays as the end of a JSON object. A number that is not finite is written as null."""
+    mask, columns = sequence.action_mask, dict(sequence.columns)
+    if mask is not None:  # the log has an entry for every response token
+        for name, column in sequence.columns.items():
+            columns[name] = np.zeros((len(mask), *column.shape[1:]), column.dtype)
+            columns[name][mask] = column
     arrays = {
-        "action_mask": None if part.action_mask is None else part.action_mask.view(np.uint8),
-        "sampler_logprobs": part.sampler_logprobs,
-        "prompt_tokens": part.prompt_tokens,
-        "response_tokens": part.response_tokens,
+        "action_mask": None if mask is None else mask.view(np.uint8),
+        **columns,
+        "prompt_tokens": sequence.prompt,
+        "response_tokens": sequence.response,
     }
     given = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
     # orjson writes arrays with no Python object for each number, but it refuses some text and integers of users.

@@ -19,9 +19,7 @@ from rlhf.runs.export import export, exported_start
 from rlhf.runs.folder import RunFolder, write_whole
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
-from rlhf.runtime.topology import Topology
 
-Kind = TypeVar("Kind", bound=AnyRecipe)
 ORIGIN = "origin.txt"  # in an export: the name that the recipe gave
 
 
@@ -49,26 +47,6 @@ def _stands_for(folder: Path, name: str) -> bool:
     """An earlier try in the same `output_dir` may have started from another model."""
     is_named = Path(name).resolve().is_relative_to(folder.resolve())
     return is_named or ((folder / ORIGIN).exists() and (folder / ORIGIN).read_bytes() == name.encode())
-
-
-def for_scoring(recipe: Kind, topology: Topology, stack: ExitStack) -> Kind:
-    """`rlhf eval` needs its exports only while it runs. They go in the run folder, which every rank can read."""
-    scratch = RunFolder(recipe.output_dir).path / ".scored"
-    if topology.is_lead:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    keys = ("model.name",) if isinstance(recipe, Recipe) else ("",)
-    return with_models(recipe, topology.from_lead(lambda: export_starts(recipe, scratch, keys)))
-
-
-def with_models(recipe: Kind, folders: dict[str, str]) -> Kind:
-    recipe = copy.deepcopy(recipe)
-    for key, folder in folders.items():
-        section, name, *alias = key.split(".", 2)
-        if alias:
-            getattr(recipe.algorithm, name)[alias[0]] = folder
-        else:
-            setattr(getattr(recipe, section), name, folder)
-    return recipe
 
 
 def saved_lora(lora: LoraConfig | None, so_far: dict[str, Any]) -> LoraConfig | None:

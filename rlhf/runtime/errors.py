@@ -1,6 +1,9 @@
-"""The failures that are reported as a message, with no traceback."""
+"""The errors that a command reports as a plain message, and the exit status of each failure."""
 
+import os
 import signal
+import sys
+import time
 import traceback
 
 from reward_server.secrets import redact
@@ -13,7 +16,7 @@ OUT_OF_MEMORY_ADVICE = (
 
 
 class _Redacted(Exception):
-    """Masks the secrets in its message, so that whoever raises it may quote a URL or another error."""
+    """An exception whose message has its secrets masked, so that it may quote a URL or another error."""
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*(redact(part) if isinstance(part, str) else part for part in parts))
@@ -27,13 +30,6 @@ class RunError(_Redacted, RuntimeError):
     """A run cannot go on for a known reason, such as a service that stays down. Commands exit with 1."""
 
 
-class PeerError(Exception):
-    """Another rank's failure, as `describe_failure` gave it there."""
-
-    def __init__(self, status: int, message: str) -> None:
-        self.status, self.message = status, message
-
-
 class Stopped(KeyboardInterrupt):
     """A signal ended the run, after its finished steps were saved."""
 
@@ -41,14 +37,13 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
+    """Return the first line of an exception's message, with secrets masked, or else the name of its class."""
     return redact(str(error)).strip().partition("\n")[0] or type(error).__name__
 
 
 def describe_failure(error: BaseException) -> tuple[int, str]:
-    """A command's exit status and last words."""
-    if isinstance(error, PeerError):
-        return error.status, error.message
+    """Return the exit status and the message with which a command ends after `error`."""
     if isinstance(error, KeyboardInterrupt):
         return 128 + (error.signal_number if isinstance(error, Stopped) else signal.SIGINT), ""
     if isinstance(error, InputError | RunError):
@@ -59,3 +54,20 @@ def describe_failure(error: BaseException) -> tuple[int, str]:
     ):
         return 1, redact(f"error: out of memory. {OUT_OF_MEMORY_ADVICE}\n{error}".strip())
     return 1, printable(redact("".join(traceback.format_exception(error)).rstrip()))
+
+
+def mark_reported(error: BaseException) -> BaseException:
+    """Mark a worker's copy of an error that rank 0 has too, so that a command prints it only once."""
+    vars(error)["reported_by_rank_0"] = True
+    return error
+
+
+def report_failure(error: BaseException) -> int:
+    """Print the message with which a command ends, once for all its ranks, and return the exit status."""
+    status, message = describe_failure(error)
+    is_reported = "reported_by_rank_0" in vars(error)
+    if message and (is_reported or os.environ.get("LOCAL_RANK", "0") != "0"):
+        time.sleep(3)  # the launcher ends every rank when one exits, so rank 0 must go first
+    if message and not is_reported:
+        print(message, file=sys.stderr)
+    return status

@@ -32,11 +32,12 @@ def close_in_forks(file: File | None) -> None:
 
 @contextmanager
 def handling_signals(
-    numbers: Iterable[int], handler: Callable[[int, FrameType | None], None], wakeup: socket.socket
+    numbers: Iterable[int], handler: Callable[[int, FrameType | None], None], wakeup: socket.socket | None = None
 ) -> Iterator[None]:
     """Install a signal handler and a wakeup descriptor. A forked child gets back the ones from before."""
     with ExitStack() as undo:
-        undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
+        if wakeup:
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(wakeup.fileno()))
         for number in numbers:
             undo.callback(signal.signal, number, signal.signal(number, handler))
         _signal_undos.append(undo)

@@ -9,6 +9,7 @@ import functools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,12 +17,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from reward_server.secrets import masked_arguments
-from rlhf.runtime.errors import InputError
-from rlhf.runtime.network import free_ports
+from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.forks import close_in_forks
+from rlhf.runtime.network import LOOPBACK, free_ports
 
 _LAUNCHER = "deepspeed.launcher.launch"
 _FRONT = "RLHF_FRONT"  # the front's own arguments, for the ranks: any user could read a secret in their command
@@ -96,6 +99,83 @@ def follow_launcher() -> None:
             # Only those two pass this flag. On the other nodes of a hostfile, the launcher's parent is a shell.
             has_starter = any(word.startswith("--log_level=") for word in words)
             threading.Thread(target=_stop_when_orphaned, args=(launcher, has_starter), daemon=True).start()
+
+
+class WorkerProcesses:
+    """Ranks 1 and up on this machine, started by the Python program that is rank 0. Each runs `code`."""
+
+    def __init__(self, gpus: int, code: str) -> None:
+        self._gpus, self._port = gpus, free_ports(1)[0]
+        # The user's functions are sent by their modules' names, so a worker must find the same modules.
+        search_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._readiness: list[socket.socket] = []
+        for rank in range(1, gpus):
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-u", "-P", "-c", code],
+                    env=os.environ | search_path | self.variables(rank),
+                    stdin=theirs,
+                    start_new_session=True,  # a notebook's interrupt is for rank 0 alone
+                )
+            close_in_forks(ours)
+            self._processes.append(process)
+            self._readiness.append(ours)
+
+    def __len__(self) -> int:
+        return len(self._processes)
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """Return the environment variables that a launcher would give this rank."""
+        sizes = {"WORLD_SIZE": self._gpus, "LOCAL_SIZE": self._gpus, "RANK": rank, "LOCAL_RANK": rank}
+        address = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": self._port}
+        return {name: str(value) for name, value in (sizes | address).items()}
+
+    def wait_until_ready(self) -> None:
+        """Wait for every worker to finish its imports. If one had died, rank 0 would wait at the rendezvous for ever."""
+        for rank, (process, readiness) in enumerate(zip(self._processes, self._readiness, strict=True), 1):
+            if not readiness.recv(1):
+                raise RunError(f"rank {rank} exited with status {process.wait()} as it started.")
+
+    @staticmethod
+    def report_ready() -> None:
+        """Tell rank 0 that this worker is ready, and exit from now on as soon as rank 0 is gone."""
+        parent = socket.socket(fileno=os.dup(sys.stdin.fileno()))
+        with Path(os.devnull).open() as nothing:
+            os.dup2(nothing.fileno(), sys.stdin.fileno())
+
+        def exit_with_parent() -> None:
+            with suppress(OSError):
+                parent.sendall(b"\n")
+                parent.recv(1)
+            os._exit(0)
+
+        threading.Thread(target=exit_with_parent, daemon=True).start()
+
+    def kill(self) -> None:
+        for process in self._processes:
+            process.kill()
+
+    def close(self) -> None:
+        """End the workers, and wait until they are gone. They hold nothing that must be saved."""
+        self.kill()
+        for process, readiness in zip(self._processes, self._readiness, strict=True):
+            readiness.close()
+            process.wait()
+
+
+@contextmanager
+def setting_variables(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables inside the block, and put back what they were."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _stop_when_orphaned(launcher: psutil.Process, has_starter: bool) -> None:

@@ -17,6 +17,18 @@ def prepare_to_listen(timeout: timedelta) -> dist.Store | None:
     return _stay_on_loopback(timeout) if is_one_machine() else _choose_interface(timeout)
 
 
+def listen_beside_gloo(backlog: int) -> socket.socket:
+    """Open a listening socket on a free port, on the address at which gloo's peers reach this rank."""
+    if is_one_machine():
+        return socket.create_server((LOOPBACK, 0), backlog=backlog)
+    host = socket.gethostname()
+    if interface := os.environ.get(GLOO_INTERFACE, "").partition(",")[0]:
+        entries = psutil.net_if_addrs()[interface]
+        host = next(entry.address for entry in entries if entry.family in (socket.AF_INET, socket.AF_INET6))
+    family, *_, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+    return socket.create_server(address, family=family, backlog=backlog)
+
+
 def loopback_store(port: int, timeout: timedelta) -> dist.TCPStore:
     """Host a store that no other machine can reach. PyTorch's own listens on every interface, and ranks unpickle."""
     try:

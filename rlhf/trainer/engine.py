@@ -1,8 +1,9 @@
-"""A network on DeepSpeed. All ranks call its methods together, each with its replica's share of the micro-batches."""
+"""One rank's part of a model under DeepSpeed. `client.Model` calls its methods on every rank at once."""
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,49 +13,60 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlhf.algorithms.losses import Loss
+from rlhf.algorithms.losses import Loss, Outputs
 from rlhf.config.recipe import EngineConfig, OptimizerConfig
 from rlhf.models.backbones import layers_of
 from rlhf.models.compile_check import compiles_right
 from rlhf.models.cpu.linear import speed_up_linear_layers
-from rlhf.models.experts import Counts, Prices
+from rlhf.models.experts import BalanceCoefficients, Counts
 from rlhf.models.lean_layers import store_less
+from rlhf.models.heads import PLAIN, HeadOptions
 from rlhf.models.networks import Network
 from rlhf.models.packing import MicroBatch, pack
 from rlhf.runtime.accelerator import deepspeed
+from rlhf.runtime.errors import RunError
 from rlhf.runtime.topology import Topology
 from rlhf.trainer.allocator import limit_heap_blocks, settle_heap
 from rlhf.trainer.master_weights import MasterWeights
 from rlhf.trainer.recomputation import Recomputation
-from rlhf.trainer.release import release_after_job
 from rlhf.trainer.settings import deepspeed_settings, make_optimizer
 from rlhf.types import TokenSequence
 
-LossFunction = Callable[[Any, Tensor], Loss]  # of a micro-batch's `loss_inputs`, and its rows of outputs
+LossFunction = Callable[[Any, Outputs], Loss]  # of a micro-batch's `loss_inputs` and its outputs
 
 
 @dataclass(frozen=True)
 class Work:
-    """One micro-batch. An empty one only joins the collectives."""
+    """The sequences of one micro-batch, and what its loss needs to know. An empty one only joins the collectives."""
 
     sequences: Sequence[TokenSequence] = ()
     loss_inputs: Any = None
 
 
-@dataclass(frozen=True)
-class Results:
-    """Of one replica's share."""
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """The settings of one pass over a batch, which are the same on every rank."""
 
-    outputs: NDArray[np.float32]  # the logprob, or the value, of each sampled token before any update
+    loss: LossFunction | None = None
+    returns: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the outputs to return, with one row's shape
+    head: HeadOptions = PLAIN
+    adapters: bool = True  # False runs the base model without its LoRA
+    balance_coefficients: BalanceCoefficients | None = None  # add the experts' load-balancing loss
+
+
+@dataclass(frozen=True)
+class ReplicaResult:
+    """What a pass gave on one data-parallel replica's micro-batches."""
+
+    outputs: dict[str, NDArray[np.float32]]  # those that were asked for, with a row for each sampled token
     computed_tokens: int
-    terms: dict[str, float] = field(default_factory=dict)  # of the loss
-    sums: dict[str, float] = field(default_factory=dict)
-    grad_norm: float = 0.0  # of all replicas' gradient; if it is not finite, the update was not applied
-    expert_counts: Counts | None = None  # of all replicas
+    terms: dict[str, float]  # of the loss
+    sums: dict[str, float]
+    expert_counts: Counts | None  # over all replicas
 
 
 class ShardedModel:
-    """Without an `optimizer` it is frozen."""
+    """A network and its optimizer on one rank, partitioned by ZeRO. Without an `optimizer` the network is frozen."""
 
     def __init__(
         self,
@@ -67,21 +79,22 @@ class ShardedModel:
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even in a world of one
         self.network, self.topology, self.config = network, topology, config
         self.dtype: torch.dtype = dtype or network.model.dtype
-        self._max_grad_norm = optimizer.max_grad_norm if optimizer else None
+        self.has_gradient = False  # accumulated, and not yet applied
+        self._is_mid_pass = False
         network.train(optimizer is not None)
         if optimizer is None:
             network.requires_grad_(False)
         wanted = topology.device.type == "cuda" if config.compile is None else config.compile
         tokens = config.micro_batch_budget // topology.sequence_parallel
         self.compiled = wanted and compiles_right(network, self.dtype, topology.device, tokens)
-        network.lm_head.compiled = self.compiled  # type: ignore[assignment]
+        network.lm_head.compiled = self.compiled
         store_less(network.model, self.compiled)
         speed_up_linear_layers(network)
         self.recomputation = Recomputation(network, config, topology, self.dtype)
 
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         elements = sum(parameter.numel() for parameter in trained)
-        settings = deepspeed_settings(config, topology, self.dtype, self._max_grad_norm, elements)
+        settings = deepspeed_settings(config, topology, self.dtype, optimizer.max_grad_norm if optimizer else None, elements)
         if config.zero_stage == 3:
             # One gather and one set of hooks a layer, not one for each of its parts.
             deepspeed.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers_of(network.model)}))
@@ -90,51 +103,91 @@ class ShardedModel:
         self._place(settings)
         self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
         self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
-        release_after_job(self.engine)
+        self.engine.set_gradient_accumulation_boundary(False)
         self._master_weights = MasterWeights(self.engine) if optimizer and self.dtype == torch.bfloat16 else None
         if topology.device.type == "cpu":
             settle_heap()
 
     @torch.no_grad()
-    def predict(self, share: Sequence[Work], loss_of: LossFunction | None = None) -> Results:
-        tally = _Tally(share, self.topology.device)
-        self.network.routing.begin(self.topology.device)
-        for work, batch, _ in self._packed(share):
-            rows = self._forward(batch)
-            tally.add(batch, rows, loss_of(work.loss_inputs, rows) if loss_of and work.sequences else None)
-        return tally.results(self._expert_counts())
+    def forward(self, share: Sequence[Work], settings: Pass) -> ReplicaResult | None:
+        """Run this replica's micro-batches with no gradient. The first rank of the replica returns the result."""
+        totals = _Totals(share, settings, self.topology.device)
+        with self._running(settings):
+            for work, batch in self._packed(share):
+                rows = self._forward(batch, settings.head)
+                if work.sequences:
+                    totals.add(work, batch, self.network.lm_head.name_outputs(rows, settings.head))
+        return self._result(totals)
 
-    def update(
-        self, share: Sequence[Work], loss_of: LossFunction | None, lr: float, prices: Prices | None = None
-    ) -> Results:
-        """One optimizer step on the sum of the losses of all replicas' micro-batches. `prices` add a balancing loss."""
-        tally = _Tally(share, self.topology.device)
-        self.network.routing.begin(self.topology.device, prices)
-        self.recomputation.measure_room()
-        for work, batch, is_last in self._packed(share):
-            self.recomputation.fit(len(batch.tokens))
-            self.engine.set_gradient_accumulation_boundary(is_last)
-            rows = self._forward(batch)
-            loss = None
-            if loss_of and work.sequences:
-                loss = loss_of(work.loss_inputs, rows if prices is None else rows[:, :-1])
-                if prices is not None:
-                    loss.terms["loss/balance"] = rows[:, -1].sum()
-            total = torch.stack(list(loss.terms.values())).sum().to(rows.dtype) if loss else rows.sum()
-            tally.add(batch, rows, loss)
-            # The only scaling anywhere: it undoes DeepSpeed's mean over ranks.
-            self.engine.backward(total * self.topology.world_size, scale_wrt_gas=False)
-            if not is_last:
-                self.engine.step()  # counts the micro-batch; off the boundary it changes no weight
-        return tally.results(self._expert_counts(), self._step(lr))
+    def forward_backward(self, share: Sequence[Work], settings: Pass) -> ReplicaResult | None:
+        """Add the gradient of the losses of this replica's micro-batches, and otherwise do as `forward` does."""
+        totals = _Totals(share, settings, self.topology.device)
+        with self._running(settings):
+            self.has_gradient = True
+            self.recomputation.measure_room()
+            for work, batch in self._packed(share):
+                self.recomputation.fit(len(batch.tokens))
+                rows, loss = self._forward(batch, settings.head), None
+                if work.sequences and settings.balance_coefficients is None:
+                    loss = totals.add(work, batch, self.network.lm_head.name_outputs(rows, settings.head))
+                elif work.sequences:
+                    outputs = self.network.lm_head.name_outputs(rows[:, :-1], settings.head)
+                    loss = totals.add(work, batch, outputs, balance_loss=rows[:, -1].sum())
+                # Every rank must run the backward pass, even if its loss is missing or does not read the outputs.
+                total = rows[:0].sum() if loss is None else rows[:0].sum() + loss.to(rows.dtype)
+                # The only scaling anywhere: it undoes DeepSpeed's mean over ranks.
+                self.engine.backward(total * self.topology.world_size, scale_wrt_gas=False)
+        return self._result(totals)
+
+    def optim_step(self, lr: float) -> float:
+        """Apply and clear the accumulated gradient, and return its norm. If that is not finite, no weight changes."""
+        assert self.optimizer is not None
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        with self._running(Pass()):
+            # DeepSpeed wants to be told which backward pass is the last, and our caller decides that afterwards. Its
+            # own mode for that, `managed_gradient_accumulation: false`, makes these calls but forbids ZeRO-3's overlap.
+            self.engine.set_gradient_accumulation_boundary(True)
+            if self.config.zero_stage >= 2:
+                self.engine.optimizer.finalize_gradient_accumulation_boundary()
+            else:
+                self.engine.allreduce_gradients()
+            grad_norm = self._step()
+            self.engine.set_gradient_accumulation_boundary(False)
+        self.has_gradient = False
+        return grad_norm
+
+    def discard_gradient(self) -> None:
+        """Clear the accumulated gradient without a step.
+
+        No one call of DeepSpeed's does so at every stage, but a step on a gradient that is not finite is skipped.
+        """
+        if self.has_gradient:
+            token = np.zeros(1, np.int32)
+            self.forward_backward([Work([TokenSequence(token, token)])], Pass(loss=_nan_loss))
+            self.optim_step(0.0)
+
+    def close(self) -> None:
+        """Free the weights, the optimizer's state and DeepSpeed's buffers."""
+        engine = self.engine
+        engine.destroy()  # removes the gradient hooks, which hold the engine from C++, where the collector cannot look
+        # A traceback that a notebook keeps can still reach the objects, so they are emptied too.
+        for parameter in engine.module.parameters():
+            parameter.data, parameter.grad = parameter.data.new_empty(0), None
+            vars(parameter).clear()
+        if self.optimizer:
+            self.optimizer.state.clear()
+            self.optimizer.param_groups.clear()
+        if engine.zero_optimization():
+            vars(engine.optimizer).clear()
 
     def release_prefetched(self) -> None:
-        """Forward passes with no update after them leave ZeRO-3's gathers in flight, and a new gather would fail."""
+        """Drop the weights that ZeRO-3 has prefetched for a pass that never came. A new gather would fail on them."""
         if self.config.zero_stage == 3:
             self.engine.optimizer.empty_partition_cache()
 
     def _place(self, settings: dict[str, Any]) -> None:
-        """A part at a time, so that neither the host nor, under ZeRO-3, a device holds a copy of the whole model."""
+        """Cast and partition the network a layer at a time, so that no copy of the whole model is ever made."""
         network, device, partitioned = self.network, self.topology.device, self.config.zero_stage == 3
         for part in (network.model.get_input_embeddings(), *layers_of(network.model), network):
             for parameter in (parameter for parameter in part.parameters() if not hasattr(parameter, "ds_id")):
@@ -145,17 +198,25 @@ class ShardedModel:
             for name, buffer in list(buffer_owner.named_buffers(recurse=False)):
                 setattr(buffer_owner, name, buffer.to(device))
 
-    def _expert_counts(self) -> Counts | None:
-        if (counts := self.network.routing.counts) is None:
-            return None
-        dist.all_reduce(counts)
-        return counts.cpu().numpy()
+    @contextmanager
+    def _running(self, settings: Pass) -> Iterator[None]:
+        """Set up a pass. If it breaks off, DeepSpeed's state is undefined, and so every later pass is refused."""
+        if self._is_mid_pass:
+            raise RunError("An earlier failure left the model in the middle of a pass. Load it anew.")
+        self._is_mid_pass = True
+        self.network.routing.begin(self.topology.device, settings.balance_coefficients)
+        with nullcontext() if settings.adapters else self.network.without_adapters():
+            yield
+        self._is_mid_pass = False
 
-    def _step(self, lr: float) -> float:
-        """Applies the accumulated gradient unless its norm, which is returned, is not finite."""
-        assert self.optimizer is not None
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+    def _result(self, totals: "_Totals") -> ReplicaResult | None:
+        counts = self.network.routing.counts
+        if counts is not None:
+            dist.all_reduce(counts)
+        result = totals.result(None if counts is None else counts.cpu().numpy())
+        return result if self.topology.shard == 0 else None
+
+    def _step(self) -> float:
         if self.config.zero_stage > 0:
             self.engine.step()
             if not self.engine.was_step_applied():
@@ -172,23 +233,22 @@ class ShardedModel:
             self.engine.zero_grad()
         return grad_norm
 
-    def _packed(self, share: Sequence[Work]) -> Iterator[tuple[Work, MicroBatch, bool]]:
-        """This rank's shard of each micro-batch, and whether it is the last."""
+    def _packed(self, share: Sequence[Work]) -> Iterator[tuple[Work, MicroBatch]]:
+        """Yield each micro-batch with this rank's packed shard of it."""
         topology = self.topology
         if topology.device.type == "cpu":
             lengths = (len(each.prompt) + len(each.response) for work in share for each in work.sequences)
             limit_heap_blocks(max(lengths, default=0))
-        for number, work in enumerate(share, 1):
-            batch = pack(work.sequences, topology.shard, topology.sequence_parallel, topology.device)
-            yield work, batch, number == len(share)
+        for work in share:
+            yield work, pack(work.sequences, topology.shard, topology.sequence_parallel, topology.device)
 
-    def _forward(self, batch: MicroBatch) -> Tensor:
-        """Rows for all the micro-batch's sampled tokens, so a loss always sees whole samples.
+    def _forward(self, batch: MicroBatch, options: HeadOptions) -> Tensor:
+        """Return the head's rows for all the micro-batch's sampled tokens, so that a loss sees whole samples.
 
         Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
         """
         group = self.topology.sequence_group
-        own = self.engine(batch, group)
+        own = self.engine(batch, group, options)
         if group is None or not batch.outputs:
             return own
         rows = own.new_zeros(batch.outputs, own.shape[1]).index_copy_(0, batch.rows, own.detach())
@@ -196,28 +256,48 @@ class ShardedModel:
         return rows.index_copy(0, batch.rows, own)
 
 
-class _Tally:
-    """Keeps results on the device until the last pass, so that the host never waits for a GPU in between.
+class _Totals:
+    """Computes each micro-batch's loss, and adds up a pass's results on the device, so the host never waits for a GPU.
 
-    The outputs go into one tensor that is made first: small ones left among the activations would fragment the heap.
+    The outputs go into tensors that are made first: small ones left among the activations would fragment the heap.
     """
 
-    def __init__(self, share: Sequence[Work], device: torch.device) -> None:
+    def __init__(self, share: Sequence[Work], settings: Pass, device: torch.device) -> None:
         count = sum(sequence.length for work in share for sequence in work.sequences)
-        self._outputs = torch.empty(count, dtype=torch.float32, device=device)
+        self._outputs = {name: torch.empty(count, *shape, dtype=torch.float32, device=device) for name, shape in settings.returns.items()}
+        self._loss = settings.loss
+        self._loss_error: Exception | None = None
         self._filled = self._computed = 0
         self._terms: dict[str, Tensor] = {}
         self._sums: dict[str, Tensor] = {}
 
-    @torch.no_grad()
-    def add(self, batch: MicroBatch, rows: Tensor, loss: Loss | None = None) -> None:
-        self._outputs[self._filled : self._filled + len(rows)] = rows[:, 0]
-        self._filled += len(rows)
+    def add(self, work: Work, batch: MicroBatch, outputs: Outputs, balance_loss: Tensor | None = None) -> Tensor | None:
+        """Record a micro-batch's outputs, and return its loss if the pass has one."""
+        for name, kept in self._outputs.items():
+            kept[self._filled : self._filled + batch.outputs] = outputs[name].detach()
+        self._filled += batch.outputs
         self._computed += batch.computed
-        for totals, values in ((self._terms, loss.terms), (self._sums, loss.sums)) if loss else ():
+        if self._loss is None or self._loss_error:
+            return None
+        try:
+            loss = self._loss(work.loss_inputs, outputs)
+        except Exception as error:  # it may be a user's. The pass must go on, as other ranks wait in its collectives.
+            self._loss_error = error
+            return None
+        terms = loss.terms if balance_loss is None else loss.terms | {"loss/balance": balance_loss}
+        for totals, values in ((self._terms, terms), (self._sums, loss.sums)):
             for name, value in values.items():
-                totals[name] = totals.get(name, 0) + value.double()
+                totals[name] = totals.get(name, 0) + value.detach().double()
+        return torch.stack(list(terms.values())).sum()
 
-    def results(self, expert_counts: Counts | None, grad_norm: float = 0.0) -> Results:
+    def result(self, expert_counts: Counts | None) -> ReplicaResult:
+        """Copy the results to the host, or raise the error of the loss function."""
+        if self._loss_error:
+            raise self._loss_error
         terms, sums = ({name: t.item() for name, t in totals.items()} for totals in (self._terms, self._sums))
-        return Results(self._outputs.cpu().numpy(), self._computed, terms, sums, grad_norm, expert_counts)
+        outputs = {name: tensor.cpu().numpy() for name, tensor in self._outputs.items()}
+        return ReplicaResult(outputs, self._computed, terms, sums, expert_counts)
+
+
+def _nan_loss(inputs: None, outputs: Outputs) -> Loss:
+    return Loss({"loss": next(iter(outputs.values())).sum() * math.nan}, {})

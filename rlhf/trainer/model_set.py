@@ -1,6 +1,7 @@
-"""The models that a recipe needs: which they are, and loading them."""
+"""The models of a recipe (policy, reference, critic and teachers): opening their small files, then their weights."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -16,7 +17,9 @@ from rlhf.models.pretrained import Pretrained, open_companion, open_pretrained
 from rlhf.models.shape import ModelShape
 from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.topology import Topology
+from rlhf.runtime.ranks import Ranks
+from rlhf.trainer.client import Model
+from rlhf.trainer.weights import PolicyWeights
 from rlhf.trainer.engine import ShardedModel
 from rlhf.trainer.unlisted import check_on_loading
 from rlhf.types import Prompt
@@ -24,6 +27,8 @@ from rlhf.types import Prompt
 
 @dataclass(frozen=True)
 class ModelSources:
+    """The configs and tokenizers of a run's models, opened before any weights load."""
+
     policy: Pretrained
     reference: Pretrained | None
     critic: Pretrained | None
@@ -32,22 +37,25 @@ class ModelSources:
 
 @dataclass(frozen=True)
 class Models:
-    policy: ShardedModel
-    reference: ShardedModel | None  # None also when it is the policy without its adapters
-    critic: ShardedModel | None
-    teachers: dict[str, ShardedModel]
+    """The loaded models of a run."""
+
+    policy: Model
+    reference: Model | None = None  # also None when it is the policy without its adapters
+    critic: Model | None = None
+    teachers: dict[str, Model] = field(default_factory=dict)
 
     @property
-    def trained(self) -> dict[str, ShardedModel]:
+    def trained(self) -> dict[str, Model]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
 
-    @property
-    def others(self) -> list[ShardedModel]:
-        return [model for model in (self.reference, self.critic, *self.teachers.values()) if model]
+    def policy_weights(self, lora: LoraConfig | None) -> PolicyWeights:
+        """Give every rank the view of the policy's weights that samplers and exports read."""
+        others = [model.shard for model in (self.reference, self.critic, *self.teachers.values()) if model]
+        return self.policy.ranks.create(PolicyWeights, self.policy.shard, lora, others)
 
 
 def open_policy(recipe: AnyRecipe) -> Pretrained:
-    """The model that is trained, with the recipe's chat template."""
+    """Open the config and tokenizer of `model.name`, and give it the recipe's chat template."""
     policy = open_pretrained(recipe.model.name, "model.name", recipe.model.unlisted)
     if template := recipe.data.chat_template:
         policy.use_chat_template(read_chat_template(template))
@@ -62,11 +70,12 @@ def open_policy(recipe: AnyRecipe) -> Pretrained:
     return policy
 
 
-def open_sources(recipe: AnyRecipe) -> ModelSources:
-    algorithm, policy = recipe.algorithm, open_policy(recipe)
+def open_sources(ranks: Ranks, recipe: AnyRecipe) -> ModelSources:
+    """Open the small files of every model that the recipe needs, on each rank. Raises InputError if one is unfit."""
+    algorithm, policy = recipe.algorithm, ranks.create(open_policy, recipe)
 
     def companion(name: str | None, key: str) -> Pretrained:
-        return open_companion(name or policy.name, f"algorithm.{key}", policy, recipe.model.unlisted)
+        return ranks.create(open_companion, name or policy.name, f"algorithm.{key}", policy, recipe.model.unlisted)
 
     if algorithm.router_balance_coef and not (policy.family.router and ModelShape.of(policy.config).routed):
         raise InputError(
@@ -92,43 +101,64 @@ def open_sources(recipe: AnyRecipe) -> ModelSources:
 
 
 def shape_of(source: Pretrained) -> ModelShape:
+    """Return a model's sizes, with the head that it really has."""
     shape = ModelShape.of(source.config)
     return shape.as_classifier() if source.is_classifier else shape
 
 
-def load_models(recipe: AnyRecipe, sources: ModelSources, topology: Topology) -> Models:
-    dtype = compute_dtype(recipe, topology.device)
+def load_models(ranks: Ranks, recipe: AnyRecipe, sources: ModelSources) -> Models:
+    """Load the weights of a run's models on every rank."""
+    policy = load_policy(ranks, recipe, sources.policy)
+    reference = load_frozen(ranks, recipe, sources.reference) if sources.reference else None
+    critic = _shard(ranks, recipe, _critic_network, sources.critic, is_trained=True) if sources.critic else None
+    teachers = {name: load_frozen(ranks, recipe, source) for name, source in sources.teachers.items()}
+    return Models(policy, reference, critic, teachers)
 
-    def trained(network: Network, lora: LoraConfig | None) -> ShardedModel:
-        if lora:
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(recipe.seed)
-                network.add_adapters(lora)
-        topology.barrier()  # one machine's download may take longer than NCCL would wait
-        return ShardedModel(network, topology, recipe.train, recipe.optimizer, dtype)
 
+def load_policy(ranks: Ranks, recipe: AnyRecipe, source: Pretrained) -> Model:
+    """Load the model that is trained, with the recipe's LoRA and optimizer."""
+    policy = _shard(ranks, recipe, _policy_network, source, is_trained=True)
+    check_on_loading(policy)
+    return policy
+
+
+def load_frozen(ranks: Ranks, recipe: AnyRecipe, source: Pretrained) -> Model:
+    """Load a model that is only run forward."""
+    model = _shard(ranks, recipe, _network, source, is_trained=False)
+    check_on_loading(model)
+    return model
+
+
+def _shard(ranks: Ranks, recipe: AnyRecipe, build: Callable[..., Network], source: Pretrained, is_trained: bool) -> Model:
+    # Two commands, as one machine's download may take longer than the collectives of the second would wait.
+    dtype = compute_dtype(recipe, ranks.topology.device)
+    network = ranks.create(build, recipe, source, dtype)
+    optimizer = recipe.optimizer if is_trained else None
+    return Model(ranks, ranks.create(ShardedModel, network, ranks.topology, recipe.train, optimizer, dtype))
+
+
+def _policy_network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype) -> Network:
     lora = recipe.model.lora
-    critics_lora = lora and lora.model_copy(update={"train_tokens": None})
-    policy = replace(sources.policy, merges_adapter=not (lora and lora.reuse))
-    return Models(
-        policy=check_on_loading(trained(_network(recipe, policy, dtype, is_trained=True), lora)),
-        reference=load_frozen(recipe, sources.reference, topology) if sources.reference else None,
-        critic=trained(value_model(sources.critic, loading_dtype(dtype)), critics_lora) if sources.critic else None,
-        teachers={name: load_frozen(recipe, source, topology) for name, source in sources.teachers.items()},
-    )
+    network = _network(recipe, replace(source, merges_adapter=not (lora and lora.reuse)), dtype)
+    return _with_adapters(network, lora, recipe.seed)
 
 
-def load_frozen(recipe: AnyRecipe, source: Pretrained, topology: Topology) -> ShardedModel:
-    dtype = compute_dtype(recipe, topology.device)
-    network = _network(recipe, source, dtype, is_trained=False)
-    topology.barrier()
-    return check_on_loading(ShardedModel(network, topology, recipe.train, dtype=dtype))
+def _critic_network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype) -> Network:
+    lora = recipe.model.lora and recipe.model.lora.model_copy(update={"train_tokens": None})
+    return _with_adapters(value_model(source, loading_dtype(dtype)), lora, recipe.seed)
 
 
-def _network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype, is_trained: bool) -> Network:
+def _with_adapters(network: Network, lora: LoraConfig | None, seed: int) -> Network:
+    if lora:
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed)
+            network.add_adapters(lora)
+    return network
+
+
+def _network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype) -> Network:
     if not isinstance(recipe, OfflineRecipe):
-        entropy_gradient = is_trained and recipe.algorithm.entropy_coef > 0
-        network = language_model(source, loading_dtype(dtype), recipe.rollout.temperature, entropy_gradient)
+        network = language_model(source, loading_dtype(dtype), recipe.rollout.temperature)
         is_served = recipe.rollout.engine == "vllm" and source.name == recipe.model.name
         if is_served and network.starting_adapter and network.starting_adapter.reshapes:
             raise InputError(
@@ -138,18 +168,20 @@ def _network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype, is_train
         return network
     if recipe.algorithm.spec.scores:
         return reward_model(source, loading_dtype(dtype))
-    network = language_model(source, loading_dtype(dtype))
-    network.lm_head.marks_likeliest = True  # type: ignore[assignment]
-    return network
+    return language_model(source, loading_dtype(dtype))
 
 
 def loading_dtype(dtype: torch.dtype) -> torch.dtype | None:
-    """Narrowing waits until each layer is partitioned. Widening cannot: a file of mixed dtypes would lose bits."""
+    """Return the dtype in which to read the weights of a model that computes in `dtype`, or None to keep the files'.
+
+    The cast down to bfloat16 waits until each layer is partitioned. A cast up cannot wait, or a file of mixed dtypes
+    would lose bits.
+    """
     return None if dtype == torch.bfloat16 else dtype
 
 
 def teacher_of(prompt: Prompt, config: AlgorithmConfig) -> str:
-    """The name of the model that teaches this row."""
+    """Return the name of the teacher model for this prompt."""
     value = prompt.metadata.get(config.teacher_key)
     alias = str(value) if value is not None and str(value) in config.teachers else config.default_teacher
     if alias is None:

@@ -20,7 +20,7 @@ Offloaded = list[tuple[UntypedStorage, list[Tensor] | int]]  # with its contents
 
 
 def offload(models: Sequence[ShardedModel], keep: ShardedModel | None = None) -> Offloaded:
-    """Move the models' state to the host, and free their gradients, which are dead between updates.
+    """Move the models' state to the host, and free their gradient buffers unless those hold a gradient.
 
     The compute weights of `keep` stay, and can still be gathered. Nothing else may be touched until `reload`.
     A second call moves what the first one left.
@@ -32,7 +32,8 @@ def offload(models: Sequence[ShardedModel], keep: ShardedModel | None = None) ->
     if on_gpu:
         torch.cuda.synchronize(device)  # DeepSpeed's streams too
     offloaded: Offloaded = []
-    for storage in _storages((tensor for model in models for tensor in _gradients(model)), device).values():
+    between_updates = [model for model in models if not model.has_gradient]
+    for storage in _storages((tensor for model in between_updates for tensor in _gradients(model)), device).values():
         offloaded.append((storage, storage.nbytes()))
         storage.resize_(0)
     kept = _storages(_weights(keep), device) if keep else {}
@@ -82,6 +83,8 @@ def _state(model: ShardedModel) -> Iterator[Tensor]:
     yield from _weights(model)
     if model.optimizer:
         yield from _tensors_in([model.optimizer.state, vars(model.engine.optimizer)])
+    if model.has_gradient:
+        yield from _gradients(model)
 
 
 def _gradients(model: ShardedModel) -> Iterator[Tensor]:

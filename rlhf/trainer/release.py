@@ -4,42 +4,41 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 
+from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.allocator import trim_heap
 
 _HOLD_TENSORS = ("rlhf", "torch", "deepspeed", "transformers", "peft")
-_engines: ContextVar[list[Any]] = ContextVar("engines")
+
+
+def free_memory_at_exit(ranks: Ranks) -> None:
+    """Give a job's memory back as it ends. Call it before any model is loaded, so that it runs after they close."""
+
+    def clear_tracebacks(kind: object, error: BaseException | None, traceback: object) -> None:
+        while error and error is not earlier_error:
+            clear_frames(error)
+            error = error.__context__
+
+    earlier_error = sys.exception()
+    ranks.at_exit(_free_memory)
+    ranks.cleanup.push(clear_tracebacks)
 
 
 @contextmanager
-def releasing_models() -> Iterator[None]:
-    """Free every DeepSpeed engine that is made inside the block, with its weights, optimizer and buffers."""
-    engines: list[Any] = []
-    token, earlier_error = _engines.set(engines), sys.exception()
-    try:
+def collecting_garbage_rarely() -> Iterator[None]:
+    """Keep the garbage collector from scanning the libraries' million objects, which stalls a step for a second."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():  # or the caller's program sees to it
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(20_000)  # at 700, thousands of episodes under way are scanned again and again
         yield
-    except BaseException as error:
-        link: BaseException | None = error
-        while link and link is not earlier_error:
-            clear_frames(link)
-            link = link.__context__
-        with suppress(RuntimeError):  # after a fault on the GPU every CUDA call raises, which would hide the cause
-            _free(engines)
-        raise
-    else:
-        _free(engines)
-    finally:
-        _engines.reset(token)
-
-
-def release_after_job(engine: Any) -> None:
-    """Register `engine` with the enclosing `releasing_models`, if there is one."""
-    _engines.get([]).append(engine)
 
 
 def clear_frames(error: BaseException) -> None:
@@ -50,24 +49,9 @@ def clear_frames(error: BaseException) -> None:
                 frame.clear()
 
 
-def _free(engines: list[Any]) -> None:
-    while engines:
-        _release(engines.pop())
+def _free_memory() -> None:
     gc.collect()  # an engine is full of reference cycles
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
         torch._C._host_emptyCache()  # the pinned memory of offloading
     trim_heap()
-
-
-def _release(engine: Any) -> None:
-    engine.destroy()  # removes the gradient hooks, which hold the engine from C++, where the collector cannot look
-    # A traceback that a notebook keeps can still reach the objects, so they are emptied too.
-    for parameter in engine.module.parameters():
-        parameter.data, parameter.grad = parameter.data.new_empty(0), None
-        vars(parameter).clear()
-    if optimizer := getattr(engine, "basic_optimizer", None):
-        optimizer.state.clear()
-        optimizer.param_groups.clear()
-    if engine.zero_optimization():
-        vars(engine.optimizer).clear()

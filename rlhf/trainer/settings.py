@@ -17,7 +17,7 @@ def deepspeed_settings(
 ) -> dict[str, Any]:
     on_gpu = topology.device.type == "cuda"
     host = {"device": "cpu", "pin_memory": on_gpu}
-    zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu}
+    zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu and config.zero_stage >= 2}
     # DeepSpeed allocates the whole bucket, however small the model is.
     zero["reduce_bucket_size"] = min(GPU_BUCKET if on_gpu else CPU_BUCKET, max(trained_elements, 1))
     if not on_gpu:

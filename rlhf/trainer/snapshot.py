@@ -14,16 +14,16 @@ from torch import Tensor
 from rlhf.models.tensors import buckets, usual_permissions
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.checksums import file_checksum
-from rlhf.trainer.engine import ShardedModel, Work
+from rlhf.trainer.engine import Pass, ShardedModel, Work
 
 FILE_BYTES = 2**28
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
-    """Ranks take turns to write the files, each in the background while the next ones are gathered.
+    """Write a model's weights and optimizer state, and return the checksums of this rank's files by name.
 
-    Returns the checksums of this rank's files, by name.
+    The ranks take turns, and each writes its file in the background while the next ones are gathered.
     """
     topology = model.topology
     files: dict[str, Future[str]] = {}
@@ -39,24 +39,39 @@ def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
 
 
 def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
-    """`updates` is how many optimizer steps made it."""
+    """Set a model's weights and optimizer state from a snapshot that was made after `updates` optimizer steps."""
     assert model.optimizer is not None
     files = open_snapshot(folder)
+    model.discard_gradient()
     for name, parameter in _trained(model):
         _assign(model, parameter, None, files[f"weight/{name}"].get_tensor(f"weight/{name}"))
     # An update that changes nothing makes DeepSpeed spread the master weights and AdamW allocate its state.
-    model.update([Work()], None, lr=0.0)
+    model.forward_backward([Work()], Pass())
+    model.optim_step(0.0)
     for name, parameter in _trained(model):
         for moment in MOMENTS:
             if (key := f"{moment}/{name}") in files:
                 _assign(model, parameter, moment, files[key].get_tensor(key))
+            elif _has_moments(model):  # it was saved before its first update
+                _assign(model, parameter, moment, torch.zeros(_whole_shape(parameter)))
     for state in model.optimizer.state.values():
         if "step" in state:
             state["step"].fill_(updates)
 
 
+def snapshot_mismatch(model: ShardedModel, folder: Path) -> str | None:
+    """Say how the weights in a snapshot differ in names or shapes from those that `model` trains, if they do."""
+    keys = {key: file for key, file in open_snapshot(folder).items() if key.startswith("weight/")}
+    stored = {key.removeprefix("weight/"): file.get_slice(key).get_shape() for key, file in keys.items()}
+    trained = {name: _whole_shape(parameter) for name, parameter in _trained(model)}
+    for name in (*trained, *stored):
+        if stored.get(name) != trained.get(name):
+            return f"{name} is {stored.get(name, 'missing')} there, and {trained.get(name, 'not trained')} here"
+    return None
+
+
 def open_snapshot(folder: Path) -> dict[str, Any]:
-    """For each tensor's key, the open file that holds it."""
+    """Map the key of each tensor in a snapshot to the open file that holds it."""
     files = [safe_open(path, "pt") for path in sorted(folder.glob("state-*.safetensors"))]
     return {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
@@ -65,9 +80,17 @@ def _trained(model: ShardedModel) -> list[tuple[str, Any]]:
     return [(name, parameter) for name, parameter in model.network.named_parameters() if parameter.requires_grad]
 
 
+def _has_moments(model: ShardedModel) -> bool:
+    return model.optimizer is not None and any(MOMENTS[0] in state for state in model.optimizer.state.values())
+
+
+def _whole_shape(parameter: Any) -> list[int]:
+    return list(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
     assert model.optimizer is not None
-    has_moments = any(MOMENTS[0] in state for state in model.optimizer.state.values())
+    has_moments = _has_moments(model)
     partitioned = model.config.zero_stage > 0
     for name, parameter in _trained(model):
         yield f"weight/{name}", deepspeed.utils.safe_get_full_fp32_param(parameter) if partitioned else parameter.data

@@ -1,4 +1,4 @@
-"""A family that is not listed trains only if its packed logprobs are those of transformers' own eager model."""
+"""Checks a model of an unlisted family: its packed logprobs must equal those of transformers' own eager model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,7 @@ from torch import Tensor
 from rlhf.models.families import FAMILIES
 from rlhf.models.networks import load_model
 from rlhf.runtime.errors import InputError, first_line
-from rlhf.trainer.dispatch import Dispatcher
-from rlhf.trainer.engine import ShardedModel
+from rlhf.trainer.client import Model
 from rlhf.trainer.recomputation import free_bytes
 from rlhf.types import TokenSequence
 
@@ -21,44 +20,45 @@ TOLERANCE = 2e-3  # in nats
 ROUNDINGS = 3  # in bfloat16, how many times the eager model's own rounding error is allowed besides
 
 
-def check_on_loading(model: ShardedModel) -> ShardedModel:
-    """Every rank. Short samples that fork show whether anything leaks between those of a micro-batch."""
-    source = model.network.source
+def check_on_loading(model: Model) -> None:
+    """Raise InputError if an unlisted model lets anything leak between short samples that share a micro-batch."""
+    source = model.shard.network.source
     if source.config.model_type in FAMILIES:
-        return model
+        return
     tokens = np.random.default_rng(0).integers(
-        source.vocabulary, size=(2 * model.topology.replicas, 4, 6), dtype=np.int32
+        source.vocabulary, size=(2 * model.ranks.topology.replicas, 4, 6), dtype=np.int32
     )
     sequences = [TokenSequence(prompt, response) for prompt, *responses in tokens for response in responses]
-    ranks = Dispatcher([model])
     try:
-        ranks.lead(lambda: _compare(model, ranks, sequences, "short random samples"))
+        _compare(model, sequences, "short random samples")
     except InputError:
         raise
     except Exception as error:  # code that expects a mask or a cache can fail in any way
         raise InputError(f"{_subject(model)} does not run on packed samples: {first_line(error)}") from error
-    model.release_prefetched()
-    return model
+    model.ranks.run(model.shard.release_prefetched)
 
 
-def check_on_samples(model: ShardedModel, ranks: Dispatcher, sequences: Sequence[TokenSequence]) -> None:
-    """On rank 0. The longest are taken, as they show a window that the model would apply only through its mask."""
-    if model.network.source.config.model_type not in FAMILIES:
+def check_on_samples(model: Model, sequences: Sequence[TokenSequence]) -> None:
+    """Raise InputError if an unlisted model's logprobs are wrong on the longest of `sequences`.
+
+    Long ones reveal a sliding window that the model would apply only through its attention mask.
+    """
+    if model.shard.network.source.config.model_type not in FAMILIES:
         ordered = sorted((one for one in sequences if one.length), key=lambda one: -len(one.prompt) - len(one.response))
         if ordered:
-            _compare(model, ranks, ordered[:SAMPLES], "the first batch")
+            _compare(model, ordered[:SAMPLES], "the first batch")
 
 
-def _compare(model: ShardedModel, ranks: Dispatcher, sequences: Sequence[TokenSequence], what: str) -> None:
-    packed, network = torch.cat(ranks.predict(model, sequences)), model.network
-    fits = (free_bytes(model.topology.device) or 0) > 6 * network.shape.parameters
+def _compare(model: Model, sequences: Sequence[TokenSequence], what: str) -> None:
+    packed, network = torch.cat(model.predict(sequences)), model.shard.network
+    fits = (free_bytes(model.ranks.topology.device) or 0) > 6 * network.shape.parameters
     results = {}
-    for dtype in {model.dtype, torch.float32}:
+    for dtype in {model.shard.dtype, torch.float32}:
         eager = load_model(network.source, dtype, attn_implementation="eager", experts_implementation="eager")[0]
-        eager.to(model.topology.device if fits else "cpu").eval()
+        eager.to(model.ranks.topology.device if fits else "cpu").eval()
         results[dtype] = torch.cat([_eager_logprobs(eager, one, network.lm_head.temperature) for one in sequences])  # type: ignore[arg-type]
         del eager
-    gaps, rounding = ((logprobs - results[torch.float32]).abs() for logprobs in (packed, results[model.dtype]))
+    gaps, rounding = ((logprobs - results[torch.float32]).abs() for logprobs in (packed, results[model.shard.dtype]))
     for summary in (torch.max, torch.mean):
         if not summary(gaps) <= (limit := TOLERANCE + ROUNDINGS * summary(rounding)):
             raise InputError(
@@ -79,6 +79,6 @@ def _eager_logprobs(model: Any, sequence: TokenSequence, temperature: float) -> 
     return torch.cat(parts)[len(sequence.prompt) - 1 :][sequence.actions].double()
 
 
-def _subject(model: ShardedModel) -> str:
-    source = model.network.source
+def _subject(model: Model) -> str:
+    source = model.shard.network.source
     return f"{source.name}, an unlisted {source.config.model_type} model,"

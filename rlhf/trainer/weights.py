@@ -21,10 +21,8 @@ from rlhf.models.rounding import cast_trained
 from rlhf.models.tensors import buckets, usual_permissions
 from rlhf.models.trained_tokens import ROWS
 from rlhf.runtime.accelerator import deepspeed
-from rlhf.trainer.dispatch import Dispatcher
 from rlhf.trainer.engine import ShardedModel
 from rlhf.trainer.offload import Offloaded, offload, reload
-from rlhf.types import Sample
 
 BUCKET_BYTES = 2**28
 FILE_BYTES = 2**31
@@ -148,13 +146,9 @@ class PolicyWeights(NetworkWeights):
     """Implements `Weights`. The `neighbours` share the policy's device, and leave it with it."""
 
     def __init__(self, model: ShardedModel, lora: LoraConfig | None, neighbours: Sequence[ShardedModel] = ()) -> None:
-        super().__init__(model.network, lora, model.dtype, model.topology.is_lead)
+        super().__init__(model.network, lora, model.dtype, model.topology.rank == 0)
         self._model, self._neighbours = model, neighbours
         self._offloaded: Offloaded = []
-
-    def predict(self, samples: Sequence[Sample]) -> list[Tensor]:
-        dispatcher = Dispatcher([self._model])
-        return dispatcher.lead(lambda: dispatcher.predict(self._model, [sample.sequence for sample in samples])) or []
 
     def offload(self, keep_weights: bool = False) -> None:
         self._offloaded += offload([self._model, *self._neighbours], self._model if keep_weights else None)

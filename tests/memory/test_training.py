@@ -21,7 +21,7 @@ from rlhf.models.cpu.linear import speed_up_linear_layers
 from rlhf.models.lean_layers import store_less
 from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
-from rlhf.models.planning import plan
+from rlhf.models.planning import plan_micro_batches
 from rlhf.models.pretrained import open_pretrained
 from rlhf.models.shape import ModelShape
 from rlhf.runtime.topology import connect
@@ -138,7 +138,7 @@ def test_a_reward_model_that_cannot_be_sized_does_not_stop_a_run():
 def test_on_an_h100_a_small_models_group_stays_whole():
     budget = auto_micro_batch_tokens(*job("Qwen/Qwen3-0.6B"), H100)
     group = [sample(prompt=[5] * 512, response_tokens=[token] * 1984).sequence for token in range(8)]
-    assert budget == 32_768 and plan(group, budget, 1) == [list(range(8))]
+    assert budget == 32_768 and plan_micro_batches(group, budget, 1) == [list(range(8))]
 
 
 @given(st.sampled_from(list(PUBLISHED)), st.sampled_from([1, 4, 32]), st.floats(4, 200))

@@ -1,10 +1,10 @@
-"""From a step's scored samples to new weights. The lead works out the whole step, and all ranks run its passes."""
+"""The learning half of an RL step: from scored samples to advantages, token weights and new model weights."""
 
 import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -23,7 +23,9 @@ from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
 from rlhf.models.attention_pairs import attention_pairs
 from rlhf.models.experts import balance_metrics
-from rlhf.trainer.dispatch import Dispatcher, Objective, Update
+from rlhf.trainer.client import Batch, Model, PassResult
+from rlhf.runs.checkpoints import LearnerState
+from rlhf.models.heads import HeadOptions
 from rlhf.trainer.engine import LossFunction, ShardedModel
 from rlhf.trainer.model_set import Models, teacher_of
 from rlhf.trainer.settings import schedule_factor, updates_of_a_step
@@ -42,40 +44,20 @@ _COUNTS = (
 )
 
 
-@dataclass
-class LearnerState:
-    running: Moments = field(default_factory=Moments)
-    updates: dict[str, int] = field(default_factory=dict)  # applied so far, by model; places it in the schedule
-    nonfinite_streaks: dict[str, int] = field(default_factory=dict)
-    kl_coef: float | None = None  # the next step's, once `kl_target` has adapted it
-
-    def count(self, model: str, update: Update) -> bool:
-        """Whether the update was applied."""
-        applied = math.isfinite(update.grad_norm)
-        self.updates[model] = self.updates.get(model, 0) + applied
-        self.nonfinite_streaks[model] = 0 if applied else self.nonfinite_streaks.get(model, 0) + 1
-        return applied
-
-
-class Learner:
-    """Online RL's. Only rank 0 keeps `state` up to date."""
+class RLLearner:
+    """Turns a step's scored samples into advantages and token weights, and makes the step's updates."""
 
     def __init__(self, recipe: Recipe, models: Models, state: LearnerState, last_step: Callable[[int], int]) -> None:
         self._last_step = last_step
         self.recipe, self.config, self.models, self.state = recipe, recipe.algorithm, models, state
-        self._ranks = Dispatcher([models.policy, *models.others])
 
     def learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
-        """Every rank calls it. Rank 0 alone has samples, and gets metrics."""
-        return self._ranks.lead(lambda: self._learn(step, samples)) or {}
-
-    def _learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
         if self.config.kl_target and self.state.kl_coef is not None:
             self.config = self.config.model_copy(update={"kl_coef": self.state.kl_coef})
         config, rollout = self.config, self.recipe.rollout
         metrics: dict[str, float] = {}
         if not self.state.updates.get("policy"):  # the weights are still those on disk
-            check_on_samples(self.models.policy, self._ranks, [part.sequence for s in samples for part in s.stretches])
+            check_on_samples(self.models.policy, [segment for sample in samples for segment in sample.segments])
         if config.dynamic_sampling:
             samples, metrics = sample_dynamically(samples, rollout.prompts_per_step)
         trajectories = [Trajectory(sample, shaped_reward(sample, config, rollout.max_new_tokens)) for sample in samples]
@@ -96,7 +78,7 @@ class Learner:
         return metrics | mismatch_metrics(unmasked, config)
 
     def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
-        """Everything that masks or advantages depend on, before any weight moves."""
+        """Compute the logprobs and values that masks and advantages depend on, before any weight changes."""
         config, spec, models = self.config, self.config.spec, self.models
         threshold = config.seq_logprob_error_threshold
         if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
@@ -143,7 +125,7 @@ class Learner:
         }
 
     def _needing_old(self, batches: list[list[Trajectory]], train_policy: bool) -> list[Trajectory]:
-        """The samples whose `old` is needed, and is not given by an update's own pass."""
+        """Return the trajectories whose logprobs at the old weights need a pass of their own."""
         if not train_policy:
             batches = batches if self.config.kl_target else []
         elif self.config.force_on_policy_ratio:
@@ -155,29 +137,30 @@ class Learner:
     def _update_policy(self, batch: list[Trajectory], updates_left: int, weights_moved: bool) -> dict[str, float]:
         band, band_metrics = self._band(batch, weights_moved)
         lr = self._learning_rate("policy", self.recipe.optimizer.lr, updates_left)
-        objective = _objective(batch, PolicyInputs.of, functools.partial(policy_loss, config=self.config, band=band))
-        update = self._ranks.update(self.models.policy, objective, lr, self.config.router_balance_coef)
-        _fill("old", batch, _by_episode(batch, update.outputs))
-        work = work_metrics(self.models.policy, objective.sequences, update)
-        if not self.state.count("policy", update):
-            return {"skipped_updates": 1, "nonfinite_updates": 1, **work}
-        terms = {
-            name: update.terms.get(name, 0.0) for name in ("loss/policy", "loss/kl", "loss/entropy")
-        } | update.terms
-        summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": update.grad_norm, "lr": lr}
-        return summary | update.token_means | band_metrics | work
+        policy, loss = self.models.policy, functools.partial(policy_loss, config=self.config, band=band)
+        work = replace(_batch(batch, loss, PolicyInputs.of), head=HeadOptions(self.config.entropy_coef > 0))
+        result = policy.forward_backward(work, {"logprobs": ()}, self.config.router_balance_coef)
+        grad_norm = policy.optim_step(lr)
+        _fill("old", batch, _by_episode(batch, result.outputs["logprobs"]))
+        work_metrics = policy.work_metrics(work, result)
+        if not self.state.count_update("policy", grad_norm):
+            return {"skipped_updates": 1, "nonfinite_updates": 1, **work_metrics}
+        terms = dict.fromkeys(("loss/policy", "loss/kl", "loss/entropy"), 0.0) | result.terms
+        summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": grad_norm, "lr": lr}
+        return summary | _token_means(work, result) | band_metrics | work_metrics
 
     def _update_critic(self, batch: list[Trajectory], updates_left: int) -> dict[str, float]:
         assert self.models.critic
         peak = self.recipe.optimizer.lr if self.config.critic_lr is None else self.config.critic_lr
-        objective = _objective(batch, ValueInputs.of, functools.partial(value_loss, config=self.config))
-        update = self._ranks.update(self.models.critic, objective, self._learning_rate("critic", peak, updates_left))
-        if not self.state.count("critic", update):
+        work = _batch(batch, functools.partial(value_loss, config=self.config), ValueInputs.of)
+        result = self.models.critic.forward_backward(work)
+        grad_norm = self.models.critic.optim_step(self._learning_rate("critic", peak, updates_left))
+        if not self.state.count_update("critic", grad_norm):
             return {"nonfinite_updates": 1}
-        return update.terms | update.token_means | {"value_grad_norm": update.grad_norm}
+        return result.terms | _token_means(work, result) | {"value_grad_norm": grad_norm}
 
     def _band(self, batch: list[Trajectory], weights_moved: bool) -> tuple[Band, dict[str, float]]:
-        """The range of the ratio. M2PO solves for it over the whole update, at the current weights."""
+        """Return the range to which the importance ratio is clipped. M2PO solves for it at the current weights."""
         if self.config.spec.objective != "m2po":
             return fixed_band(self.config), {}
         in_ratio = self.config.sampler_correction == "in_ratio"
@@ -190,46 +173,40 @@ class Learner:
             log_ratios.append(current - (current if behaviour is None else behaviour))
         return m2po_band(joined(log_ratios), joined(t.advantages for t in batch), self.config)
 
-    def _predict(self, name: str, model: ShardedModel, trajectories: list[Trajectory], adapters: bool = True) -> None:
+    def _predict(self, name: str, model: Model, trajectories: list[Trajectory], adapters: bool = True) -> None:
         missing = [t for t in trajectories if getattr(t, name) is None]
         _fill(name, missing, self._outputs(model, missing, adapters))
 
-    def _outputs(self, model: ShardedModel, batch: list[Trajectory], adapters: bool = True) -> list[Tensor]:
-        sequences = [stretch.sequence for t in batch for stretch in t.stretches]
-        return _by_episode(batch, self._ranks.predict(model, sequences, adapters))
+    def _outputs(self, model: Model, batch: list[Trajectory], adapters: bool = True) -> list[Tensor]:
+        return _by_episode(batch, model.predict([segment for t in batch for segment in t.segments], adapters))
 
     def _learning_rate(self, model: str, peak: float, updates_left: int) -> float:
         return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0), updates_left)
 
 
-def work_metrics(model: ShardedModel, sequences: Sequence[TokenSequence], update: Update) -> dict[str, float]:
-    work: dict[str, float] = {
-        "tokens/predicted": sum(one.length for one in sequences),
-        "tokens/unshared": sum(len(one.prompt) - 1 + len(one.response) for one in sequences),
-        "tokens/computed": update.computed_tokens,
-        "tokens/attention_pairs": attention_pairs(model.network.source.text_config, sequences),
-    }
-    counts = update.expert_counts
-    return work if counts is None else work | balance_metrics(counts, model.network.routing.layers)
+def _batch(trajectories: list[Trajectory], loss: LossFunction, inputs: Callable[[list[Trajectory]], Any]) -> Batch:
+    """Lay out trajectories for the trainer. An episode's segments stay together, so the loss sees whole samples."""
+    episodes = [index for index, t in enumerate(trajectories) for _ in t.segments]
+
+    def loss_inputs(indices: list[int]) -> Any:
+        return inputs([trajectories[episode] for episode in dict.fromkeys(episodes[index] for index in indices)])
+
+    return Batch([segment for t in trajectories for segment in t.segments], loss, loss_inputs, units=episodes)
 
 
-def _objective(batch: list[Trajectory], inputs: Callable[[list[Trajectory]], Any], loss: LossFunction) -> Objective:
-    """An episode's sequences share a micro-batch and stand together in it, so the loss sees one sample."""
-    episodes = [index for index, t in enumerate(batch) for _ in t.stretches]
-
-    def inputs_of(members: list[int]) -> Any:
-        return inputs([batch[index] for index in dict.fromkeys(episodes[member] for member in members)])
-
-    return Objective([stretch.sequence for t in batch for stretch in t.stretches], inputs_of, loss, episodes)
+def _token_means(batch: Batch, result: PassResult) -> dict[str, float]:
+    tokens = sum(sequence.length for sequence in batch.sequences)
+    return {name: total / tokens for name, total in result.sums.items()}
 
 
 def _by_episode(batch: list[Trajectory], outputs: list[Tensor]) -> list[Tensor]:
+    """Join the outputs of each trajectory's segments into one tensor."""
     rest = iter(outputs)
-    return [next(rest) if len(t.stretches) == 1 else joined(next(rest) for _ in t.stretches) for t in batch]
+    return [next(rest) if len(t.segments) == 1 else joined(next(rest) for _ in t.segments) for t in batch]
 
 
 def _fill(name: str, trajectories: list[Trajectory], outputs: list[Tensor]) -> None:
-    """A per-token field is set once, by the first pass that gives it."""
+    """Set the field `name` of each trajectory to its output, unless an earlier pass has set it."""
     for trajectory, output in zip(trajectories, outputs, strict=True):
         if getattr(trajectory, name) is None:
             setattr(trajectory, name, output)

@@ -13,8 +13,9 @@ from pydantic import ValidationError
 from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
-from rlhf.episodes.worker import Scored
-from rlhf.methods.rl.source import DataState
+from rlhf.methods import Metrics
+from rlhf.runs.checkpoints import RunState
+from rlhf.runtime.clock import Clock
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.topology import Topology
@@ -22,7 +23,7 @@ from rlhf.types import Prompt, Sample, by_group
 
 
 class RolloutFile:
-    """Checks every row, and keeps only where each step's rows lie."""
+    """A `rollouts.jsonl` to replay. Every row is checked at the start, and only its offset is kept in memory."""
 
     def __init__(self, recipe: Recipe, vocabulary: int, first_step: int) -> None:
         self._recipe = recipe
@@ -60,7 +61,7 @@ class RolloutFile:
                 sample = row.to_sample(f"{self._path}, row {number}")
                 first = episodes.setdefault(number if row.episode is None else (row.group, row.episode), sample)
                 if first is not sample:
-                    first.later_parts += sample.parts
+                    first.sequences += sample.sequences
                     first.mask_sample |= sample.mask_sample
                     first.finish_reason = "length" if sample.truncated else first.finish_reason
         mark_untrained(samples := list(episodes.values()), self._recipe)
@@ -70,7 +71,7 @@ class RolloutFile:
         return (sample.prompt for step in list(self._lines) for sample in self.samples(step))
 
     def fingerprint(self, steps: int) -> str:
-        """Of the first `steps` steps only, so the file may grow between a stop and a resume."""
+        """Hash the rows of the first `steps` steps only, so that the file may grow between a stop and a resume."""
         return hashlib.sha256(b"".join(self._digests[step] for step in range(1, steps + 1))).hexdigest()
 
     def _index(self, row: RolloutRow, number: int, offset: int, vocabulary: int) -> None:
@@ -100,47 +101,25 @@ class RolloutFile:
         raise InputError(f"{self._path}, row {number}: {cause}")
 
 
-def open_rollouts(recipe: Recipe, vocabulary: int, steps_done: int, state: DataState) -> RolloutFile:
-    rollouts = RolloutFile(recipe, vocabulary, steps_done + 1)
-    if state.replayed not in (None, rollouts.fingerprint(steps_done)):
-        raise InputError(
-            f"output_dir={recipe.output_dir} holds a run whose first {steps_done} steps replayed other rows than "
-            f"rollout.replay_path={recipe.rollout.replay_path} has. Choose another output_dir for a new run."
-        )
-    return rollouts
-
-
 class ReplaySource:
-    """Rank 0 alone has the `rollouts`. They were sampled and scored already, so most stages have nothing to do."""
+    """Supplies each step with its rows of a saved `rollouts.jsonl`."""
 
-    def __init__(self, rollouts: RolloutFile | None, topology: Topology, state: DataState, steps: int) -> None:
-        self._rollouts, self._topology, self.state, self._steps = rollouts, topology, state, steps
-        self._samples: list[Sample] = []
-        self._has_batch = False
+    def __init__(self, recipe: Recipe, vocabulary: int, run: RunState) -> None:
+        self.state, self.file = run.data, RolloutFile(recipe, vocabulary, run.step + 1)
+        if self.state.replayed not in (None, self.file.fingerprint(run.step)):
+            raise InputError(
+                f"output_dir={recipe.output_dir} holds a run whose first {run.step} steps replayed other rows than "
+                f"rollout.replay_path={recipe.rollout.replay_path} has. Choose another output_dir for a new run."
+            )
 
-    def last_step(self, steps_done: int) -> int:
-        return self._steps
-
-    def generate(self, step: int) -> None:
-        self._topology.from_lead(lambda: self._read(step))
-        self._has_batch = True
-
-    def has_batch(self) -> bool:
-        return self._has_batch
-
-    def take_batch(self) -> Scored:
-        samples, self._samples, self._has_batch = self._samples, [], False
-        return samples, {}
-
-    def sync(self, steps_done: int) -> None: ...
-    def score(self) -> None: ...
-    def release(self) -> None: ...
-    def finish(self, steps_done: int) -> None: ...
-
-    def _read(self, step: int) -> None:
-        assert self._rollouts
-        self._samples, state = self._rollouts.samples(step), self.state
-        groups, replayed = len(by_group(self._samples)), self._rollouts.fingerprint(step)
+    def next_batch(self, step: int, clock: Clock) -> tuple[list[Sample], Metrics]:
+        with clock("generate"):
+            samples, state = self.file.samples(step), self.state
+        groups, replayed = len(by_group(samples)), self.file.fingerprint(step)
         self.state = replace(
             state, position=state.position + groups, groups=state.groups + groups, replayed=replayed, decided=()
         )
+        return samples, {}
+
+    def last_step(self, steps_done: int) -> int:
+        return self.file.last_step

@@ -1,8 +1,9 @@
-"""Where a step's samples come from when they are generated: prompts in order, ahead of training if allowed."""
+"""The batches of online RL: prompts are drawn in order, sampled from and scored, ahead of training if allowed."""
 
+import logging
 import math
 from collections import deque
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rlhf.algorithms.failures import settle_failures
 from rlhf.algorithms.filters import needs_another_round
@@ -12,37 +13,233 @@ from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
 from rlhf.data.record import PromptRecord
 from rlhf.data.stream import Draw
-from rlhf.episodes.dialogue import Task
-from rlhf.episodes.worker import RolloutWorker, Round, Scored
+from rlhf.episodes.rollouts import PendingSamples, Rollouts
+from rlhf.methods import Metrics
+from rlhf.rewards import Scorer
+from rlhf.runs.checkpoints import DataState, RunState
+from rlhf.runs.resume import too_few_epochs
+from rlhf.runs.rollout_log import encode_early
+from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.types import Prompt, Sample, by_group
+from rlhf.runtime.interrupts import interruptibly
+from rlhf.types import Prompt, Sample, Task, by_group
+
+log = logging.getLogger(__name__)
 
 MAX_FAILING_STEPS = 3  # in a row, in each of which over half of the episodes fail
 MAX_STEPS_WITHOUT_A_REWARD = 10
 
 
 @dataclass(frozen=True)
-class DataState:
-    """The data that finished steps have used up."""
+class _Prompts:
+    """The prompts of one round. A step uses one round, or more with dynamic sampling."""
 
-    position: int = 0  # in the prompt stream
-    groups: int = 0  # drawn so far: the next group's id, which also seeds its samples. Offline, the rows trained.
-    fingerprint: str | None = None  # of data.train
-    replayed: str | None = None  # of the replayed rows so far
-    epoch: float = 0.0
-    unscored_steps: int = 0  # the latest, in a row, in which the rewards scored no sample
-    cursors: tuple[int, ...] = ()  # of informative sampling, one for each source
-    decided: tuple[int, ...] = ()  # the cursor after each pick that it has made for later steps
+    draws: dict[str | int, Draw]  # by group
+    state: DataState  # once they are used up
+    skipped: dict[str, int]  # the prompts that were passed over, by cause
 
 
-def seek(stream: PromptStream, state: DataState, output_dir: str) -> DataState:
-    state = with_fingerprint(state, stream.fingerprint, output_dir)
-    stream.position = state.position
-    return replace(state, epoch=stream.epoch() if state.position else 0.0)
+@dataclass(frozen=True)
+class _Round:
+    """A round whose episodes have been started."""
+
+    prompts: _Prompts
+    wait: PendingSamples
+    step: int  # the earliest that will train on it
+    weights_version: int
+
+
+@dataclass
+class _Collected:
+    """The scored rounds of one step."""
+
+    prompts: list[_Prompts] = field(default_factory=list)
+    metrics: list[Metrics] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    failed: list[Sample] = field(default_factory=list)  # those that a failure left without a reward of their own
+
+
+class RolloutSource:
+    """Supplies each step with freshly sampled and scored groups, in the order in which their prompts were drawn.
+
+    `state` and the prompts' record change only when a batch is complete. A resumed run draws again the rounds that
+    were drawn ahead, and `state.decided` makes them the same.
+    """
+
+    def __init__(self, recipe: Recipe, stream: PromptStream, rollouts: Rollouts, scorer: Scorer, run: RunState) -> None:
+        self._recipe, self._stream, self._rollouts, self._scorer = recipe, stream, rollouts, scorer
+        self._record: PromptRecord = run.prompts
+        self.state = self._newest = self._seek(run.data)  # the second is after the last round that was drawn
+        self._drawn: deque[_Prompts] = deque()  # not started yet
+        self._started: deque[_Round] = deque()
+        self._failing_steps = 0
+        self._warn_if_steps_cut_epochs_short(run.step)
+
+    def next_batch(self, step: int, clock: Clock) -> tuple[list[Sample], Metrics]:
+        batch = _Collected()
+        with clock("sync"):
+            self._rollouts.sync(step - 1)
+        while self._needs_a_round(batch):
+            with clock("generate"):
+                self._start_rounds(step)
+                round_ = self._started.popleft()
+                samples = round_.wait()
+            with clock("reward"):
+                self._score(round_, samples, batch)
+        with clock("sync"):
+            self._rollouts.release()
+        return batch.samples, self._close_step(step, batch)
+
+    def last_step(self, steps_done: int) -> int:
+        return last_step(self._recipe, sum(self._stream.sizes), self.state, steps_done)
+
+    def _seek(self, saved: DataState) -> DataState:
+        """Move the prompt stream to where the run had got to."""
+        stream, recipe, epochs = self._stream, self._recipe, self._recipe.train.epochs
+        state = saved.for_rows(stream.fingerprint, recipe.output_dir)
+        stream.position = state.position
+        epoch = stream.epoch() if state.position else 0.0
+        # Format 1, or a replay, saved no epoch for `state_to_resume` to check.
+        if epochs and saved.epoch < epochs < epoch:
+            raise too_few_epochs(epochs, recipe.output_dir, epoch)
+        self._record.make_room(stream.sizes)
+        if recipe.data.sampling == "informative":
+            stream.pick_by(self._record, state.cursors, state.decided)
+        return replace(state, epoch=epoch, cursors=self._cursors())
+
+    def _warn_if_steps_cut_epochs_short(self, steps_done: int) -> None:
+        train = self._recipe.train
+        uncapped = self._recipe.model_copy(update={"train": train.model_copy(update={"steps": None})})
+        needed = last_step(uncapped, sum(self._stream.sizes), self.state, steps_done)
+        if train.epochs and needed > self.last_step(steps_done):
+            log.warning(
+                "train.steps=%d may end the run before train.epochs=%g, which takes about %d steps. "
+                "Set train.steps=null to train them all.", train.steps, train.epochs, needed,
+            )  # fmt: skip
+
+    def _needs_a_round(self, batch: _Collected) -> bool:
+        rounds, groups = len(batch.prompts), self._recipe.rollout.prompts_per_step
+        return rounds == 0 or needs_another_round(batch.samples, rounds, groups, self._recipe.algorithm)
+
+    def _start_rounds(self, step: int) -> None:
+        """Start the round that `step` needs next, unless it is under way, and as many more as staleness allows."""
+        rollout = self._recipe.rollout
+        # Each step uses at least one round, so one that starts k rounds ahead is at most k steps stale.
+        ahead = rollout.max_staleness if rollout.engine == "vllm" else 0
+        # Even rounds past the run's end are drawn, so that a run that is made longer gets the prompts of a long one.
+        while len(self._started) + len(self._drawn) <= ahead:
+            self._drawn.append(self._draw_prompts())
+        while self._drawn and (not self._started or self._will_use_another_round(step)):
+            prompts = self._drawn.popleft()
+            sizes = rollout.samples_per_prompt, rollout.temperature, rollout.max_new_tokens
+            tasks = [task for group, draw in prompts.draws.items() for task in tasks_of(group, draw.prompt, *sizes)]
+            wait = self._rollouts.start(tasks, self._on_finished)
+            self._started.append(_Round(prompts, wait, step + len(self._started), weights_version=step - 1))
+
+    def _draw_prompts(self) -> _Prompts:
+        stream, before = self._stream, self._newest
+        dropped, failed = stream.dropped, stream.failed
+        draws: dict[str | int, Draw] = dict(enumerate(stream.draw(self._recipe.rollout.prompts_per_step), before.groups))
+        groups = before.groups + len(draws)
+        self._newest = replace(
+            before, position=stream.position, groups=groups, epoch=stream.epoch(), cursors=self._cursors()
+        )
+        skipped = {"num_overlong_prompts": stream.dropped - dropped, "num_template_errors": stream.failed - failed}
+        return _Prompts(draws, self._newest, skipped)
+
+    def _cursors(self) -> tuple[int, ...]:
+        return tuple(self._stream.picker.cursors) if self._stream.picker else ()
+
+    def _will_use_another_round(self, step: int) -> bool:
+        """Return whether the run lasts long enough to train on one more round than have been started."""
+        train = self._recipe.train
+        has_steps_left = step + len(self._started) <= (train.steps or math.inf)
+        return has_steps_left and self._started[-1].prompts.state.epoch < (train.epochs or math.inf)
+
+    def _on_finished(self, sample: Sample) -> None:
+        """Send a sample to its verifiers while the rest of its round is still being generated."""
+        self._scorer.start(sample)
+        if self._recipe.rollout.engine == "vllm" and self._recipe.log.rollouts == "all":
+            encode_early(sample)
+
+    def _score(self, round_: _Round, samples: list[Sample], batch: _Collected) -> None:
+        """Wait for a round's rewards, and add it to the batch."""
+        metrics = interruptibly(lambda: self._scorer.finish(samples, round_.step))
+        for sample in samples:
+            sample.weights_version = round_.weights_version
+        batch.failed += filter(_has_failed, samples)
+        if self._recipe.has_rewards:
+            settle_failures(samples)
+        batch.samples += samples
+        batch.metrics.append(metrics | round_.prompts.skipped)
+        batch.prompts.append(round_.prompts)
+
+    def _close_step(self, step: int, batch: _Collected) -> Metrics:
+        """Advance `state` and the prompts' record past a complete batch, and return the batch's metrics."""
+        state, picker, record = batch.prompts[-1].state, self._stream.picker, self._record
+        self._stop_if_episodes_keep_failing(batch.failed, len(batch.samples))
+        state = replace(state, unscored_steps=self._count_unscored_steps(step, batch.samples, state), decided=())
+        mark_untrained(batch.samples, self._recipe)
+        draws = {group: draw for prompts in batch.prompts for group, draw in prompts.draws.items()}
+        new = {(draw.source, draw.row) for draw in draws.values() if record.is_new(draw.source, draw.row)}
+        for group in by_group(batch.samples):
+            draw, rewards = draws[group[0].group], [sample.reward for sample in group if sample.reward is not None]
+            record.add(draw.source, draw.row, step, draw.epoch, rewards, is_flat(rewards))
+        metrics = combine_rounds(batch.metrics) | {"data/epoch": state.epoch}
+        if picker:
+            later = [*(round_.prompts for round_ in self._started), *self._drawn]
+            cursors = [draw.cursor for prompts in later for draw in prompts.draws.values() if draw.cursor]
+            state = replace(state, decided=(*cursors, *picker.decided))
+            metrics["data/new_prompts"] = len(new)
+            metrics["data/passed_over"] = sum(state.cursors) - sum(self.state.cursors) - len(draws)
+            metrics["data/flat_share"] = record.flat_share()
+        if self._recipe.algorithm.dynamic_sampling:
+            metrics["dynamic_sampling/rounds"] = len(batch.prompts)
+        self.state = state
+        return metrics
+
+    def _stop_if_episodes_keep_failing(self, failed: list[Sample], total: int) -> None:
+        self._failing_steps = self._failing_steps + 1 if len(failed) > total / 2 else 0
+        if self._failing_steps == MAX_FAILING_STEPS:
+            subject = "The environment" if "environment" in failed[-1].details else "Sampling or scoring"
+            share = "every sample" if len(failed) == total else "most samples"
+            raise RunError(
+                f"{subject} failed on {share} of {self._failing_steps} steps in a row ({len(failed)} of {total} in "
+                f"the latest), last with {failed[-1].details.get('environment') or _causes(failed[-1])}"
+            )
+
+    def _count_unscored_steps(self, step: int, samples: list[Sample], state: DataState) -> int:
+        """Return how many steps in a row have had no reward at all. Raises RunError if that goes on too long."""
+        played = [sample for sample in samples if not _has_failed(sample)]
+        is_unscored = self._recipe.has_rewards and played and all(sample.reward is None for sample in samples)
+        steps = self.state.unscored_steps + 1 if is_unscored else 0
+        is_whole_run = steps == step == last_step(self._recipe, sum(self._stream.sizes), state, step)
+        if steps >= MAX_STEPS_WITHOUT_A_REWARD or is_whole_run:
+            raise RunError(
+                f"No sample of {steps} {'step' if steps == 1 else 'steps'} in a row has a reward, so nothing was learnt. "
+                f"The last one's cause is: {_causes(played[-1]) or 'no reward gave it a number'}"
+            )
+        return steps
+
+
+def require_rewards_for_informative_sampling(recipe: Recipe) -> None:
+    """Raise InputError if `data.sampling: informative` has no differences in reward to go by."""
+    if recipe.data.sampling != "informative":
+        return
+    if not recipe.algorithm.spec.reads_rewards:
+        raise InputError(
+            f"data.sampling=informative goes by rewards, and algorithm.name={recipe.algorithm.name} does not learn "
+            "from them. Remove the key."
+        )
+    if recipe.rollout.samples_per_prompt < 2:
+        raise InputError(
+            "data.sampling=informative compares the rewards of a group, so rollout.samples_per_prompt=1 is too few. "
+            "Raise it, or remove the key."
+        )
 
 
 def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> int:
-    """It assumes that rows go on being dropped, and rounds drawn, at the rates so far."""
+    """Estimate the step at which the run ends, assuming that rows are dropped and rounds drawn at the rates so far."""
     train, algorithm, prompts = recipe.train, recipe.algorithm, recipe.rollout.prompts_per_step
     if train.epochs is None:
         return train.steps or 0
@@ -57,200 +254,25 @@ def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> i
     return min(steps, train.steps or steps)
 
 
-def with_fingerprint(state: DataState, fingerprint: str, output_dir: str) -> DataState:
-    if state.fingerprint not in (None, fingerprint):
-        raise InputError(
-            f"output_dir={output_dir} holds a run that trained on other rows than data.train has now, or with "
-            "another data.chat_template. Restore the data, or choose another output_dir for a new run."
-        )
-    return replace(state, fingerprint=fingerprint, replayed=None)
-
-
-@dataclass(frozen=True)
-class _Drawn:
-    """A round's prompts. Other ranks than the first have none."""
-
-    draws: dict[str | int, Draw]  # by group
-    state: DataState  # once it is used up
-    skipped: dict[str, int]  # prompts, by cause
-
-
-@dataclass(frozen=True)
-class _Begun:
-    drawn: _Drawn
-    round: Round
-    weights_version: int
-
-
-class LiveSource:
-    """Rank 0 alone has the `stream`, and keeps the `record`. Both `state` and `record` change only as a batch is taken.
-
-    A resumed run draws again the rounds that were drawn ahead, and `state.decided` makes them the same.
-    """
-
-    def __init__(
-        self, recipe: Recipe, worker: RolloutWorker, stream: PromptStream | None, state: DataState, record: PromptRecord
-    ) -> None:
-        self._recipe, self._worker, self._stream, self._record = recipe, worker, stream, record
-        self._from_lead = worker.topology.from_lead
-        self.state, self._rows = self._from_lead(lambda: self._open(state))
-        self._newest = self.state  # after the last round that was drawn
-        self._waiting: deque[_Drawn] = deque()
-        self._ahead: deque[_Begun] = deque()
-        self._used: list[_Drawn] = []  # by this step
-        self._samples: list[Sample] = []
-        self._rounds: list[dict[str, float]] = []  # the metrics of each that the step has used
-        self._failed: list[Sample] = []  # of the step, those that a failure left without a reward of their own
-        self._failing_steps, self._step = 0, 0
-
-    def last_step(self, steps_done: int) -> int:
-        return last_step(self._recipe, self._rows, self.state, steps_done)
-
-    def sync(self, steps_done: int) -> None:
-        self._worker.load(steps_done)
-
-    def generate(self, step: int) -> None:
-        rollout, self._step = self._recipe.rollout, step
-        # Each step uses at least one round, so one begun k rounds ahead is at most k steps stale.
-        ahead = rollout.max_staleness if rollout.engine == "vllm" else 0
-        # Even rounds past the run's end are drawn, so that a run that is made longer gets the prompts of a long one.
-        while len(self._ahead) + len(self._waiting) <= ahead:
-            self._waiting.append(self._draw_round())
-        while self._waiting and (not self._ahead or self._is_round_sure_to_be_used(step)):
-            self._ahead.append(self._begin_round(self._waiting.popleft(), step))
-        self._ahead[0].round.generate()
-
-    def score(self) -> None:
-        begun = self._ahead.popleft()
-        samples, metrics = begun.round.score()
-        for sample in samples:
-            sample.weights_version = begun.weights_version
-        self._failed += filter(_has_failed, samples)
-        if self._recipe.has_rewards:
-            settle_failures(samples)
-        self._samples += samples
-        self._rounds.append(metrics | begun.drawn.skipped)
-        self._used.append(begun.drawn)
-
-    def has_batch(self) -> bool:
-        rounds, groups, algorithm = len(self._rounds), self._recipe.rollout.prompts_per_step, self._recipe.algorithm
-        return rounds > 0 and not self._from_lead(lambda: needs_another_round(self._samples, rounds, groups, algorithm))
-
-    def release(self) -> None:
-        self._worker.engine.release()
-
-    def take_batch(self) -> Scored:
-        samples, rounds, used = self._samples, self._rounds, self._used
-        self._samples, self._rounds, self._used = [], [], []
-        self.state, metrics = self._from_lead(lambda: self._close_step(samples, used))
-        if self._recipe.algorithm.dynamic_sampling:
-            metrics["dynamic_sampling/rounds"] = len(rounds)
-        return samples, combine_rounds(rounds) | metrics
-
-    def finish(self, steps_done: int) -> None:
-        if self._recipe.rollout.urls:
-            self._worker.engine.load(steps_done)  # servers that outlive the run keep its last weights
-
-    def _open(self, state: DataState) -> tuple[DataState, int]:
-        stream = self._stream
-        assert stream is not None
-        self._record.make_room(stream.sizes)
-        if self._recipe.data.sampling == "informative":
-            stream.pick_by(self._record, state.cursors, state.decided)
-        return replace(state, cursors=tuple(stream.picker.cursors) if stream.picker else ()), sum(stream.sizes)
-
-    def _draw_round(self) -> _Drawn:
-        draws: dict[str | int, Draw] = {}
-        self._newest, skipped = self._from_lead(lambda: self._draw_into(draws))
-        return _Drawn(draws, self._newest, skipped)
-
-    def _draw_into(self, draws: dict[str | int, Draw]) -> tuple[DataState, dict[str, int]]:
-        stream, before = self._stream, self._newest
-        assert stream is not None
-        dropped, failed = stream.dropped, stream.failed
-        draws.update(enumerate(stream.draw(self._recipe.rollout.prompts_per_step), before.groups))
-        cursors = tuple(stream.picker.cursors) if stream.picker else ()
-        state = replace(
-            before, position=stream.position, groups=before.groups + len(draws), epoch=stream.epoch(), cursors=cursors
-        )
-        return state, {"num_overlong_prompts": stream.dropped - dropped, "num_template_errors": stream.failed - failed}
-
-    def _is_round_sure_to_be_used(self, step: int) -> bool:
-        """The one after those that have begun."""
-        train = self._recipe.train
-        has_steps_left = step + len(self._ahead) <= (train.steps or math.inf)
-        return has_steps_left and self._ahead[-1].drawn.state.epoch < (train.epochs or math.inf)
-
-    def _begin_round(self, drawn: _Drawn, step: int) -> _Begun:
-        rollout = self._recipe.rollout
-        sizes = rollout.samples_per_prompt, rollout.temperature, rollout.max_new_tokens
-        tasks = [task for group, draw in drawn.draws.items() for task in tasks_of(group, draw.prompt, *sizes)]
-        return _Begun(drawn, self._worker.begin(tasks, step + len(self._ahead)), step - 1)
-
-    def _close_step(self, samples: list[Sample], used: list[_Drawn]) -> tuple[DataState, dict[str, float]]:
-        assert self._stream is not None
-        state, picker = used[-1].state, self._stream.picker
-        failed, self._failed = self._failed, []
-        self._stop_if_episodes_keep_failing(failed, len(samples))
-        state = replace(state, unscored_steps=self._stop_if_nothing_is_scored(samples, state), decided=())
-        mark_untrained(samples, self._recipe)
-        draws = {group: draw for drawn in used for group, draw in drawn.draws.items()}
-        new = {(draw.source, draw.row) for draw in draws.values() if self._record.is_new(draw.source, draw.row)}
-        for group in by_group(samples):
-            draw, rewards = draws[group[0].group], [sample.reward for sample in group if sample.reward is not None]
-            self._record.add(draw.source, draw.row, self._step, draw.epoch, rewards, is_flat(rewards))
-        metrics = {"data/epoch": state.epoch}
-        if picker:
-            later = [*(begun.drawn for begun in self._ahead), *self._waiting]
-            cursors = [draw.cursor for drawn in later for draw in drawn.draws.values() if draw.cursor]
-            state = replace(state, decided=(*cursors, *picker.decided))
-            metrics["data/new_prompts"] = len(new)
-            metrics["data/passed_over"] = sum(state.cursors) - sum(self.state.cursors) - len(draws)
-            metrics["data/flat_share"] = self._record.flat_share()
-        return state, metrics
-
-    def _stop_if_episodes_keep_failing(self, failed: list[Sample], total: int) -> None:
-        self._failing_steps = self._failing_steps + 1 if len(failed) > total / 2 else 0
-        if self._failing_steps == MAX_FAILING_STEPS:
-            subject = "The environment" if "environment" in failed[-1].details else "Sampling or scoring"
-            share = "every sample" if len(failed) == total else "most samples"
-            raise RunError(
-                f"{subject} failed on {share} of {self._failing_steps} steps in a row ({len(failed)} of {total} in "
-                f"the latest), last with {failed[-1].details.get('environment') or _causes(failed[-1])}"
-            )
-
-    def _stop_if_nothing_is_scored(self, samples: list[Sample], state: DataState) -> int:
-        """Returns how many steps in a row have had no reward."""
-        played = [sample for sample in samples if not _has_failed(sample)]
-        is_unscored = self._recipe.has_rewards and played and all(sample.reward is None for sample in samples)
-        steps = self.state.unscored_steps + 1 if is_unscored else 0
-        is_whole_run = steps == self._step == last_step(self._recipe, self._rows, state, self._step)
-        if steps >= MAX_STEPS_WITHOUT_A_REWARD or is_whole_run:
-            raise RunError(
-                f"No sample of {steps} step{'s' * (steps > 1)} in a row has a reward, so nothing was learnt. "
-                f"The last one's cause is: {_causes(played[-1]) or 'no reward gave it a number'}"
-            )
-        return steps
-
-
-def _has_failed(sample: Sample) -> bool:
-    """Whether its environment failed, or its response kept it from being scored."""
-    return sample.reward is None and (sample.failure == "response" or "environment" in sample.details)
-
-
-def _causes(sample: Sample) -> str:
-    return "; ".join(f"{name}: {detail}" for name, detail in sample.details.items())
-
-
 def tasks_of(group: str | int, prompt: Prompt, count: int, temperature: float, max_tokens: int) -> list[Task]:
+    """Return the tasks for a group of `count` samples of one prompt."""
     return [
         Task(group=group, member=member, prompt=prompt, temperature=temperature, max_tokens=max_tokens)
         for member in range(count)
     ]
 
 
-def combine_rounds(rounds: list[dict[str, float]]) -> dict[str, float]:
-    """Counts add up, and anything else is averaged over the rounds that have it."""
+def combine_rounds(rounds: list[Metrics]) -> Metrics:
+    """Merge the metrics of a step's rounds: counts add up, and the rest is averaged over the rounds that have it."""
     counts = ("/errors", "/timeouts", "/invalid_references", "num_overlong_prompts", "num_template_errors")
     values = {name: [metrics[name] for metrics in rounds if name in metrics] for row in rounds for name in row}
     return {name: sum(row) if name.endswith(counts) else sum(row) / len(row) for name, row in values.items()}
+
+
+def _has_failed(sample: Sample) -> bool:
+    """Return whether a sample is unscored because its environment failed, or because of its own response."""
+    return sample.reward is None and (sample.failure == "response" or "environment" in sample.details)
+
+
+def _causes(sample: Sample) -> str:
+    return "; ".join(f"{name}: {detail}" for name, detail in sample.details.items())

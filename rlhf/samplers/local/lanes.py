@@ -19,10 +19,10 @@ class Lane(Generic[T]):
     def __init__(self, episode: Episode[T], loop: EventLoop) -> None:
         self.requests: SimpleQueue[tuple[Request, Future[Completion]] | None] = SimpleQueue()  # None once it has ended
         self.completion: Future[Completion]  # of the request that is being decoded
-        self.result = loop.submit(episode(self._complete))
+        self.result = loop.submit(episode(self))
         self.result.add_done_callback(lambda _: self.requests.put(None))
 
-    async def _complete(self, request: Request) -> Completion:
+    async def sample(self, request: Request) -> Completion:
         completion: Future[Completion] = Future()
         self.requests.put((request, completion))
         return await asyncio.wrap_future(completion)

@@ -11,18 +11,16 @@ import numpy as np
 
 from reward_server.verifiers.judge_client import NoAnswer
 from rlhf.config.recipe import Recipe
-from rlhf.episodes.dialogue import Task
-from rlhf.episodes.worker import BackgroundWorker, Scored
 from rlhf.rewards import Scorer
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
-from rlhf.runtime.supervisor import Supervisor
+from rlhf.runtime.interrupts import interruptibly
 from rlhf.runtime.text import printable
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.openai.client import KEY_VARIABLE, ChatClient
 from rlhf.samplers.openai.replies import Reply
 from rlhf.samplers.openai.settings import REFUSED, Dialect, find_dialect, request_body, trial_task
-from rlhf.types import Failure, Sample
+from rlhf.types import Failure, Sample, Task, TokenSequence
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +31,7 @@ _MODELS_SHOWN = 20
 
 
 class EndpointEngine:
-    """Every rank has one, and rank 0 alone connects it."""
+    """Gets responses from the OpenAI-style API in `eval.endpoint`, which applies the chat template itself."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self._name = recipe, ""
@@ -73,11 +71,12 @@ class EndpointEngine:
                 refused.append("sampled" if is_sampled else "greedy")
         return refused
 
-    def play(self, tasks: Sequence[Task], on_finished: Callable[[Sample], None]) -> Callable[[], list[Sample]]:
-        """Returns a function that waits for the samples, which are in the order of `tasks`."""
-        return functools.partial(wait_for, self._loop.submit(self._play(tasks, on_finished)))
+    def start(self, tasks: Sequence[Task], on_finished: Callable[[Sample], None]) -> Callable[[], list[Sample]]:
+        """Send the requests, and return a function that waits for the samples, in the order of `tasks`."""
+        pending = self._loop.submit(self._play(tasks, on_finished))
+        return lambda: interruptibly(lambda: wait_for(pending))
 
-    def load(self, version: int) -> None:
+    def sync(self, version: int) -> None:
         """The endpoint keeps its weights."""
 
     def release(self) -> None:
@@ -121,9 +120,7 @@ class EndpointEngine:
         return [task.result() for task in coming]
 
     async def _sample(self, task: Task, on_finished: Callable[[Sample], None]) -> Sample:
-        sample = Sample(
-            group=task.group, prompt=task.prompt, response_tokens=np.zeros(0, np.int32), finish_reason="stop"
-        )
+        sample = Sample(group=task.group, prompt=task.prompt, sequences=[_of_length(task, 0)], finish_reason="stop")
         async with self._slots:
             try:
                 reply = await self._ask(task)
@@ -135,7 +132,7 @@ class EndpointEngine:
         if reply.length is None:
             self._warn_once("usage", "eval.endpoint does not count a response's tokens, so its length is given as 0.")
         sample.response, sample.finish_reason = reply.text, reply.finish_reason
-        sample.response_tokens = np.zeros(reply.length or 0, np.int32)  # only their number is known
+        sample.sequences = [_of_length(task, reply.length or 0)]
         if reply.interruption:
             reason = f"it ended the response with {reply.interruption!r}"
             failure = "response" if reply.interruption == "content_filter" else "outage"
@@ -168,19 +165,6 @@ class EndpointEngine:
             log.warning("%s", printable(text))
 
 
-class EndpointWorker(BackgroundWorker):
-    """It has no runner, since the endpoint does all that lies between a prompt's text and a response's."""
-
-    engine: Any
-
-    def __init__(
-        self, engine: EndpointEngine, scorer: Scorer | None, topology: Topology, supervisor: Supervisor
-    ) -> None:
-        self.engine, self.scorer, self.topology, self.supervisor = engine, scorer, topology, supervisor
-
-    def _play(self, tasks: Sequence[Task]) -> Callable[[], list[Sample]]:
-        return self.engine.play(tasks, self._on_finished)
-
-    def _score(self, samples: list[Sample], step: int) -> Scored:
-        """No reward sees a sample that got no answer."""
-        return samples, super()._score([sample for sample in samples if sample.environment_reward is not None], step)[1]
+def _of_length(task: Task, length: int) -> TokenSequence:
+    """Return a stand-in for a response's tokens, of which an API tells only the number."""
+    return TokenSequence(task.prompt.token_ids, np.zeros(length, np.int32))

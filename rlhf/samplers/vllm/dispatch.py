@@ -43,8 +43,8 @@ class _Bundle:
         )
 
 
-class Dispatcher:
-    """Lives on the pool's event loop."""
+class PoolSampler:
+    """Samples from a pool of vLLM servers, on that pool's event loop."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -62,16 +62,16 @@ class Dispatcher:
             async with asyncio.TaskGroup() as group, self._admission:
                 for episode in episodes:
                     await self._episodes.acquire()
-                    tasks.append(group.create_task(episode(self._complete)))
+                    tasks.append(group.create_task(episode(self)))
                     tasks[-1].add_done_callback(lambda _: self._episodes.release())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         return [task.result() for task in tasks]
 
-    async def _complete(self, request: Request) -> Completion:
-        """A new task runs after all that are ready, so the members of a group that start together share a bundle."""
+    async def sample(self, request: Request) -> Completion:
+        """Sample one completion. The members of a group that ask together are sent to a server as one request."""
         if request.stop_strings:
-            return await complete_until_string(self._complete, request)
+            return await complete_until_string(self.sample, request)
         if not (self._forming and self._forming.is_continued_by(request)):
             self._forming = _Bundle(request)
             task = asyncio.create_task(self._send(self._forming))

@@ -1,25 +1,28 @@
-"""The engine as every rank sees it. Ranks gather weights together; rank 0 alone talks to the servers."""
+"""The vLLM engine: it keeps the servers' weights current, and takes turns with the trainer on shared GPUs."""
 
 import functools
 import logging
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import aiohttp
 import torch
+from torch import Tensor
 
 from rlhf.config.recipe import Recipe
 from rlhf.models.tensors import buckets, compute_dtype
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
+from rlhf.runtime.ranks import Ranks
+from rlhf.types import SAMPLER_LOGPROBS, TokenSequence
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Episode, Weights
 from rlhf.samplers.vllm import gpu_memory, ipc, probe
 from rlhf.samplers.vllm.cluster import Cluster
-from rlhf.samplers.vllm.dispatch import EPISODES_A_SERVER, Dispatcher, max_requests
+from rlhf.samplers.vllm.dispatch import EPISODES_A_SERVER, PoolSampler, max_requests
 from rlhf.samplers.vllm.pool import Pool
 from rlhf.samplers.vllm.server import Server, http_client
 from rlhf.samplers.vllm.update import Bucket, Updater, WeightUpdate
@@ -34,7 +37,7 @@ BUCKET_BYTES = 256 * 2**20
 def open_clients(
     loop: EventLoop, timeout: float, servers: int, stack: ExitStack
 ) -> tuple[aiohttp.ClientSession, aiohttp.ClientSession | None]:
-    """One that connects afresh for each request and, if there is room, one that keeps its connections."""
+    """Open an HTTP client that connects anew each time and, if descriptors suffice, one that reuses connections."""
     client, reusing = loop.call(http_client, timeout), None
     stack.callback(loop.call, client.close)
     if max_requests() >= EPISODES_A_SERVER * servers:  # idle connections hold descriptors too
@@ -43,33 +46,51 @@ def open_clients(
     return client, reusing
 
 
+Predict = Callable[[Sequence[TokenSequence]], list[Tensor]]  # the trainer's logprobs
+
+
 class VllmEngine:
-    """A context manager for every rank. `play` is for rank 0, from any thread."""
+    """Samples on vLLM servers: those in `rollout.urls`, or else ones that it starts. It ends with its job."""
 
-    def __init__(self, recipe: Recipe, topology: Topology, weights: Weights) -> None:
-        self._recipe, self._topology, self._weights = recipe, topology, weights
+    def __init__(self, recipe: Recipe, ranks: Ranks, weights: Weights, predict: Predict) -> None:
+        """`weights` must come from `ranks.create`. A new server's logprobs are compared with those of `predict`."""
+        self._recipe, self._ranks, self._weights, self._predict = recipe, ranks, weights, predict
         self._folder = Path(recipe.output_dir).expanduser().absolute() / "vllm"
-        self._on_gpu = topology.device.type == "cuda"
-        self._dtype = str(compute_dtype(recipe, topology.device)).removeprefix("torch.")
-        self._cluster = Cluster(recipe, topology)
-        self._offloaded = False
-        self._loaded_before = False
+        self._dtype = str(compute_dtype(recipe, ranks.topology.device)).removeprefix("torch.")
+        self._cluster = Cluster(recipe, ranks)
+        self._source = ranks.create(_WeightSource, weights, ranks.topology)
+        self._offloaded = self._loaded_before = False
         self._stream_fits = True
-        self._cleanup = ExitStack()
+        self._give_up_gpus()
+        ranks.cleanup.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
+        self._cluster.start(self._dtype, self._folder)
+        self._connect(ranks.cleanup)
+        self.release()
 
-    def __enter__(self) -> Self:
-        with ExitStack() as stack:
-            self._give_up_gpus()
-            if self._topology.is_lead:
-                stack.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
-            self._cluster.start(self._dtype, self._folder, stack)
-            self._from_lead(functools.partial(self._connect, stack))
-            self.release()
-            self._cleanup = stack.pop_all()
-        return self
+    def play(self, episodes: Sequence[Episode[T]]) -> Callable[[], list[T]]:
+        return functools.partial(wait_for, self._loop.submit(self._sampler.play(episodes)))
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def load(self, version: int) -> None:
+        self._push(version)
+        temperature = self._recipe.rollout.temperature
+        if probes := self._loop.call(probe.probe_new_servers, self._pool, temperature):
+            self.release()  # on shared GPUs the trainer can only run while the servers sleep
+            gaps = {server: self._logprob_gap(sequences) for server, sequences in probes.items()}
+            self._loop.call(probe.admit_matches, self._pool, gaps, temperature, self._dtype)
+            self._loop.call(self._require_servers)
+            if self._cluster.shared:
+                self._push(version)
+        self._loop.call(self._require_servers)
+        self._loop.call(self._pool.open)
+        self._loaded_before = True
+
+    def release(self) -> None:
+        if self._offloaded:
+            self._loop.call(self._updater.sleep)
+            # A server that failed may still hold the memory that the trainer needs.
+            self._cluster.stop([server.url for server in self._pool.servers if server.fault is not None])
+            self._ranks.run(self._weights.reload)
+            self._offloaded = False
 
     def _connect(self, stack: ExitStack) -> None:
         recipe, key = self._recipe, self._cluster.key
@@ -80,83 +101,35 @@ class VllmEngine:
         client, reusing = open_clients(self._loop, recipe.rollout.vllm.timeout, len(names), stack)
         servers = [Server(url, client, key, name, reusing) for url, name in names]
         self._pool = self._loop.call(Pool, servers)
-        self._dispatcher = Dispatcher(self._pool)
-        self._updater = Updater(recipe, self._pool, self._topology.device, self._cluster.shared)
+        self._sampler = PoolSampler(self._pool)
+        self._updater = Updater(recipe, self._pool, self._ranks.topology.device, self._cluster.shared)
         stack.callback(self._updater.disconnect, servers)
         stack.callback(self._loop.call, self._pool.close)
         for server in servers:
             self._loop.submit(self._pool.watch(server))
 
-    def _from_lead(self, compute: Callable[[], T]) -> T:
-        """A RunError reaches every rank, so that none is left waiting for rank 0."""
-
-        def outcome() -> T | RunError:
-            try:
-                return compute()
-            except RunError as error:
-                return error
-
-        result = self._topology.from_lead(outcome)
-        if isinstance(result, RunError):
-            raise result
-        return result
-
-    def _on_loop(self, call: Callable[[], Any]) -> Any:
-        """Runs `call` on rank 0's event loop, awaits what it returns, and gives every rank the result."""
-        return self._from_lead(lambda: self._loop.call(call))
-
-    def play(self, episodes: Sequence[Episode[T]]) -> Callable[[], list[T]]:
-        return functools.partial(wait_for, self._loop.submit(self._dispatcher.play(episodes)))
-
-    def load(self, version: int) -> None:
-        self._push(version)
-        temperature = self._recipe.rollout.temperature
-        samples = self._on_loop(lambda: probe.draw_from_newcomers(self._pool, temperature))
-        if samples:
-            self.release()  # on shared GPUs the trainer can only predict while the servers sleep
-            predicted = self._weights.predict(samples)
-            self._on_loop(lambda: probe.admit_matches(self._pool, samples, predicted, temperature, self._dtype))
-            self._on_loop(self._require_servers)
-            if self._cluster.shared:
-                self._push(version)
-        self._on_loop(self._require_servers)
-        self._on_loop(lambda: self._pool.open())
-        self._loaded_before = True
-
-    def release(self) -> None:
-        if self._offloaded:
-            self._on_loop(lambda: self._updater.sleep())
-            # One that failed may still hold the memory that the trainer needs.
-            self._cluster.stop(self._from_lead(self._failed_urls))
-            self._weights.reload()
-            self._offloaded = False
-
-    def _failed_urls(self) -> list[str]:
-        return [server.url for server in self._pool.servers if server.fault is not None]
+    def _logprob_gap(self, sequences: list[TokenSequence]) -> float:
+        """Return the mean absolute difference between a server's logprobs and the trainer's."""
+        sampled = torch.cat([torch.tensor(sequence.columns[SAMPLER_LOGPROBS]) for sequence in sequences])
+        return (sampled - torch.cat(self._predict(sequences))).abs().mean().item()
 
     def _give_up_gpus(self, keep_weights: bool = False) -> None:
+        """Move the trainer off the GPUs that it shares with the servers, all of it or all but its weights."""
         if self._cluster.shared:
-            self._weights.offload(keep_weights)
+            self._ranks.run(self._source.offload, keep_weights)
             self._offloaded = True
-            self._free_cached_memory()
-
-    def _free_cached_memory(self) -> None:
-        if self._on_gpu:
-            torch.cuda.ipc_collect()
-            torch.cuda.empty_cache()
-        self._topology.gather(None)  # no server may wake until every rank has done so
 
     def _push(self, version: int) -> None:
         """Send the weights. On shared GPUs, servers wake once the trainer holds no more than a stream needs."""
         self.release()
         self._give_up_gpus(keep_weights=True)
         self._check_that_stream_fits()
-        updates = self._on_loop(lambda: self._updater.begin(version, self._stream_fits))
+        updates = self._loop.call(self._updater.begin, version, self._stream_fits)
         folders = self._write([update for update in updates if not update.streamed], version)
         streams = any(update.streamed for update in updates)
         if not streams:
             self._give_up_gpus()
-        self._on_loop(lambda: self._updater.prepare())
+        self._loop.call(self._updater.prepare)
         for update in updates:
             if update.streamed:
                 self._stream(update)
@@ -164,17 +137,15 @@ class VllmEngine:
                 self._read(update, folders[update])
         if streams:
             self._give_up_gpus()
-        self._on_loop(lambda: self._updater.resume())
+        self._loop.call(self._updater.resume)
 
     def _check_that_stream_fits(self) -> None:
         """Turn to folders for the rest of the run if a shared GPU cannot hold both sides' weights at once."""
         if not (self._cluster.shared and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
             return
-        memory = gpu_memory.measure(self._topology.device)
-        if memory is None:
-            return
-        self._stream_fits = min(self._topology.gather(memory.free)) >= self._bytes_to_stream
-        if not self._stream_fits and self._topology.is_lead:
+        if free := [memory.free for memory in self._ranks.run(self._source.measure_gpu) if memory]:
+            self._stream_fits = min(free) >= self._bytes_to_stream
+        if not self._stream_fits:
             log.warning(
                 "The GPU cannot hold the trainer's weights beside vLLM's, so whole weights go through %s, which is "
                 "slower than a stream.",
@@ -183,54 +154,42 @@ class VllmEngine:
 
     @functools.cached_property
     def _bytes_to_stream(self) -> int:
-        sizes = (tensor.nbytes for _, tensor in self._weights.named_weights(merge_adapter=False))
+        sizes = self._ranks.run(self._source.tensor_bytes)[0]
         return gpu_memory.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
 
-    def _weights_for(self, update: WeightUpdate) -> Weights:
-        return self._weights.in_bfloat16() if update.narrowed else self._weights
-
     def _stream(self, update: WeightUpdate) -> None:
-        self._on_loop(lambda: self._updater.post(update, "/start_weight_update"))
-        weights = self._weights_for(update).named_weights(merge_adapter=update.content == "merged")
-        for bucket in buckets(weights, BUCKET_BYTES):
-            self._send(update, [(name, tensor.detach()) for name, tensor in bucket])
-        self._on_loop(lambda: self._updater.post(update, "/finish_weight_update"))
+        """Send the weights to the servers a bucket at a time, over a collective library or by CUDA IPC."""
+        ranks, source = self._ranks, self._source
+        self._loop.call(self._updater.post, update, "/start_weight_update")
+        ranks.run(source.begin_stream, update)
+        while ranks.run(source.gather_next_bucket)[0]:
+            handles = self._share_bucket(update) if self._cluster.shared else []
+            self._loop.call(self._updater.send, update, source.bucket, handles)
+        self._loop.call(self._updater.post, update, "/finish_weight_update")
 
-    def _send(self, update: WeightUpdate, bucket: Bucket) -> None:
-        handles: list[ipc.Handle] = []
-        if self._on_gpu and self._cluster.shared:
-            # A buffer that no worker opens is never freed, so only GPUs with a listening server make one.
-            handle = None
-            if self._topology.rank in self._on_loop(lambda: self._listening_ranks(update)):
-                buffer = ipc.pack([tensor for _, tensor in bucket], self._topology.device)
-                handle = ipc.share(buffer)
-            handles = [handle for handle in self._topology.gather(handle) if handle]
-        elif self._on_gpu:
-            torch.cuda.synchronize(self._topology.device)  # channels read the bucket on streams of their own
-        self._on_loop(lambda: self._updater.send(update, bucket, handles))
+    def _share_bucket(self, update: WeightUpdate) -> list[ipc.Handle]:
+        """Return an IPC handle to the current bucket from each GPU whose server is listening.
 
-    def _listening_ranks(self, update: WeightUpdate) -> list[int]:
-        urls = {server.url for server in self._updater.receivers(update)}
-        return [rank for server in self._cluster.servers if server.url in urls for rank in server.ranks]
+        A buffer that no server opens is never freed, so the other GPUs make none.
+        """
+        urls = {server.url for server in self._loop.call(self._updater.receivers, update)}
+        listening = {rank for server in self._cluster.servers if server.url in urls for rank in server.ranks}
+        calls = (functools.partial(self._source.share_bucket, rank in listening) for rank in range(len(self._ranks)))
+        return [handle for handle in self._ranks.run_each(calls) if handle]
 
     def _write(self, updates: list[WeightUpdate], version: int) -> dict[WeightUpdate, Path]:
+        """Write a folder of weights for each update that is not streamed."""
         folders = {update: self._folder / "weights" / f"{update.name}-{version}" for update in updates}
-        if folders:
-            self._remove(self._folder / "weights")  # a killed run may have left files of another shape
+        if folders:  # a killed run may have left files of another shape
+            shutil.rmtree(self._folder / "weights", ignore_errors=True)
         for update, folder in folders.items():
-            if update.content == "adapter":
-                self._weights.save_adapter(folder)
-            else:
-                self._weights_for(update).save(folder, merge_adapter=update.content == "merged")
+            self._ranks.run(self._source.write, update, folder)
         return folders
 
     def _read(self, update: WeightUpdate, folder: Path) -> None:
-        self._on_loop(lambda: self._updater.read_folder(update, folder))
+        self._loop.call(self._updater.read_folder, update, folder)
         if update.content != "adapter":  # vLLM reads an adapter again if its cache evicts it
-            self._remove(folder)
-
-    def _remove(self, folder: Path) -> None:
-        self._from_lead(lambda: shutil.rmtree(folder, ignore_errors=True))
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _require_servers(self) -> None:
         pool = self._pool
@@ -238,3 +197,54 @@ class VllmEngine:
             raise pool.failure("Not every vLLM server could take the trainer's weights.")
         if not pool.alive:
             raise pool.failure("No vLLM server could take the new weights.")
+
+
+class _WeightSource:
+    """One rank's part in a weight update: it joins the gathers, and holds the bucket that is being sent."""
+
+    def __init__(self, weights: Weights, topology: Topology) -> None:
+        self._weights, self._device = weights, topology.device
+        self._on_gpu = self._device.type == "cuda"
+        self._buckets: Iterator[Bucket] = iter(())
+        self.bucket: Bucket = []
+        self._shared_buffer: Tensor | None = None  # must outlive the servers' reading of it
+
+    def offload(self, keep_weights: bool) -> None:
+        self._weights.offload(keep_weights)
+        if self._on_gpu:
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+
+    def measure_gpu(self) -> gpu_memory.GpuMemory | None:
+        return gpu_memory.measure(self._device)
+
+    def tensor_bytes(self) -> list[int]:
+        return [tensor.nbytes for _, tensor in self._weights.named_weights(merge_adapter=False)]
+
+    def write(self, update: WeightUpdate, folder: Path) -> None:
+        if update.content == "adapter":
+            self._weights.save_adapter(folder)
+        else:
+            self._weights_for(update).save(folder, merge_adapter=update.content == "merged")
+
+    def begin_stream(self, update: WeightUpdate) -> None:
+        weights = self._weights_for(update).named_weights(merge_adapter=update.content == "merged")
+        self._buckets = iter(buckets(weights, BUCKET_BYTES))
+
+    def gather_next_bucket(self) -> bool:
+        """Replace `bucket` by the next few whole tensors, and return whether there were any."""
+        self.bucket, self._shared_buffer = [], None
+        self.bucket = [(name, tensor.detach()) for name, tensor in next(self._buckets, [])]
+        if self._on_gpu:
+            torch.cuda.synchronize(self._device)  # channels read the bucket on streams of their own
+        return bool(self.bucket)
+
+    def share_bucket(self, is_wanted: bool) -> ipc.Handle | None:
+        """Copy `bucket` into one buffer on this GPU, and return the handle by which a server opens it."""
+        if not (is_wanted and self._on_gpu):
+            return None
+        self._shared_buffer = ipc.pack([tensor for _, tensor in self.bucket], self._device)
+        return ipc.share(self._shared_buffer)
+
+    def _weights_for(self, update: WeightUpdate) -> Weights:
+        return self._weights.in_bfloat16() if update.narrowed else self._weights

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from rlhf.config.recipe import Recipe
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.network import LOOPBACK, address_toward
+from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology
 
 
@@ -23,18 +24,23 @@ class Node:
     gpus: dict[int, str | None]  # each of its ranks' GPU; None on a CPU
 
 
-def find_nodes(topology: Topology) -> list[Node]:
-    """Rank 0's comes first. Containers may share a host name, so the address tells nodes apart too."""
+def find_nodes(ranks: Ranks) -> list[Node]:
+    """Group the ranks by machine, rank 0's first. Containers may share a host name, so the address counts too."""
+    nodes: dict[tuple[str, str], Node] = {}
+    for rank, (name, address, gpu) in enumerate(ranks.run(_locate, ranks.topology)):
+        node = nodes.setdefault((name, address), Node(name, address if nodes else LOOPBACK, {}))
+        node.gpus[rank] = gpu
+    return list(nodes.values())
+
+
+def _locate(topology: Topology) -> tuple[str, str, str | None]:
+    """Return this rank's host name, its address, and its GPU."""
     gpu = None
     if topology.device.type == "cuda":
         visible, index = os.environ.get("CUDA_VISIBLE_DEVICES"), topology.device.index
         gpu = visible.split(",")[index].strip() if visible else str(index)
     address = address_toward(os.environ.get("MASTER_ADDR", LOOPBACK)) if topology.world_size > 1 else LOOPBACK
-    nodes: dict[tuple[str, str], Node] = {}
-    for rank, (machine, its_gpu) in enumerate(topology.gather(((socket.gethostname(), address), gpu))):
-        node = nodes.setdefault(machine, Node(machine[0], machine[1] if nodes else LOOPBACK, {}))
-        node.gpus[rank] = its_gpu
-    return list(nodes.values())
+    return socket.gethostname(), address, gpu
 
 
 def place_on_nodes(recipe: Recipe, nodes: list[Node]) -> list[Placement]:

@@ -11,7 +11,7 @@ from rlhf.runtime.errors import RunError
 from rlhf.samplers.interface import Request
 from rlhf.samplers.vllm.pool import Pool, on_each
 from rlhf.samplers.vllm.server import Server, ServerFault, ServerInfo
-from rlhf.types import Prompt, Sample
+from rlhf.types import SAMPLER_LOGPROBS, TokenSequence
 
 # On the mean absolute difference at temperature 1. Rounding alone gives under 1e-4 in float32, and gave 0.06 for
 # SmolLM2 in bfloat16.
@@ -19,21 +19,24 @@ FULL_PRECISION_TOLERANCE = 2e-3
 HALF_PRECISION_TOLERANCE = 0.3
 
 
-async def draw_from_newcomers(pool: Pool, temperature: float) -> list[Sample]:
-    """Each sample's group is its server's URL."""
-    samples: list[Sample] = []
+Probes = dict[Server, list[TokenSequence]]  # what each server sampled, with its logprobs
 
-    async def draw(server: Server) -> None:
+
+async def probe_new_servers(pool: Pool, temperature: float) -> Probes:
+    """Sample a few sequences from each server that has not been admitted yet."""
+    probes: Probes = {}
+
+    async def probe(server: Server) -> None:
         try:
-            samples.extend(await _draw(server, temperature))
+            probes[server] = await _sample(server, temperature)
         except RunError as error:
             raise ServerFault(str(error)) from None
 
-    await on_each([server for server in pool.alive if not server.ready], draw)
-    return samples
+    await on_each([server for server in pool.alive if not server.ready], probe)
+    return probes
 
 
-async def _draw(server: Server, temperature: float) -> list[Sample]:
+async def _sample(server: Server, temperature: float) -> list[TokenSequence]:
     room = server.info.max_tokens
     tokens = random.Random(0).choices(range(8), k=min(48, room // 2))  # ids that any vocabulary has
     request = Request(
@@ -44,17 +47,8 @@ async def _draw(server: Server, temperature: float) -> list[Sample]:
         seed=0,
         stop_tokens=frozenset(),
     )
-    prompt = Prompt(content="", tokens=tokens)
-    return [
-        Sample(
-            group=request.group,
-            prompt=prompt,
-            response_tokens=completion.tokens,
-            finish_reason=completion.finish_reason,
-            sampler_logprobs=completion.logprobs,
-        )
-        for completion in await server.complete(request, 4)
-    ]
+    completions = await server.complete(request, 4)
+    return [TokenSequence(request.tokens, one.tokens, columns={SAMPLER_LOGPROBS: one.logprobs}) for one in completions]
 
 
 def logprob_mode_fault(info: ServerInfo, temperature: float) -> str | None:
@@ -66,16 +60,10 @@ def logprob_mode_fault(info: ServerInfo, temperature: float) -> str | None:
     )
 
 
-def admit_matches(
-    pool: Pool, samples: Sequence[Sample], predicted: Sequence[Tensor], temperature: float, trainer_dtype: str
-) -> None:
-    for server in [server for server in pool.alive if not server.ready]:
-        differences = [
-            torch.tensor(sample.sampler_logprobs) - expected.cpu()
-            for sample, expected in zip(samples, predicted, strict=True)
-            if sample.group == server.url
-        ]
-        gap = torch.cat(differences).abs().mean().item()
+def admit_matches(pool: Pool, gaps: dict[Server, float], temperature: float, trainer_dtype: str) -> None:
+    """Admit each probed server whose mean logprob gap from the trainer is within rounding, and drop the others."""
+    for server in [server for server in pool.alive if server in gaps]:
+        gap = gaps[server]
         full_precision = server.info.dtype == trainer_dtype == "float32"
         limit = (FULL_PRECISION_TOLERANCE if full_precision else HALF_PRECISION_TOLERANCE) / min(temperature, 1)
         if gap <= limit:

@@ -15,7 +15,7 @@ from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.urls import without_secrets
 from rlhf.samplers.interface import Episode
 from rlhf.samplers.vllm.checks import require_room, require_usable
-from rlhf.samplers.vllm.dispatch import Dispatcher
+from rlhf.samplers.vllm.dispatch import PoolSampler
 from rlhf.samplers.vllm.engine import open_clients
 from rlhf.samplers.vllm.pool import Pool
 from rlhf.samplers.vllm.server import COMPLETIONS, NOT_VLLM, Server, ServerFault
@@ -126,7 +126,7 @@ class _ReadOnlyServer(Server):
 
 
 class ServedEngine:
-    """Every rank has one, and rank 0 alone connects it."""
+    """An engine on the servers in `rollout.urls`, which keep the weights that they have."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -155,7 +155,7 @@ class ServedEngine:
             lines = [server.describe() for server in self._servers]
             raise InputError("\n  ".join(["rollout.urls hold different models. Name only those of one.", *lines]))
         loop.call(pool.open)
-        self._dispatcher = Dispatcher(pool)
+        self._sampler = PoolSampler(pool)
 
     def model(self) -> str:
         return self._servers[0].held_model()
@@ -168,7 +168,7 @@ class ServedEngine:
         return "\n  ".join([headline, *(server.describe() for server in self._servers)])
 
     def play(self, episodes: Sequence[Episode[T]]) -> Callable[[], list[T]]:
-        coming = self._loop.submit(self._dispatcher.play(episodes))
+        coming = self._loop.submit(self._sampler.play(episodes))
 
         def wait() -> list[T]:
             results = wait_for(coming)

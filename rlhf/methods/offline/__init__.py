@@ -1,1 +1,0 @@
-"""SFT, reward models and DPO."""

@@ -1,0 +1,134 @@
+"""Turns stop signals, and other ranks' failures, into exceptions at the places where a job can safely stop.
+
+A signal that arrives during a weight update or a checkpoint is only noted. It is raised as `Stopped` by the next
+`raise_if_interrupted`, or at once inside `interruptibly`. Signals belong to the whole process, and so does this state.
+"""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import TypeVar
+
+from rlhf.runtime.errors import Stopped
+from rlhf.runtime.forks import handling_signals
+from rlhf.runtime.launcher import is_fronted, stop_signals
+
+T = TypeVar("T")
+
+_WAKE_UP = signal.SIGURG  # ends a blocking call on the main thread; without a handler it is ignored
+
+
+@dataclass
+class _State:
+    is_catching: bool = False
+    is_interruptible: bool = False
+    stop_signal: int | None = None
+    error: BaseException | None = None
+
+
+_state = _State()
+
+
+class _Abandon(BaseException):
+    """Unwinds interruptible work. It is not an Exception, so that no retry loop on the way up swallows it."""
+
+
+@contextmanager
+def catching_signals() -> Iterator[None]:
+    """Make SIGTERM, SIGHUP and Ctrl-C ask for a stop inside the block, instead of ending the process."""
+    if _state.is_catching or not _on_main_thread():
+        yield
+        return
+    with _handling(_note_signal):
+        yield
+
+
+@contextmanager
+def forwarding_signals(wakeup: socket.socket) -> Iterator[None]:
+    """Write each stop signal's number to `wakeup`, and otherwise ignore it. For a worker, whose stop rank 0 decides.
+
+    Python's handlers wait while the main thread is in a collective, but the number is written at once.
+    """
+    with ExitStack() as stack:
+        if _on_main_thread():
+            stack.enter_context(_handling(lambda *_: None, wakeup))
+        yield
+
+
+def interruptibly(work: Callable[[], T]) -> T:
+    """Call `work`, and abandon it at a stop signal or an `interrupt`. It must not take part in a collective."""
+    try:
+        try:
+            _state.is_interruptible = _on_main_thread()
+            raise_if_interrupted()
+            result = work()
+        finally:
+            _state.is_interruptible = False
+    except (Exception, _Abandon):
+        raise_if_interrupted()  # first, as a scheduler's signal also ends the servers that `work` waited for
+        raise
+    raise_if_interrupted()
+    return result
+
+
+def raise_if_interrupted() -> None:
+    """Raise `Stopped` if a stop signal has arrived, or else the error of an `interrupt`."""
+    if _state.stop_signal:
+        raise Stopped(_state.stop_signal) from None
+    if _state.error:
+        raise _state.error from None
+
+
+def interrupt(error: BaseException | None) -> None:
+    """Make interruptible work on the main thread raise `error`, from any thread. None withdraws it."""
+    _state.error = error
+    if error:
+        _wake_main_thread()
+
+
+def request_stop(number: int) -> None:
+    """Act on a stop signal that another rank has received, from any thread."""
+    if _state.is_catching:
+        _state.stop_signal = _state.stop_signal or number
+        _wake_main_thread()
+    elif number != signal.SIGINT:  # a terminal sends Ctrl-C to every rank, so this one has had its own
+        os.kill(os.getpid(), number)
+
+
+@contextmanager
+def _handling(handler: Callable[[int, FrameType | None], None], wakeup: socket.socket | None = None) -> Iterator[None]:
+    with handling_signals(stop_signals(), handler, wakeup), handling_signals([_WAKE_UP], _abandon_work):
+        _state.is_catching = True
+        try:
+            yield
+        finally:
+            _state.is_catching, _state.stop_signal, _state.error = False, None, None
+
+
+def _note_signal(number: int, frame: FrameType | None) -> None:
+    # A launcher repeats the terminal's signal, so under one a second Ctrl-C cannot be told from the first.
+    is_launched = is_fronted() or os.environ.get("WORLD_SIZE", "1") != "1"
+    if number == _state.stop_signal == signal.SIGINT and not is_launched:
+        raise KeyboardInterrupt  # a second Ctrl-C does not wait for the checkpoint
+    _state.stop_signal = _state.stop_signal or number
+    _abandon_work(number, frame)
+
+
+def _abandon_work(number: int, frame: FrameType | None) -> None:
+    if _state.is_interruptible and (_state.stop_signal or _state.error):
+        _state.is_interruptible = False
+        raise _Abandon
+
+
+def _wake_main_thread() -> None:
+    if _state.is_catching:
+        signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
