@@ -27,16 +27,14 @@ from rlhf.models.pretrained import Pretrained
 from rlhf.plan import Plan, make_plan, with_values
 from rlhf.reporting.console import Console
 from rlhf.reporting.logger import RunLogger
-from rlhf.reporting.throughput import Throughput
+from rlhf.reporting.metrics import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
-from rlhf.rewards import Scorer, needs_reference
-from rlhf.rewards.constraints import require_known_constraints
-from rlhf.runs.bases import confirm_bases, fingerprint, weights_checksum
+from rlhf.rewards.scorer import Scorer, needs_reference, require_known_constraints
 from rlhf.runs.checkpoints import RunState, checkpoint_path, load_records, load_weights, verify_checkpoint
-from rlhf.runs.disk_space import require_room
+from rlhf.runs.disk_space import require_disk_space
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.inputs import input_fingerprints
-from rlhf.runs.resume import Change, changed_inputs, record_changes, settings_so_far, state_to_resume
+from rlhf.runs.inputs import confirm_bases, fingerprint, input_fingerprints, weights_checksum
+from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_changes, state_to_resume
 from rlhf.runs.starts import saved_lora
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.ranks import Ranks
@@ -84,10 +82,10 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     ranks.cleanup.enter_context(folder.claimed())
     _require_shared_folder(ranks, folder)
 
-    if saved := settings_so_far(folder):
-        recipe = with_values(recipe, {"model.lora": saved_lora(recipe.model.lora, saved)})
-        keep_derived(recipe, saved)
-    state, changes = state_to_resume(folder, recipe)
+    if saved := read_saved_run(folder):
+        recipe = with_values(recipe, {"model.lora": saved_lora(recipe.model.lora, saved.settings)})
+        keep_derived(recipe, saved.settings)
+    state, changes = state_to_resume(folder, recipe, saved)
     checkpoint = checkpoint_path(folder, state.step)
     if state.step:
         load_records(checkpoint, state)
@@ -97,7 +95,7 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     method = _open_method(ranks, plan, state)
     last_step = method.source.last_step(state.step)
     changes += _update_inputs(folder, recipe, state, is_finished=state.step >= last_step)
-    require_room(recipe, plan.sources, plan.dtype.itemsize, last_step)
+    require_disk_space(recipe, plan.sources, plan.dtype.itemsize, last_step)
     if state.step:
         verify_checkpoint(ranks, checkpoint)
     _announce(console, ranks, plan, method, folder)
@@ -121,7 +119,9 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     weights = models.policy_weights(recipe.model.lora)
     learner, evaluator = method.start(models, weights)
     logger.row_fingerprints = evaluator.fingerprints if evaluator else {}
-    return Run(recipe, ranks, folder, logger, state, models, weights, method.source, learner, evaluator, method.rollouts)
+    return Run(
+        recipe, ranks, folder, logger, state, models, weights, method.source, learner, evaluator, method.rollouts
+    )
 
 
 def identify_bases(recipe: AnyRecipe, state: RunState, models: Models) -> None:

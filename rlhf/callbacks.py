@@ -97,7 +97,9 @@ class _TrainerHooks:
             self.call("on_evaluate", metrics=metrics)
         if event.headline is not None and (state.best_metric is None or event.headline > state.best_metric):
             state.best_metric, state.best_global_step = event.headline, event.step
-        return CallbackActions(self._control.should_training_stop, self._control.should_save, self._control.should_evaluate)
+        return CallbackActions(
+            self._control.should_training_stop, self._control.should_save, self._control.should_evaluate
+        )
 
     def call(self, hook: str, **keywords: Any) -> None:
         for callback in (one for one in self._callbacks if hasattr(one, hook)):

@@ -22,19 +22,17 @@ from rlhf.evaluation.evaluator import (
     open_eval_sets,
     response_budget,
 )
-from rlhf.evaluation.figures import MODES
-from rlhf.evaluation.headline import choose_metric, headlines
-from rlhf.evaluation.output import FIGURES, set_last_aside, write_figures, write_responses
-from rlhf.evaluation.pass_rates import PassRates
-from rlhf.evaluation.responses import EVAL_SAMPLES
+from rlhf.evaluation.figures import MODES, choose_metric, headlines
+from rlhf.evaluation.output import PassRates, set_last_eval_aside, write_figures, write_responses
 from rlhf.evaluation.settings import eval_settings, measure_fingerprint
 from rlhf.loop import train_to_the_end
 from rlhf.methods.offline import OfflineLoss, encoder_for, open_held_out
 from rlhf.plan import Plan, make_plan, with_engine, with_values
-from rlhf.reporting.console import Console, silence_libraries
-from rlhf.rewards import Scorer
-from rlhf.runs.folder import PASS_RATES, RunFolder
+from rlhf.reporting.console import Console, silenced_libraries
+from rlhf.rewards.scorer import Scorer
+from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import input_fingerprints
+from rlhf.runs.logs import EVAL_FIGURES, EVAL_SAMPLES, PASS_RATES, EvaluationRow
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.ranks import Ranks, run_job
 from rlhf.runtime.urls import is_http
@@ -64,7 +62,7 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
 
 def prepare_ranks(ranks: Ranks) -> None:
     """Begin a job: quiet the libraries on every rank, and arrange to free the job's memory as it ends."""
-    ranks.run(silence_libraries)
+    ranks.enter(silenced_libraries)
     free_memory_at_exit(ranks)
 
 
@@ -111,7 +109,7 @@ def _evaluate(recipe: AnyRecipe, callbacks: Callbacks | None, ranks: Ranks) -> R
     if isinstance(recipe, Recipe) and recipe.eval.endpoint and recipe.has_rewards:
         _require_a_score(results, folder)
     if callbacks:
-        headline = headlines([{"step": 0, "metric": metric, "sets": results}]).get(0)
+        headline = headlines([EvaluationRow(metric=metric, sets=results)]).get(0)
         callbacks.notify(Event("evaluation", 0, as_metrics(results), folder.path, headline))
     return results
 
@@ -193,7 +191,7 @@ def _file_evaluation(
     console: Console,
 ) -> None:
     """Write the files of `rlhf eval`, and say where they are. An offline method has no `pass_rates`."""
-    if earlier := set_last_aside(folder):
+    if earlier := set_last_eval_aside(folder):
         console.say(f"The evaluation that was in this folder has moved to {earlier}")
     if pass_rates:
         write_responses(folder, settings, pass_rates)
@@ -201,7 +199,7 @@ def _file_evaluation(
         console.say(f"The responses are in {place / EVAL_SAMPLES}, and the pass rates in {place / PASS_RATES}")
     fingerprint = measure_fingerprint(settings, {name: result["fingerprint"] for name, result in results.items()})
     write_figures(folder, record | {"fingerprint": fingerprint, "sets": results})
-    console.say(f"The figures are in {folder.path / FIGURES}")
+    console.say(f"The figures are in {folder.path / EVAL_FIGURES}")
 
 
 def _require_a_score(results: Results, folder: RunFolder) -> None:

@@ -3,6 +3,7 @@
 It is made once, as the job starts. The caller's recipe is never changed.
 """
 
+import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,8 +17,8 @@ from rlhf.config.offline import AnyRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.vllm import VllmConfig
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
+from rlhf.models.precision import compute_dtype
 from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
 from rlhf.runs.checkpoints import RunState
 from rlhf.runs.starts import export_starts, starting_lora
 from rlhf.runtime.ranks import Ranks
@@ -60,9 +61,10 @@ def make_plan(
     if policy_only:
         sources = ModelSources(ranks.create(open_policy, resolved), None, None, {})
     else:
-        sources = open_sources(ranks, resolved)
+        sources = open_sources(resolved, ranks)
     resolved = with_engine(resolved, ranks.topology.device)
-    tokens = choose_micro_batch(ranks, resolved, shape_of(sources.policy), resumed and resumed.micro_batch_tokens)
+    recorded = resumed.micro_batch_tokens if resumed else None
+    tokens = choose_micro_batch(ranks, resolved, shape_of(sources.policy), recorded)
     if tokens:
         resolved = with_values(resolved, {"train.micro_batch_tokens": tokens})
     return Plan(recipe, resolved, sources, dtype, tokens, note)
@@ -70,7 +72,7 @@ def make_plan(
 
 def with_values(recipe: Kind, values: Mapping[str, Any]) -> Kind:
     """Return a copy of a recipe in which these dotted keys have these values. They are not validated."""
-    recipe = recipe.model_copy(deep=True)
+    recipe = copy.deepcopy(recipe)
     for key, value in values.items():
         match key.split(".", 2):
             case [name]:
@@ -90,7 +92,7 @@ def with_engine(recipe: Kind, device: torch.device) -> Kind:
     values: dict[str, Any] = {"rollout.engine": "vllm" if uses_vllm else "local"}
     if not recipe.rollout.urls and not recipe.rollout.vllm.gpus:
         values["rollout.max_staleness"] = 0  # it is a bound, and an engine that takes turns with the trainer never lags
-    return with_values(recipe, values)  # type: ignore[return-value]
+    return with_values(recipe, values)
 
 
 def choose_micro_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recorded: int | None = None) -> int | None:

@@ -36,8 +36,15 @@ from rlhf.models.heads import HeadOptions
 from rlhf.models.pretrained import Pretrained
 from rlhf.plan import make_plan, with_values
 from rlhf.reporting.console import Console
-from rlhf.rewards import Scorer
-from rlhf.runs.checkpoints import RunState, find_checkpoint, load_weights, read_state, verify_checkpoint, write_checkpoint
+from rlhf.rewards.scorer import Scorer
+from rlhf.runs.checkpoints import (
+    RunState,
+    find_checkpoint,
+    load_weights,
+    read_state,
+    verify_checkpoint,
+    write_checkpoint,
+)
 from rlhf.runs.export import replacing_folder
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.interrupts import catching_signals, interruptibly, raise_if_interrupted
@@ -312,7 +319,7 @@ class Policy:
 
     def _only_the_policy(self) -> Any:
         """Return the resolved recipe without the other models that it names, which a policy does not load."""
-        others = {"reference_model": None, "critic_model": None, "teachers": {}}
+        others: dict[str, Any] = {"reference_model": None, "critic_model": None, "teachers": {}}
         algorithm = type(self._settings.algorithm).model_fields
         return with_values(self._settings, {f"algorithm.{key}": others[key] for key in others if key in algorithm})
 
@@ -369,7 +376,9 @@ class Policy:
             raise InputError(f"{checkpoint} was trained with model.lora.alpha={alpha:g}. Set that key.")
         for theirs, ours in ((saved.bases, self._state.bases), (saved.base_checksums, self._state.base_checksums)):
             if "model.name" in theirs and ours.get("model.name") not in (None, theirs["model.name"]):
-                raise InputError(f"{checkpoint} is an adapter for other weights than model.name={self.recipe.model.name}.")
+                raise InputError(
+                    f"{checkpoint} is an adapter for other weights than model.name={self.recipe.model.name}."
+                )
 
 
 class _LaidOut:
@@ -413,7 +422,9 @@ class _LaidOut:
         if not len(prompt):
             raise InputError("prompt_tokens is empty, so nothing predicts the response's first token")
         if len(prompt) + len(response) > self._model.context:
-            raise InputError(f"it has {len(prompt) + len(response)} tokens, and the model's context {self._model.context}")
+            raise InputError(
+                f"it has {len(prompt) + len(response)} tokens, and the model's context {self._model.context}"
+            )
         mask = None if sequence.mask is None else _as_array(sequence.mask, "mask")
         if mask is not None and (mask.shape != response.shape or not np.isin(mask, (0, 1)).all()):
             raise InputError(f"mask should have True or False for each of the {len(response)} response tokens")

@@ -48,7 +48,9 @@ class TokenSequence:
 
     prompt: TokenIds  # not empty; the members of a group hold the same array
     response: TokenIds
-    action_mask: Mask | None = None  # False where the policy did not sample, as in a tool's reply; None if it sampled all
+    action_mask: Mask | None = (
+        None  # False where the policy did not sample, as in a tool's reply; None if it sampled all
+    )
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     turns: Sequence[Turn] = ()
 
@@ -64,7 +66,9 @@ class TokenSequence:
 
     def with_only(self, columns: Iterable[str]) -> "TokenSequence":
         """Return the same tokens with just these columns and no turns, as a model's pass needs them."""
-        return TokenSequence(self.prompt, self.response, self.action_mask, {name: self.columns[name] for name in columns})
+        return TokenSequence(
+            self.prompt, self.response, self.action_mask, {name: self.columns[name] for name in columns}
+        )
 
     def segment(self, turns: list[Turn]) -> "TokenSequence":
         """Return this sequence up to the end of some consecutive `turns`, with only their tokens counted as sampled."""
@@ -190,7 +194,9 @@ class Sample:
         segments share only once.
         """
         sequences = self.sequences
-        if len(sequences) == 1 or not all(one.turns and None not in [turn.order for turn in one.turns] for one in sequences):
+        if len(sequences) == 1 or not all(
+            one.turns and None not in [turn.order for turn in one.turns] for one in sequences
+        ):
             return sequences
         turns = [(sequence, turn) for sequence in sequences for turn in sequence.turns]
         turns.sort(key=lambda entry: entry[1].order or 0)

@@ -14,7 +14,6 @@ from rlhf.algorithms.mismatch import bounded_exp, correction
 from rlhf.algorithms.objectives import OBJECTIVES, Band, Tokens
 from rlhf.config.algorithm import AlgorithmConfig, KlEstimator
 
-
 Outputs = Mapping[str, Tensor]  # a model's outputs by name, each with a row for every sampled token of a micro-batch
 
 

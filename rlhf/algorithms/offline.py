@@ -29,7 +29,10 @@ class PairInputs:
 
 def sft_loss(all_tokens: int, outputs: Outputs) -> Loss:
     """Compute a micro-batch's share of the mean negative logprob over the step's `all_tokens` trained tokens."""
-    return Loss({"loss/sft": -outputs["logprobs"].sum() / all_tokens}, {"token_accuracy": outputs["is_likeliest"].sum() / all_tokens})
+    return Loss(
+        {"loss/sft": -outputs["logprobs"].sum() / all_tokens},
+        {"token_accuracy": outputs["is_likeliest"].sum() / all_tokens},
+    )
 
 
 def reward_model_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig) -> Loss:

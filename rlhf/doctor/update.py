@@ -15,8 +15,8 @@ from rlhf.doctor.findings import Distance, Finding, Status, Visit, judge
 from rlhf.doctor.models import shrink, tiny_config, write_model
 from rlhf.doctor.runs import TEMPERATURE, like, read_log, saved_tensors, tiny_recipe, write_rollouts
 from rlhf.doctor.tensors import DTYPES, relative_distance
+from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import open_pretrained
-from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.ranks import on_rank_0
 from rlhf.runtime.topology import connect
 
@@ -46,7 +46,7 @@ def check_sequence_parallel(visit: Visit) -> Finding:
 
 def check_family(visit: Visit) -> Finding:
     assert visit.recipe
-    name, unlisted, topology = visit.recipe.model.name, visit.recipe.model.unlisted, connect(1)
+    name, unlisted = visit.recipe.model.name, visit.recipe.model.unlisted
     if warning := on_rank_0(lambda: not_downloaded(name)):
         return warning
     config = on_rank_0(lambda: shrink(open_pretrained(name, "model.name", unlisted).config))

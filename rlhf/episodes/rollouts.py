@@ -9,13 +9,12 @@ import psutil
 
 from rlhf.config.recipe import Recipe
 from rlhf.episodes.runner import EpisodeRunner
-from rlhf.memory.job import Job
-from rlhf.memory.moments import local_cache_bytes
+from rlhf.memory.job import Job, local_cache_bytes
 from rlhf.memory.training import GIB, resident_bytes
-from rlhf.models.backbones import is_wrapper
+from rlhf.models.backbones import is_multimodal
+from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.interrupts import interruptibly, raise_if_interrupted
 from rlhf.runtime.ranks import Ranks
@@ -121,14 +120,14 @@ class Rollouts:
         trains_tokens = recipe.model.lora and recipe.model.lora.train_tokens  # vLLM's LoRA has no such rows
         if policy.has_adapter or trains_tokens or not policy.family.vllm_adapters:
             recipe.model.lora = None
-        if is_wrapper(policy.config):  # the vision tower is never sent, and a sleeping server forgets it
+        if is_multimodal(policy.config):  # the vision tower is never sent, and a sleeping server forgets it
             recipe.rollout.vllm.args.insert(0, "--language-model-only")
         return recipe
 
     def _require_memory_for_a_copy(self) -> None:
         topology, shape = self._ranks.topology, ModelShape.of(self._policy.config)
         width, memory = compute_dtype(self._recipe, topology.device).itemsize, _memory_of_a_rank(topology)
-        needed = copy = shape.parameters * width
+        needed = copy = float(shape.parameters * width)
         if topology.world_size > 1:  # a lone rank generates from the weights that it already holds
             needed += resident_bytes(self._recipe, shape, topology.world_size, width)["weights"]
         if needed > memory:

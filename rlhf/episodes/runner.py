@@ -6,18 +6,27 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
 from rlhf.chat.codec import ChatCodec
-from rlhf.chat.template import Tools
+from rlhf.chat.rendering import Tools
+from rlhf.chat.template import ChatFormat
 from rlhf.config.recipe import Recipe
-from rlhf.data import ChatFormat
 from rlhf.episodes.agent import Agent
-from rlhf.episodes.blame import blame, describe, record_failure
 from rlhf.episodes.dialogue import Dialogue, Query, Rules
-from rlhf.episodes.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported
+from rlhf.episodes.environment import (
+    AssistantTurn,
+    Environment,
+    Session,
+    ToolReply,
+    Unsupported,
+    blame,
+    describe,
+    record_failure,
+)
 from rlhf.episodes.environments import open_environment
+from rlhf.episodes.patches import patched_process
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.text import printable
@@ -32,20 +41,28 @@ LOCAL_THREADS, SERVER_THREADS = 32, 256
 
 class EpisodeRunner:
     def __init__(self, recipe: Recipe, policy: Pretrained, ranks: int = 1) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(patched_process(recipe.rollout.environment))
+            self._open(recipe, policy, ranks, stack)
+            self._cleanup = stack.pop_all()
+
+    def _open(self, recipe: Recipe, policy: Pretrained, ranks: int, stack: ExitStack) -> None:
         rollout, self._model = recipe.rollout, policy.name
         self._config = config = rollout.environment
-        self._code: UserCode | None = None
         self._environment: Environment | None = None
         self._agent = Agent(config) if config and config.agent else None
         if config and not config.agent:
             is_local = rollout.engine == "local"
             threads = config.concurrency or (LOCAL_THREADS if is_local else SERVER_THREADS)
-            self._code = UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))
+            code = UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))
+            stack.enter_context(closing(code))
             can_call = functools.partial(_can_call, recipe, policy)
-            self._environment = open_environment(recipe, self._code, ranks if is_local else 1, can_call)
+            self._environment = open_environment(recipe, code, ranks if is_local else 1, can_call)
         tools = self._environment.tools if self._environment else None
-        self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary)
-        self._codec, self._checked_tools, self._warned = ChatCodec(self.chat, policy), False, False
+        self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary, policy.stop_tokens)
+        if missing := self.chat.missing_stop_token:
+            policy.stop_at(missing)
+        self._codec, self._checked_tools, self._warned = ChatCodec(self.chat), False, False
         self._rules = Rules(
             codec=self._codec,
             seed=recipe.seed,
@@ -63,8 +80,7 @@ class EpisodeRunner:
         self._require_usable(tools)
 
     def close(self) -> None:
-        if self._code:
-            self._code.close()
+        self._cleanup.close()
 
     def play(
         self, engine: Engine, tasks: Sequence[Task], on_finished: Callable[[Sample], None]
@@ -143,8 +159,8 @@ class EpisodeRunner:
         content, codec, limit = reply.content, self._codec, self._config.max_reply_tokens
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         messages = messages or [{"role": "user", "content": ""}]  # or the last answer would be continued
-        messages = [codec.as_text(each | {"content": codec.cut(str(each["content"]), limit)}) for each in messages]
-        return dialogue.query([*dialogue.history, *messages], asked.tools)
+        messages = [each | {"content": codec.truncate(str(each["content"]), limit)} for each in messages]
+        return dialogue.query([*dialogue.history, *map(codec.escape_specials, messages)], asked.tools)
 
     async def _close(self, session: Session) -> None:
         try:
@@ -156,18 +172,19 @@ class EpisodeRunner:
 
     def _require_usable(self, tools: Tools) -> None:
         if tools and not self._checked_tools:
-            if not self.chat.shows(tools):
+            if not self.chat.shows_tools(tools):
                 raise Unsupported(
                     f"rollout.environment: the chat template of model.name={self._model} does not show tools to the "
                     "model. Choose one whose template does, such as Qwen's, or describe each in data.system_prompt."
                 )
-            self._codec.require_readable_calls()
+            if error := self.chat.call_format_error:
+                raise Unsupported(error)
             self._checked_tools = True
 
 
 def _can_call(recipe: Recipe, policy: Pretrained, tools: Tools) -> bool:
-    chat = ChatFormat(policy.tokenizer, recipe.data)
-    return chat.shows(tools or []) and ChatCodec(chat, policy).can_read_calls
+    chat = ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens)
+    return chat.shows_tools(tools or []) and chat.call_format is not None
 
 
 def _add_reward(dialogue: Dialogue, reward: float | None) -> None:

@@ -8,24 +8,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config.data import SourcesConfig
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
-from rlhf.data.store import RowStore
-from rlhf.data.table import Table
-from rlhf.data import ChatFormat, eval_sets
+from rlhf.data import eval_sets
 from rlhf.data.examples import ExampleTable
-from rlhf.evaluation.intervals import wilson_interval
+from rlhf.data.prompts import PromptTable
+from rlhf.data.table import RowTable
+from rlhf.evaluation.figures import MODES, ScoreAccumulator, lowered_floors, why_no_headline, wilson_interval
+from rlhf.evaluation.output import encode_group
 from rlhf.methods.offline import OfflineLoss, loss_metrics
-from rlhf.rewards import Scorer, needs_reference
+from rlhf.rewards.scorer import Scorer, applies, needs_reference
+from rlhf.runs.logs import responses_draft
+from rlhf.runtime.errors import RunError
+from rlhf.runtime.fingerprints import digest
 from rlhf.runtime.interrupts import interruptibly
 from rlhf.samplers.openai.engine import FAILURE as ENDPOINT_FAILURE
 from rlhf.trainer.client import Model
-from rlhf.evaluation.figures import MODES, Tally, lowered_floors, why_no_headline
-from rlhf.evaluation.responses import draft_in, encode_group
-from rlhf.rewards.scorer import applies
-from rlhf.runtime.errors import RunError
-from rlhf.runtime.fingerprints import digest
 from rlhf.types import Example, Prompt, Sample, Task, by_group
 
 PROMPTS_A_ROUND = 256
@@ -36,7 +36,7 @@ Results = dict[str, dict[str, Any]]  # by the set's name
 class EvalSet:
     """A held-out set of prompts."""
 
-    table: Table
+    table: PromptTable
     prompts: Sequence[Prompt]  # those that fit
     dropped: Sequence[int] = ()  # the rows that are too long
 
@@ -61,7 +61,7 @@ class Evaluator:
         self, recipe: Recipe, sets: EvalSets, rollouts: Rollouts, scorer: Scorer, can_be_greedy: bool = True
     ) -> None:
         self._recipe, self._sets, self._rollouts, self._scorer = recipe, sets, rollouts, scorer
-        self._draft = draft_in(recipe.output_dir)
+        self._draft = responses_draft(recipe.output_dir)
         sizes = {"greedy": int(can_be_greedy), "sampled": recipe.eval.samples_per_prompt}
         self._group_sizes = {mode: size for mode, size in sizes.items() if size}
         self._rewards = {name: entry for name, entry in by_name(recipe.rewards).items() if not entry.fallback_for}
@@ -69,19 +69,19 @@ class Evaluator:
         self.fingerprints = {name: rows_fingerprint(one.table, recipe.data) for name, one in sets.items()}
 
     def evaluate(self, steps_done: int) -> Results:
-        """Score every set. The responses are left in `draft_in(output_dir)`, for the caller to file."""
+        """Score every set. The responses are left in `responses_draft(output_dir)`, for the caller to file."""
         self._write([], "wb")
         self._rollouts.sync(steps_done)
         results: Results = {}
         for name, held_out in self._sets.items():
-            tallies = {mode: Tally(group_size) for mode, group_size in self._group_sizes.items()}
+            tallies = {mode: ScoreAccumulator(group_size) for mode, group_size in self._group_sizes.items()}
             for mode, start in itertools.product(tallies, range(0, len(held_out.prompts), PROMPTS_A_ROUND)):
                 self._play_round(steps_done, name, mode == "greedy", start, tallies[mode])
             results[name] = self._result(name, tallies)
         self._rollouts.release()
         return results
 
-    def _result(self, name: str, tallies: dict[str, Tally]) -> dict[str, Any]:
+    def _result(self, name: str, tallies: dict[str, ScoreAccumulator]) -> dict[str, Any]:
         held_out = self._sets[name]
         result = {
             "prompts": len(held_out.prompts),
@@ -102,7 +102,7 @@ class Evaluator:
     def _rewards_for(self, prompt: Prompt) -> list[str]:
         return [name for name, entry in self._rewards.items() if applies(entry, prompt)]
 
-    def _play_round(self, step: int, name: str, greedy: bool, start: int, tally: Tally) -> None:
+    def _play_round(self, step: int, name: str, greedy: bool, start: int, tally: ScoreAccumulator) -> None:
         prompts = self._sets[name].prompts[start : start + PROMPTS_A_ROUND]
         asked = {f"{name}/{index}": (index, prompt) for index, prompt in enumerate(prompts, start)}
         tasks = [task for group, (_, prompt) in asked.items() for task in self._tasks(group, prompt, greedy)]
@@ -201,7 +201,7 @@ class OfflineEvaluator:
         return with_verdict(result)
 
 
-def rows_fingerprint(table: RowStore, data: SourcesConfig) -> str:
+def rows_fingerprint(table: RowTable, data: SourcesConfig) -> str:
     """Hash a set's rows and the keys that choose their columns, wherever its file lies."""
     keys = ("prompt_key", "answer_key", "prompt_template")
     return digest([table.fingerprint, *(str(getattr(table.source, key) or getattr(data, key)) for key in keys)])

@@ -13,13 +13,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlhf.algorithms.offline import PairInputs, dpo_loss, reward_model_loss, sft_loss
+from rlhf.chat.template import ChatFormat
 from rlhf.config.offline import OfflineAlgorithmConfig, OfflineRecipe, OfflineTrainConfig
-from rlhf.data import ChatFormat
-from rlhf.data.encoding import Encoder
-from rlhf.data.examples import FAILED, OVERLONG, ExampleTable
+from rlhf.data.examples import FAILED, OVERLONG, Encoder, ExampleTable
 from rlhf.data.order import Order
-from rlhf.data.overlap import check_held_out
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
+from rlhf.data.table import check_held_out
 from rlhf.methods import Metrics
 from rlhf.models.heads import HeadOptions
 from rlhf.models.pretrained import Pretrained
@@ -35,9 +34,9 @@ from rlhf.types import Example, TokenSequence
 
 def encoder_for(recipe: OfflineRecipe, policy: Pretrained) -> Encoder:
     """Return the encoder that turns the recipe's rows into tokens for this model."""
-    chat = ChatFormat(policy.tokenizer, recipe.data, vocabulary=policy.vocabulary)
+    chat = ChatFormat(policy.tokenizer, recipe.data, vocabulary=policy.vocabulary, stop_tokens=policy.stop_tokens)
     limit = min(recipe.data.max_tokens or policy.context, policy.context)
-    return Encoder(chat, recipe.algorithm, policy.stop_tokens, limit)
+    return Encoder(chat, recipe.algorithm, limit)
 
 
 def open_held_out(recipe: OfflineRecipe, encoder: Encoder) -> dict[str, ExampleTable]:
@@ -54,7 +53,7 @@ def open_training_rows(
     if recipe.data.min_reward is not None and not any(table.is_log for table in (*tables, *held_out.values())):
         raise InputError("data.min_reward has no effect, as no source is a run's rollouts.jsonl. Remove the key.")
     if encoder.has_met_a_chat and not recipe.algorithm.spec.scores:
-        policy.stop_at(encoder.turns.end)
+        policy.stop_at(encoder.chat.turns.end)
     return tables
 
 
@@ -77,7 +76,7 @@ class ExampleSource:
         self._config, self._tables, self._size = recipe.train, tables, sum(map(len, tables))
         self._order = order = Order(tables, recipe.seed, recipe.data.shuffle)
         differs = state.fingerprint not in (None, order.fingerprint)
-        if differs and state.fingerprint == order.fingerprint_of([table.former_fingerprint() for table in tables]):
+        if differs and state.fingerprint == order.fingerprint_of([table.legacy_fingerprint() for table in tables]):
             state = replace(state, fingerprint=order.fingerprint)
         self.state = state.for_rows(order.fingerprint, recipe.output_dir)
         self._batches = self._read(self.state)

@@ -16,7 +16,9 @@ from rlhf.models.backbones import layers_of
 from rlhf.models.families import family_of, modules_of_class
 
 Counts = NDArray[np.int64]  # [layers with experts, experts]: how often each was chosen
-BalanceCoefficients = NDArray[np.float32]  # the same shape: the loss for each unit of probability that a token gives an expert
+BalanceCoefficients = NDArray[
+    np.float32
+]  # the same shape: the loss for each unit of probability that a token gives an expert
 Routed = list[tuple[Tensor | None, Tensor]]  # each router's scores, if they are needed, and its choices
 
 _ACTIVATIONS = {"softmax": lambda scores: scores.softmax(1), "sigmoid": torch.sigmoid, "none": lambda scores: scores}

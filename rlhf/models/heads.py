@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.compiling import fused
-from rlhf.models.cpu.linear import product
-from rlhf.models.trained_tokens import TrainedTokens
+from rlhf.models.kernels.compiling import fused
+from rlhf.models.kernels.linear import product
+from rlhf.models.lora.tokens import TrainedTokens
 
 CHUNK_LOGITS = {"cpu": 2**26, "cuda": 2**28}  # logits that exist at a time, whatever the number of tokens
 
@@ -44,7 +44,9 @@ class LogprobHead(nn.Module):
         self.temperature, self.cap = temperature, cap
         self.compiled = weight.is_cuda
 
-    def forward(self, hidden: Tensor, targets: Tensor, options: HeadOptions = PLAIN, candidates: Tensor | None = None) -> Tensor:
+    def forward(
+        self, hidden: Tensor, targets: Tensor, options: HeadOptions = PLAIN, candidates: Tensor | None = None
+    ) -> Tensor:
         """Return rows of the target's logprob, the entropy, the candidates' logprobs, and the top logprobs and ids.
 
         `targets` is [tokens] and `candidates` is [tokens, K].

@@ -1,4 +1,4 @@
-"""Checkpoints: folders that appear whole or not at all. docs/checkpoints.md describes the format."""
+"""Checkpoints: folders that appear whole or not at all. docs/reference/checkpoints.md describes the format."""
 
 import functools
 import json
@@ -14,18 +14,19 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save_file
 
+from rlhf.algorithms.normalize import Moments
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
-from rlhf.data.record import PromptRecord
-from rlhf.algorithms.normalize import Moments
-from rlhf.models.rounding import rounding_key
-from rlhf.models.tensors import usual_permissions
-from rlhf.runs.folder import RunFolder, discard, drafting, publish, saved_steps, set_aside
+from rlhf.data.order import PromptRecord
+from rlhf.models.precision import rounding_key
+from rlhf.models.weight_io import default_permissions
+from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runs.inputs import Inputs
-from rlhf.runs.integrity import FORMAT_VERSION, blaming, read_manifest, seal, verify_tensors
-from rlhf.runtime.checksums import file_checksum
-from rlhf.runtime.ranks import Ranks
+from rlhf.runs.integrity import FORMAT_VERSION, read_manifest, reporting_damage, verify_tensors, with_checksum
+from rlhf.runs.writing import discard, drafting, publish, set_aside
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.fingerprints import file_checksum
+from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.model_set import Models
 from rlhf.trainer.snapshot import load_snapshot, save_snapshot
 
@@ -120,7 +121,7 @@ def find_checkpoint(path: Path) -> Path:
 
 def read_state(checkpoint: Path) -> RunState:
     stored = read_manifest(checkpoint)
-    with blaming(checkpoint, "state.json"):
+    with reporting_damage(checkpoint, "state.json"):
         return TypeAdapter(RunState).validate_python(stored)
 
 
@@ -144,7 +145,7 @@ def write_checkpoint(draft: Path, recipe: AnyRecipe, state: RunState, models: Mo
     policy = models.policy.shard
     policy.network.source.save_description(draft / "policy", policy.dtype)
     if state.reference:
-        with usual_permissions(draft / REFERENCE) as path:
+        with default_permissions(draft / REFERENCE) as path:
             save_file(state.reference, path)
     if state.prompts:
         state.prompts.save(draft / PROMPTS)
@@ -214,4 +215,4 @@ def _write_state(draft: Path, recipe: AnyRecipe, state: RunState, models: list[s
         "files": {name: (draft / name).stat().st_size for name in tensors},
         "checksums": {name: file_checksum(draft / name) for name in names if name not in tensors} | tensors,
     }
-    (draft / "state.json").write_text(json.dumps(seal(stored), indent=1))
+    (draft / "state.json").write_text(json.dumps(with_checksum(stored), indent=1))

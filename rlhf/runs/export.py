@@ -1,7 +1,9 @@
 """`rlhf export`: a Hugging Face model folder from a checkpoint, an adapter or a quantized model, on one process."""
 
 import fcntl
+import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,25 +14,25 @@ from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.recipe import ModelConfig
-from rlhf.config.stored import read_stored
+from rlhf.config.stored import VARIABLES, read_stored
 from rlhf.models.backbones import skeleton
-from rlhf.models.classifier import as_classifier
-from rlhf.models.merged_adapter import read_adapter
+from rlhf.models.lora.merging import read_adapter
+from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network, language_model, network_of, reward_model
-from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, open_unchecked
-from rlhf.models.published import PublishedLayout
-from rlhf.models.support import quantization
-from rlhf.models.trained_tokens import ROWS
-from rlhf.models.widening import widened
-from rlhf.runs.bases import fingerprint, weights_checksum
-from rlhf.runs.checkpoints import RunState, find_checkpoint, read_state
-from rlhf.runs.folder import RunFolder, sync
+from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, as_classifier, open_unchecked, quantization
+from rlhf.models.weight_io import PublishedLayout, dequantized_weights
+from rlhf.runs.checkpoints import PROMPTS, RunState, find_checkpoint, read_state
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.inputs import fingerprint, weights_checksum
 from rlhf.runs.integrity import verify_tensors
+from rlhf.runs.writing import sync
 from rlhf.runtime.errors import InputError, RunError, first_line
 from rlhf.trainer.model_set import loading_dtype
 from rlhf.trainer.snapshot import open_snapshot
 from rlhf.trainer.weights import NetworkWeights, write_weights
 
+_WEIGHTS_FOLDERS = ("adapter", "policy", "critic")
+_CHECKPOINT_EXTRAS = (PROMPTS, VARIABLES)  # a checkpoint reads them if they exist, so an old one's must go
 _LOCK = ".rlhf-export.lock"  # also marks a folder as an export's scratch space
 
 
@@ -77,7 +79,7 @@ def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -
     """Write a quantized model widened, or an adapter merged into its base."""
     with replacing_folder(folder) as draft:
         if quantization(source.config):
-            write_weights(widened(source, dtype or torch.bfloat16), draft)
+            write_weights(dequantized_weights(source, dtype or torch.bfloat16), draft)
             source.save_description(draft, dtype or torch.bfloat16)
         else:
             dtype = dtype or (torch.bfloat16 if source.config.dtype == torch.bfloat16 else torch.float32)
@@ -109,6 +111,20 @@ def replacing_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise RunError(f"{folder} could not be written: {cause}.") from None
+
+
+def _is_weights(path: Path) -> bool:
+    return path.name in _WEIGHTS_FOLDERS or path.name.endswith((".safetensors", ".safetensors.index.json"))
+
+
+def _swap_in(draft: Path, folder: Path) -> None:
+    """Replace `folder` by `draft`, keeping the files that only it has, but for weights. A kill loses neither."""
+    old = folder.rename(tempfile.mkdtemp(prefix=f"{folder.name}.replaced-", dir=folder.parent))
+    draft.rename(folder)
+    for path in old.iterdir():
+        if not _is_weights(path) and path.name not in _CHECKPOINT_EXTRAS and not os.path.lexists(folder / path.name):
+            path.rename(folder / path.name)
+    shutil.rmtree(old)
 
 
 @contextmanager

@@ -10,7 +10,18 @@ import numpy as np
 import orjson
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
-from rlhf.types import MAX_REWARD, SAMPLER_LOGPROBS, Failure, FinishReason, Message, Prompt, Sample, TokenSequence, Turn, by_group
+from rlhf.types import (
+    MAX_REWARD,
+    SAMPLER_LOGPROBS,
+    Failure,
+    FinishReason,
+    Message,
+    Prompt,
+    Sample,
+    TokenSequence,
+    Turn,
+    by_group,
+)
 
 TEXT_GROUPS = 8  # of each step, in a log without tokens
 # Fields that a row and a Sample have alike, and that are left out while they are empty.

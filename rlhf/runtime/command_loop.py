@@ -29,10 +29,10 @@ from typing import Any, NoReturn, TypeVar
 import cloudpickle
 
 from rlhf.runtime.errors import InputError, RunError, describe_failure, first_line, mark_reported
-from rlhf.runtime.forks import close_in_forks
 from rlhf.runtime.interrupts import forwarding_signals, interrupt, interruptibly, request_stop
 from rlhf.runtime.launcher import stop_signals
 from rlhf.runtime.listening import listen_beside_gloo
+from rlhf.runtime.processes import close_in_forks
 from rlhf.runtime.topology import Topology, abort_collectives, rank_timeout
 
 T = TypeVar("T")
@@ -102,7 +102,8 @@ def join_ranks(topology: Topology) -> "Controller | Worker":
     """Connect every worker to rank 0, and return this rank's side of the command loop. Every rank must call it."""
     names = topology.gather(f"rank {topology.rank} (process {os.getpid()} on {socket.gethostname()})")
     if topology.rank > 0:
-        address, token = topology.gather(None)[0]  # type: ignore[misc]
+        invitation: Any = topology.gather(None)[0]
+        address, token = invitation
         connection = socket.create_connection(address, rank_timeout())
         connection.sendall(_GREETING.pack(token, topology.rank))
         return Worker(Link(connection, names[0]), topology)

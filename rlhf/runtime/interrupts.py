@@ -15,8 +15,8 @@ from types import FrameType
 from typing import TypeVar
 
 from rlhf.runtime.errors import Stopped
-from rlhf.runtime.forks import handling_signals
 from rlhf.runtime.launcher import is_fronted, stop_signals
+from rlhf.runtime.processes import handling_signals
 
 T = TypeVar("T")
 

@@ -9,7 +9,6 @@ import functools
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -17,14 +16,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
 from reward_server.secrets import masked_arguments
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.runtime.forks import close_in_forks
 from rlhf.runtime.network import LOOPBACK, free_ports
+from rlhf.runtime.processes import ChildProcess
 
 _LAUNCHER = "deepspeed.launcher.launch"
 _FRONT = "RLHF_FRONT"  # the front's own arguments, for the ranks: any user could read a secret in their command
@@ -108,23 +107,18 @@ class WorkerProcesses:
         self._gpus, self._port = gpus, free_ports(1)[0]
         # The user's functions are sent by their modules' names, so a worker must find the same modules.
         search_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._readiness: list[socket.socket] = []
+        self._children: list[ChildProcess] = []
+        self._readiness: list[BinaryIO] = []
         for rank in range(1, gpus):
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-u", "-P", "-c", code],
-                    env=os.environ | search_path | self.variables(rank),
-                    stdin=theirs,
-                    start_new_session=True,  # a notebook's interrupt is for rank 0 alone
-                )
-            close_in_forks(ours)
-            self._processes.append(process)
-            self._readiness.append(ours)
+            ours, theirs = os.pipe()
+            self._readiness.append(os.fdopen(ours, "rb"))
+            with os.fdopen(theirs, "wb"):
+                command = [sys.executable, "-u", "-P", "-c", code, str(theirs)]
+                variables = os.environ | search_path | self.variables(rank)
+                self._children.append(ChildProcess(command, env=variables, pass_fds=[theirs]))
 
     def __len__(self) -> int:
-        return len(self._processes)
+        return len(self._children)
 
     def variables(self, rank: int) -> dict[str, str]:
         """Return the environment variables that a launcher would give this rank."""
@@ -133,36 +127,27 @@ class WorkerProcesses:
         return {name: str(value) for name, value in (sizes | address).items()}
 
     def wait_until_ready(self) -> None:
-        """Wait for every worker to finish its imports. If one had died, rank 0 would wait at the rendezvous for ever."""
-        for rank, (process, readiness) in enumerate(zip(self._processes, self._readiness, strict=True), 1):
-            if not readiness.recv(1):
-                raise RunError(f"rank {rank} exited with status {process.wait()} as it started.")
+        """Wait for every worker to finish its imports. Rank 0 would wait at the rendezvous for ever for a dead one."""
+        for rank, (child, readiness) in enumerate(zip(self._children, self._readiness, strict=True), 1):
+            if not readiness.read(1):
+                raise RunError(f"rank {rank} exited with status {child.process.wait()} as it started.")
 
     @staticmethod
     def report_ready() -> None:
-        """Tell rank 0 that this worker is ready, and exit from now on as soon as rank 0 is gone."""
-        parent = socket.socket(fileno=os.dup(sys.stdin.fileno()))
-        with Path(os.devnull).open() as nothing:
-            os.dup2(nothing.fileno(), sys.stdin.fileno())
-
-        def exit_with_parent() -> None:
-            with suppress(OSError):
-                parent.sendall(b"\n")
-                parent.recv(1)
-            os._exit(0)
-
-        threading.Thread(target=exit_with_parent, daemon=True).start()
+        """Tell rank 0, from within a worker, that its imports are done."""
+        with os.fdopen(int(sys.argv[1]), "wb") as readiness:
+            readiness.write(b"\n")
 
     def kill(self) -> None:
-        for process in self._processes:
-            process.kill()
+        """Kill the workers, from any thread."""
+        for child in self._children:
+            child.process.kill()
 
     def close(self) -> None:
         """End the workers, and wait until they are gone. They hold nothing that must be saved."""
-        self.kill()
-        for process, readiness in zip(self._processes, self._readiness, strict=True):
+        for child, readiness in zip(self._children, self._readiness, strict=True):
             readiness.close()
-            process.wait()
+            child.stop()
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 """One controller: a job is plain Python on rank 0, and it makes the other ranks work through `Ranks`.
 
-    def job(ranks):
-        model = ranks.create(load_model, name)  # every rank builds its own, and rank 0's is returned
-        return ranks.run(model.step, 0.1)  # every rank calls its own model; the results come in rank order
+def job(ranks):
+    model = ranks.create(load_model, name)  # every rank builds its own, and rank 0's is returned
+    return ranks.run(model.step, 0.1)  # every rank calls its own model; the results come in rank order
 
-    run_job(job)
+run_job(job)
 """
 
 import functools
@@ -12,7 +12,7 @@ import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
@@ -80,6 +80,10 @@ class Ranks:
         self.at_exit(_close_object, number)
         self.run(_create_object, number, functools.partial(factory, *args, **kwargs))
         return _objects[number]
+
+    def enter(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+        """Enter the context manager that `context` makes on every rank, and leave it as the job ends."""
+        self.create(_entered, context)
 
     def at_exit(self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Call `function` on every rank that is still alive as the job ends."""
@@ -230,6 +234,12 @@ def _own_object(number: int) -> Any:
 
 def _create_object(number: int, factory: Callable[[], Any]) -> None:
     _objects[number] = factory()
+
+
+def _entered(context: Callable[[], AbstractContextManager[Any]]) -> ExitStack:
+    stack = ExitStack()
+    stack.enter_context(context())
+    return stack
 
 
 def _close_object(number: int) -> None:

@@ -4,7 +4,7 @@ import atexit
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from rlhf.runtime.accelerator import ON_GPU, deepspeed
-from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.errors import InputError
 from rlhf.runtime.listening import prepare_to_listen
 from rlhf.runtime.network import GLOO_INTERFACE, local_ranks, on_loopback
 

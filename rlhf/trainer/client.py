@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rlhf.models.attention_pairs import attention_pairs
 from rlhf.models.experts import Counts, balance_coefficients, balance_metrics
 from rlhf.models.heads import PLAIN, HeadOptions, ValueHead
 from rlhf.models.planning import plan_micro_batches
+from rlhf.models.prefix_tree import attention_pairs
 from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.engine import LossFunction, Pass, ReplicaResult, ShardedModel, Work
 from rlhf.types import TokenSequence

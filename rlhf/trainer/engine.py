@@ -16,11 +16,11 @@ from torch import Tensor
 from rlhf.algorithms.losses import Loss, Outputs
 from rlhf.config.recipe import EngineConfig, OptimizerConfig
 from rlhf.models.backbones import layers_of
-from rlhf.models.compile_check import compiles_right
-from rlhf.models.cpu.linear import speed_up_linear_layers
+from rlhf.models.compile_check import compiled_matches_eager
 from rlhf.models.experts import BalanceCoefficients, Counts
-from rlhf.models.lean_layers import store_less
 from rlhf.models.heads import PLAIN, HeadOptions
+from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import Network
 from rlhf.models.packing import MicroBatch, pack
 from rlhf.runtime.accelerator import deepspeed
@@ -86,15 +86,17 @@ class ShardedModel:
             network.requires_grad_(False)
         wanted = topology.device.type == "cuda" if config.compile is None else config.compile
         tokens = config.micro_batch_budget // topology.sequence_parallel
-        self.compiled = wanted and compiles_right(network, self.dtype, topology.device, tokens)
+        self.compiled = wanted and compiled_matches_eager(network, self.dtype, topology.device, tokens)
         network.lm_head.compiled = self.compiled
-        store_less(network.model, self.compiled)
+        fuse_layers(network.model, self.compiled)
         speed_up_linear_layers(network)
         self.recomputation = Recomputation(network, config, topology, self.dtype)
 
         trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
         elements = sum(parameter.numel() for parameter in trained)
-        settings = deepspeed_settings(config, topology, self.dtype, optimizer.max_grad_norm if optimizer else None, elements)
+        settings = deepspeed_settings(
+            config, topology, self.dtype, optimizer.max_grad_norm if optimizer else None, elements
+        )
         if config.zero_stage == 3:
             # One gather and one set of hooks a layer, not one for each of its parts.
             deepspeed.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers_of(network.model)}))
@@ -264,7 +266,10 @@ class _Totals:
 
     def __init__(self, share: Sequence[Work], settings: Pass, device: torch.device) -> None:
         count = sum(sequence.length for work in share for sequence in work.sequences)
-        self._outputs = {name: torch.empty(count, *shape, dtype=torch.float32, device=device) for name, shape in settings.returns.items()}
+        self._outputs = {
+            name: torch.empty(count, *shape, dtype=torch.float32, device=device)
+            for name, shape in settings.returns.items()
+        }
         self._loss = settings.loss
         self._loss_error: Exception | None = None
         self._filled = self._computed = 0

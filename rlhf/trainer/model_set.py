@@ -1,27 +1,26 @@
 """The models of a recipe (policy, reference, critic and teachers): opening their small files, then their weights."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from rlhf.chat.template import ChatFormat, read_chat_template
-from rlhf.chat.turns import TurnFinder
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import LoraConfig
-from rlhf.models.classifier import as_classifier
 from rlhf.models.families import FAMILIES
 from rlhf.models.networks import Network, language_model, reward_model, value_model
-from rlhf.models.pretrained import Pretrained, open_companion, open_pretrained
+from rlhf.models.precision import compute_dtype
+from rlhf.models.pretrained import Pretrained, as_classifier, open_companion, open_pretrained
 from rlhf.models.shape import ModelShape
-from rlhf.models.tensors import compute_dtype
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.client import Model
-from rlhf.trainer.weights import PolicyWeights
 from rlhf.trainer.engine import ShardedModel
 from rlhf.trainer.unlisted import check_on_loading
+from rlhf.trainer.weights import PolicyWeights
 from rlhf.types import Prompt
 
 
@@ -66,18 +65,19 @@ def open_policy(recipe: AnyRecipe) -> Pretrained:
             f"model.name={policy.name} is a classifier, and {recipe.algorithm.name} needs a language model."
         )
     if template and policy.tokenizer.chat_template:
-        policy.stop_at(TurnFinder(ChatFormat(policy.tokenizer, recipe.data), policy.stop_tokens).end)
+        policy.stop_at(ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens).turns.end)
     return policy
 
 
-def open_sources(ranks: Ranks, recipe: AnyRecipe) -> ModelSources:
-    """Open the small files of every model that the recipe needs, on each rank. Raises InputError if one is unfit."""
-    algorithm, policy = recipe.algorithm, ranks.create(open_policy, recipe)
+def open_sources(recipe: AnyRecipe, ranks: Ranks | None = None) -> ModelSources:
+    """Open the small files of every model that the recipe needs, here or on all `ranks`, and check that they fit."""
+    create: Callable[..., Pretrained] = ranks.create if ranks else operator.call
+    algorithm, policy = recipe.algorithm, create(open_policy, recipe)
 
     def companion(name: str | None, key: str) -> Pretrained:
-        return ranks.create(open_companion, name or policy.name, f"algorithm.{key}", policy, recipe.model.unlisted)
+        return create(open_companion, name or policy.name, f"algorithm.{key}", policy, recipe.model.unlisted)
 
-    if algorithm.router_balance_coef and not (policy.family.router and ModelShape.of(policy.config).routed):
+    if algorithm.router_balance_coef and not (policy.family.router and ModelShape.of(policy.config).expert_width):
         raise InputError(
             f"algorithm.router_balance_coef={algorithm.router_balance_coef} has no effect, as model.name={policy.name} "
             "has no experts of a listed family. Remove the key."
@@ -129,7 +129,9 @@ def load_frozen(ranks: Ranks, recipe: AnyRecipe, source: Pretrained) -> Model:
     return model
 
 
-def _shard(ranks: Ranks, recipe: AnyRecipe, build: Callable[..., Network], source: Pretrained, is_trained: bool) -> Model:
+def _shard(
+    ranks: Ranks, recipe: AnyRecipe, build: Callable[..., Network], source: Pretrained, is_trained: bool
+) -> Model:
     # Two commands, as one machine's download may take longer than the collectives of the second would wait.
     dtype = compute_dtype(recipe, ranks.topology.device)
     network = ranks.create(build, recipe, source, dtype)

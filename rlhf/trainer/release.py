@@ -5,8 +5,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
-from typing import Any
 
 import torch
 

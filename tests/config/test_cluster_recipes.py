@@ -7,8 +7,9 @@ import pytest
 import transformers
 
 import rlhf
+from rlhf.chat.template import ChatFormat
 from rlhf.cli import main
-from rlhf.data import ChatFormat, PromptStream
+from rlhf.data import PromptStream
 from rlhf.runs.disk_space import checkpoint_bytes, needed_bytes
 from rlhf.samplers.vllm.placement import place
 from tests.support.published_shapes import published_config

@@ -1,11 +1,18 @@
+import copy
 import json
+from collections import Counter
+from dataclasses import replace
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from rlhf.chat.template import ChatFormat
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.data import DataConfig
-from rlhf.data import ChatFormat, PromptStream
+from rlhf.data import PromptStream, eval_sets, prompts_from
 from rlhf.runtime.errors import InputError
+from tests.support.prompts import next_prompts
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -126,3 +133,134 @@ def test_sources_dump_as_typed_and_load_again(data, write):
 def test_a_mistake_in_a_source_names_its_key(override, message):
     with pytest.raises(InputError, match=message):
         load_recipe({"model": {"name": "m"}}, [override])
+
+
+def listed(tokenizer, items, max_tokens=None, **settings):
+    config = DataConfig(**settings)
+    return prompts_from(items, config, ChatFormat(tokenizer, config), max_tokens)
+
+
+def test_listed_rows_give_the_prompts_of_a_file_and_stay_unchanged(tokenizer, write, epoch):
+    rows = [
+        {"Prompt": "Hi", "answer": 1, "note": float("nan"), "system": "Be kind."},
+        {"prompt": CHAT, "reward_model": {"ground_truth": "2"}, "chat_template_kwargs": {"opening": "So"}},
+        {"prompt": "Which?", "choices": ["x", "y"], "answer": "B"},
+        {"prompt": CHAT, "tools": [{"name": "add", "parameters": {}}]},
+    ]
+    before = repr(copy.deepcopy(rows))
+    from_file = epoch(write("a.jsonl", rows), require_reference=False, system_prompt="Be brief.")
+    expected = [replace(prompt, origin=f"prompts[{index}]") for index, prompt in enumerate(from_file)]
+    assert listed(tokenizer, rows, system_prompt="Be brief.") == expected
+    assert repr(rows) == before
+
+
+def test_a_listed_text_or_chat_is_the_prompt_itself(tokenizer):
+    source = {"path": "unread.jsonl", "prompt_template": "{{ q }}?", "data_source": "sums"}
+    prompts = listed(tokenizer, ["Hi", CHAT, {"q": "Hi"}], train=source)
+    assert [prompt.content for prompt in prompts] == ["Hi", CHAT, "Hi?"]
+    assert tokenizer.decode(prompts[0].tokens) == tokenizer.decode(prompts[1].tokens) == "<s>user:Hi|assistant:"
+    assert {prompt.metadata["data_source"] for prompt in prompts} == {"sums"}
+    assert listed(tokenizer, []) == []
+
+
+@pytest.mark.parametrize(
+    ("item", "message"),
+    [
+        (" ", "it is empty"),
+        ([], "it is empty"),
+        ({}, "it is empty"),
+        (None, "it should be a text"),
+        ([5, 6], "a chat message needs a 'role'"),
+        ({"question": "Hi"}, "there is no column 'prompt'"),
+        ({"prompt": "Hi", 3: object()}, "it holds a object"),
+        ("\ud83d", ".*surrogate"),
+        ("Hi!", "it has 20 tokens or more, and the limit is 19"),
+    ],
+)
+def test_a_bad_listed_prompt_is_named_by_its_index(item, message, tokenizer):
+    with pytest.raises(InputError, match=rf"prompts\[1\]: {message}"):
+        listed(tokenizer, ["Hi", item], max_tokens=19)
+
+
+@pytest.mark.parametrize("items", ["Hi", {"prompt": "Hi"}, None])
+def test_one_prompt_is_not_taken_for_a_list(items, tokenizer):
+    with pytest.raises(InputError, match="prompts should be a list"):
+        listed(tokenizer, items)
+
+
+FRAME = len("user:|assistant:") + 1  # the test template's tokens around a prompt
+
+
+def rows(texts):
+    return [{"prompt": text, "answer": 1} for text in texts]
+
+
+def contents(prompts):
+    return [prompt.content for prompt in prompts]
+
+
+def test_each_epoch_has_every_row_once_in_a_new_order(write, stream):
+    path = write("a.jsonl", rows("abcdefghijkl"))
+    prompts = stream(path)
+    first, second = contents(next_prompts(prompts, 12)), contents(next_prompts(prompts, 12))
+    assert sorted(first) == sorted(second) == list("abcdefghijkl") and first != second
+    assert contents(next_prompts(stream(path), 12)) == first != contents(next_prompts(stream(path, seed=2**62), 12))
+    assert contents(next_prompts(stream(path, shuffle=False), 14)) == list("abcdefghijklab")
+
+
+def test_the_order_is_the_same_in_every_release(write, stream):
+    """A checkpoint holds only the position."""
+    assert "".join(contents(next_prompts(stream(write("a.jsonl", rows("abcdef"))), 12))) == "fadcbebadefc"
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.lists(st.tuples(st.integers(1, 5), st.floats(0.05, 9)), min_size=1, max_size=4), st.integers(0, 30))
+def test_a_position_alone_continues_a_mix_exactly(tmp_path_factory, stream, sources, done):
+    folder, train = tmp_path_factory.mktemp("mix"), []
+    for index, (size, weight) in enumerate(sources):
+        (folder / f"{index}.json").write_text(json.dumps(rows([f"{index}{n}" for n in range(size)] + ["long" * 9])))
+        train.append({"path": str(folder / f"{index}.json"), "weight": weight})
+    unbroken = contents(next_prompts(stream(train, room=FRAME + 2), 40))
+    first, resumed = stream(train, room=FRAME + 2), stream(train, room=FRAME + 2)
+    before = contents(next_prompts(first, done))
+    resumed.position = first.position
+    assert before + contents(next_prompts(resumed, 40 - done)) == unbroken
+
+
+@pytest.mark.parametrize(("weights", "counts"), [((3, None), (30, 10)), ((0.1, 0.9), (4, 36)), ((None, None), (8, 32))])
+def test_weights_are_shares_however_far_the_run_is(weights, counts, write, stream):
+    paths = write("a.jsonl", rows("a")), write("b.jsonl", rows("bbbb"))
+    prompts = stream([{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)])
+    for position in (0, 10**15):
+        prompts.position = position
+        assert Counter(contents(next_prompts(prompts, 40))) == dict(zip("ab", counts, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("room", "setting"), [(FRAME + 2, None), (None, FRAME + 2), (999, FRAME + 2), (FRAME + 2, 999)]
+)
+def test_overlong_prompts_are_dropped_and_counted(room, setting, write, stream, tokenizer):
+    path = write("a.jsonl", rows(["aa", "bbb", "c"]))
+    prompts = stream(path, room=room, max_prompt_tokens=setting, shuffle=False)
+    assert (contents(next_prompts(prompts, 4)), prompts.dropped) == (["aa", "c", "aa", "c"], 2)
+    config = DataConfig(eval={"held_out": path}, max_prompt_tokens=setting)
+    kept, dropped = eval_sets(config, ChatFormat(tokenizer, config), room, True)["held_out"]
+    assert (contents(kept), dropped) == (["aa", "c"], 1)
+
+
+def test_a_source_with_only_overlong_prompts_is_refused(write, stream):
+    with pytest.raises(InputError, match=rf"b\.jsonl: every prompt is over .* the shortest has {FRAME + 2}"):
+        stream([write("a.jsonl", rows("a")), write("b.jsonl", rows(["bb", "bbb"]))], room=FRAME + 1)
+
+
+def test_the_fingerprint_follows_the_rows_and_not_the_file(write, stream):
+    fingerprint = stream(write("a.jsonl", rows("ab"))).fingerprint
+    assert stream(write("moved/b.json", json.dumps(rows("ab"), indent=2))).fingerprint == fingerprint
+    for other in (rows("a"), rows("ba"), [*rows("a"), {"prompt": "b", "answer": 2}]):
+        assert stream(write("a.jsonl", other)).fingerprint != fingerprint
+
+
+def test_editing_the_file_does_not_reach_the_run(write, stream):
+    prompts = stream(write("a.jsonl", rows("ab")), shuffle=False)
+    write("a.jsonl", "")
+    assert contents(next_prompts(prompts, 2)) == ["a", "b"]

@@ -13,9 +13,10 @@ from transformers import Qwen3Config
 from rlhf.algorithms.losses import Loss
 from rlhf.config.recipe import TrainConfig
 from rlhf.memory.training import USABLE, activation_bytes, layers_to_recompute
-from rlhf.methods.rl.learner import Learner, LearnerState
+from rlhf.methods import Learner
 from rlhf.models.packing import pack
 from rlhf.models.shape import ModelShape
+from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
 from rlhf.trainer import engine, recomputation

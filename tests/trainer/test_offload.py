@@ -3,8 +3,8 @@ import gc
 import pytest
 import torch
 
+from rlhf.methods import Learner
 from rlhf.methods.rl import online
-from rlhf.methods.rl.learner import Learner
 from rlhf.trainer.offload import offload, reload
 from rlhf.trainer.weights import PolicyWeights
 from tests.support.models import weights_of

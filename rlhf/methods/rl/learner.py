@@ -16,21 +16,18 @@ from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_rewa
 from rlhf.algorithms.loss_inputs import PolicyInputs, ValueInputs
 from rlhf.algorithms.losses import can_skip_zero_advantages, policy_loss, value_loss
 from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
-from rlhf.algorithms.normalize import Moments
 from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
 from rlhf.algorithms.reduce import cut_into_updates
 from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
-from rlhf.models.attention_pairs import attention_pairs
-from rlhf.models.experts import balance_metrics
-from rlhf.trainer.client import Batch, Model, PassResult
-from rlhf.runs.checkpoints import LearnerState
 from rlhf.models.heads import HeadOptions
-from rlhf.trainer.engine import LossFunction, ShardedModel
+from rlhf.runs.checkpoints import LearnerState
+from rlhf.trainer.client import Batch, Model, PassResult
+from rlhf.trainer.engine import LossFunction
 from rlhf.trainer.model_set import Models, teacher_of
 from rlhf.trainer.settings import schedule_factor, updates_of_a_step
 from rlhf.trainer.unlisted import check_on_samples
-from rlhf.types import Sample, TokenSequence
+from rlhf.types import Sample
 
 _COUNTS = (
     "num_loss_samples",

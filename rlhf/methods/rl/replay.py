@@ -12,13 +12,12 @@ from pydantic import ValidationError
 
 from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
-from rlhf.data.formats import MAX_ROW_BYTES, ROW_TOO_LARGE
+from rlhf.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.methods import Metrics
 from rlhf.runs.checkpoints import RunState
-from rlhf.runtime.clock import Clock
 from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.topology import Topology
 from rlhf.types import Prompt, Sample, by_group
 
 

@@ -11,11 +11,11 @@ from rlhf.algorithms.normalize import is_flat
 from rlhf.algorithms.untrained import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
-from rlhf.data.record import PromptRecord
-from rlhf.data.stream import Draw
+from rlhf.data.order import PromptRecord
+from rlhf.data.prompts import Draw
 from rlhf.episodes.rollouts import PendingSamples, Rollouts
 from rlhf.methods import Metrics
-from rlhf.rewards import Scorer
+from rlhf.rewards.scorer import Scorer
 from rlhf.runs.checkpoints import DataState, RunState
 from rlhf.runs.resume import too_few_epochs
 from rlhf.runs.rollout_log import encode_early
@@ -102,7 +102,7 @@ class RolloutSource:
         # Format 1, or a replay, saved no epoch for `state_to_resume` to check.
         if epochs and saved.epoch < epochs < epoch:
             raise too_few_epochs(epochs, recipe.output_dir, epoch)
-        self._record.make_room(stream.sizes)
+        self._record.resize(stream.sizes)
         if recipe.data.sampling == "informative":
             stream.pick_by(self._record, state.cursors, state.decided)
         return replace(state, epoch=epoch, cursors=self._cursors())
@@ -139,7 +139,9 @@ class RolloutSource:
     def _draw_prompts(self) -> _Prompts:
         stream, before = self._stream, self._newest
         dropped, failed = stream.dropped, stream.failed
-        draws: dict[str | int, Draw] = dict(enumerate(stream.draw(self._recipe.rollout.prompts_per_step), before.groups))
+        draws: dict[str | int, Draw] = dict(
+            enumerate(stream.draw(self._recipe.rollout.prompts_per_step), before.groups)
+        )
         groups = before.groups + len(draws)
         self._newest = replace(
             before, position=stream.position, groups=groups, epoch=stream.epoch(), cursors=self._cursors()
@@ -216,8 +218,8 @@ class RolloutSource:
         is_whole_run = steps == step == last_step(self._recipe, sum(self._stream.sizes), state, step)
         if steps >= MAX_STEPS_WITHOUT_A_REWARD or is_whole_run:
             raise RunError(
-                f"No sample of {steps} {'step' if steps == 1 else 'steps'} in a row has a reward, so nothing was learnt. "
-                f"The last one's cause is: {_causes(played[-1]) or 'no reward gave it a number'}"
+                f"No sample of {steps} {'step' if steps == 1 else 'steps'} in a row has a reward, so nothing was "
+                f"learnt. The last one's cause is: {_causes(played[-1]) or 'no reward gave it a number'}"
             )
         return steps
 

@@ -1,7 +1,6 @@
 """Turns tasks into samples, a request each. A request that fails leaves its sample unscored."""
 
 import asyncio
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -9,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from reward_server.verifiers.judge_client import NoAnswer
+from reward_server.chat_api import REFUSED, NoAnswer
 from rlhf.config.recipe import Recipe
-from rlhf.rewards import Scorer
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.interrupts import interruptibly
 from rlhf.runtime.text import printable
-from rlhf.runtime.topology import Topology
-from rlhf.samplers.openai.client import KEY_VARIABLE, ChatClient
-from rlhf.samplers.openai.replies import Reply
-from rlhf.samplers.openai.settings import REFUSED, Dialect, find_dialect, request_body, trial_task
+from rlhf.samplers.openai.client import KEY_VARIABLE, ChatClient, Reply
+from rlhf.samplers.openai.settings import Dialect, find_dialect, request_body, trial_task
 from rlhf.types import Failure, Sample, Task, TokenSequence
 
 log = logging.getLogger(__name__)

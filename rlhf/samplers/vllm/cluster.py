@@ -1,11 +1,11 @@
 """The run's own servers on all its nodes. The first rank of each node keeps that node's processes."""
 
+import functools
 import itertools
 import logging
 import os
 import secrets
 import time
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -13,16 +13,15 @@ from pathlib import Path
 
 from rlhf.config.recipe import Recipe
 from rlhf.config.vllm import split_credentials
+from rlhf.memory import vllm_budget
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK, free_ports
-from rlhf.runtime.topology import Topology
 from rlhf.runtime.ranks import Ranks
-from rlhf.samplers.vllm import gpu_memory
+from rlhf.runtime.topology import Topology
 from rlhf.samplers.vllm.fleet import ServerProcess, serve_command, serve_environment, still_starting
 from rlhf.samplers.vllm.placement import Node, find_nodes, place_on_nodes
 
 log = logging.getLogger(__name__)
-
 
 
 @dataclass(frozen=True)
@@ -92,8 +91,8 @@ class Cluster:
 
         def order(node: Node, gpus: list[str]) -> _Order:
             ranks = [rank for rank, gpu in node.gpus.items() if gpu in gpus]
-            shares = [gpu_memory.shared_utilization(own) for rank in ranks if (own := memory[rank])]
-            return _Order(next(number), gpus, ranks, min(shares, default=gpu_memory.OWN_GPU_UTILIZATION))
+            shares = [vllm_budget.shared_utilization(own) for rank in ranks if (own := memory[rank])]
+            return _Order(next(number), gpus, ranks, min(shares, default=vllm_budget.OWN_GPU_UTILIZATION))
 
         for node, placement in zip(self._nodes, self._placements, strict=True):
             yield [order(node, gpus) for gpus in placement.servers]
@@ -103,7 +102,13 @@ class _ServerKeeper:
     """The server processes that one rank has started. Only the first rank of each node starts any."""
 
     def __init__(self, recipe: Recipe, dtype: str, shared: bool, variables: dict[str, str], folder: Path) -> None:
-        self._recipe, self._dtype, self._shared, self._variables, self._folder = recipe, dtype, shared, variables, folder
+        self._recipe, self._dtype, self._shared, self._variables, self._folder = (
+            recipe,
+            dtype,
+            shared,
+            variables,
+            folder,
+        )
         self._processes: list[ServerProcess] = []
         self._cleanup = ExitStack()
         self._where, self._began = "", time.monotonic()
@@ -151,5 +156,5 @@ class _ServerKeeper:
             raise type(error)(f"{self._where}{error}") from None
 
 
-def _measure_gpu(topology: Topology) -> gpu_memory.GpuMemory | None:
-    return gpu_memory.measure(topology.device)
+def _measure_gpu(topology: Topology) -> vllm_budget.GpuMemory | None:
+    return vllm_budget.measure(topology.device)

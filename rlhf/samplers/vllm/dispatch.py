@@ -71,7 +71,7 @@ class PoolSampler:
     async def sample(self, request: Request) -> Completion:
         """Sample one completion. The members of a group that ask together are sent to a server as one request."""
         if request.stop_strings:
-            return await complete_until_string(self.sample, request)
+            return await complete_until_string(self, request)
         if not (self._forming and self._forming.is_continued_by(request)):
             self._forming = _Bundle(request)
             task = asyncio.create_task(self._send(self._forming))

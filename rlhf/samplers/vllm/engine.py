@@ -6,32 +6,32 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
 import aiohttp
 import torch
 from torch import Tensor
 
 from rlhf.config.recipe import Recipe
-from rlhf.models.tensors import buckets, compute_dtype
-from rlhf.runtime.errors import RunError
+from rlhf.memory import vllm_budget
+from rlhf.memory.vllm_budget import BUCKET_BYTES
+from rlhf.models.precision import compute_dtype
+from rlhf.models.weight_io import buckets
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.ranks import Ranks
-from rlhf.types import SAMPLER_LOGPROBS, TokenSequence
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Episode, Weights
-from rlhf.samplers.vllm import gpu_memory, ipc, probe
+from rlhf.samplers.vllm import ipc, probe
 from rlhf.samplers.vllm.cluster import Cluster
 from rlhf.samplers.vllm.dispatch import EPISODES_A_SERVER, PoolSampler, max_requests
 from rlhf.samplers.vllm.pool import Pool
 from rlhf.samplers.vllm.server import Server, http_client
 from rlhf.samplers.vllm.update import Bucket, Updater, WeightUpdate
+from rlhf.types import SAMPLER_LOGPROBS, TokenSequence
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-BUCKET_BYTES = 256 * 2**20
 
 
 def open_clients(
@@ -155,7 +155,7 @@ class VllmEngine:
     @functools.cached_property
     def _bytes_to_stream(self) -> int:
         sizes = self._ranks.run(self._source.tensor_bytes)[0]
-        return gpu_memory.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
+        return vllm_budget.bytes_to_stream(sizes, self._recipe.rollout.vllm.tensor_parallel, BUCKET_BYTES)
 
     def _stream(self, update: WeightUpdate) -> None:
         """Send the weights to the servers a bucket at a time, over a collective library or by CUDA IPC."""
@@ -215,8 +215,8 @@ class _WeightSource:
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
-    def measure_gpu(self) -> gpu_memory.GpuMemory | None:
-        return gpu_memory.measure(self._device)
+    def measure_gpu(self) -> vllm_budget.GpuMemory | None:
+        return vllm_budget.measure(self._device)
 
     def tensor_bytes(self) -> list[int]:
         return [tensor.nbytes for _, tensor in self._weights.named_weights(merge_adapter=False)]

@@ -1,11 +1,8 @@
 """Finds a server whose logprobs are not the trainer's, before any of its samples is trained on."""
 
 import random
-from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from rlhf.runtime.errors import RunError
 from rlhf.samplers.interface import Request
