@@ -11,7 +11,7 @@ import torch
 from workloads import MODEL, hardware, rollouts
 
 import rlhf
-from rlhf.methods.rl.learner import Learner, LearnerState
+from rlhf.methods import Learner
 from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
@@ -19,6 +19,7 @@ from rlhf.models.packing import pack
 from rlhf.models.planning import plan
 from rlhf.reporting.console import silenced_libraries
 from rlhf.reporting.metrics import Throughput
+from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
 from rlhf.trainer.model_set import load_models, open_sources, shape_of

@@ -13,6 +13,7 @@ from rlhf.config.offline import AnyRecipe, OfflineRecipe
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
 from rlhf.episodes.rollouts import Rollouts
+from rlhf.evaluation.endpoint_prompts import open_endpoint_sets
 from rlhf.evaluation.evaluator import (
     Evaluator,
     HeldOutExamples,
@@ -36,7 +37,7 @@ from rlhf.runs.logs import EVAL_FIGURES, EVAL_SAMPLES, PASS_RATES, EvaluationRow
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.ranks import Ranks, run_job
 from rlhf.runtime.urls import is_http
-from rlhf.samplers import openai
+from rlhf.samplers.openai.engine import EndpointEngine
 from rlhf.trainer.model_set import Models, load_frozen, open_policy
 from rlhf.trainer.release import free_memory_at_exit
 
@@ -141,9 +142,9 @@ def _open_model(ranks: Ranks, recipe: Recipe) -> _ScoredModel:
 
 
 def _open_endpoint(ranks: Ranks, recipe: Recipe) -> _ScoredModel:
-    held_out = openai.open_sets(recipe)
+    held_out = open_endpoint_sets(recipe)
     scorer = ranks.cleanup.enter_context(Scorer(recipe))
-    engine = openai.EndpointEngine(recipe)
+    engine = EndpointEngine(recipe)
     engine.connect(ranks.cleanup)
     Console().say(engine.describe())
     refused = engine.modes_without_temperature()

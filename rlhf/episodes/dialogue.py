@@ -1,7 +1,6 @@
 """One episode as requests and turns. A request that extends an earlier one keeps the tokens that were sampled."""
 
 import functools
-import hashlib
 import json
 import time
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from rlhf.data.messages import read_conversation
 from rlhf.data.rows import BadRow, without_nulls
 from rlhf.episodes.environment import AssistantTurn
 from rlhf.episodes.transcript import Transcript
-from rlhf.samplers.interface import Completion, Request, Sampler
+from rlhf.samplers.interface import Completion, Request, Sampler, derived_seed
 from rlhf.types import SAMPLER_LOGPROBS, Activity, Message, Sample, Task, TokenIds, TokenSequence, prefill_of
 
 
@@ -34,10 +33,6 @@ class Rules:
 
     def seed_of(self, *key: object) -> int:
         return derived_seed(self.seed, *key)
-
-
-def derived_seed(*key: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
 
 
 @dataclass(frozen=True, kw_only=True)

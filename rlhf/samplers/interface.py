@@ -1,5 +1,6 @@
 """The interfaces around sampling: what an episode awaits, what an engine offers, and the weights that it reads."""
 
+import hashlib
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,11 @@ class Completion:
     tokens: TokenIds  # with the stop token, if one was sampled; empty if the engine's context was already full
     logprobs: Logprobs  # after the temperature, top-k and top-p
     finish_reason: FinishReason
+
+
+def derived_seed(*key: object) -> int:
+    """Hash `key` into a seed of 56 bits, the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
 
 
 class Sampler(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 
 from reward_server.chat_api import REFUSED, TRIAL_PROMPT, NoAnswer
 from rlhf.config.recipe import Recipe
-from rlhf.episodes.dialogue import derived_seed
+from rlhf.samplers.interface import derived_seed
 from rlhf.samplers.openai.client import ChatClient, Reply
 from rlhf.types import Prompt, Task
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _INSTEAD = "or score a model on rollout.engine=local or vllm"
 
 
-def open_sets(recipe: Recipe) -> EvalSets:
+def open_endpoint_sets(recipe: Recipe) -> EvalSets:
     """Load the recipe's evaluation sets as untokenized chats. Raise InputError if a chat API cannot score them."""
     unusable = {
         "rollout.environment": (recipe.rollout.environment, "its turns are played in the model's own tokens"),
