@@ -20,11 +20,12 @@ import transformers
 from workloads import hardware, random_model
 
 import rlhf
-from rlhf.methods.rl.learner import Learner, LearnerState
-from rlhf.models.planning import plan
+from rlhf.methods import Learner
+from rlhf.models.planning import plan_micro_batches
 from rlhf.models.shape import ModelShape
 from rlhf.reporting.console import silenced_libraries
 from rlhf.reporting.metrics import measure_peak
+from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
 from rlhf.trainer.model_set import load_models, open_sources
@@ -165,7 +166,7 @@ def main() -> None:
             assert learner.learn(1, [*chain(*groups)])["grad_norm"] > 0
 
         def pieces(samples: list[Sample]) -> list[Group]:
-            batches = plan([sample.sequence for sample in samples], recipe.train.micro_batch_budget, 1)
+            batches = plan_micro_batches([sample.sequence for sample in samples], recipe.train.micro_batch_budget, 1)
             return [piece for batch in batches for piece in by_group(samples[index] for index in batch)]
 
         for name, steps in workloads.items():

@@ -21,7 +21,7 @@ from rlhf.rewards.scorer import Scorer, applies
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import wait_for
 from rlhf.runtime.text import printable
-from rlhf.types import Prompt, Sample
+from rlhf.types import Prompt, Sample, TokenSequence
 
 _ROWS_IN_FLIGHT = 512
 _PLACEHOLDER_RESPONSE = "```python\npass\n```"
@@ -229,7 +229,7 @@ class Audit:
                 group=index,
                 prompt=prompts[index],
                 response=response,
-                response_tokens=np.array(encode(response), np.int32),
+                sequences=[TokenSequence(prompts[index].token_ids, np.array(encode(response), np.int32))],
                 finish_reason="length" if truncated else "stop",
             )
             for index, response in attempts

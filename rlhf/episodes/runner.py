@@ -14,7 +14,7 @@ from rlhf.chat.rendering import Tools
 from rlhf.chat.template import ChatFormat
 from rlhf.config.recipe import Recipe
 from rlhf.episodes.agent import Agent
-from rlhf.episodes.dialogue import Dialogue, Query, Rules, Task
+from rlhf.episodes.dialogue import Dialogue, Query, Rules
 from rlhf.episodes.environment import (
     AssistantTurn,
     Environment,
@@ -30,8 +30,8 @@ from rlhf.episodes.patches import patched_process
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.text import printable
-from rlhf.samplers.interface import Complete, Engine
-from rlhf.types import Sample
+from rlhf.samplers.interface import Engine, Sampler
+from rlhf.types import Sample, Task
 
 log = logging.getLogger(__name__)
 
@@ -91,9 +91,9 @@ class EpisodeRunner:
         wait = engine.play([functools.partial(self._episode, tasks[index], on_finished) for index in order])
         return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
 
-    async def _episode(self, task: Task, on_finished: Callable[[Sample], None], complete: Complete) -> Sample:
+    async def _episode(self, task: Task, on_finished: Callable[[Sample], None], sampler: Sampler) -> Sample:
         async with self._places:
-            dialogue = Dialogue(task, self._rules, complete)
+            dialogue = Dialogue(task, self._rules, sampler)
             if self._agent:
                 reward, failure = await self._agent.play(dialogue, self._codec)
                 with _recording_failure(dialogue):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.models.families import family_of, modules_of_class
-from rlhf.models.heads import LogprobHead
+from rlhf.models.heads import HeadOptions, LogprobHead
 from rlhf.models.kernels.compiling import warn_eager_fallback
 from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.networks import Network
@@ -71,11 +71,12 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
 
     if isinstance(network_head := network.lm_head, LogprobHead):
         weight = nn.Parameter(noise(config.vocab_size, HEAD_WIDTH) / HEAD_WIDTH**0.5)
-        head = LogprobHead(weight, network_head.temperature, network_head.entropy_gradient, network_head.cap)
+        head = LogprobHead(weight, network_head.temperature, network_head.cap)
         head.compiled = compile
         hidden = noise(HEAD_TOKENS, HEAD_WIDTH).requires_grad_()
         targets = torch.randint(config.vocab_size, (HEAD_TOKENS,), generator=generator, device=device)
-        yield from with_gradients(head(hidden, targets), hidden, weight)
+        for entropy_gradient in (False, True):
+            yield from with_gradients(head(hidden, targets, HeadOptions(entropy_gradient)), hidden, weight)
 
 
 def _mock_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:

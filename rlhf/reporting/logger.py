@@ -28,13 +28,12 @@ EXCERPTS_EVERY, MOST_EXCERPTS = 10, 100  # steps between those whose responses t
 
 @dataclass
 class RunLogger:
-    """It does nothing on other ranks than the first."""
+    """Records steps and evaluations in the run folder, on the console and in the trackers."""
 
     recipe: AnyRecipe
     folder: RunFolder
     console: Console
     throughput: Throughput
-    is_lead: bool
     trackers: list[Tracker] = field(default_factory=list)
     row_fingerprints: dict[str, str] = field(default_factory=dict)  # of the held-out sets, by name
 
@@ -42,18 +41,14 @@ class RunLogger:
         self._health, self._hacks = HealthMonitor(self.recipe), RewardHackMonitor()
         self.last_metrics: dict[str, float] = {}
         # Taken once, as the code that runs is the code that was loaded, whatever is edited later.
-        is_evaluated = self.is_lead and self.recipe.data.eval
-        self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if is_evaluated else {}
+        self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if self.recipe.data.eval else {}
         self._writer = ThreadPoolExecutor(1, "rollout-log")
 
     def begin_step(self, step: int, samples: Sequence[Any]) -> None:
-        """Writes the rollouts while the step trains. A resumed run drops those of a step that it does again."""
-        if self.is_lead:
-            self._written = self._writer.submit(self._write_rollouts, step, samples)
+        """Start writing a step's rollouts, which goes on while it trains."""
+        self._written = self._writer.submit(self._write_rollouts, step, samples)
 
     def end_step(self, step: int, steps: int, samples: Sequence[Any], metrics: dict[str, float], clock: Clock) -> None:
-        if not self.is_lead:
-            return
         with clock("log"):
             if isinstance(self.recipe, Recipe):
                 metrics = metrics | sample_metrics(step, samples, self.recipe.has_rewards)
@@ -76,8 +71,6 @@ class RunLogger:
             tracker(step, metrics, shown)
 
     def evaluation(self, step: int, results: Results) -> None:
-        if not self.is_lead:
-            return
         earlier, comparable = self.evaluation_rows(), self._comparable_rows()
         if earlier and earlier[-1] not in comparable:
             self.console.say(
@@ -102,11 +95,11 @@ class RunLogger:
             tracker(step, as_metrics(results), shown)
 
     def evaluations(self) -> dict[int, Results]:
-        """Those in the run folder, by step."""
+        """Return the results of the evaluations in the run folder, by step."""
         return {row.step: row.sets for row in self.evaluation_rows()}
 
     def evaluation_rows(self) -> list[EvaluationRow]:
-        return logs.read_evaluations(self.folder.path) if self.is_lead else []
+        return logs.read_evaluations(self.folder.path)
 
     def headlines(self) -> dict[int, float]:
         """Return the headline of each step that was measured as this run measures. Higher is better."""
@@ -125,7 +118,7 @@ class RunLogger:
             )
 
     def close(self) -> None:
-        """Before the folder is unlocked, so that no row lands in the next run's log."""
+        """Finish writing. Call it before the folder is unlocked, so that no row lands in the next run's log."""
         self._writer.shutdown()
 
     def _fingerprint(self) -> str:
@@ -136,7 +129,7 @@ class RunLogger:
         return [row for row in self.evaluation_rows() if are_comparable(row, now)]
 
     def _file_responses(self, step: int) -> Excerpts:
-        """They reach the disk before the row of `eval.jsonl`, which marks the evaluation as done."""
+        """Append an evaluation's responses to their log, before its row of `eval.jsonl` marks it as done."""
         draft = logs.responses_draft(self.folder.path)
         self.folder.append(logs.EVAL_SAMPLES, logs.read_lines(draft))
         self.folder.append(logs.EVAL_SETTINGS, [logs.SettingsRow(step=step, settings=self._settings).encode()])

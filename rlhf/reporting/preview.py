@@ -14,7 +14,7 @@ from rlhf.data.examples import OVERLONG, ExampleTable
 from rlhf.data.prompts import PromptTable, prompt_limit
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
 from rlhf.episodes.runner import EpisodeRunner
-from rlhf.methods.offline.setup import encoder_for
+from rlhf.methods.offline import encoder_for
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable

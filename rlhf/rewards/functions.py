@@ -247,12 +247,7 @@ def _shown(value: Any) -> str:
 
 def _token_lists(samples: list[Sample]) -> list[list[int]]:
     """Return the responses' token ids. Equal ids share one object, so that each takes 8 bytes and not 40."""
-    responses = [
-        np.concatenate([part.response_tokens for part in sample.parts])
-        if sample.later_parts
-        else sample.response_tokens
-        for sample in samples
-    ]
+    responses = [np.concatenate([sequence.response for sequence in sample.sequences]) for sample in samples]
     vocabulary = 1 + max(int(tokens.max(initial=0)) for tokens in responses)
     if vocabulary > sum(map(len, responses)):
         return [tokens.tolist() for tokens in responses]

@@ -1,7 +1,9 @@
 """`rlhf export`: a Hugging Face model folder from a checkpoint, an adapter or a quantized model, on one process."""
 
 import fcntl
+import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -12,14 +14,14 @@ from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.recipe import ModelConfig
-from rlhf.config.stored import read_stored
+from rlhf.config.stored import VARIABLES, read_stored
 from rlhf.models.backbones import skeleton
 from rlhf.models.lora.merging import read_adapter
 from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network, language_model, network_of, reward_model
 from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, as_classifier, open_unchecked, quantization
 from rlhf.models.weight_io import PublishedLayout, dequantized_weights
-from rlhf.runs.checkpoints import RunState, list_checkpoints, read_state
+from rlhf.runs.checkpoints import PROMPTS, RunState, find_checkpoint, read_state
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import fingerprint, weights_checksum
 from rlhf.runs.integrity import verify_tensors
@@ -29,6 +31,8 @@ from rlhf.trainer.model_set import loading_dtype
 from rlhf.trainer.snapshot import open_snapshot
 from rlhf.trainer.weights import NetworkWeights, write_weights
 
+_WEIGHTS_FOLDERS = ("adapter", "policy", "critic")
+_CHECKPOINT_EXTRAS = (PROMPTS, VARIABLES)  # a checkpoint reads them if they exist, so an old one's must go
 _LOCK = ".rlhf-export.lock"  # also marks a folder as an export's scratch space
 
 
@@ -37,15 +41,12 @@ def export(source: Path, folder: Path, base_name: str | None = None, dtype_name:
 
     `base_name` is where the run's base model now lies.
     """
-    checkpoint, dtype = (
-        (list_checkpoints(RunFolder(str(source))) or [source])[-1],
-        getattr(torch, dtype_name or "", None),
-    )
+    checkpoint, dtype = find_checkpoint(source), getattr(torch, dtype_name or "", None)
     if not (checkpoint / "state.json").exists() and not (checkpoint / "policy").exists():
         _export_plain(_open_adapter_or_quantized(source), folder, dtype)
         return None
     state = read_state(checkpoint)
-    with _writing(folder) as draft:
+    with replacing_folder(folder) as draft:
         settings = read_stored(checkpoint / "config.yaml")
         model = ModelConfig.model_validate(settings["model"])
         verify_tensors(checkpoint, under="policy/")
@@ -75,8 +76,8 @@ def exported_start(folder: Path, wants_adapter: bool) -> Path:
 
 
 def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -> None:
-    """Write a quantized model in full precision, or an adapter merged into its base."""
-    with _writing(folder) as draft:
+    """Write a quantized model widened, or an adapter merged into its base."""
+    with replacing_folder(folder) as draft:
         if quantization(source.config):
             write_weights(dequantized_weights(source, dtype or torch.bfloat16), draft)
             source.save_description(draft, dtype or torch.bfloat16)
@@ -87,21 +88,43 @@ def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[Path]:
-    """Yield a draft, which becomes `folder` once it is whole and on the disk."""
+def replacing_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
+    """Yield a draft, which becomes `folder` once it is whole and on the disk.
+
+    `folder` must be new or empty, unless it holds a file called `marker` and weights. Then it is an earlier export or
+    checkpoint: what the draft has anew is replaced, as are all its weights, and the user's other files stay.
+    """
     folder = folder.resolve()
     try:
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        is_earlier = bool(marker) and (folder / str(marker)).is_file() and any(map(_is_weights, folder.iterdir()))
+        if folder.exists() and not is_earlier and (folder.is_file() or any(folder.iterdir())):
             raise InputError(f"{folder} is in the way. Choose a new or empty folder.")
         with _scratch_for(folder) as draft:
             yield draft
             for path in (*draft.rglob("*"), draft):
                 sync(path)
-            draft.rename(folder)  # replaces an empty folder, and fails on any other
+            if is_earlier:
+                _swap_in(draft, folder)
+            else:
+                draft.rename(folder)  # replaces an empty folder, and fails on any other
             sync(folder.parent)
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise RunError(f"{folder} could not be written: {cause}.") from None
+
+
+def _is_weights(path: Path) -> bool:
+    return path.name in _WEIGHTS_FOLDERS or path.name.endswith((".safetensors", ".safetensors.index.json"))
+
+
+def _swap_in(draft: Path, folder: Path) -> None:
+    """Replace `folder` by `draft`, keeping the files that only it has, but for weights. A kill loses neither."""
+    old = folder.rename(tempfile.mkdtemp(prefix=f"{folder.name}.replaced-", dir=folder.parent))
+    draft.rename(folder)
+    for path in old.iterdir():
+        if not _is_weights(path) and path.name not in _CHECKPOINT_EXTRAS and not os.path.lexists(folder / path.name):
+            path.rename(folder / path.name)
+    shutil.rmtree(old)
 
 
 @contextmanager

@@ -1,27 +1,22 @@
 """Starting from an earlier run: its checkpoints as pretrained models, and an adapter whose training continues."""
 
-import copy
 import shutil
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from rlhf.chat.template import read_chat_template
 from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import LoraConfig, Recipe
+from rlhf.config.recipe import LoraConfig
 from rlhf.models.hub import is_checkpoint
 from rlhf.models.lora.adapters import stored_adapter_settings
 from rlhf.models.lora.tokens import token_ids, untrained_tokens
 from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, open_pretrained
 from rlhf.runs.export import export, exported_start
-from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import base_names
 from rlhf.runs.writing import write_whole
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
-from rlhf.runtime.topology import Topology
 
-Kind = TypeVar("Kind", bound=AnyRecipe)
 ORIGIN = "origin.txt"  # in an export: the name that the recipe gave
 
 
@@ -49,26 +44,6 @@ def _stands_for(folder: Path, name: str) -> bool:
     """An earlier try in the same `output_dir` may have started from another model."""
     is_named = Path(name).resolve().is_relative_to(folder.resolve())
     return is_named or ((folder / ORIGIN).exists() and (folder / ORIGIN).read_bytes() == name.encode())
-
-
-def for_scoring(recipe: Kind, topology: Topology, stack: ExitStack) -> Kind:
-    """`rlhf eval` needs its exports only while it runs. They go in the run folder, which every rank can read."""
-    scratch = RunFolder(recipe.output_dir).path / ".scored"
-    if topology.is_lead:
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    keys = ("model.name",) if isinstance(recipe, Recipe) else ("",)
-    return with_models(recipe, topology.from_lead(lambda: export_starts(recipe, scratch, keys)))
-
-
-def with_models(recipe: Kind, folders: dict[str, str]) -> Kind:
-    recipe = copy.deepcopy(recipe)
-    for key, folder in folders.items():
-        section, name, *alias = key.split(".", 2)
-        if alias:
-            getattr(recipe.algorithm, name)[alias[0]] = folder
-        else:
-            setattr(getattr(recipe, section), name, folder)
-    return recipe
 
 
 def saved_lora(lora: LoraConfig | None, so_far: dict[str, Any]) -> LoraConfig | None:

@@ -16,12 +16,14 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import BinaryIO
 
 import psutil
 
 from reward_server.secrets import masked_arguments
-from rlhf.runtime.errors import InputError
-from rlhf.runtime.network import free_ports
+from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.network import LOOPBACK, free_ports
+from rlhf.runtime.processes import ChildProcess
 
 _LAUNCHER = "deepspeed.launcher.launch"
 _FRONT = "RLHF_FRONT"  # the front's own arguments, for the ranks: any user could read a secret in their command
@@ -96,6 +98,69 @@ def follow_launcher() -> None:
             # Only those two pass this flag. On the other nodes of a hostfile, the launcher's parent is a shell.
             has_starter = any(word.startswith("--log_level=") for word in words)
             threading.Thread(target=_stop_when_orphaned, args=(launcher, has_starter), daemon=True).start()
+
+
+class WorkerProcesses:
+    """Ranks 1 and up on this machine, started by the Python program that is rank 0. Each runs `code`."""
+
+    def __init__(self, gpus: int, code: str) -> None:
+        self._gpus, self._port = gpus, free_ports(1)[0]
+        # The user's functions are sent by their modules' names, so a worker must find the same modules.
+        search_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._children: list[ChildProcess] = []
+        self._readiness: list[BinaryIO] = []
+        for rank in range(1, gpus):
+            ours, theirs = os.pipe()
+            self._readiness.append(os.fdopen(ours, "rb"))
+            with os.fdopen(theirs, "wb"):
+                command = [sys.executable, "-u", "-P", "-c", code, str(theirs)]
+                variables = os.environ | search_path | self.variables(rank)
+                self._children.append(ChildProcess(command, env=variables, pass_fds=[theirs]))
+
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """Return the environment variables that a launcher would give this rank."""
+        sizes = {"WORLD_SIZE": self._gpus, "LOCAL_SIZE": self._gpus, "RANK": rank, "LOCAL_RANK": rank}
+        address = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": self._port}
+        return {name: str(value) for name, value in (sizes | address).items()}
+
+    def wait_until_ready(self) -> None:
+        """Wait for every worker to finish its imports. Rank 0 would wait at the rendezvous for ever for a dead one."""
+        for rank, (child, readiness) in enumerate(zip(self._children, self._readiness, strict=True), 1):
+            if not readiness.read(1):
+                raise RunError(f"rank {rank} exited with status {child.process.wait()} as it started.")
+
+    @staticmethod
+    def report_ready() -> None:
+        """Tell rank 0, from within a worker, that its imports are done."""
+        with os.fdopen(int(sys.argv[1]), "wb") as readiness:
+            readiness.write(b"\n")
+
+    def kill(self) -> None:
+        """Kill the workers, from any thread."""
+        for child in self._children:
+            child.process.kill()
+
+    def close(self) -> None:
+        """End the workers, and wait until they are gone. They hold nothing that must be saved."""
+        for child, readiness in zip(self._children, self._readiness, strict=True):
+            readiness.close()
+            child.stop()
+
+
+@contextmanager
+def setting_variables(variables: dict[str, str]) -> Iterator[None]:
+    """Set environment variables inside the block, and put back what they were."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _stop_when_orphaned(launcher: psutil.Process, has_starter: bool) -> None:

@@ -10,7 +10,7 @@ import pytest
 import rlhf
 from rlhf.data.examples import ExampleTable
 from rlhf.data.sources import TRAIN_SPLITS
-from rlhf.methods.offline.setup import encoder_for
+from rlhf.methods.offline import encoder_for
 from rlhf.trainer.model_set import open_policy
 from tests.support.runs import write_rows
 

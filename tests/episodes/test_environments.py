@@ -15,14 +15,13 @@ import pytest
 
 import rlhf
 from rlhf.chat.reasoning import has_malformed_thinking
-from rlhf.episodes.dialogue import Task
 from rlhf.episodes.patches import patched_process
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Completion
 from rlhf.tools import calculator, python
-from rlhf.types import Prompt
+from rlhf.types import Prompt, Task
 from tests.support.environments import BROKEN_CALL, CALL, call_tool, lookup
 from tests.support.models import END, WORDS
 from tests.support.runs import REWARDS, ROOT, live_settings, read_rows, train

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.methods.rl.learner import Learner
+from rlhf.methods import Learner
 from rlhf.runs import logs
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.rollout_log import encode_early, encode_rows

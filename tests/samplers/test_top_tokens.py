@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import rlhf
-from rlhf.episodes.dialogue import Task
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Request
 from rlhf.samplers.local.sampler import likeliest
-from rlhf.types import Prompt
+from rlhf.types import Prompt, Task
 from tests.samplers.test_local import engine_of
 from tests.support.engines import generate
 from tests.support.models import load

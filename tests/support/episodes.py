@@ -6,11 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rlhf.episodes.dialogue import Task
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.runtime.user_code import passing
 from rlhf.samplers.interface import Completion
-from rlhf.types import Prompt
+from rlhf.types import Prompt, Task
 from tests.support.runs import live_settings, read_rows, train
 from tests.support.samples import recipe
 from tests.support.templates import TEMPLATES, tokenizer_for

@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from rlhf.methods.offline.source import Epochs
 
 import rlhf
 from rlhf.data.examples import OVERLONG
-from rlhf.methods.offline.source import Epochs, last_step
-from rlhf.methods.rl.source import DataState
+from rlhf.methods.offline import last_step
+from rlhf.runs.checkpoints import DataState
 
 
 class Rows(list):

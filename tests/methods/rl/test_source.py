@@ -11,14 +11,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
+from rlhf.episodes.worker import Round
 from transformers import AutoTokenizer
 
 import rlhf
 from rlhf.chat.template import ChatFormat
 from rlhf.data import PromptStream
 from rlhf.data.order import PromptRecord
-from rlhf.episodes.worker import Round
-from rlhf.methods.rl.source import DataState, LiveSource, seek
+from rlhf.methods.rl.source import LiveSource, seek
+from rlhf.runs.checkpoints import DataState
 from rlhf.types import Sample
 from tests.support.runs import merge, write_rows
 

@@ -12,13 +12,12 @@ from aiohttp import web
 
 import rlhf
 from rlhf.episodes import runner as episodes
-from rlhf.episodes.dialogue import Task
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.models.pretrained import open_pretrained
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.samplers.vllm import VllmEngine, dispatch
-from rlhf.types import Prompt
+from rlhf.types import Prompt, Task
 from tests.support.engines import generate
 from tests.support.vllm_servers import END, one_rank, recipe_for, request, wait_for
 
