@@ -4,7 +4,6 @@ import copy
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
@@ -87,7 +86,7 @@ class Prompt:
     """One row of a data set, ready to be sampled from."""
 
     content: str | list[Message]  # as reward functions see it: text stays text, a chat stays a chat
-    tokens: list[int]
+    token_ids: TokenIds = field(default_factory=lambda: np.zeros(0, np.int32), compare=False)  # a group shares it
     reference: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)  # the row's other columns
     origin: str = ""  # the file and row, for messages
@@ -101,9 +100,10 @@ class Prompt:
         """The chat that the policy sees: `content` after the system prompt."""
         return with_system(self.content, self.system_prompt)
 
-    @cached_property
-    def token_ids(self) -> TokenIds:
-        return np.array(self.tokens, np.int32)
+    @property
+    def tokens(self) -> list[int]:
+        """A copy of `token_ids` as a list, which users' environments may read."""
+        return self.token_ids.tolist()
 
     def copy(self) -> Self:
         """Return a deep copy for a user's code, which may change the messages that a whole group shares."""

@@ -148,7 +148,6 @@ class PromptLayout(Layout):
             row.pop(self._prompt_key, None)
         return Prompt(
             content=content,
-            tokens=[],
             reference=reference,
             metadata=row,
             origin=origin,

@@ -116,7 +116,8 @@ class PromptTable(RowTable):
 
 def _tokenized(prompt: Prompt, chat_format: ChatFormat, limit: float) -> Prompt:
     row_format, tools = _checked_format(prompt, chat_format)
-    return replace(prompt, tokens=row_format.encode(prompt.content, limit, tools), tools=tools)
+    token_ids = np.array(row_format.encode(prompt.content, limit, tools), np.int32)
+    return replace(prompt, token_ids=token_ids, tools=tools)
 
 
 def _checked_format(prompt: Prompt, chat_format: ChatFormat) -> tuple[ChatFormat, Tools]:
@@ -246,7 +247,7 @@ class PromptStream:
         if status[row] == _UNTRIED:
             try:
                 prompt = self._prompt(source, row)
-                status[row] = _USABLE if len(prompt.tokens) <= self._limit else _OVERLONG
+                status[row] = _USABLE if len(prompt.token_ids) <= self._limit else _OVERLONG
                 self._last_tried = {(source, row): prompt}
             except TemplateFailure as failure:
                 status[row] = _FAILED
@@ -330,9 +331,9 @@ def prompts_from(
     for origin, layout, record in records:
         with errors_from(origin):
             prompt = _tokenized(layout.prompt(json.loads(record), origin), chat, limit)
-        if len(prompt.tokens) > limit:
+        if len(prompt.token_ids) > limit:
             raise InputError(
-                f"{origin}: it has {len(prompt.tokens)} tokens or more, and the limit is {limit}. Shorten it, raise "
+                f"{origin}: it has {len(prompt.token_ids)} tokens or more, and the limit is {limit}. Shorten it, raise "
                 f"{_LIMIT_HINT}"
             )
         prompts.append(prompt)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
+
 from rlhf.chat.codec import ChatCodec
 from rlhf.chat.rendering import Tools
 from rlhf.chat.template import ChatFormat
@@ -87,7 +89,7 @@ class EpisodeRunner:
     ) -> Callable[[], list[Sample]]:
         """Returns a function that waits for the samples, which are in the order of `tasks`."""
         # Prompts of like length then share a local batch, whose cache is as long as its longest.
-        order = sorted(range(len(tasks)), key=lambda index: -len(tasks[index].prompt.tokens))
+        order = sorted(range(len(tasks)), key=lambda index: -len(tasks[index].prompt.token_ids))
         wait = engine.play([functools.partial(self._episode, tasks[index], on_finished) for index in order])
         return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
 
@@ -142,7 +144,7 @@ class EpisodeRunner:
             if not 0 < len(tokens) < context:
                 sample.failure = "response"  # as any prompt that fills the context
                 raise ValueError(f"reset gave {len(tokens)} tokens; the context holds {context}")
-            sample.prompt = dataclasses.replace(sample.prompt, content=content, tokens=tokens)
+            sample.prompt = dataclasses.replace(sample.prompt, content=content, token_ids=np.array(tokens, np.int32))
         return dialogue.opening(tools)
 
     async def _step(self, dialogue: Dialogue, session: Session, asked: Query, turn: AssistantTurn) -> Query | None:

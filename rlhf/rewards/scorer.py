@@ -407,7 +407,7 @@ def require_known_constraints(scorer: Scorer, *sources: Iterable[Prompt]) -> Non
                 names.add(prompt)
     for reward, names in found.items():
         asked = {
-            name: scorer.ask(reward, Prompt(content="", tokens=[], reference={"instruction_id_list": [name]}), "")
+            name: scorer.ask(reward, Prompt(content="", reference={"instruction_id_list": [name]}), "")
             for name in names.origins
         }
         if unknown := [name for name, verdict in asked.items() if wait_for(verdict).detail.startswith(UNKNOWN)]:

@@ -73,7 +73,7 @@ class RolloutRow(BaseModel):
         """Build the sample that this row holds. `origin` names the file and the row, for messages."""
         prompt = Prompt(
             content=self.prompt or "",
-            tokens=self.prompt_tokens,
+            token_ids=np.array(self.prompt_tokens, np.int32),
             reference=self.reference,
             metadata=self.model_extra or {},
             origin=origin,

@@ -114,7 +114,7 @@ def test_a_penalty_pays_nothing(audit):
 
 
 def test_programs_define_what_the_tests_import():
-    prompt = Prompt(content="Add them.", tokens=[], metadata={"test": "from solution import add, sub\nx = 1"})
+    prompt = Prompt(content="Add them.", metadata={"test": "from solution import add, sub\nx = 1"})
     exec(exploits_for([prompt], 10)[-1].responses(prompt)[1], names := {})
     assert names["add"](1, 2) == 3 == names["sub"]()
 

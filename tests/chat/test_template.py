@@ -1,5 +1,6 @@
 """ChatFormat probes a template only when asked, only once, and again for a row's own template arguments."""
 
+import numpy as np
 from unittest.mock import patch
 
 import pytest
@@ -32,7 +33,7 @@ def test_a_template_is_probed_on_first_use_and_never_again():
         assert all(answers) and render.called
         render.reset_mock()
         assert answers_of(chat) == answers_of(chat.for_row("Be brief.", {})) == answers
-        row = Prompt(content="Hi", tokens=[1], template_kwargs={"enable_thinking": False})
+        row = Prompt(content="Hi", token_ids=np.int32([1]), template_kwargs={"enable_thinking": False})
         assert ChatCodec(chat).for_prompt(row).stop_tokens([PROBE_TOOL])
         assert not render.called
 

@@ -24,7 +24,7 @@ def play(row, *turns):
     """The replies, up to the one that ends the episode."""
     environment, replies = Inquiry(), []
     metadata = {key: value for key, value in row.items() if key not in ("prompt", "answer")}
-    prompt = Prompt(content=row["prompt"], tokens=[], reference=row["answer"], metadata=metadata)
+    prompt = Prompt(content=row["prompt"], reference=row["answer"], metadata=metadata)
     assert environment.reset(prompt) is None
     while not (replies and replies[-1].done):
         replies.append(environment.step(turns[len(replies)]))

@@ -54,7 +54,7 @@ def play(tiny, request):
             recipe(rollout={"environment": environment}), open_pretrained(str(tiny(words=VOCABULARY)), "m")
         )
         request.addfinalizer(runner.close)
-        prompt = Prompt(content="w20", tokens=runner.chat.encode("w20"), reference=reference)
+        prompt = Prompt(content="w20", token_ids=np.int32(runner.chat.encode("w20")), reference=reference)
         task = Task(group=0, member=0, prompt=prompt, temperature=1, max_tokens=max_tokens)
         return runner.play(script, [task], lambda _: None)()[0]
 
@@ -174,7 +174,7 @@ def test_malformed_thinking():
 def test_a_sample_records_that_the_template_opened_its_thinking(tiny, opening, is_open):
     model = tiny(words=[*VOCABULARY, "<think>", "</think>"], template="{{ messages[0].content }} " + opening)
     runner = EpisodeRunner(recipe(), open_pretrained(str(model), "m"))
-    prompt = Prompt(content="w20", tokens=runner.chat.encode("w20"))
+    prompt = Prompt(content="w20", token_ids=np.int32(runner.chat.encode("w20")))
     task = Task(group=0, member=0, prompt=prompt, temperature=1, max_tokens=5)
     [sample] = runner.play(Script("w5 <end>"), [task], lambda _: None)()
     assert (sample.thinking_is_open, sample.response) == (is_open, "w5")

@@ -1,5 +1,6 @@
 """What the console prints, and that libraries print nothing over it."""
 
+import numpy as np
 import logging
 import sys
 import warnings
@@ -33,7 +34,7 @@ def test_inductors_notes_are_hidden_and_other_warnings_are_not():
 
 def test_a_models_text_does_not_act_on_the_terminal(capsys):
     shown = sample(1.0, response="[bold]\x1b[2J\x07:smile:")
-    shown.prompt = Prompt(content="[/red]", tokens=[1])
+    shown.prompt = Prompt(content="[/red]", token_ids=np.int32([1]))
     console = Console()
     with console.progress(0, 1):
         console.show_group_if_due(1, 1, [shown])
@@ -43,7 +44,7 @@ def test_a_models_text_does_not_act_on_the_terminal(capsys):
 
 def test_the_console_says_that_a_response_was_cut_off(capsys):
     group = [sample(1.0, response="22"), sample(0.0, response="22", finish_reason="length")]
-    group[0].prompt = Prompt(content="15 + 7?", tokens=[1])
+    group[0].prompt = Prompt(content="15 + 7?", token_ids=np.int32([1]))
     Console().show_group_if_due(1, 1, group)
     assert capsys.readouterr().out.splitlines()[-2:] == ["    reward 1: 22", "    reward 0, cut off: 22"]
 

@@ -16,7 +16,7 @@ from tests.support.vllm_servers import write_model
 
 def row(line, reference=None, source="if", **columns):
     metadata = columns | {"data_source": source}
-    return Prompt(content="Hi", tokens=[], reference=reference, metadata=metadata, origin=f"line {line}")
+    return Prompt(content="Hi", reference=reference, metadata=metadata, origin=f"line {line}")
 
 
 def listed(*names):

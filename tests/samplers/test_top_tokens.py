@@ -97,7 +97,7 @@ class Again:
 def test_a_tasks_cut_applies_to_every_turn(tiny, engine, environment):
     settings = recipe(rollout={"environment": environment, "stop": [f"w{index}" for index in range(5, 25)]})
     with closing(EpisodeRunner(settings, open_pretrained(str(tiny()), "model.name"))) as runner:
-        prompt = Prompt(content="w5 w6", tokens=runner.chat.encode("w5 w6"))
+        prompt = Prompt(content="w5 w6", token_ids=np.int32(runner.chat.encode("w5 w6")))
         task = Task(group=0, member=0, prompt=prompt, temperature=1.3, max_tokens=60, top_k=6, top_p=0.8)
         samples = runner.play(engine, [task, replace(task, member=1)], lambda _: None)()
     parts, model = [part for sample in samples for part in sample.parts], load(tiny())

@@ -6,4 +6,4 @@ import dataclasses
 def generate(engine, *requests, count=1):
     """`count` completions of each request, by consecutive seeds, in one list."""
     copies = [dataclasses.replace(one, seed=one.seed + number) for one in requests for number in range(count)]
-    return engine.play([lambda complete, one=one: complete(one) for one in copies])()
+    return engine.play([lambda sampler, one=one: sampler.sample(one) for one in copies])()

@@ -32,15 +32,15 @@ class Stage:
     def run(self, *turns, content="Hi", max_tokens=10**4, **prompt):
         """A turn is text, or a list of texts that are tokenized apart, or an exception."""
         self.turns, self.contexts = list(turns), []
-        prompt = Prompt(content=content, tokens=self.runner.chat.encode(content, tools=prompt.get("tools")), **prompt)
+        prompt = Prompt(content=content, token_ids=np.int32(self.runner.chat.encode(content, tools=prompt.get("tools"))), **prompt)
         task = Task(group=0, member=0, prompt=prompt, temperature=0.7, max_tokens=max_tokens)
         with closing(self.runner):
             return self.runner.play(self, [task], lambda _: None)()[0]
 
     def play(self, episodes):
-        return lambda: [asyncio.run(episode(self.complete)) for episode in episodes]
+        return lambda: [asyncio.run(episode(self)) for episode in episodes]
 
-    async def complete(self, request):
+    async def sample(self, request):
         assert request.temperature == 0.7
         self.contexts.append(self.text(request.tokens))
         if isinstance(turn := self.turns.pop(0), Exception):
@@ -61,8 +61,8 @@ class Stage:
         return self.tokenizer.decode(list(tokens))
 
     def trained(self, sample):
-        """Each stretch's sampled text, in the order in which the trainer sees them."""
-        return [self.text(one.sequence.response[one.sequence.actions]) for one in sample.stretches]
+        """Each segment's sampled text, in the order in which the trainer sees them."""
+        return [self.text(one.response[one.actions]) for one in sample.segments]
 
     def served(self, messages, **keywords):
         return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **keywords)

@@ -24,7 +24,7 @@ def recipe(*rewards, **settings):
 
 
 def sample(response, reference=None, content="Well?", environment_reward=0.0, **metadata):
-    prompt = Prompt(content=content, tokens=[1], reference=reference, metadata=metadata, origin="a.jsonl, line 3")
+    prompt = Prompt(content=content, token_ids=np.int32([1]), reference=reference, metadata=metadata, origin="a.jsonl, line 3")
     return Sample(
         group=0,
         prompt=prompt,

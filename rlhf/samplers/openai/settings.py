@@ -65,7 +65,7 @@ def trial_task(recipe: Recipe, is_sampled: bool) -> Task:
     return Task(
         group="trial",
         member=0,
-        prompt=Prompt(content=TRIAL_PROMPT, tokens=[], system_prompt=recipe.data.system_prompt),
+        prompt=Prompt(content=TRIAL_PROMPT, system_prompt=recipe.data.system_prompt),
         temperature=(config.temperature or rollout.temperature) if is_sampled else 0.0,
         max_tokens=config.max_new_tokens or rollout.max_new_tokens,
         top_p=config.top_p,

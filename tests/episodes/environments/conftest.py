@@ -44,7 +44,7 @@ class Table:
 
     def episodes(self, *turns, content="Play.", groups=(0,), members=1, reference=None, **columns):
         self._turns = turns
-        prompt = Prompt(content=content, tokens=self.runner.chat.encode(content), reference=reference, metadata=columns)
+        prompt = Prompt(content=content, token_ids=np.int32(self.runner.chat.encode(content)), reference=reference, metadata=columns)
         tasks = [task for group in groups for task in tasks_of(group, prompt, members, 1.0, 2000)]
         return self.runner.play(self, tasks, lambda _: None)()
 

@@ -124,7 +124,7 @@ def test_seeds_are_averaged_when_families_are_compared(make_run, open_report):
     ],
 )
 def test_the_trainers_rows_show_reward_reason_and_turns(make_run, open_report, kept, note):
-    prompt = Prompt(content=[{"role": "user", "content": "2+2?"}], tokens=[1], reference=0)
+    prompt = Prompt(content=[{"role": "user", "content": "2+2?"}], token_ids=np.int32([1]), reference=0)
     shared = {"group": 7, "prompt": prompt, "response_tokens": np.int32([1, 2, 3])}
     mask = np.array([True, False, True])
     turns = [{"role": "assistant", "content": "add(2, 2)"}, {"role": "tool", "content": "4"}]

@@ -1,5 +1,6 @@
 """Many episodes on a server that answers as vLLM does, with tokens that follow from the seed. No vLLM is needed."""
 
+import numpy as np
 import asyncio
 import contextlib
 import resource
@@ -106,7 +107,7 @@ def descriptors(limit):
 
 
 def tasks(groups, members):
-    prompts = [Prompt(content="", tokens=[5] * (1 + group % 7)) for group in range(groups)]
+    prompts = [Prompt(content="", token_ids=np.int32([5] * (1 + group % 7))) for group in range(groups)]
     return [
         Task(group=group, member=member, prompt=prompt, temperature=1, max_tokens=20)
         for group, prompt in enumerate(prompts)
