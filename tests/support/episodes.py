@@ -32,7 +32,8 @@ class Stage:
     def run(self, *turns, content="Hi", max_tokens=10**4, **prompt):
         """A turn is text, or a list of texts that are tokenized apart, or an exception."""
         self.turns, self.contexts = list(turns), []
-        prompt = Prompt(content=content, token_ids=np.int32(self.runner.chat.encode(content, tools=prompt.get("tools"))), **prompt)
+        token_ids = np.int32(self.runner.chat.encode(content, tools=prompt.get("tools")))
+        prompt = Prompt(content=content, token_ids=token_ids, **prompt)
         task = Task(group=0, member=0, prompt=prompt, temperature=0.7, max_tokens=max_tokens)
         with closing(self.runner):
             return self.runner.play(self, [task], lambda _: None)()[0]

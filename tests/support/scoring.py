@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 
 from rlhf.config import load_recipe
-from rlhf.types import Prompt, Sample
+from rlhf.types import Prompt, Sample, TokenSequence
 
 ECHO = f"echo={Path(__file__).with_name('echo_verifier.py')}:echo"
 
@@ -24,12 +24,14 @@ def recipe(*rewards, **settings):
 
 
 def sample(response, reference=None, content="Well?", environment_reward=0.0, **metadata):
-    prompt = Prompt(content=content, token_ids=np.int32([1]), reference=reference, metadata=metadata, origin="a.jsonl, line 3")
+    prompt = Prompt(
+        content=content, token_ids=np.int32([1]), reference=reference, metadata=metadata, origin="a.jsonl, line 3"
+    )
     return Sample(
         group=0,
         prompt=prompt,
         response=str(response),
-        response_tokens=np.array([5, 6], np.int32),
+        sequences=[TokenSequence(prompt.token_ids, np.int32([5, 6]))],
         finish_reason="stop",
         environment_reward=environment_reward,
     )
