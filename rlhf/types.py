@@ -229,7 +229,7 @@ class Example:
 
     origin: str  # the file and row, for messages
     key: tuple[str, int]  # its source's fingerprint, and its place there
-    sides: list[list[TokenSequence]]  # the sequences of its one completion, or of the chosen and the rejected one
+    completions: list[list[TokenSequence]]  # the sequences of its only completion, or of the chosen and rejected ones
     margin: float = 0.0
 
 

@@ -145,7 +145,7 @@ class OfflineLoss:
 
     def batch_of(self, examples: Sequence[Example]) -> Batch:
         sequences, completions = _flatten(examples)
-        tokens = np.array([[sum(one.length for one in side) for side in example.sides] for example in examples])
+        tokens = np.array([[sum(one.length for one in side) for side in example.completions] for example in examples])
         if not self._config.spec.reads_pairs:
             all_tokens = int(tokens.sum())
             return Batch(sequences, sft_loss, lambda _: all_tokens, head=HeadOptions(marks_likeliest=True))
@@ -222,6 +222,6 @@ def loss_metrics(result: PassResult) -> Metrics:
 
 def _flatten(examples: Sequence[Example]) -> tuple[list[TokenSequence], NDArray[np.int64]]:
     """Return all the examples' sequences, and for each the number of the completion that it belongs to."""
-    completions = [side for example in examples for side in example.sides]
+    completions = [side for example in examples for side in example.completions]
     sizes = np.array([len(completion) for completion in completions], int)
     return [one for completion in completions for one in completion], np.repeat(np.arange(len(completions)), sizes)

@@ -48,7 +48,7 @@ def _show_examples(table: ExampleTable, recipe: OfflineRecipe, policy: Pretraine
             yield f"--- {table.origin(index)}: dropped, as {cause}\n"
             continue
         lines = []
-        for name, sequences in zip(names, example.sides, strict=True):
+        for name, sequences in zip(names, example.completions, strict=True):
             for number, sequence in enumerate(sequences, 1):
                 tokens, marked = _tokens_and_marks(sequence, spec.scores)
                 which = f", sequence {number} of {len(sequences)}" if len(sequences) > 1 else ""
