@@ -28,7 +28,7 @@ from rlhf.reporting.metrics import measure_peak
 from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
-from rlhf.trainer.model_set import load_models, open_sources
+from rlhf.trainer.recipe_models import load_models, open_sources
 from rlhf.types import Sample, by_group
 
 QWEN3_06B = {
@@ -70,7 +70,7 @@ def plain_loop(folder: str, dtype: torch.dtype, device: torch.device, budget: in
     def step(groups: list[Group]) -> None:
         optimizer.zero_grad()
         for group in groups:
-            tokens = torch.tensor([s.prompt.tokens + s.response_tokens.tolist() for s in group], device=device)
+            tokens = torch.tensor([s.prompt.token_ids.tolist() + s.response_tokens.tolist() for s in group], device=device)
             rewards, length = torch.tensor([s.reward for s in group], device=device), group[0].length
             rows = max(1, budget // tokens.shape[1])
             for batch, advantages in zip(tokens.split(rows), (rewards - rewards.mean()).split(rows), strict=True):
@@ -90,7 +90,7 @@ def needed_flops(shape: ModelShape, pieces: list[Group]) -> float:
     """Each piece computes its prompt once."""
     tokens = predicted = pairs = 0.0
     for piece in pieces:
-        prompt, lengths = len(piece[0].prompt.tokens) - 1, [sample.length for sample in piece]
+        prompt, lengths = len(piece[0].prompt.token_ids) - 1, [sample.length for sample in piece]
         tokens, predicted = tokens + prompt + sum(lengths), predicted + sum(lengths)
         pairs += prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
     layer = tokens * shape.layer_parameters + 2 * pairs * shape.query_width
@@ -135,7 +135,7 @@ def main() -> None:
 
     def report(name: str, side: str, pieces: Callable, seconds: list[float], memory: float) -> None:
         timed = list(zip(workloads[name], seconds, strict=True))[1:]
-        speed = median(sum(len(s.prompt.tokens) + s.length for g in step for s in g) / took for step, took in timed)
+        speed = median(sum(len(s.prompt.token_ids) + s.length for g in step for s in g) / took for step, took in timed)
         mfu = median(needed_flops(shape, pieces([*chain(*step)])) / took for step, took in timed) / peak
         speeds[name].append(speed)
         print(f"{name:16}{side:34}{speed:10,.0f}{mfu:6.0%}{memory:10.1f}{seconds[0]:10.1f} s", flush=True)

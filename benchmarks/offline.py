@@ -79,7 +79,7 @@ def time_reading(settings: dict) -> float:
     """What a run spends on its rows before the first step: all are read, and up to 200 are tokenized on trial."""
     from rlhf.data.examples import ExampleTable
     from rlhf.methods.offline import encoder_for
-    from rlhf.trainer.model_set import open_policy
+    from rlhf.trainer.recipe_models import open_policy
 
     recipe = rlhf.load_recipe(settings)
     policy, started = open_policy(recipe), time.perf_counter()

@@ -22,7 +22,7 @@ from rlhf.reporting.metrics import Throughput
 from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
-from rlhf.trainer.model_set import load_models, open_sources, shape_of
+from rlhf.trainer.recipe_models import load_models, open_sources, shape_of
 from rlhf.types import Sample
 
 

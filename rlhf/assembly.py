@@ -38,7 +38,7 @@ from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_chan
 from rlhf.runs.starts import saved_lora
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.ranks import Ranks
-from rlhf.trainer.model_set import Models, load_models, shape_of, teacher_of
+from rlhf.trainer.recipe_models import Models, load_models, shape_of, teacher_of
 from rlhf.trainer.weights import PolicyWeights
 from rlhf.types import Prompt
 

@@ -38,8 +38,8 @@ from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.ranks import Ranks, run_job
 from rlhf.runtime.urls import is_http
 from rlhf.samplers.openai.engine import EndpointEngine
-from rlhf.trainer.model_set import Models, load_frozen, open_policy
-from rlhf.trainer.release import free_memory_at_exit
+from rlhf.trainer.process_memory import free_memory_at_exit
+from rlhf.trainer.recipe_models import Models, load_frozen, open_policy
 
 Kind = TypeVar("Kind", bound=AnyRecipe)
 

@@ -16,7 +16,7 @@ from rlhf.runs.writing import drafting, publish
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
 from rlhf.runtime.interrupts import catching_signals, raise_if_interrupted
-from rlhf.trainer.release import clear_frames, collecting_garbage_rarely
+from rlhf.trainer.process_memory import clear_frames, collecting_garbage_rarely
 
 MAX_NONFINITE_STREAK = 5
 

@@ -24,7 +24,7 @@ from rlhf.runs.starts import export_starts, starting_lora
 from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology, gpu_memory
 from rlhf.samplers import vllm
-from rlhf.trainer.model_set import ModelSources, open_policy, open_sources, shape_of
+from rlhf.trainer.recipe_models import ModelSources, open_policy, open_sources, shape_of
 
 log = logging.getLogger(__name__)
 

@@ -52,10 +52,10 @@ from rlhf.runtime.network import NCCL_INTERFACE, on_loopback
 from rlhf.runtime.ranks import open_ranks
 from rlhf.runtime.user_code import passing
 from rlhf.trainer.client import Batch
-from rlhf.trainer.model_set import Models, load_policy
-from rlhf.trainer.release import collecting_garbage_rarely
+from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.process_memory import collecting_garbage_rarely
+from rlhf.trainer.recipe_models import Models, load_policy
 from rlhf.trainer.snapshot import snapshot_mismatch
-from rlhf.trainer.unlisted import check_on_samples
 from rlhf.types import CANDIDATES, SAMPLER_LOGPROBS, Message, Sample, Task, TokenSequence
 
 

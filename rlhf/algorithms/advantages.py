@@ -1,15 +1,19 @@
-"""The advantage stages in order: normalize, estimate, whiten, penalize messages, clip."""
+"""x"""
+
+from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, get_args
 
 import torch
+from torch import Tensor
 
-from rlhf.algorithms.estimators import ESTIMATORS, gae
-from rlhf.algorithms.normalize import Moments, is_flat, normalize
 from rlhf.algorithms.trajectory import Trajectory, in_chunks, in_loss, joined
 from rlhf.config.algorithm import AlgorithmConfig
+from rlhf.config.registry import EstimatorKey, Reduction, Statistic
 from rlhf.runtime.errors import InputError
 from rlhf.types import Turn, by_group
 
@@ -135,3 +139,150 @@ def _distillation_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float
         "on_policy_distillation/adv_mean": mean,
         "on_policy_distillation/adv_std": math.sqrt(_squared_deviations(trajectories, mean) / max(tokens - 1, 1)),
     }
+
+
+EPSILON = 1e-6
+
+
+def is_flat(rewards: Sequence[float]) -> bool:
+    """Whether they are all one value, up to the rounding of a sum such as 0.1 + 0.2.
+
+    Terms that cancel leave an error of their own scale, not of the result's, hence the absolute tolerance.
+    """
+    return len(rewards) < 2 or math.isclose(min(rewards), max(rewards), rel_tol=1e-13, abs_tol=1e-12)
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Statistics of a population of rewards. The run's running statistics are one of these."""
+
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # Σ (r − mean)²
+    least: float | None = None
+    greatest: float | None = None
+
+    @property
+    def flat(self) -> bool:
+        return self.least is None or self.greatest is None or is_flat([self.least, self.greatest])
+
+    @property
+    def std(self) -> float:
+        return math.sqrt(self.squares / (self.count - 1))
+
+    def including(self, rewards: Sequence[float]) -> "Moments":
+        if not rewards:
+            return self
+        added, count = len(rewards), self.count + len(rewards)
+        mean = math.fsum(rewards) / added
+        shift = mean - self.mean
+        squares = math.fsum((reward - mean) ** 2 for reward in rewards) + shift**2 * self.count * added / count
+        extremes = [*rewards, *(bound for bound in (self.least, self.greatest) if bound is not None)]
+        return Moments(count, self.mean + shift * (added / count), self.squares + squares, min(extremes), max(extremes))
+
+
+def normalize(
+    rewards: Sequence[float | None], groups: Sequence[Hashable], mean: Statistic, std: Statistic, running: Moments
+) -> tuple[list[float], Moments]:
+    """One value a reward, 0 for an unscored one, and the running statistics with this step in them."""
+    scored: dict[Hashable, list[float]] = defaultdict(list)
+    for reward, group in zip(rewards, groups, strict=True):
+        if reward is not None:
+            scored[group].append(reward)
+    step_rewards = [reward for reward in rewards if reward is not None]
+    group_moments = {group: Moments().including(members) for group, members in scored.items()}
+    batch, running = Moments().including(step_rewards), running.including(step_rewards)
+
+    def normalized(reward: float, group: Hashable) -> float:
+        populations = {"group": group_moments[group], "batch": batch, "running": running, "none": None}
+        centre, spread = populations[mean], populations[std]
+        if (centre and centre.flat) or (spread and spread.flat):
+            return 0.0
+        return (reward - (centre.mean if centre else 0.0)) / (spread.std + EPSILON if spread else 1.0)
+
+    pairs = zip(rewards, groups, strict=True)
+    return [0.0 if reward is None else normalized(reward, group) for reward, group in pairs], running
+
+
+# The second argument holds the scored members of the sample's group, itself and masked ones included.
+# The result is one number for all the sample's tokens, or one for each.
+Estimator = Callable[[Trajectory, Sequence[Trajectory], AlgorithmConfig], Tensor]
+
+
+def broadcast(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    return torch.tensor(trajectory.normalized_reward, dtype=torch.float64)
+
+
+def leave_one_out(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    """r − the mean of the others, which is (r − the mean of all) · n / (n − 1)."""
+    others = len(group) - 1
+    return broadcast(trajectory, group, config) * (len(group) / others if others else 0.0)
+
+
+def returns(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    return _discounted_sums(token_rewards(trajectory, config), config.gamma)
+
+
+def gae(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    values = trajectory.values
+    assert values is not None
+    next_values = torch.cat([values[1:], values.new_zeros(1)])
+    errors = token_rewards(trajectory, config) + config.gamma * next_values - values
+    return _discounted_sums(errors, config.gamma * config.gae_lambda)
+
+
+def distill(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    assert trajectory.teacher is not None and trajectory.old is not None
+    return trajectory.teacher - trajectory.old
+
+
+def token_rewards(trajectory: Trajectory, config: AlgorithmConfig) -> Tensor:
+    """The reward-side KL penalty on every token, and the normalized reward on the last."""
+    rewards = torch.zeros(trajectory.length, dtype=torch.float64)
+    if config.reward_kl_coef:
+        assert trajectory.old is not None and trajectory.reference is not None
+        rewards -= config.reward_kl_coef * (trajectory.old - trajectory.reference)
+    rewards[-1] += trajectory.normalized_reward
+    return rewards
+
+
+def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
+    """Each pass doubles the number of later terms that a sum includes."""
+    sums, reach = terms.numpy().copy(), 1
+    while reach < len(sums):
+        sums[:-reach] += discount**reach * sums[reach:]
+        reach *= 2
+    return torch.from_numpy(sums)
+
+
+ESTIMATORS: dict[str, Estimator] = {f.__name__: f for f in (broadcast, leave_one_out, returns, gae, distill)}
+assert set(ESTIMATORS) == set(get_args(EstimatorKey))
+
+
+def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig, count: int) -> list[list[Trajectory]]:
+    """The in-loss samples of each update, weighted. Groups stay whole and in order; early updates get any extra."""
+    assert config.reduction
+    groups = by_group(trajectories)
+    size, extra = divmod(len(groups), count)
+    updates = []
+    for index in range(count):
+        start = index * size + min(index, extra)
+        update = in_loss(t for group in groups[start : start + size + (index < extra)] for t in group)
+        weights = token_weights([t.length for t in update], config.reduction, config.token_budget)
+        for trajectory, weight in zip(update, weights, strict=True):
+            trajectory.weight = weight
+        updates.append(update)
+    return updates
+
+
+def token_weights(lengths: Sequence[int], reduction: Reduction, token_budget: int | None) -> list[float]:
+    """For each sample of one update, the weight of each of its tokens."""
+    samples, tokens = len(lengths), sum(lengths)
+    match reduction:
+        case "sequence_mean":
+            return [1 / (samples * length) for length in lengths]
+        case "token_mean":
+            return [1 / tokens for _ in lengths]
+        case "token_budget":
+            assert token_budget
+            return [1 / (samples * token_budget) for _ in lengths]

@@ -1,11 +1,12 @@
-"""Which samples a step keeps, what reward each has, and which are in the loss."""
+"""x"""
 
 from collections.abc import Sequence
 
-from rlhf.algorithms.normalize import is_flat
+from rlhf.algorithms.advantages import is_flat
 from rlhf.algorithms.trajectory import Trajectory
 from rlhf.config.algorithm import AlgorithmConfig
-from rlhf.types import Sample, by_group
+from rlhf.config.recipe import Recipe
+from rlhf.types import NotTrained, Sample, by_group
 
 _MASK_COUNTS = ("num_unscored", "num_empty", "num_mask_sample_filtered", "num_overlong_filtered")
 
@@ -51,3 +52,89 @@ def apply_masks(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> 
 def _informative_groups(samples: Sequence[Sample]) -> list[list[Sample]]:
     """Groups whose raw rewards differ."""
     return [group for group in by_group(samples) if not is_flat([s.reward for s in group if s.reward is not None])]
+
+
+_NOTE = "adjusted reward"  # a key of `details`, whose other keys are the names of rewards
+
+
+def settle_failures(samples: Sequence[Sample]) -> None:
+    """Compare each sample with its group, or with the whole round where a group is a single sample."""
+    groups = by_group(samples)
+    for peers in groups if len(groups) < len(samples) else [list(samples)]:
+        _charge_unfinished(peers)
+        _rank_failures_last(peers)
+
+
+def _charge_unfinished(peers: list[Sample]) -> None:
+    """Give an unfinished episode at least the penalties of any peer that played more turns, or ended on a penalty.
+
+    Only penalties are compared, so an episode that earns more by lasting until a limit keeps its lead.
+    """
+    episodes = [(sample, sample.activity) for sample in peers if sample.activity and sample.reward is not None]
+    penalized = [(sample, activity) for sample, activity in episodes if activity.penalties]
+    for sample, own in episodes:
+        if (sample.truncated or own.broke_off) and sample.reward is not None:
+            rivals = (
+                activity.penalties
+                for other, activity in penalized
+                if activity.whole_turns > own.whole_turns or (activity.ended_on_penalty and not other.truncated)
+            )
+            if (escaped := min(rivals, default=0.0) - own.penalties) < 0:
+                sample.reward += escaped
+                sample.details[_NOTE] = f"{escaped:g} for the penalties that it escaped by ending early"
+
+
+def _rank_failures_last(peers: list[Sample]) -> None:
+    """Give a sample whose response caused a failure the worst reward of its peers, and at most its own, or 0.
+
+    Where all have failed, the row or an outage is the likelier cause, and they stay as they are.
+    """
+    rewards = [sample.reward for sample in peers if sample.reward is not None]
+    if not any(sample.failure is None and sample.reward is not None for sample in peers):
+        return
+    for sample in peers:
+        if sample.failure == "response" and (worst := min(*rewards, sample.reward or 0.0)) != sample.reward:
+            sample.reward = worst
+            sample.details[_NOTE] = f"set to {worst:g}, so that its failure earns no more than its group's worst"
+
+
+def mark_untrained(samples: Sequence[Sample], recipe: Recipe) -> None:
+    config, rollout = recipe.algorithm, recipe.rollout
+    kept = set(sample_dynamically(samples, rollout.prompts_per_step)[0] if config.dynamic_sampling else samples)
+    for group in by_group(samples):
+        raw = [sample.reward for sample in group if sample.reward is not None]
+        shaped = (shaped_reward(sample, config, rollout.max_new_tokens) for sample in group)
+        is_idle = _ignores_flat_groups(config) and is_flat([reward for reward in shaped if reward is not None])
+        for sample in group:
+            if cause := _mask_of(sample, recipe):
+                sample.not_trained = cause
+            elif sample not in kept:
+                sample.not_trained = "flat" if is_flat(raw) else "surplus"
+            elif is_idle and not _has_message_penalty(sample, config):
+                sample.not_trained = "flat"
+
+
+def _mask_of(sample: Sample, recipe: Recipe) -> NotTrained | None:
+    if (sample.reward if recipe.has_rewards else sample.environment_reward) is None:
+        return "unscored"
+    if not sample.length:
+        return "empty"
+    if sample.mask_sample:
+        return "masked"
+    return "overlong" if recipe.algorithm.overlong_filtering and sample.truncated else None
+
+
+def _ignores_flat_groups(config: AlgorithmConfig) -> bool:
+    """Whether a group of equal rewards has advantages of 0, and no other term of the loss trains on it."""
+    spec = config.spec
+    has_other_signal = config.kl_coef or config.entropy_coef or config.whiten_advantages or callable(spec.objective)
+    is_relative = "group" in (config.norm_mean, config.norm_std)
+    return is_relative and spec.estimator in ("broadcast", "leave_one_out", "returns") and not has_other_signal
+
+
+def _has_message_penalty(sample: Sample, config: AlgorithmConfig) -> bool:
+    turns = sample.turns
+    return bool(
+        (config.invalid_tool_call_advantage and any(turn.invalid_tool_call for turn in turns))
+        or (config.malformed_thinking_advantage and any(turn.malformed_thinking for turn in turns))
+    )

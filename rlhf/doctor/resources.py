@@ -19,7 +19,7 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import base_names
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.samplers.vllm.dispatch import max_requests
-from rlhf.trainer.model_set import open_sources
+from rlhf.trainer.recipe_models import open_sources
 
 _BASE_DESCRIPTORS = 256  # libraries, devices, logs and data files
 _DESCRIPTORS_A_RANK = 8  # rank 0 has a socket to each other rank in every process group

@@ -12,7 +12,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from rlhf.algorithms.offline import PairInputs, dpo_loss, reward_model_loss, sft_loss
+from rlhf.algorithms.offline_losses import PairInputs, dpo_loss, reward_model_loss, sft_loss
 from rlhf.chat.template import ChatFormat
 from rlhf.config.offline import OfflineAlgorithmConfig, OfflineRecipe, OfflineTrainConfig
 from rlhf.data.examples import FAILED, OVERLONG, Encoder, ExampleTable
@@ -26,9 +26,9 @@ from rlhf.runs.checkpoints import DataState, LearnerState, ReferenceLogprobs
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError
 from rlhf.trainer.client import Batch, PassResult
-from rlhf.trainer.model_set import Models
-from rlhf.trainer.settings import share_of_peak
-from rlhf.trainer.unlisted import check_on_samples
+from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.recipe_models import Models
+from rlhf.trainer.schedule import share_of_peak
 from rlhf.types import Example, TokenSequence
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import torch
 
-from rlhf.algorithms.normalize import is_flat
+from rlhf.algorithms.advantages import is_flat
 from rlhf.models.kernels.linear import product
 from rlhf.models.shape import ModelShape
 from rlhf.types import Sample, by_group

@@ -18,7 +18,7 @@ from rlhf.methods.offline import encoder_for
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
-from rlhf.trainer.model_set import open_policy
+from rlhf.trainer.recipe_models import open_policy
 from rlhf.types import Example, TokenSequence
 
 OPEN, CLOSE = "⟦", "⟧"  # around the tokens that are trained or scored

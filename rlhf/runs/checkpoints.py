@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save_file
 
-from rlhf.algorithms.normalize import Moments
+from rlhf.algorithms.advantages import Moments
 from rlhf.config.offline import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.data.order import PromptRecord
@@ -27,7 +27,7 @@ from rlhf.runs.writing import discard, drafting, publish, set_aside
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.fingerprints import file_checksum
 from rlhf.runtime.ranks import Ranks
-from rlhf.trainer.model_set import Models
+from rlhf.trainer.recipe_models import Models
 from rlhf.trainer.snapshot import load_snapshot, save_snapshot
 
 log = logging.getLogger(__name__)

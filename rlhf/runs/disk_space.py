@@ -7,7 +7,7 @@ from pathlib import Path
 from rlhf.config.offline import AnyRecipe
 from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runtime.errors import InputError
-from rlhf.trainer.model_set import ModelSources, shape_of
+from rlhf.trainer.recipe_models import ModelSources, shape_of
 
 
 def require_disk_space(

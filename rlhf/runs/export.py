@@ -27,7 +27,7 @@ from rlhf.runs.inputs import fingerprint, weights_checksum
 from rlhf.runs.integrity import verify_tensors
 from rlhf.runs.writing import sync
 from rlhf.runtime.errors import InputError, RunError, first_line
-from rlhf.trainer.model_set import loading_dtype
+from rlhf.trainer.recipe_models import loading_dtype
 from rlhf.trainer.snapshot import open_snapshot
 from rlhf.trainer.weights import NetworkWeights, write_weights
 

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlhf.algorithms.losses import Loss, Outputs
 from rlhf.config.recipe import EngineConfig, OptimizerConfig
+from rlhf.memory.training import CPU_BUCKET, GPU_BUCKET
 from rlhf.models.backbones import layers_of
 from rlhf.models.compile_check import compiled_matches_eager
 from rlhf.models.experts import BalanceCoefficients, Counts
@@ -26,10 +27,9 @@ from rlhf.models.packing import MicroBatch, pack
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.topology import Topology
-from rlhf.trainer.allocator import limit_heap_blocks, settle_heap
 from rlhf.trainer.master_weights import MasterWeights
+from rlhf.trainer.process_memory import limit_heap_blocks, settle_heap
 from rlhf.trainer.recomputation import Recomputation
-from rlhf.trainer.settings import deepspeed_settings, make_optimizer
 from rlhf.types import TokenSequence
 
 LossFunction = Callable[[Any, Outputs], Loss]  # of a micro-batch's `loss_inputs` and its outputs
@@ -306,3 +306,39 @@ class _Totals:
 
 def _nan_loss(inputs: None, outputs: Outputs) -> Loss:
     return Loss({"loss": next(iter(outputs.values())).sum() * math.nan}, {})
+
+
+def deepspeed_settings(
+    config: EngineConfig, topology: Topology, dtype: torch.dtype, max_grad_norm: float | None, trained_elements: int
+) -> dict[str, Any]:
+    on_gpu = topology.device.type == "cuda"
+    host = {"device": "cpu", "pin_memory": on_gpu}
+    zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu and config.zero_stage >= 2}
+    # DeepSpeed allocates the whole bucket, however small the model is.
+    zero["reduce_bucket_size"] = min(GPU_BUCKET if on_gpu else CPU_BUCKET, max(trained_elements, 1))
+    if not on_gpu:
+        # Small buckets stay in the cache, and gloo gains nothing from large ones.
+        zero |= {"allgather_bucket_size": 2**24, "sub_group_size": 2**24}
+    if config.offload != "none":
+        zero["offload_optimizer"] = host
+    if config.offload == "all":
+        zero["offload_param"] = host
+    return {
+        # Micro-batches are counted by the caller, so DeepSpeed's batch sizes mean nothing here.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": max_grad_norm or 0.0,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a micro-batch
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # PyTorch's fused AdamW needs no compiler
+    }
+
+
+def make_optimizer(parameters: list[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:
+    if config.name == "sgd":
+        return torch.optim.SGD(parameters, config.lr, weight_decay=config.weight_decay)
+    return torch.optim.AdamW(parameters, config.lr, config.betas, config.eps, config.weight_decay, fused=True)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from rlhf.algorithms.adaptive_kl import adapt_kl_coef
+from rlhf.algorithms.losses import adapt_kl_coef
 from tests.support.samples import algorithm, trajectory, vector
 
 

@@ -3,9 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.algorithms.advantages import assign_advantages, whiten
+from rlhf.algorithms.advantages import Moments, assign_advantages, whiten
 from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
-from rlhf.algorithms.normalize import Moments
 from rlhf.types import Turn
 from tests.support.samples import algorithm, sample, trajectory, vector
 

@@ -4,9 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.algorithms.advantages import assign_advantages
+from rlhf.algorithms.advantages import Moments, assign_advantages, is_flat
 from rlhf.algorithms.filters import needs_another_round, sample_dynamically
-from rlhf.algorithms.normalize import Moments, is_flat
 from rlhf.reporting.metrics import sample_metrics
 from tests.support.samples import algorithm, sample, trajectory
 

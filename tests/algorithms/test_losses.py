@@ -5,10 +5,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.algorithms.loss_inputs import PolicyInputs, ValueInputs
-from rlhf.algorithms.losses import policy_loss, token_kl, value_loss
+from rlhf.algorithms.losses import (
+    UNCLIPPED,
+    PolicyInputs,
+    ValueInputs,
+    fixed_band,
+    m2po_band,
+    policy_loss,
+    token_kl,
+    value_loss,
+)
 from rlhf.algorithms.mismatch import correction, mask_by_sequence_error, mismatch_metrics, sequence_error
-from rlhf.algorithms.objectives import UNCLIPPED, fixed_band, m2po_band
 from tests.support.samples import algorithm, trajectory, vector
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.algorithms.normalize import Moments, normalize
+from rlhf.algorithms.advantages import Moments, normalize
 
 SOURCES = ("group", "batch", "running", "none")
 PAIRS = list(itertools.product(SOURCES, SOURCES))

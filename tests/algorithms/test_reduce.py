@@ -3,10 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlhf.algorithms.loss_inputs import PolicyInputs
-from rlhf.algorithms.losses import policy_loss
-from rlhf.algorithms.objectives import fixed_band
-from rlhf.algorithms.reduce import cut_into_updates, token_weights
+from rlhf.algorithms.advantages import cut_into_updates, token_weights
+from rlhf.algorithms.losses import PolicyInputs, fixed_band, policy_loss
 from tests.support.samples import algorithm, trajectory
 
 REDUCTIONS = ("sequence_mean", "token_mean", "token_budget")

@@ -11,7 +11,7 @@ import rlhf
 from rlhf.data.examples import ExampleTable
 from rlhf.data.sources import TRAIN_SPLITS
 from rlhf.methods.offline import encoder_for
-from rlhf.trainer.model_set import open_policy
+from rlhf.trainer.recipe_models import open_policy
 from tests.support.runs import write_rows
 
 
@@ -56,8 +56,8 @@ def marked(table, index=0):
             *one.prompt.tolist(),
             *(-token if at in one.actions else token for at, token in enumerate(one.response.tolist())),
         ]
-        for side in table.draw(index).sides
-        for one in side
+        for completion in table.draw(index).completions
+        for one in completion
     ]
 
 
@@ -224,7 +224,7 @@ def test_a_rollout_log_gives_each_groups_best_and_worst(table):
 
     def chosen(name, **data):
         reader = table(name, rows, **data)
-        return [[side[0]["content"] for side in reader.row(index)["completions"]] for index in range(len(reader))]
+        return [[turns[0]["content"] for turns in reader.row(index)["completions"]] for index in range(len(reader))]
 
     assert chosen("sft") == [["w7"], ["w13"]] * 2 and chosen("sft", min_reward=1) == [["w7"]] * 2
     assert chosen("dpo") == [["w7", "w10"]] * 2

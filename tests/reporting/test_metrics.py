@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rlhf.models.prefix_tree import attention_pairs
 from rlhf.models.shape import ModelShape
 from rlhf.reporting.metrics import Throughput, sample_metrics
-from rlhf.trainer.settings import schedule_factor
+from rlhf.trainer.schedule import schedule_factor
 from rlhf.types import TokenSequence
 from tests.support.samples import recipe, sample
 from tests.support.trees import forests, token_sequences

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 import rlhf
 from rlhf.runs import checkpoints, disk_space
-from rlhf.trainer.model_set import open_sources
+from rlhf.trainer.recipe_models import open_sources
 from tests.support.models import WORDS
 from tests.support.runs import live_settings, merge, train
 

@@ -21,7 +21,7 @@ from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runtime.topology import connect
 from rlhf.trainer import engine, recomputation
 from rlhf.trainer.engine import Work
-from rlhf.trainer.model_set import load_models, open_sources
+from rlhf.trainer.recipe_models import load_models, open_sources
 from rlhf.trainer.weights import PolicyWeights
 from tests.support.models import load
 from tests.support.runs import make_rollouts

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.reporting.health import HealthMonitor
-from rlhf.trainer.settings import schedule_factor, share_of_peak
+from rlhf.trainer.schedule import schedule_factor, share_of_peak
 from tests.support.samples import recipe
 
 counts = st.integers(0, 50)

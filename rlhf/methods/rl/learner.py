@@ -10,23 +10,29 @@ from typing import Any
 
 from torch import Tensor
 
-from rlhf.algorithms.adaptive_kl import adapt_kl_coef
-from rlhf.algorithms.advantages import assign_advantages
+from rlhf.algorithms.advantages import assign_advantages, cut_into_updates
 from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
-from rlhf.algorithms.loss_inputs import PolicyInputs, ValueInputs
-from rlhf.algorithms.losses import can_skip_zero_advantages, policy_loss, value_loss
+from rlhf.algorithms.losses import (
+    Band,
+    PolicyInputs,
+    ValueInputs,
+    adapt_kl_coef,
+    can_skip_zero_advantages,
+    fixed_band,
+    m2po_band,
+    policy_loss,
+    value_loss,
+)
 from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
-from rlhf.algorithms.objectives import Band, fixed_band, m2po_band
-from rlhf.algorithms.reduce import cut_into_updates
 from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
 from rlhf.models.heads import HeadOptions
 from rlhf.runs.checkpoints import LearnerState
 from rlhf.trainer.client import Batch, Model, PassResult
 from rlhf.trainer.engine import LossFunction
-from rlhf.trainer.model_set import Models, teacher_of
-from rlhf.trainer.settings import schedule_factor, updates_of_a_step
-from rlhf.trainer.unlisted import check_on_samples
+from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.recipe_models import Models, teacher_of
+from rlhf.trainer.schedule import schedule_factor, updates_of_a_step
 from rlhf.types import Sample
 
 _COUNTS = (

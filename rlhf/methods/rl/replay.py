@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rlhf.algorithms.untrained import mark_untrained
+from rlhf.algorithms.filters import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.methods import Metrics

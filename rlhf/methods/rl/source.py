@@ -5,10 +5,8 @@ import math
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from rlhf.algorithms.failures import settle_failures
-from rlhf.algorithms.filters import needs_another_round
-from rlhf.algorithms.normalize import is_flat
-from rlhf.algorithms.untrained import mark_untrained
+from rlhf.algorithms.advantages import is_flat
+from rlhf.algorithms.filters import mark_untrained, needs_another_round, settle_failures
 from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
 from rlhf.data.order import PromptRecord

@@ -7,7 +7,7 @@ import threading
 import pytest
 from websockets.sync.client import connect
 
-from rlhf.algorithms.failures import settle_failures
+from rlhf.algorithms.filters import settle_failures
 from rlhf.episodes.environments import openenv
 from rlhf.runtime.errors import InputError
 from tests.support.openenv_servers import Echo, Line, Shop, Toll, serving

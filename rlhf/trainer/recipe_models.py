@@ -19,7 +19,7 @@ from rlhf.runtime.errors import InputError
 from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.client import Model
 from rlhf.trainer.engine import ShardedModel
-from rlhf.trainer.unlisted import check_on_loading
+from rlhf.trainer.packing_check import check_on_loading
 from rlhf.trainer.weights import PolicyWeights
 from rlhf.types import Prompt
 
