@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 from rlhf.api import evaluate, import_heavy, train
 from rlhf.callbacks import Event
 from rlhf.config import load_recipe
-from rlhf.config.offline import OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import OfflineRecipe, Recipe
 from rlhf.config.registry import AlgorithmSpec, register_algorithm
 from rlhf.episodes.environment import Reply
 from rlhf.runtime.errors import InputError, RunError

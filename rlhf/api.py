@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from rlhf.callbacks import Callbacks
 from rlhf.config import load_recipe, settings_of
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.user_code import PASSED, passing
 

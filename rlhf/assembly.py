@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.stored import keep_derived
 from rlhf.data import PromptStream
 from rlhf.episodes.rollouts import Rollouts

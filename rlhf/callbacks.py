@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 from reward_server.signatures import signature
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.runtime.errors import InputError
 
 log = logging.getLogger(__name__)

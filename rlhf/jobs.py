@@ -9,8 +9,7 @@ from urllib.parse import urlsplit
 
 from rlhf.assembly import assemble
 from rlhf.callbacks import Callbacks, Event
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import by_name
 from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.endpoint_prompts import open_endpoint_sets

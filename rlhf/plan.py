@@ -13,9 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
-from rlhf.config.vllm import VllmConfig
+from rlhf.config.recipe import AnyRecipe, Recipe, VllmConfig
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
 from rlhf.models.precision import compute_dtype
 from rlhf.models.shape import ModelShape

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import BaseModel
 
-from rlhf.config.offline import OfflineRecipe
+from rlhf.config.recipe import OfflineRecipe
 from rlhf.config.validation import recipe_keys
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "recipes.md"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from rlhf.algorithms.losses import Loss, Outputs, placed_like
-from rlhf.config.offline import OfflineAlgorithmConfig
+from rlhf.config.algorithm import OfflineAlgorithmConfig
 
 TIE = 1e-6  # two rewards this close differ only by float32's rounding
 

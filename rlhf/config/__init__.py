@@ -5,14 +5,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reward_server.secrets import remember
-from rlhf.config.derived import split_derived, value_at
-from rlhf.config.files import combine, read_layers
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import LoraConfig
+from rlhf.config.files import combine, leaves, place, read_layers, references_in, with_variables
+from rlhf.config.recipe import AnyRecipe, LoraConfig
 from rlhf.config.section import Origin
-from rlhf.config.stored import as_written, dump_recipe
+from rlhf.config.stored import as_written, dump_recipe, split_derived, value_at
 from rlhf.config.validation import validate
-from rlhf.config.variables import leaves, place, references_in, with_variables
 
 __all__ = ["dump_recipe", "load_recipe", "settings_of"]
 
@@ -22,7 +19,10 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: I
 
     That is a `Recipe` or, as `algorithm.name` decides, an `OfflineRecipe`.
     """
-    layers = [split_derived(dict(source))] if isinstance(source, Mapping) else read_layers(os.fspath(source))
+    if isinstance(source, Mapping):
+        layers = [split_derived(dict(source))]
+    else:
+        layers = [split_derived(settings, text) for settings, text in read_layers(os.fspath(source))]
     written = combine([layer.settings for layer in layers], overrides)
     settings = with_variables(written)
     remember(settings)

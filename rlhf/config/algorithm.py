@@ -1,5 +1,6 @@
 """The `algorithm` section. A null takes the named algorithm's own default."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
@@ -151,3 +152,53 @@ class AlgorithmConfig(Section):
             if getattr(self, key) is None:
                 filled.fill(key, value)
         return filled
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfflineSpec:
+    lr: float
+    keys: tuple[str, ...]  # of `algorithm`, that it reads
+    reads_pairs: bool = False
+    needs_reference: bool = False
+    scores: bool = False  # its model gives a sequence one number, and no logprobs
+
+
+METHODS = {
+    "sft": OfflineSpec(lr=2e-5, keys=("train_on",)),
+    "reward_model": OfflineSpec(lr=1e-5, keys=("center_coef",), reads_pairs=True, scores=True),
+    "dpo": OfflineSpec(
+        lr=1e-6,
+        keys=("train_on", "loss", "beta", "label_smoothing", "sft_coef", "reference_model"),
+        reads_pairs=True,
+        needs_reference=True,
+    ),
+}
+
+
+class OfflineAlgorithmConfig(Section):
+    name: Literal["sft", "reward_model", "dpo"]
+    """The method."""
+    train_on: Literal["assistant", "last", "all"] = "assistant"
+    """Which tokens are trained: those of each assistant turn, of the last one, or, in SFT, of the whole row."""
+    loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
+    """DPO's loss."""
+    beta: float = Field(default=0.1, gt=0)
+    """DPO's β."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """The share of pairs that the `sigmoid` loss takes to be the wrong way round."""
+    sft_coef: float = Field(default=0.0, ge=0)
+    """Weight in DPO of the SFT loss on the chosen completions."""
+    reference_model: str | None = None
+    """DPO's reference; `model.name` if null."""
+    center_coef: float = Field(default=0.0, ge=0)
+    """Weight of the term that keeps a reward model's scores near 0."""
+    router_balance_coef: float = Field(default=0.0, ge=0)
+    """Weight of the experts' load-balancing loss."""
+
+    @property
+    def spec(self) -> OfflineSpec:
+        return METHODS[self.name]
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.spec.needs_reference

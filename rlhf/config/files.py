@@ -1,7 +1,8 @@
-"""Recipe files and overrides as one mapping, before any of it is validated."""
+"""Reads recipe files, overrides and `${env:NAME}` into one mapping of settings, before any of it is validated."""
 
+import os
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
@@ -9,46 +10,27 @@ from typing import Any
 
 import yaml
 
-from reward_server.secrets import masked
-from rlhf.config.bounded_yaml import MAX_DEPTH, BoundedLoader, PastLimit, read_yaml
-from rlhf.config.derived import Layer, Settings, split_derived
+from reward_server.secrets import REFERENCE, is_secret, masked, remember
 from rlhf.config.recipe import OTHER_LENGTH
 from rlhf.config.section import Unquoted
-from rlhf.config.variables import expand
 from rlhf.runtime.errors import InputError
+
+Settings = dict[str, Any]
+Location = tuple[str | int, ...]
 
 SHIPPED = Path(str(files("rlhf.configs")))
 MAX_RECIPE_BYTES = 2**20
+MAX_DEPTH = 64
+MAX_REPEATED_CHARS = 2**18  # that all of a file's aliases stand for
 
 _MAY_HOLD_A_SECRET = re.compile(r"key|token|secret|pass|auth|cred|cookie|@", re.IGNORECASE)
-
-
-class _Loader(BoundedLoader):
-    """Leaves scalars as they were typed, and refuses a repeated key, which would silently drop a setting."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        names = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():  # a tag can bring any node here
-            if not isinstance(key, yaml.ScalarNode):
-                problem = "a key should be a word. Put text that starts with a brace in quotes"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            if key.value in names:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
-            names.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# YAML 1.1 reads `1e-6` as text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[0-9.]+[eE][-+]?[0-9]+$"), list("-0123456789"))
-for _tag in ("bool", "int", "float", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Unquoted(node.value))
 
 
 def shipped_recipes() -> list[str]:
     return sorted(path.relative_to(SHIPPED).with_suffix("").as_posix() for path in SHIPPED.rglob("*.yaml"))
 
 
-def read_layers(name: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -> list[Layer]:
+def read_layers(name: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -> list[tuple[Settings, bytes]]:
     """The file's settings, after those of the recipes that it `extends`."""
     path = _find(name, folder, children)
     if path.stat().st_size > MAX_RECIPE_BYTES:
@@ -61,7 +43,7 @@ def read_layers(name: str, folder: Path = Path(), children: tuple[Path, ...] = (
     settings = _with_folder(settings, path.parent)
     parent = expand(settings.pop("extends", None), "extends")
     inherited = read_layers(str(parent), path.parent, (*children, path)) if parent else []
-    return [*inherited, split_derived(settings, path.read_bytes())]
+    return [*inherited, (settings, path.read_bytes())]
 
 
 def combine(layers: Sequence[Settings], overrides: Iterable[str] = ()) -> Settings:
@@ -142,3 +124,144 @@ def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
         return [_set(item, rest, value, key) if index == int(head) else item for index, item in enumerate(node)]
     node = node if isinstance(node, dict) else {}
     return node | {head: _set(node.get(head), rest, value, key)}
+
+
+def references_in(settings: dict[str, Any]) -> dict[str, str]:
+    """Return each value that names a variable, as it was written, by its `place`."""
+    return {place(at): value for at, value in leaves(settings) if isinstance(value, str) and REFERENCE.search(value)}
+
+
+def with_variables(settings: dict[str, Any]) -> dict[str, Any]:
+    return map_leaves(settings, lambda at, value: expand(value, ".".join(map(str, at))))
+
+
+def expand(value: Any, key: str) -> Any:
+    """Put the variables' values into `value`. `key` is the recipe key that holds it."""
+    if not isinstance(value, str) or "${env:" not in value:
+        return value
+    if "${env:" in REFERENCE.sub("", value):
+        raise InputError(f"{key}: write ${{env:NAME}}, with a variable's name and nothing else between the braces.")
+    for name in REFERENCE.findall(value):
+        if name not in os.environ:
+            raise InputError(f"{key} reads the environment variable {name}, which is not set. Export it.")
+        if re.search(rf"://[^\s/]*:\$\{{env:{name}\}}@", value):  # a slash in it would keep the URL from parsing
+            remember(os.environ[name], "password")
+        remember(os.environ[name], name)
+    text = REFERENCE.sub(lambda match: os.environ[match[1]], value)
+    return text if is_secret(key.rpartition(".")[2], text) else Unquoted(text)  # a key of digits stays text
+
+
+def place(location: Location) -> str:
+    """Name a value so that its short and long forms agree, as `data.train` and `data.train.0.path` do."""
+    parts = [part for part in location if part != 0]
+    if parts[:3] == ["data", "eval", "eval"]:
+        del parts[2]
+    if parts[:1] == ["data"] and parts[-1] == "path" and "options" not in parts:
+        parts.pop()
+    return ".".join(map(str, parts))
+
+
+def leaves(value: Any, location: Location = ()) -> Iterator[tuple[Location, Any]]:
+    if isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*location, key))
+    else:
+        yield location, value
+
+
+def map_leaves(value: Any, change: Callable[[Location, Any], Any], location: Location = ()) -> Any:
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change, (*location, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_leaves(item, change, (*location, index)) for index, item in enumerate(value)]
+    return change(location, value)
+
+
+class BoundedLoader(yaml.SafeLoader):
+    """Measures each node as it would be with its aliases written out, before any value is built."""
+
+    def __init__(self, stream: Any, depth: int = 0) -> None:
+        super().__init__(stream)
+        self._depth, self._repeated = depth, 0
+        self._measures: dict[yaml.Node, tuple[int, int]] = {}  # size and height, once the node is whole
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()
+        self._require_depth(1, event)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node
+        if isinstance(event, yaml.AliasEvent):
+            self._repeat(node, event)
+        else:
+            self._measures[node] = self._measure(node)
+        return node
+
+    def _repeat(self, node: yaml.Node, alias: yaml.AliasEvent) -> None:
+        if node not in self._measures:
+            raise _refusal(f"the alias *{alias.anchor} stands inside the value that it names", alias)
+        size, height = self._measures[node]
+        self._require_depth(height, alias)
+        self._repeated += size
+        if self._repeated > MAX_REPEATED_CHARS:
+            raise _refusal(f"its aliases stand for more than {MAX_REPEATED_CHARS:,} characters", alias)
+
+    def _measure(self, node: yaml.Node) -> tuple[int, int]:
+        if isinstance(node, yaml.ScalarNode):
+            return len(node.value) + 2, 1
+        children = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
+        measures = [self._measures[child] for child in children]
+        return sum(size for size, _ in measures) + 2, max((height for _, height in measures), default=0) + 1
+
+    def _require_depth(self, height: int, event: yaml.Event) -> None:
+        if self._depth + height > MAX_DEPTH:
+            raise _refusal(f"it is nested more than {MAX_DEPTH} levels deep", event)
+
+
+class PastLimit(yaml.MarkedYAMLError):
+    """The text may well be YAML, but it asks for too much."""
+
+
+def _refusal(problem: str, event: Any) -> PastLimit:
+    return PastLimit(problem=problem, problem_mark=event.start_mark)
+
+
+class _Loader(BoundedLoader):
+    """Leaves scalars as they were typed, and refuses a repeated key, which would silently drop a setting."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        names = set()
+        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():  # a tag can bring any node here
+            if not isinstance(key, yaml.ScalarNode):
+                problem = "a key should be a word. Put text that starts with a brace in quotes"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            if key.value in names:
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark)
+            names.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads `1e-6` as text.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[0-9.]+[eE][-+]?[0-9]+$"), list("-0123456789"))
+for _tag in ("bool", "int", "float", "timestamp", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Unquoted(node.value))
+
+
+def _hidden_cause(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(file, 1):
+            if found := re.match(r" *(?:-|[\w-]+:)?([\t\xa0])", line):
+                mark = "tab" if found[1] == "\t" else "no-break space"
+                return f"\nLine {number} has a {mark}. Type plain spaces there."
+    return ""
+
+
+def read_yaml(path: Path, loader: type[BoundedLoader] = BoundedLoader) -> Any:
+    try:
+        with path.open("rb") as file:
+            return yaml.load(file, loader)
+    except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
+        raise InputError(f"{path} is not readable as YAML: {error}{_hidden_cause(path)}") from None
+    except (yaml.YAMLError, OSError, ValueError) as error:  # a ValueError for a date such as 2026-13-01
+        raise InputError(f"{path} is not readable as YAML: {error}") from None

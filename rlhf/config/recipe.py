@@ -1,15 +1,25 @@
-"""The typed recipe."""
+"""The two kinds of recipe, for RL and for the offline methods, and the smaller sections that they are made of."""
 
+import re
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
 
-from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PrivateAttr,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
-from rlhf.config.algorithm import AlgorithmConfig
-from rlhf.config.data import DataConfig
-from rlhf.config.evaluation import EvalConfig
+from rlhf.config.algorithm import AlgorithmConfig, OfflineAlgorithmConfig
+from rlhf.config.data import DataConfig, OfflineDataConfig
 from rlhf.config.rewards import RewardConfig
 from rlhf.config.section import Section, WholeRecipe
-from rlhf.config.vllm import VllmConfig
+from rlhf.runtime.errors import InputError
 
 LinearLayer = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Tracker = Literal["tensorboard", "wandb"]
@@ -18,6 +28,7 @@ DEFAULT_STEPS = 100
 LORA_RATE_FACTOR = 10  # LoRA's default learning rate over that of full fine-tuning
 OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}  # of `train`: setting one later replaces the other
 CPU_MICRO_BATCH_TOKENS = 4096
+_CREDENTIALS = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
 
 class LoraConfig(Section):
@@ -69,6 +80,42 @@ class EnvironmentConfig(Section):
     @property
     def kinds(self) -> list[str]:
         return [key for key in ("tools", "factory", "agent", "openenv") if getattr(self, key)]
+
+
+class VllmConfig(Section):
+    servers: int | None = Field(default=None, ge=1)
+    """Servers to start on each node. If null, as many as fit on the GPUs, and one on a CPU."""
+    tensor_parallel: int = Field(default=1, ge=1)
+    """GPUs for each server."""
+    gpus: list[NonNegativeInt] | None = Field(default=None, min_length=1)
+    """The servers' GPUs on each node, as CUDA_VISIBLE_DEVICES numbers them. If null, the trainer's own."""
+    program: str = Field(default="vllm", min_length=1)
+    """The `vllm` program, which may belong to another Python environment."""
+    args: list[str] = Field(default_factory=list)
+    """More arguments for `vllm serve`, such as `--max-model-len=8192`."""
+    start_timeout: float = Field(default=1200.0, gt=0)
+    """Seconds that the servers may take to start."""
+    timeout: float = Field(default=300.0, gt=0)
+    """Seconds of silence after which any server counts as dead. It does not limit how long a sample may take."""
+
+
+def split_credentials(args: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Return the variables that stand for the keys among `args`, and the other arguments.
+
+    Any user of the machine can read a process's arguments, and vLLM copies them to its log.
+    """
+    variables: dict[str, str] = {}
+    others, variable = [], None
+    for word in args:
+        value = word
+        if word.startswith("--") or re.fullmatch(r"-[a-zA-Z]{1,3}(=.*)?", word):
+            flag, _, value = word.partition("=")
+            variable = _CREDENTIALS.get(flag.replace("_", "-"))
+        if not variable:
+            others.append(word)
+        elif value:
+            variables.setdefault(variable, value)
+    return variables, others
 
 
 class RolloutConfig(Section):
@@ -191,6 +238,79 @@ class TrainConfig(EngineConfig):
         return self
 
 
+class OfflineTrainConfig(EngineConfig):
+    steps: int | None = Field(default=None, ge=1)
+    """Updates. With `train.epochs` beside it, the run ends at whichever comes first."""
+    epochs: float | None = Field(default=None, gt=0, le=1e6)
+    """Passes over the data; one if this and `train.steps` are both null."""
+    batch_size: int = Field(default=32, ge=1)
+    """Rows of an update, over all ranks."""
+
+    @property
+    def epoch_limit(self) -> float | None:
+        return self.epochs or (None if self.steps else 1.0)
+
+
+class OfflineEvalConfig(Section):
+    every: int | None = Field(default=None, ge=1)
+    """Steps between evaluations. `data.eval` is always scored before the first step and after the last."""
+
+
+class EvalConfig(Section):
+    every: int | None = Field(default=None, ge=1)
+    """Steps between evaluations. `data.eval` is always scored before the first step and after the last."""
+    samples_per_prompt: int = Field(default=4, ge=0)
+    """Sampled responses per prompt, beside the greedy one."""
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    """`rollout.max_new_tokens` if null."""
+    temperature: float | None = Field(default=None, gt=0)
+    """Of the sampled responses; `rollout.temperature` if null."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that together hold this much probability."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Sample from this many of the likeliest tokens, before `top_p` applies; all if null."""
+    metric: str | None = None
+    """The headline: `accuracy`, `reward` or `reward/NAME`. If null, accuracy while rewards are only right or wrong."""
+    endpoint: str | None = None
+    """For `rlhf eval`: an OpenAI-style API, such as `http://host:8000/v1`, that is asked for `model.name`."""
+    endpoint_concurrency: int = Field(default=16, ge=1)
+    """Requests in flight to it."""
+    load_weights: bool = False
+    """For `rlhf eval` on `rollout.urls`: replace the servers' weights with those of `model.name` first."""
+
+    @field_validator("metric")
+    @classmethod
+    def _is_a_figure(cls, metric: str | None) -> str | None:
+        if metric not in (None, "accuracy", "reward") and not (metric or "").startswith("reward/"):
+            raise ValueError("should be accuracy, reward or reward/NAME")
+        return metric
+
+    @field_validator("endpoint")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url is not None and not _is_http(url):
+            raise ValueError("not a URL. It should look like http://host:8000/v1")
+        return url
+
+    def require_known_metric(self, rewards: Collection[str], has_rewards: bool) -> None:
+        """Not part of loading a recipe, since a Python program may pass its rewards later."""
+        choices = ["accuracy", "reward", *(f"reward/{name}" for name in rewards)]
+        if self.metric and not has_rewards:
+            raise InputError(f"eval.metric={self.metric}, but the recipe has no reward. Add one, or remove the key.")
+        if self.metric and self.metric not in choices:
+            raise InputError(f"eval.metric={self.metric} names no reward. Choose from {', '.join(choices)}.")
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0
+    except ValueError:  # a port that is no number
+        return False
+    is_one_word = url.isprintable() and " " not in url
+    return parts.scheme in ("http", "https") and has_host and is_one_word
+
+
 class LogConfig(Section):
     rollouts: Literal["all", "text", "none"] = "all"
     """What `rollouts.jsonl` holds: every sample with its tokens, each step's first 8 groups without, or nothing."""
@@ -219,3 +339,21 @@ class Recipe(WholeRecipe):
     def has_rewards(self) -> bool:
         """False only for distillation with nothing to score, where every sample counts as scored."""
         return bool(self.rewards) or self.rollout.environment_gives_rewards or not self.algorithm.spec.needs_teacher
+
+
+class OfflineRecipe(WholeRecipe):
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    """Decides the order of the data, every sample and the adapters' first values."""
+    output_dir: str = Field(default="runs/default", min_length=1)
+    """The run folder."""
+    model: ModelConfig
+    data: OfflineDataConfig = Field(default_factory=OfflineDataConfig)
+    algorithm: OfflineAlgorithmConfig
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    train: OfflineTrainConfig = Field(default_factory=OfflineTrainConfig)
+    eval: OfflineEvalConfig = Field(default_factory=OfflineEvalConfig)
+    trackers: list[Tracker] = Field(default_factory=list)
+    """Where metrics go besides `metrics.jsonl`."""
+
+
+AnyRecipe = Recipe | OfflineRecipe

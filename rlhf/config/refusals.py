@@ -5,16 +5,18 @@ from collections.abc import Iterator
 import yaml
 
 from reward_server.registry import known_verifiers
-from rlhf.config.algorithm import AlgorithmConfig
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import OptimizerConfig, Recipe
+from reward_server.secrets import masked
+from rlhf.config.algorithm import METHODS, AlgorithmConfig, OfflineAlgorithmConfig
+from rlhf.config.data import OfflineDataConfig
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, OptimizerConfig, Recipe, VllmConfig, split_credentials
 from rlhf.config.rewards import by_name
-from rlhf.config.vllm import vllm_refusals
 
 BFLOAT16_NEEDS_ZERO = (
     "train.zero_stage=0 with model.dtype={}: without ZeRO, DeepSpeed adds up bfloat16 gradients in bfloat16. "
     "Set train.zero_stage=1, or model.dtype=float32."
 )
+# The trainer relies on the values that it gives these.
+_FIXED_FLAGS = ("--host", "--port", "--uds", "--model", "--tensor-parallel-size", "-tp", "--weight-transfer-config")
 
 
 def refusals(recipe: Recipe) -> list[str]:
@@ -198,3 +200,47 @@ def engine_refusals(recipe: AnyRecipe) -> Iterator[str]:
         yield f"{_is(recipe, 'train.offload')} with {_is(recipe, 'train.zero_stage')}: use stage {least_stage}."
     if recipe.train.zero_stage == 0 and recipe.model.dtype == "bfloat16":
         yield BFLOAT16_NEEDS_ZERO.format("bfloat16")
+
+
+def vllm_refusals(recipe: Recipe) -> Iterator[str]:
+    rollout, config = recipe.rollout, recipe.rollout.vllm
+    if rollout.engine not in ("auto", "vllm"):
+        return
+    for key, field in VllmConfig.model_fields.items() if rollout.urls else ():
+        if key != "timeout" and getattr(config, key) != field.get_default(call_default_factory=True):
+            yield f"rollout.vllm.{key} has no effect with rollout.urls, whose servers already run. Remove one of them."
+    if config.gpus:
+        servers = config.servers or len(config.gpus) // config.tensor_parallel
+        if len(set(config.gpus)) < len(config.gpus):
+            yield f"rollout.vllm.gpus={config.gpus} names a GPU twice."
+        elif servers * config.tensor_parallel != len(config.gpus):
+            yield (
+                f"rollout.vllm.gpus={config.gpus} must name rollout.vllm.servers × rollout.vllm.tensor_parallel GPUs, "
+                f"which is {max(servers, 1)} × {config.tensor_parallel}."
+            )
+    others = split_credentials(config.args)[1]
+    if masked(others) != others:
+        yield (
+            f"rollout.vllm.args holds a secret, which the server's arguments and its log would show: {masked(others)}. "
+            "Give it to vLLM in an environment variable."
+        )
+    for argument in config.args:
+        if (flag := argument.partition("=")[0].replace("_", "-")) in _FIXED_FLAGS:
+            yield f"rollout.vllm.args: the run sets {flag} itself. Remove it, or give your own rollout.urls."
+        elif flag in ("--grpc", "--grpc-port"):
+            yield f"rollout.vllm.args: {flag} would open a port that the run's key does not guard. Remove it."
+
+
+def offline_refusals(recipe: OfflineRecipe) -> Iterator[str]:
+    algorithm = recipe.algorithm
+    unread = {key for spec in METHODS.values() for key in spec.keys} - set(algorithm.spec.keys)
+    for key, field in OfflineAlgorithmConfig.model_fields.items():
+        if key in unread and (value := getattr(algorithm, key)) != field.default:
+            yield f"algorithm.{key}={value} has no effect with algorithm.name={algorithm.name}. Remove the key."
+    if algorithm.label_smoothing and algorithm.loss != "sigmoid":
+        yield f"algorithm.label_smoothing has no effect with algorithm.loss={algorithm.loss}. Remove the key."
+    if algorithm.train_on == "all" and algorithm.needs_reference:
+        yield "algorithm.train_on=all would put the prompt into a pair's loss. Use assistant or last."
+    named = [source.answer_key for source in (*recipe.data.train, *recipe.data.eval.values())]
+    if algorithm.spec.reads_pairs and (any(named) or recipe.data.answer_key != OfflineDataConfig().answer_key):
+        yield "data.answer_key has no effect on pairs, whose columns are chosen and rejected. Remove the key."

@@ -8,13 +8,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from reward_server.secrets import MASK, masked
-from rlhf.config.algorithm import AlgorithmConfig
+from rlhf.config.algorithm import METHODS, AlgorithmConfig
+from rlhf.config.files import leaves, map_leaves
 from rlhf.config.hints import hint, known_hint
-from rlhf.config.offline import METHODS, AnyRecipe, OfflineRecipe, offline_refusals
-from rlhf.config.recipe import LORA_RATE_FACTOR, OptimizerConfig, Recipe
-from rlhf.config.refusals import engine_refusals, refusals, unread_keys
+from rlhf.config.recipe import LORA_RATE_FACTOR, AnyRecipe, OfflineRecipe, OptimizerConfig, Recipe
+from rlhf.config.refusals import engine_refusals, offline_refusals, refusals, unread_keys
 from rlhf.config.registry import ALGORITHMS, load_plugin
-from rlhf.config.variables import leaves, map_leaves
 from rlhf.runtime.errors import InputError
 
 Kind = TypeVar("Kind", bound=BaseModel)

@@ -8,8 +8,8 @@ from typing import Any, NotRequired, TypedDict
 from reward_server.errors import InvalidReference
 from reward_server.verifiers import options
 from rlhf.chat.template import plain_with_system
+from rlhf.config.algorithm import OfflineAlgorithmConfig
 from rlhf.config.data import OfflineDataConfig, SourceConfig
-from rlhf.config.offline import OfflineAlgorithmConfig
 from rlhf.data.layout import OPTION_COLUMNS, Content, Layout, answer_keys, is_essential_field, with_options
 from rlhf.data.messages import (
     LABEL_COLUMNS,

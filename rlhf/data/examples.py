@@ -10,8 +10,9 @@ import numpy as np
 
 from rlhf.chat.rendering import TemplateFailure, Tools
 from rlhf.chat.template import ChatFormat
+from rlhf.config.algorithm import OfflineAlgorithmConfig
 from rlhf.config.data import SourceConfig
-from rlhf.config.offline import OfflineAlgorithmConfig, OfflineRecipe
+from rlhf.config.recipe import OfflineRecipe
 from rlhf.data.document_layout import Document, DocumentLayout
 from rlhf.data.legacy_fingerprint import LegacyLayout
 from rlhf.data.messages import is_masked, is_trained

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import NoReturn
 from rich.console import Console
 
 from reward_server.secrets import redact
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.doctor import parts
 from rlhf.doctor.findings import Finding, Status, Visit
 from rlhf.doctor.out_of_memory import explain_out_of_memory

@@ -8,8 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from rlhf.config import load_recipe
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.doctor.findings import Visit
 from rlhf.doctor.models import END, VOCABULARY
 from rlhf.doctor.oracle import Row

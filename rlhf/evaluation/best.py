@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.evaluation.figures import are_comparable, headlines, is_offline, metric_of
 from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runs.logs import EvaluationRow

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from reward_server.secrets import masked
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.runs.inputs import Inputs
 from rlhf.runtime.fingerprints import digest

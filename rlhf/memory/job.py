@@ -6,8 +6,7 @@ from functools import cached_property
 
 import torch
 
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.memory.training import (
     CONTEXT_BYTES,
     GIB,

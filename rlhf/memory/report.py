@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from rlhf.config import load_recipe, settings_of
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.memory.job import GPUS_PER_NODE, Job, Phase, fits, host_bytes, phases_of
 from rlhf.memory.training import GIB
 from rlhf.memory.vllm_budget import MAX_MODEL_LEN, UTILIZATION, extract_flag

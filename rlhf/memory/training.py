@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import EngineConfig, Recipe
+from rlhf.config.recipe import AnyRecipe, EngineConfig, Recipe
 from rlhf.models.heads import CHUNK_LOGITS
 from rlhf.models.shape import ModelShape, read_shape
 from rlhf.rewards.embedded import reward_models_on_gpus

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from rlhf.algorithms.offline_losses import PairInputs, dpo_loss, reward_model_loss, sft_loss
 from rlhf.chat.template import ChatFormat
-from rlhf.config.offline import OfflineAlgorithmConfig, OfflineRecipe, OfflineTrainConfig
+from rlhf.config.algorithm import OfflineAlgorithmConfig
+from rlhf.config.recipe import OfflineRecipe, OfflineTrainConfig
 from rlhf.data.examples import FAILED, OVERLONG, Encoder, ExampleTable
 from rlhf.data.order import Order
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS

@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.config.refusals import BFLOAT16_NEEDS_ZERO
 from rlhf.runtime.errors import InputError
 

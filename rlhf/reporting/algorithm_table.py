@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlhf.config.offline import METHODS
+from rlhf.config.algorithm import METHODS
 from rlhf.config.registry import ALGORITHMS, AlgorithmSpec
 
 _OFFLINE = f"These train on a data set, with no rollouts: {', '.join(METHODS)}."

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.evaluation.figures import interval_of
 from rlhf.reporting.console import format_metric
 from rlhf.types import Sample, by_group

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.evaluation.evaluator import Results, as_metrics
 from rlhf.evaluation.figures import are_comparable, choose_metric, headlines, metric_of
 from rlhf.evaluation.settings import eval_settings, measure_fingerprint

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlhf.chat.rendering import TemplateFailure
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.data.examples import OVERLONG, ExampleTable
 from rlhf.data.prompts import PromptTable, prompt_limit
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reward_server.secrets import for_sharing, masked_arguments
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.config.stored import recorded_settings
 from rlhf.reporting.console import best_and_worst, describe_reward
 from rlhf.runs.logs import ResponseRow

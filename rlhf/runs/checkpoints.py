@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from safetensors.numpy import load_file, save_file
 
 from rlhf.algorithms.advantages import Moments
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.data.order import PromptRecord
 from rlhf.models.precision import rounding_key

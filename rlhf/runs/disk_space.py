@@ -4,7 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runtime.errors import InputError
 from rlhf.trainer.recipe_models import ModelSources, shape_of

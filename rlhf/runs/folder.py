@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from rlhf.config.offline import AnyRecipe
+from rlhf.config.recipe import AnyRecipe
 from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
 from rlhf.runs import logs
 from rlhf.runs.writing import (

@@ -16,8 +16,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from rlhf.config.offline import AnyRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.config.rewards import RewardConfig
 from rlhf.models.hub import is_checkpoint, local_folder, weight_files
 from rlhf.models.shape import ModelShape

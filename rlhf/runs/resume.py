@@ -8,8 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rlhf.config.data import column_changes
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import RewardConfig
 from rlhf.config.stored import CONFIG, settings_to_compare
 from rlhf.models.hub import is_checkpoint

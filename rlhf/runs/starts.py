@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.chat.template import read_chat_template
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import LoraConfig
+from rlhf.config.recipe import AnyRecipe, LoraConfig, OfflineRecipe
 from rlhf.models.hub import is_checkpoint
 from rlhf.models.lora.adapters import stored_adapter_settings
 from rlhf.models.lora.tokens import token_ids, untrained_tokens

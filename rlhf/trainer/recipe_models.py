@@ -8,8 +8,7 @@ import torch
 
 from rlhf.chat.template import ChatFormat, read_chat_template
 from rlhf.config.algorithm import AlgorithmConfig
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import LoraConfig
+from rlhf.config.recipe import AnyRecipe, LoraConfig, OfflineRecipe
 from rlhf.models.families import FAMILIES
 from rlhf.models.networks import Network, language_model, reward_model, value_model
 from rlhf.models.precision import compute_dtype

@@ -11,8 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from rlhf.chat.rendering import TemplateFailure
 from rlhf.chat.template import ChatFormat
+from rlhf.config.algorithm import OfflineAlgorithmConfig
 from rlhf.config.data import OfflineDataConfig
-from rlhf.config.offline import OfflineAlgorithmConfig
 from rlhf.data.examples import Encoder
 from tests.support.templates import TEMPLATES, encoder_for, published, tokenizer_for
 

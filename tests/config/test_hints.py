@@ -1,9 +1,8 @@
 import pytest
 
 import rlhf
-from rlhf.config.foreign_keys import NAMES, REASONS
-from rlhf.config.hints import hint
-from rlhf.config.offline import OfflineRecipe
+from rlhf.config.hints import NAMES, REASONS, hint
+from rlhf.config.recipe import OfflineRecipe
 from rlhf.config.validation import recipe_keys
 
 KEYS = [key for key, _ in recipe_keys()]

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import rlhf
-from rlhf.config.offline import OfflineRecipe
+from rlhf.config.recipe import OfflineRecipe
 from rlhf.config.validation import recipe_keys
 from rlhf.episodes.user_calls import UserCode
 from tests.support.environments import call_tool

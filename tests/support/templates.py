@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rlhf.chat.template import ChatFormat
+from rlhf.config.algorithm import OfflineAlgorithmConfig
 from rlhf.config.data import OfflineDataConfig
-from rlhf.config.offline import OfflineAlgorithmConfig
 from rlhf.data.examples import Encoder
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")

@@ -11,8 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlhf.config.recipe import Recipe
-from rlhf.config.vllm import split_credentials
+from rlhf.config.recipe import Recipe, split_credentials
 from rlhf.memory import vllm_budget
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK, free_ports

@@ -12,9 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from rlhf.config.bounded_yaml import read_yaml
-from rlhf.config.recipe import Recipe
-from rlhf.config.vllm import split_credentials
+from rlhf.config.files import read_yaml
+from rlhf.config.recipe import Recipe, split_credentials
 from rlhf.memory.vllm_budget import OWN_GPU_UTILIZATION
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK
