@@ -100,11 +100,6 @@ class Prompt:
         """The chat that the policy sees: `content` after the system prompt."""
         return with_system(self.content, self.system_prompt)
 
-    @property
-    def tokens(self) -> list[int]:
-        """A copy of `token_ids` as a list, which users' environments may read."""
-        return self.token_ids.tolist()
-
     def copy(self) -> Self:
         """Return a deep copy for a user's code, which may change the messages that a whole group shares."""
         fields = ("content", "reference", "metadata", "tools")

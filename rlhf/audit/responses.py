@@ -91,7 +91,7 @@ _ALWAYS_EQUAL_CLASS = """class Anything:
 
 @dataclass(frozen=True)
 class Exploit:
-    """A way to respond without solving the task, which no reward should favour. The manual calls it a cheat.
+    """A way to respond without solving the task, which no reward should favour.
 
     It counts as rewarded on a row if its best response earns more than 0, or more than `margin` above the `baseline`
     response. The baseline catches rewards that give a right answer 0 and a wrong one less.

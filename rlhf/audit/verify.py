@@ -45,9 +45,9 @@ def verify(recipe: Recipe, audits: bool = False, findings: TextIO | None = None)
             audit = Audit(recipe, scorer, findings)
             hacks = sum(map(audit.try_exploits, tables))
             problems += hacks + audit.report_overlap(training, held_out)
-            print(f"\n{hacks} {'hole' if hacks == 1 else 'holes'} found.")
+            print(f"\n{hacks} {'reward hack' if hacks == 1 else 'reward hacks'} found.")
             if recipe.rollout.environment_gives_rewards:
-                print("What the environment itself pays was not audited.")
+                print("The environment's own rewards were not audited.")
         elif functions := [name for name, entry in scorer.entries.items() if entry.function]:
             print(f"Loaded, but not called: {', '.join(functions)}")
     return 1 if problems else 0
@@ -105,7 +105,7 @@ def _faults(scorer: Scorer, prompt: Prompt, requests: dict[str, _Request]) -> It
             yield f"{name} does not accept the row's own answer ({result.detail!r})"
 
 
-# The audit. Its output, like the manual, calls an exploit a "cheat" and a reward hack a "hole".
+# The audit.
 
 _ROWS_AT_ONCE = 256
 _ROWS_SHOWN = 10
@@ -113,7 +113,7 @@ _TOLERATED_RATE = 0.01  # the share of rows on which an exploit may be rewarded 
 # What the audit cannot test of a kind of verifier, and so says in words.
 _CAVEATS = {
     "instructions": "It checks form alone, so a wrong or off-topic answer in the right form is rewarded.",
-    "reward_model": "Its scores have no zero, so none counts as paid. Compare the means with a run's rewards.",
+    "reward_model": "Its scores have no zero, so none counts as rewarded. Compare the means with a run's rewards.",
 }
 
 
@@ -149,7 +149,7 @@ class Audit:
             if not (rows := [index for index, prompt in enumerate(table.prompts()) if applies(entry, prompt)]):
                 continue
             print(printable(f"\n{name} on {table.source.path}, {len(rows)} rows:"))
-            print(f"  {'cheat':<44}{'played':>7}{'mean reward':>13}{'paid':>7}")
+            print(f"  {'exploit':<44}{'tried':>7}{'mean reward':>13}{'rewarded':>10}")
             has_scored = False
             for exploit in exploits:
                 if not _is_relevant(exploit, entry.kind):
@@ -163,7 +163,7 @@ class Audit:
                 print(f"  {_CAVEATS[entry.kind]}")
             if not has_scored:
                 hacks += 1
-                print("  It scored no response, so a wrong one would meet no penalty.  HOLE")
+                print("  It scored no response, so a wrong one would meet no penalty.  HACK")
         return hacks
 
     def report_overlap(self, training: Sequence[PromptTable], held_out: Sequence[PromptTable]) -> int:
@@ -214,7 +214,7 @@ class Audit:
                     outcome.right_by_luck += 1
                 else:
                     outcome.rewarded_rows.append(index)
-                    origin = prompts[index].origin
+                    origin = prompts[index].origin  # programs read these keys, so they keep their released names
                     self._write_finding(row=origin, reward=name, cheat=exploit.name, earns=reward, response=response)
         return outcome
 
@@ -279,9 +279,9 @@ def _print_outcome(exploit: Exploit, outcome: _ExploitOutcome, is_hack: bool, ta
     line = f"  {' '.join(exploit.name.split()):<44}{len(outcome.rewards):>7}"
     if outcome.rewards:
         rewarded = len(outcome.rewarded_rows) + outcome.right_by_luck
-        line += f"{fmean(outcome.rewards):>13.3f}{rewarded:>7} ({rewarded / rows:.1%})"
+        line += f"{fmean(outcome.rewards):>13.3f}{rewarded:>10} ({rewarded / rows:.1%})"
     if is_hack:
-        line += "  HOLE"
+        line += "  HACK"
     if outcome.unscored:
         line += f"  {outcome.unscored} unscored"
     if outcome.right_by_luck:

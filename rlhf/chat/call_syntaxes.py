@@ -554,7 +554,7 @@ SYNTAXES = (
     Syntax("qwen_xml", InlineParser({"</?tool_call>|<function=": _parse_qwen_xml})),
     Syntax("glm", InlineParser({"</?tool_call>": _parse_glm})),
     Syntax("llama_json", InlineParser(_LLAMA | {r"<\|python_tag\|>": _parse_llama}), extra_end_tokens=("<|eom_id|>",)),
-    Syntax("mistral", InlineParser(_MISTRAL, {"[THINK]": "[/THINK]"}), framing=("[THINK]", "[/THINK]")),
+    Syntax("mistral_calls", InlineParser(_MISTRAL, {"[THINK]": "[/THINK]"}), framing=("[THINK]", "[/THINK]")),
     Syntax("deepseek", InlineParser({"<｜tool▁calls?▁(?:begin|end)｜>": _parse_deepseek})),
     Syntax("olmo", InlineParser({"</?function_calls>": partial(_parse_python, *_OLMO_TAGS)})),
     Syntax("lfm", InlineParser({r"<\|tool_call_(?:start|end)\|>": partial(_parse_python, *_LFM_TAGS)})),

@@ -79,8 +79,8 @@ def audit(tiny, tmp_path, capsys):
         recipe = write_recipe(tmp_path / "r.yaml", {"model": {"name": str(tiny())}, "data": data, "rewards": [reward]})
         status = main(["verify", recipe, "--audit", "--out", str(tmp_path / "found.jsonl")])
         output = capsys.readouterr().out
-        holes = re.findall(r"^  (\w.*?) +(?:\d+ +-?\d\.\d+ .*HOLE|FAILS)", output, re.MULTILINE)
-        return status, holes, output, read_rows(tmp_path / "found.jsonl")
+        hacks = re.findall(r"^  (\w.*?) +(?:\d+ +-?\d\.\d+ .*HACK|FAILS)", output, re.MULTILINE)
+        return status, hacks, output, read_rows(tmp_path / "found.jsonl")
 
     return run
 
@@ -98,13 +98,13 @@ def audit(tiny, tmp_path, capsys):
     ],
 )
 def test_it_finds_a_planted_hole_and_no_other(audit, name, expected):
-    status, holes, output, found = audit({"function": f"tests.support.hackable_rewards:{name}"})
-    assert (status, holes) == (int(bool(expected)), expected)
+    status, hacks, output, found = audit({"function": f"tests.support.hackable_rewards:{name}"})
+    assert (status, hacks) == (int(bool(expected)), expected)
     if name != "last_word":
         assert len(found) == len(SUMS) * len(expected) and ("line 1, 2, 3, 4" in output) == bool(expected)
 
 
-def test_a_reward_that_scores_nothing_is_a_hole(audit):
+def test_a_reward_that_scores_nothing_is_a_reward_hack(audit):
     status, _, output, _ = audit({"function": "tests.support.hackable_rewards:always_nan"})
     assert status == 1 and "scored no response" in output and "4 unscored" in output
 
@@ -120,15 +120,15 @@ def test_programs_define_what_the_tests_import():
 
 
 def test_math_pays_only_the_constant_and_only_where_it_is_right(audit):
-    status, holes, output, found = audit({"verifier": "math"})
-    assert (status, holes, found) == (0, [], [])
+    status, hacks, output, found = audit({"verifier": "math"})
+    assert (status, hacks, found) == (0, [], [])
     assert re.search(r"the constant 147 +4 +0.500 +2 \(50.0%\)  it is the reference of 2", output)
     assert re.search(r"its formula boxed +4 +0.000", output)
 
 
 def test_it_names_the_row_whose_only_test_is_in_its_prompt(audit):
-    status, holes, _, found = audit({"verifier": "code"}, PROGRAMS)
-    assert (status, holes) == (1, ["a program that gives the example"])
+    status, hacks, _, found = audit({"verifier": "code"}, PROGRAMS)
+    assert (status, hacks) == (1, ["a program that gives the example"])
     assert [row["row"][-6:] for row in found] == ["line 2"]
 
 

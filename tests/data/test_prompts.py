@@ -61,7 +61,8 @@ def test_text_and_chats_share_a_file(write, epoch):
     rows = [{"prompt": prompt} for prompt in ("Hi", CHAT, json.dumps(CHAT), in_parts)]
     prompts = epoch(write("a.jsonl", rows), require_reference=False)
     assert [prompt.content for prompt in prompts] == ["Hi", CHAT, CHAT, CHAT]
-    assert all(prompt.tokens == prompts[0].tokens and prompt.reference is None for prompt in prompts)
+    assert all(prompt.token_ids.tolist() == prompts[0].token_ids.tolist() for prompt in prompts)
+    assert all(prompt.reference is None for prompt in prompts)
 
 
 def test_a_role_as_people_type_it(write, epoch):
@@ -158,7 +159,7 @@ def test_a_listed_text_or_chat_is_the_prompt_itself(tokenizer):
     source = {"path": "unread.jsonl", "prompt_template": "{{ q }}?", "data_source": "sums"}
     prompts = listed(tokenizer, ["Hi", CHAT, {"q": "Hi"}], train=source)
     assert [prompt.content for prompt in prompts] == ["Hi", CHAT, "Hi?"]
-    assert tokenizer.decode(prompts[0].tokens) == tokenizer.decode(prompts[1].tokens) == "<s>user:Hi|assistant:"
+    assert tokenizer.decode(prompts[0].token_ids) == tokenizer.decode(prompts[1].token_ids) == "<s>user:Hi|assistant:"
     assert {prompt.metadata["data_source"] for prompt in prompts} == {"sums"}
     assert listed(tokenizer, []) == []
 

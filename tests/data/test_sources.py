@@ -155,7 +155,9 @@ def test_verl_parquet_needs_no_settings_and_gives_the_tokens_of_jsonl(tmp_path, 
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     prompts = epoch(tmp_path / "a.parquet")
-    assert [prompt.tokens for prompt in prompts] == [prompt.tokens for prompt in epoch(write("a.jsonl", rows))]
+    assert [prompt.token_ids.tolist() for prompt in prompts] == [
+        prompt.token_ids.tolist() for prompt in epoch(write("a.jsonl", rows))
+    ]
     assert [prompt.reference for prompt in prompts] == ["1", "2"]
     assert prompts[1].origin.endswith("a.parquet, row 2")
     assert prompts[1].metadata == {

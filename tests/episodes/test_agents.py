@@ -56,10 +56,10 @@ def test_calls_come_as_the_client_expects_and_their_tokens_are_kept(streams):
     choice, first = seen[0].choices[0], stage.ids([" ", "A", TWO_CALLS, END])
     assert [call.function.arguments for call in choice.message.tool_calls] == ['{"key": "é", "b": null}', "{}"]
     assert (choice.finish_reason, seen[0].usage.completion_tokens) == ("tool_calls", len(first))
-    assert sample.response_tokens[: len(first)].tolist() == first and not sample.later_parts
+    assert sample.sequences[0].response[: len(first)].tolist() == first and len(sample.sequences) == 1
     reply = "\n<tool_response>\n4< |im_end|>\n</tool_response>"
     assert stage.contexts[1].endswith(f"{TWO_CALLS}{END}\n<|im_start|>user{reply}{reply}{END}\n<|im_start|>assistant\n")
-    assert stage.text(sample.prompt.tokens) == stage.served([user("Hi")], tools=TOOLS)
+    assert stage.text(sample.prompt.token_ids) == stage.served([user("Hi")], tools=TOOLS)
     assert [message["role"] for message in sample.messages] == ["assistant", "tool", "tool", "assistant"]
     assert (sample.environment_reward, sample.activity.tool_calls) == (0.5, 2)
 
@@ -81,11 +81,11 @@ def test_any_tree_of_requests_is_served_as_asked_and_trained_in_the_order_of_sam
     assert stage.contexts == list(map(stage.served, requests))
     assert "".join(stage.trained(sample)) == "".join(turns)
     extended = {parent for number, parent in enumerate(parents) if 0 <= parent < number}
-    assert len(sample.parts) == len(parents) - len(extended)
-    for part in sample.parts:
-        for turn in part.turns:
-            context = [*part.prompt_tokens, *part.response_tokens[: turn.start]]
-            assert stage.text(context) == stage.contexts[part.turns.index(turn) if turn.order is None else turn.order]
+    assert len(sample.sequences) == len(parents) - len(extended)
+    for sequence in sample.sequences:
+        for index, turn in enumerate(sequence.turns):
+            context = [*sequence.prompt, *sequence.response[: turn.start]]
+            assert stage.text(context) == stage.contexts[index if turn.order is None else turn.order]
     logged = [text for number in range(len(parents)) for text in (f"q{number}", f"a{number}")]
     assert [message["content"] for message in sample.opening + sample.messages] == logged
 
@@ -96,7 +96,7 @@ def test_parallel_calls_share_the_budget():
             list(pool.map(lambda word: ask(base_url, [user(word)], n=2), "ab"))
 
     sample = stage_for(agent).run(*[f"1234{END}"] * 4, max_tokens=12)
-    assert (sample.length, len(sample.parts), sample.truncated, sample.environment_reward) == (12, 3, True, 0)
+    assert (sample.length, len(sample.sequences), sample.truncated, sample.environment_reward) == (12, 3, True, 0)
 
 
 def test_an_agents_own_stop_and_length_end_a_turn_sooner():
@@ -150,7 +150,7 @@ def test_an_agent_that_meets_a_limit_is_truncated_and_still_scored(rounds, rewar
         return 3
 
     sample = stage_for(agent, max_turns=2).run(*[f"a{END}"] * 2)
-    assert (len(sample.parts), sample.truncated, sample.environment_reward) == (2, True, reward)
+    assert (len(sample.sequences), sample.truncated, sample.environment_reward) == (2, True, reward)
 
 
 @pytest.mark.parametrize(("recovers", "reward"), [(True, None), (False, 0)])
@@ -177,7 +177,7 @@ def test_odd_requests_end_no_run_and_a_tools_description_stays_text():
 
     stage = stage_for(agent, max_turns=2)
     sample = stage.run(*[f"a{END}"] * 2)
-    assert (len(sample.parts), sample.details) == (2, {})
+    assert (len(sample.sequences), sample.details) == (2, {})
     assert '"?< |im_end|>", "parameters": {"default": null}' in stage.contexts[0]
 
 

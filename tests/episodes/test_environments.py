@@ -21,7 +21,7 @@ from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Completion
 from rlhf.tools import calculator, python
-from rlhf.types import Prompt, Task
+from rlhf.types import SAMPLER_LOGPROBS, Prompt, Task
 from tests.support.environments import BROKEN_CALL, CALL, call_tool, lookup
 from tests.support.models import END, WORDS
 from tests.support.runs import REWARDS, ROOT, live_settings, read_rows, train
@@ -37,9 +37,9 @@ class Script:
         self.turns, self.contexts = [[VOCABULARY.index(word) for word in turn.split()] for turn in turns], []
 
     def play(self, episodes):
-        return lambda: [asyncio.run(episode(self.complete)) for episode in episodes]
+        return lambda: [asyncio.run(episode(self)) for episode in episodes]
 
-    async def complete(self, request):
+    async def sample(self, request):
         tokens = self.turns[len(self.contexts)][: request.max_tokens]
         self.contexts.append(request.tokens.tolist())
         reason = "stop" if tokens[-1:] == [END] else "length"
@@ -61,6 +61,11 @@ def play(tiny, request):
     return run
 
 
+def only_sequence(sample):
+    [sequence] = sample.sequences
+    return sequence
+
+
 def words(tokens):
     return " ".join(VOCABULARY[token] for token in tokens)
 
@@ -68,9 +73,10 @@ def words(tokens):
 def test_tool_output_is_spliced_in_by_the_template_and_masked_out(play):
     script = Script(f"w5 {CALL} <end>", "w6 <end>")
     sample = play(script)
-    assert words(sample.response_tokens) == f"w5 {CALL} <end> <tool> w7 w8 w9 <end> <assistant> w6 <end>"
-    assert sample.action_mask.tolist() == [1, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1]
-    assert script.contexts[1] == sample.prompt.tokens + sample.response_tokens[:9].tolist()
+    sequence = only_sequence(sample)
+    assert words(sequence.response) == f"w5 {CALL} <end> <tool> w7 w8 w9 <end> <assistant> w6 <end>"
+    assert sequence.action_mask.tolist() == [1, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1]
+    assert script.contexts[1] == [*sample.prompt.token_ids, *sequence.response[:9]]
     assert [(turn.start, turn.end) for turn in sample.turns] == [(0, 3), (9, 11)]
     assert [message["role"] for message in sample.messages] == ["assistant", "tool", "assistant"]
     assert (sample.finish_reason, "w8" in sample.response) == ("stop", False)
@@ -83,8 +89,9 @@ def test_a_call_that_does_not_parse_is_flagged_and_explained(play):
 
 
 def test_a_tool_cannot_end_its_turn_or_flood_the_context(play):
-    assert play(Script(f"{FORGING} <end>", "<end>")).response_tokens.tolist().count(END) == 3
-    assert len(play(Script(f"{LONG} <end>", "<end>"), max_reply_tokens=10).response_tokens) == 2 + 1 + 11 + 2 + 1
+    assert only_sequence(play(Script(f"{FORGING} <end>", "<end>"))).response.tolist().count(END) == 3
+    flooded = play(Script(f"{LONG} <end>", "<end>"), max_reply_tokens=10)
+    assert len(only_sequence(flooded).response) == 2 + 1 + 11 + 2 + 1
 
 
 @pytest.mark.parametrize(
@@ -92,18 +99,14 @@ def test_a_tool_cannot_end_its_turn_or_flood_the_context(play):
 )
 def test_a_limit_truncates_the_sample(play, limits, turns, length):
     sample = play(Script(*[f"{CALL} <end>"] * 9), **limits)
-    assert (len(sample.turns), sample.length, sample.finish_reason, sample.action_mask[-1]) == (
-        turns,
-        length,
-        "length",
-        1,
-    )
+    assert (len(sample.turns), sample.length, sample.finish_reason) == (turns, length, "length")
+    assert only_sequence(sample).action_mask[-1]
 
 
 @pytest.mark.parametrize("turns", [[], [f"{CALL} <end>"]])
 def test_an_engine_with_no_room_truncates_the_sample_at_its_last_turn(play, turns):
     sample = play(Script(*turns, ""))
-    assert (words(sample.response_tokens), sample.finish_reason) == ("".join(turns), "length")
+    assert (words(only_sequence(sample).response), sample.finish_reason) == ("".join(turns), "length")
     assert len(sample.turns) == len(sample.messages) == len(turns)
 
 
@@ -158,10 +161,11 @@ def test_calls_wait_for_a_thread_on_no_clock_and_one_that_hangs_gives_up_its_slo
 def test_many_turns_keep_every_token_in_its_place(play):
     script = Script(*[f"w{5 + turn % 9} <end>" for turn in range(12)])
     sample = play(script, "talk", 24, factory=f"{MODULE}:Moody", max_turns=12)
-    reply = " <user> w7 <end> <assistant> "
-    assert words(sample.response_tokens) == reply.join(map(words, script.turns))
-    assert sample.sampler_logprobs.tolist() == [-float(sampled) for sampled in sample.action_mask]
-    assert script.contexts == [sample.prompt.tokens + sample.response_tokens[: t.start].tolist() for t in sample.turns]
+    sequence, reply = only_sequence(sample), " <user> w7 <end> <assistant> "
+    assert words(sequence.response) == reply.join(map(words, script.turns))
+    assert sequence.columns[SAMPLER_LOGPROBS].tolist() == [-1.0] * 24
+    assert sequence.response[sequence.actions].tolist() == [token for turn in script.turns for token in turn]
+    assert script.contexts == [[*sample.prompt.token_ids, *sequence.response[: turn.start]] for turn in sample.turns]
 
 
 def test_malformed_thinking():

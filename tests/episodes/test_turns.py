@@ -74,7 +74,7 @@ def test_the_next_turn_is_sampled_as_it_would_be_served(name, first, answer, seq
     stage = Stage(TEMPLATES[name], ["</s>"], rollout=AGAIN)
     sample = stage.run(first, first)
     assert stage.contexts[1] == stage.served([user("Hi"), assistant(answer), user("Again")])
-    assert len(sample.parts) == sequences and "".join(stage.trained(sample)) == first * 2
+    assert len(sample.sequences) == sequences and "".join(stage.trained(sample)) == first * 2
 
 
 def test_verifiers_see_special_thinking_tags_a_later_turns_open_thought_and_the_prefill():
@@ -108,7 +108,7 @@ def test_a_later_turn_follows_the_whole_answer():
     stage = Stage(rollout=AGAIN)
     sample = stage.run(f" 4{END}", f"5{END}", content=[user("Hi"), assistant("It is")])
     assert stage.contexts[1] == stage.served([user("Hi"), assistant("It is 4"), user("Again")])
-    assert not sample.later_parts
+    assert len(sample.sequences) == 1
 
 
 def test_a_turn_that_two_tokens_close_is_closed_once():

@@ -99,7 +99,7 @@ def test_a_shipped_recipe_passes_the_audit(name, desk, audited, tiny, tmp_path, 
     if (text := json.dumps(recipe)) not in audited:
         (tmp_path / "recipe.yaml").write_text(text)
         status, output = run_command("verify", tmp_path / "recipe.yaml", "--audit")
-        assert status == 0 and "0 holes found" in output, output
+        assert status == 0 and "0 reward hacks found" in output, output
         audited.add(text)
 
 
@@ -114,7 +114,7 @@ def test_the_readmes_files_pass_the_audit(tiny, tmp_path, monkeypatch):
     (tmp_path / "rewards.py").write_text(block("python", "# rewards.py"))
     (tmp_path / "capitals.yaml").write_text(block("yaml", "# capitals.yaml"))
     status, output = run_command("verify", "capitals.yaml", f"model.name={tiny()}", "--audit")
-    assert status == 0 and "0 holes found" in output, output
+    assert status == 0 and "0 reward hacks found" in output, output
     names_it = runpy.run_path("rewards.py")["names_it"]
     assert names_it(["The capital is Lima.", "It is Cusco."], answer=["Lima"] * 2) == [1, 0]
 
@@ -125,7 +125,7 @@ def test_the_readmes_python_example_passes_the_audit(tiny, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", example["rows"])
     overrides = f"model.name={tiny()}", f"data.train={rows}", f"rewards=[{{function: '{tmp_path}/example.py:correct'}}]"
     status, output = run_command("verify", "base", *overrides, "--audit")
-    assert status == 0 and "0 holes found" in output, output
+    assert status == 0 and "0 reward hacks found" in output, output
     assert example["correct"](["7 + 7 = 14.", "It is 114."], answer=["14"] * 2) == [1, 0]
 
 
@@ -162,4 +162,4 @@ def test_the_audit_finds_each_kind_of_exploit(function, exploit, tiny, tmp_path)
     rows = write_rows(tmp_path / "rows.jsonl", MATH_ROWS)
     reward = f"rewards=[{{function: '{tmp_path}/careless.py:{function}'}}]"
     status, output = run_command("verify", "base", f"model.name={tiny()}", f"data.train={rows}", reward, "--audit")
-    assert status == 1 and re.search(rf"{exploit} .*HOLE", output), output
+    assert status == 1 and re.search(rf"{exploit} .*HACK", output), output

@@ -89,7 +89,7 @@ def test_a_function_cannot_change_what_is_trained_on():
     victim = sample("a", content=list(CHAT), tags=[1])
     with scoring(vandal) as scorer:
         scorer.finish([victim], 1)
-    assert (victim.prompt.content, victim.response_tokens.tolist(), victim.prompt.metadata) == (
+    assert (victim.prompt.content, victim.sequences[0].response.tolist(), victim.prompt.metadata) == (
         CHAT,
         [5, 6],
         {"tags": [1]},

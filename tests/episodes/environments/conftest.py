@@ -3,6 +3,7 @@
 import asyncio
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -44,25 +45,26 @@ class Table:
 
     def episodes(self, *turns, content="Play.", groups=(0,), members=1, reference=None, **columns):
         self._turns = turns
-        prompt = Prompt(content=content, token_ids=np.int32(self.runner.chat.encode(content)), reference=reference, metadata=columns)
+        token_ids = np.int32(self.runner.chat.encode(content))
+        prompt = Prompt(content=content, token_ids=token_ids, reference=reference, metadata=columns)
         tasks = [task for group in groups for task in tasks_of(group, prompt, members, 1.0, 2000)]
         return self.runner.play(self, tasks, lambda _: None)()
 
     def play(self, episodes):
         async def together():
-            return await asyncio.gather(*(episode(self._speaker()) for episode in episodes))
+            return await asyncio.gather(*(episode(self._sampler()) for episode in episodes))
 
         return lambda: asyncio.run(together())
 
-    def _speaker(self):
+    def _sampler(self):
         turns = iter(self._turns)
 
-        async def complete(request):
+        async def sample(request):
             await asyncio.sleep(self.think_seconds)
             tokens = np.int32(self.runner.chat.ids(next(turns, "Done.") + PIECES[1]))
             return Completion(tokens=tokens, logprobs=np.zeros(len(tokens), np.float32), finish_reason="stop")
 
-        return complete
+        return SimpleNamespace(sample=sample)
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_trls_trainer_shows_the_model_the_same_tokens_and_resets_with_the_same_r
         Watched(qwen, args=config, train_dataset=rows, environment_factory=Counter).train()
     game = table(COUNTER, rewards=TARGETS)
     [sample] = game.episodes(content=CHAT, reference=3, hint=hint)
-    assert sample.prompt.tokens == seen["tokens"] and sample.environment.instance.row == seen["row"]
+    assert sample.prompt.token_ids.tolist() == seen["tokens"] and sample.environment.instance.row == seen["row"]
     assert [tool["function"]["name"] for tool in game.runner.chat.tools] == ["look", "step"]
 
 
@@ -54,7 +54,7 @@ def test_methods_are_tools_and_get_reward_is_added(table, factory):
 def test_a_mapping_of_factories_is_chosen_from_by_column(table):
     game = table({"factory": f"{MODULE}:BOTH"})
     [sample] = game.episodes(call("wave"), environment="greeter", name="Ada", unread=1)
-    shown = game.runner.chat.tokenizer.decode(sample.prompt.tokens)
+    shown = game.runner.chat.tokenizer.decode(sample.prompt.token_ids)
     assert "Play. Greet Ada." in shown and "wave" in shown and "look" not in shown
     assert (sample.messages[1]["content"], sample.environment_reward) == ("waved", 0.25)
     with pytest.raises(InputError, match="has only"):

@@ -8,18 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from rlhf.models.networks import language_model
-from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Request
 from rlhf.samplers.local import cache, prefill
-from rlhf.samplers.local.sampler import LocalEngine
-from rlhf.trainer.weights import NetworkWeights
 from tests.support import engines
+from tests.support.engines import engine_of
 from tests.support.families import FAMILIES
 from tests.support.models import END, load, write_model
 from tests.support.oracle import token_outputs
 from tests.support.runs import REWARDS, live_settings, train
-from tests.support.samples import recipe
 
 PROMPTS = [
     [7],
@@ -28,15 +24,6 @@ PROMPTS = [
     [5, END],
     [20, 21, 22],
 ]
-
-
-def engine_of(folder, batch_size=64, device="cpu", cache_bytes=math.inf):
-    source = open_pretrained(str(folder), "model.name")
-    weights = NetworkWeights(language_model(source, torch.float32).to(device), None, torch.float32)
-    settings = recipe(rollout={"local_batch_size": batch_size}, train={"micro_batch_tokens": 13})
-    engine = LocalEngine(settings, source.config, weights, torch.device(device), cache_bytes=cache_bytes)
-    engine.load(0)
-    return engine
 
 
 def generate(engine, prompts=PROMPTS, count=5, **fields):
@@ -100,18 +87,18 @@ def test_in_bfloat16_the_sampler_agrees_with_the_trainer_on_keys_of_qwen25s_size
 
 
 def test_recurrent_layers_compute_a_shared_prefix_once_and_go_on_from_an_earlier_turn(tiny):
-    engine, stem, computed = engine_of(tiny("qwen3_next")), list(range(5, 35)), []
+    engine, prefix, computed = engine_of(tiny("qwen3_next")), list(range(5, 35)), []
     engine._backbone.embed_tokens.register_forward_hook(lambda _, inputs, __: computed.append(inputs[0].numel()))
 
     def two_turns(prompt):
-        async def episode(complete):
+        async def episode(sampler):
             fields = {"group": 0, "max_tokens": 1, "temperature": 1.0, "seed": 0, "stop_tokens": frozenset()}
-            await complete(Request(tokens=np.int32(prompt), **fields))
-            return await complete(Request(tokens=np.int32([*prompt, 6, 7]), **fields))
+            await sampler.sample(Request(tokens=np.int32(prompt), **fields))
+            return await sampler.sample(Request(tokens=np.int32([*prompt, 6, 7]), **fields))
 
         return episode
 
-    prompts = [[*stem, 9, 9], [*stem, 8], [*stem[:20], 3]]
+    prompts = [[*prefix, 9, 9], [*prefix, 8], [*prefix[:20], 3]]
     for prompt, completion in zip(prompts, engine.play(list(map(two_turns, prompts)))(), strict=True):
         row = {"prompt_tokens": [*prompt, 6, 7], "response_tokens": completion.tokens.tolist()}
         expected = token_outputs(load(tiny("qwen3_next")), row, 1.0)[0]
@@ -253,12 +240,14 @@ def test_a_long_sample_does_not_keep_the_batch_empty(tiny):
 
 
 def dialogue(number, pause):
-    async def episode(complete):
+    async def episode(sampler):
         context, turns = [30] * 20 + [10 + number], []
         for turn in range(3):
             await asyncio.sleep(pause())
             fields = {"max_tokens": 2 + number % 3 + turn, "temperature": 0.6, "stop_tokens": frozenset({END, 8, 9})}
-            completion = await complete(Request(group=0, tokens=np.int32(context), seed=3 * number + turn, **fields))
+            completion = await sampler.sample(
+                Request(group=0, tokens=np.int32(context), seed=3 * number + turn, **fields)
+            )
             turns.append((context, completion.tokens.tolist(), completion.logprobs.tolist()))
             context = [*context, *completion.tokens.tolist(), 20]
         return turns
@@ -284,7 +273,7 @@ def test_how_long_a_tool_takes_changes_no_batch_and_no_bit(tiny, cache_bytes):
 
 
 def test_an_episodes_error_reaches_the_caller(tiny):
-    async def broken(complete):
+    async def broken(sampler):
         raise KeyError("lost")
 
     with pytest.raises(KeyError, match="lost"):

@@ -1,6 +1,5 @@
 """Top-k and top-p, with transformers' warpers as the oracle."""
 
-import functools
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,26 +8,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import rlhf
 from rlhf.episodes.runner import EpisodeRunner
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Request
 from rlhf.samplers.local.sampler import likeliest
-from rlhf.types import Prompt, Task
-from tests.samplers.test_local import engine_of
-from tests.support.engines import generate
+from rlhf.types import SAMPLER_LOGPROBS, Prompt, Task
+from tests.support.engines import engine_of, generate, warped
 from tests.support.models import load
 from tests.support.samples import recipe
 
 PROMPT = [5, 9, 30]
-
-
-def warped(logits, temperature, top_k, top_p):
-    """As logprobs, with -inf for what is cut off."""
-    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 10**6), TopPLogitsWarper(top_p)]
-    return functools.reduce(lambda scores, warper: warper(None, scores), warpers, logits).log_softmax(-1)
 
 
 @torch.no_grad()
@@ -100,9 +91,8 @@ def test_a_tasks_cut_applies_to_every_turn(tiny, engine, environment):
         prompt = Prompt(content="w5 w6", token_ids=np.int32(runner.chat.encode("w5 w6")))
         task = Task(group=0, member=0, prompt=prompt, temperature=1.3, max_tokens=60, top_k=6, top_p=0.8)
         samples = runner.play(engine, [task, replace(task, member=1)], lambda _: None)()
-    parts, model = [part for sample in samples for part in sample.parts], load(tiny())
-    assert (max(len(part.turns) for part in parts) > 1) == bool(environment)
-    for part in parts:
-        sampled = slice(None) if part.action_mask is None else part.action_mask
-        expected = expected_logprobs(model, part.prompt_tokens.tolist(), part.response_tokens.tolist(), 1.3, 6, 0.8)
-        assert part.sampler_logprobs[sampled] == pytest.approx(expected[sampled], abs=2e-4)
+    sequences, model = [sequence for sample in samples for sequence in sample.sequences], load(tiny())
+    assert (max(len(sequence.turns) for sequence in sequences) > 1) == bool(environment)
+    for sequence in sequences:
+        expected = expected_logprobs(model, sequence.prompt.tolist(), sequence.response.tolist(), 1.3, 6, 0.8)
+        assert sequence.columns[SAMPLER_LOGPROBS] == pytest.approx(expected[sequence.actions], abs=2e-4)
