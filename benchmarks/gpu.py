@@ -25,8 +25,8 @@ from rlhf.models.planning import plan_micro_batches
 from rlhf.models.shape import ModelShape
 from rlhf.reporting.console import silenced_libraries
 from rlhf.reporting.metrics import measure_peak
-from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runs.state import LearnerState
 from rlhf.runtime.topology import connect
 from rlhf.trainer.recipe_models import load_models, open_sources
 from rlhf.types import Sample, by_group

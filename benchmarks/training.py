@@ -19,8 +19,8 @@ from rlhf.models.packing import pack
 from rlhf.models.planning import plan
 from rlhf.reporting.console import silenced_libraries
 from rlhf.reporting.metrics import Throughput
-from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runs.state import LearnerState
 from rlhf.runtime.topology import connect
 from rlhf.trainer.recipe_models import load_models, open_sources, shape_of
 from rlhf.types import Sample

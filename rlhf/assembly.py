@@ -9,7 +9,8 @@ from rlhf.config.stored import keep_derived
 from rlhf.data import PromptStream
 from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.best import require_held_out_rows
-from rlhf.evaluation.evaluator import Evaluator, HeldOutExamples, OfflineEvaluator, open_eval_sets
+from rlhf.evaluation.evaluator import Evaluator, OfflineEvaluator
+from rlhf.evaluation.held_out import HeldOutExamples, open_eval_sets
 from rlhf.methods import BatchSource, Learner
 from rlhf.methods.offline import (
     ExampleSource,
@@ -29,12 +30,13 @@ from rlhf.reporting.logger import RunLogger
 from rlhf.reporting.metrics import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
 from rlhf.rewards.scorer import Scorer, needs_reference, require_known_constraints
-from rlhf.runs.checkpoints import RunState, checkpoint_path, load_records, load_weights, verify_checkpoint
+from rlhf.runs.checkpoints import checkpoint_path, load_records, load_weights, verify_checkpoint
 from rlhf.runs.disk_space import require_disk_space
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import confirm_bases, fingerprint, input_fingerprints, weights_checksum
 from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_changes, state_to_resume
 from rlhf.runs.starts import saved_lora
+from rlhf.runs.state import RunState
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.recipe_models import Models, load_models, shape_of, teacher_of

@@ -12,19 +12,11 @@ from rlhf.callbacks import Callbacks, Event
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import by_name
 from rlhf.episodes.rollouts import Rollouts
-from rlhf.evaluation.endpoint_prompts import open_endpoint_sets
-from rlhf.evaluation.evaluator import (
-    Evaluator,
-    HeldOutExamples,
-    OfflineEvaluator,
-    Results,
-    as_metrics,
-    open_eval_sets,
-    response_budget,
-)
-from rlhf.evaluation.figures import MODES, choose_metric, headlines
+from rlhf.evaluation.comparability import eval_settings, evaluation_fingerprint
+from rlhf.evaluation.evaluator import Evaluator, OfflineEvaluator
+from rlhf.evaluation.figures import MODES, Results, as_metrics, choose_metric, headlines
+from rlhf.evaluation.held_out import HeldOutExamples, open_endpoint_sets, open_eval_sets, response_budget
 from rlhf.evaluation.output import PassRates, set_last_eval_aside, write_figures, write_responses
-from rlhf.evaluation.settings import eval_settings, measure_fingerprint
 from rlhf.loop import train_to_the_end
 from rlhf.methods.offline import OfflineLoss, encoder_for, open_held_out
 from rlhf.plan import Plan, make_plan, with_engine, with_values
@@ -197,7 +189,7 @@ def _file_evaluation(
         write_responses(folder, settings, pass_rates)
         place = folder.place_for_eval()
         console.say(f"The responses are in {place / EVAL_SAMPLES}, and the pass rates in {place / PASS_RATES}")
-    fingerprint = measure_fingerprint(settings, {name: result["fingerprint"] for name, result in results.items()})
+    fingerprint = evaluation_fingerprint(settings, {name: result["fingerprint"] for name, result in results.items()})
     write_figures(folder, record | {"fingerprint": fingerprint, "sets": results})
     console.say(f"The figures are in {folder.path / EVAL_FIGURES}")
 

@@ -9,7 +9,7 @@ from rlhf.assembly import Run
 from rlhf.callbacks import CallbackActions, Callbacks, Event
 from rlhf.config.recipe import Recipe
 from rlhf.evaluation.best import best_steps, describe_best, new_best
-from rlhf.evaluation.evaluator import as_metrics
+from rlhf.evaluation.figures import as_metrics
 from rlhf.runs.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
 from rlhf.runs.folder import saved_steps
 from rlhf.runs.writing import drafting, publish

@@ -17,8 +17,8 @@ from rlhf.config.recipe import AnyRecipe, Recipe, VllmConfig
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
 from rlhf.models.precision import compute_dtype
 from rlhf.models.shape import ModelShape
-from rlhf.runs.checkpoints import RunState
 from rlhf.runs.starts import export_starts, starting_lora
+from rlhf.runs.state import RunState
 from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology, gpu_memory
 from rlhf.samplers import vllm

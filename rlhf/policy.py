@@ -37,15 +37,9 @@ from rlhf.models.pretrained import Pretrained
 from rlhf.plan import make_plan, with_values
 from rlhf.reporting.console import Console
 from rlhf.rewards.scorer import Scorer
-from rlhf.runs.checkpoints import (
-    RunState,
-    find_checkpoint,
-    load_weights,
-    read_state,
-    verify_checkpoint,
-    write_checkpoint,
-)
+from rlhf.runs.checkpoints import find_checkpoint, load_weights, read_state, verify_checkpoint, write_checkpoint
 from rlhf.runs.export import replacing_folder
+from rlhf.runs.state import RunState
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.interrupts import catching_signals, interruptibly, raise_if_interrupted
 from rlhf.runtime.network import NCCL_INTERFACE, on_loopback

@@ -11,7 +11,7 @@ import torch
 from rlhf.config.recipe import Recipe
 from rlhf.doctor.cached import not_downloaded
 from rlhf.doctor.findings import Finding, Status, Visit
-from rlhf.evaluation.evaluator import PROMPTS_A_ROUND
+from rlhf.evaluation.evaluator import PROMPTS_PER_ROUND
 from rlhf.models.precision import compute_dtype
 from rlhf.plan import prefers_vllm
 from rlhf.runs import disk_space
@@ -72,7 +72,7 @@ def _requests_to_vllm(recipe: Recipe) -> int:
     if rollout.engine != "vllm" and not (rollout.engine == "auto" and prefers_vllm(recipe, ON_GPU)):
         return 0
     rounds = [(rollout.prompts_per_step * (rollout.max_staleness + 1), rollout.samples_per_prompt)]
-    rounds += [(PROMPTS_A_ROUND, max(1, recipe.eval.samples_per_prompt))] if recipe.data.eval else []
+    rounds += [(PROMPTS_PER_ROUND, max(1, recipe.eval.samples_per_prompt))] if recipe.data.eval else []
     # A group is one request, until its samples' later turns set them apart.
     return max(groups * (samples if rollout.environment else 1) for groups, samples in rounds)
 

@@ -21,6 +21,7 @@ MAX_OUTAGES = 0.05  # the share of a set's responses above which a figure measur
 MAX_MISSING = 0.5  # the share of a set that may fail or be dropped, for any cause
 
 Interval = tuple[float, float]
+Results = dict[str, dict[str, Any]]  # an evaluation's result for each set, by the set's name
 
 _NORMAL_QUANTILE = NormalDist().inv_cdf(0.975)
 # For 1 to 5 degrees of freedom, where Fisher's expansion is too coarse.
@@ -198,6 +199,19 @@ def majority_score(votes: Sequence[Vote], unscored: int = 0) -> float:
     return fmean(vote.is_right for vote in cast if counts[vote.answer] == most)
 
 
+def as_metrics(results: Results) -> dict[str, float]:
+    """Flatten an evaluation's results into metrics named `eval/SET/MODE/FIGURE`, or `eval/SET/FIGURE` if offline."""
+    figures = {name: result for name, result in results.items() if is_offline(result)}
+    for mode in MODES:
+        figures |= {f"{name}/{mode}": result[mode] for name, result in results.items() if mode in result}
+    return {
+        f"eval/{name}/{key}": value
+        for name, result in figures.items()
+        for key, value in result.items()
+        if isinstance(value, int | float) and key != "samples"
+    }
+
+
 # Intervals. They count prompts and not samples, since a prompt's samples are far from independent.
 
 
@@ -260,10 +274,10 @@ def is_offline(result: Mapping[str, Any]) -> bool:
     return "rows" in result
 
 
-def choose_metric(asked: str | None, evaluations: Iterable[dict[str, Any]]) -> str:
+def choose_metric(asked: str | None, evaluations: Iterable[Results]) -> str:
     """Return the headline metric: `asked` if given, "accuracy" if all rewards were right-or-wrong, or else "reward".
 
-    Right-or-wrong means that all are 1 or 0, or all are 1 or -1. Each evaluation holds its results by set name.
+    Right-or-wrong means that all are 1 or 0, or all are 1 or -1.
     """
     if asked:
         return asked

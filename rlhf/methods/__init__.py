@@ -6,7 +6,7 @@ To the loop, a method is a source of batches and a learner.
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from rlhf.runs.checkpoints import DataState
+from rlhf.runs.state import DataState
 from rlhf.runtime.clock import Clock
 
 Metrics = dict[str, float]

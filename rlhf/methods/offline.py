@@ -23,7 +23,7 @@ from rlhf.data.table import check_held_out
 from rlhf.methods import Metrics
 from rlhf.models.heads import HeadOptions
 from rlhf.models.pretrained import Pretrained
-from rlhf.runs.checkpoints import DataState, LearnerState, ReferenceLogprobs
+from rlhf.runs.state import DataState, LearnerState, ReferenceLogprobs
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError
 from rlhf.trainer.client import Batch, PassResult

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rlhf.config.recipe import AnyRecipe, Recipe
-from rlhf.evaluation.evaluator import Results, as_metrics
-from rlhf.evaluation.figures import are_comparable, choose_metric, headlines, metric_of
-from rlhf.evaluation.settings import eval_settings, measure_fingerprint
+from rlhf.evaluation.comparability import eval_settings, evaluation_fingerprint
+from rlhf.evaluation.figures import Results, are_comparable, as_metrics, choose_metric, headlines, metric_of
 from rlhf.reporting.console import Console
 from rlhf.reporting.health import HealthMonitor, RewardHackMonitor
 from rlhf.reporting.metrics import Throughput, sample_metrics
@@ -121,7 +120,7 @@ class RunLogger:
         self._writer.shutdown()
 
     def _fingerprint(self) -> str:
-        return measure_fingerprint(self._settings, self.row_fingerprints)
+        return evaluation_fingerprint(self._settings, self.row_fingerprints)
 
     def _comparable_rows(self) -> list[EvaluationRow]:
         now = EvaluationRow(fingerprint=self._fingerprint(), sets={})

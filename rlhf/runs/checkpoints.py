@@ -1,111 +1,46 @@
-"""Checkpoints: folders that appear whole or not at all. docs/reference/checkpoints.md describes the format."""
+"""Writes, checks, loads and deletes checkpoints. docs/reference/checkpoints.md describes the format.
+
+A checkpoint appears whole or not at all. If one is damaged later, the error names the file and an older checkpoint.
+"""
 
 import functools
 import json
 import logging
-import math
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import TypeAdapter
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
-from rlhf.algorithms.advantages import Moments
 from rlhf.config.recipe import AnyRecipe
-from rlhf.config.stored import CONFIG, VARIABLES, recipe_files
-from rlhf.data.order import PromptRecord
-from rlhf.models.precision import rounding_key
+from rlhf.config.stored import CONFIG, VARIABLES, read_stored, recipe_files
 from rlhf.models.weight_io import default_permissions
 from rlhf.runs.folder import RunFolder, saved_steps
-from rlhf.runs.inputs import Inputs
-from rlhf.runs.integrity import FORMAT_VERSION, read_manifest, reporting_damage, verify_tensors, with_checksum
+from rlhf.runs.state import LearnerState, RunState
 from rlhf.runs.writing import discard, drafting, publish, set_aside
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.fingerprints import file_checksum
+from rlhf.runtime.fingerprints import checksum, file_checksum
 from rlhf.runtime.ranks import Ranks
 from rlhf.trainer.recipe_models import Models
 from rlhf.trainer.snapshot import load_snapshot, save_snapshot
 
 log = logging.getLogger(__name__)
 
+FORMAT_VERSION = 4
+MANIFEST = "state.json"  # holds the RunState, and the checksums of all the other files
 REFERENCE = "reference.safetensors"
 PROMPTS = "prompts.parquet"
-_CONTENTS = {"state.json", CONFIG, VARIABLES, "policy", "critic", REFERENCE, PROMPTS}
-
-
-# DPO's reference logprobs as [rows, 2], by the fingerprint of the rows' table. NaN until a row is computed.
-ReferenceLogprobs = dict[str, NDArray[np.float64]]
-
-
-@dataclass(frozen=True)
-class DataState:
-    """A run's place in its data, after its finished steps."""
-
-    position: int = 0  # in the stream of rows
-    groups: int = 0  # drawn so far: the next group's id, which also seeds its samples. Offline, the rows trained.
-    fingerprint: str | None = None  # of data.train
-    replayed: str | None = None  # a hash of the rows that were replayed so far
-    epoch: float = 0.0
-    unscored_steps: int = 0  # the latest, in a row, in which the rewards scored no sample
-    cursors: tuple[int, ...] = ()  # of informative sampling, one for each source
-    decided: tuple[int, ...] = ()  # its cursor after each prompt that it has already picked for later steps
-
-    def for_rows(self, fingerprint: str, output_dir: str) -> "DataState":
-        """Return this state for the training rows with `fingerprint`. Raises InputError if it is of other rows."""
-        if self.fingerprint not in (None, fingerprint):
-            raise InputError(
-                f"output_dir={output_dir} holds a run that trained on other rows than data.train has now, or with "
-                "another data.chat_template. Restore the data, or choose another output_dir for a new run."
-            )
-        return replace(self, fingerprint=fingerprint, replayed=None)
-
-
-@dataclass
-class LearnerState:
-    """What a learner carries from step to step, apart from the weights and the optimizer."""
-
-    running: Moments = field(default_factory=Moments)  # of the rewards
-    updates: dict[str, int] = field(default_factory=dict)  # applied so far, by model; its place in the schedule
-    nonfinite_streaks: dict[str, int] = field(default_factory=dict)
-    kl_coef: float | None = None  # the next step's, once `kl_target` has adapted it
-
-    def count_update(self, model: str, grad_norm: float) -> bool:
-        """Record an optimizer step of `model`, and return whether it was applied: only a finite gradient is."""
-        applied = math.isfinite(grad_norm)
-        self.updates[model] = self.updates.get(model, 0) + applied
-        self.nonfinite_streaks[model] = 0 if applied else self.nonfinite_streaks.get(model, 0) + 1
-        return applied
-
-
-@dataclass
-class RunState:
-    """Everything but the models that a run's next step depends on. Sampling seeds follow from its place in the data."""
-
-    step: int = 0
-    data: DataState = field(default_factory=DataState)
-    learner: LearnerState = field(default_factory=LearnerState)
-    bases: dict[str, str] = field(default_factory=dict)  # each pretrained model's fingerprint, by its recipe key
-    base_checksums: dict[str, str] = field(default_factory=dict)  # of all their bytes; format 3 has none
-    inputs: Inputs = field(default_factory=dict)  # the fingerprints of the code and files that the recipe names
-    rounding_key: str | None = None  # of float32 weights to bfloat16; formats 1 and 2 have none
-    micro_batch_tokens: int | None = None  # what `auto` chose on a GPU, which a resume keeps
-
-    def __post_init__(self) -> None:
-        # These are not fields, as each has a file of its own.
-        self.reference: ReferenceLogprobs = {}
-        self.prompts = PromptRecord()
-
-    def settle_rounding_key(self, seed: int) -> str:
-        """Return the run's key, made at the first call. SFT and the RL after it get different ones from one seed."""
-        self.rounding_key = self.rounding_key or rounding_key(seed, self.bases.get("model.name"))
-        return self.rounding_key
+_CONTENTS = {MANIFEST, CONFIG, VARIABLES, "policy", "critic", REFERENCE, PROMPTS}
+_READER_THREADS = 4
 
 
 def checkpoint_path(folder: RunFolder, step: int) -> Path:
+    """Return the path of the checkpoint of `step`, whether or not it exists."""
     return folder.checkpoints / f"step-{step:06}"
 
 
@@ -119,10 +54,7 @@ def find_checkpoint(path: Path) -> Path:
     return (list_checkpoints(RunFolder(str(path))) or [path])[-1]
 
 
-def read_state(checkpoint: Path) -> RunState:
-    stored = read_manifest(checkpoint)
-    with reporting_damage(checkpoint, "state.json"):
-        return TypeAdapter(RunState).validate_python(stored)
+# Writing
 
 
 def save_checkpoint(folder: RunFolder, recipe: AnyRecipe, state: RunState, models: Models) -> None:
@@ -149,40 +81,43 @@ def write_checkpoint(draft: Path, recipe: AnyRecipe, state: RunState, models: Mo
             save_file(state.reference, path)
     if state.prompts:
         state.prompts.save(draft / PROMPTS)
-    _write_state(draft, recipe, state, list(models.trained), dict(sorted(checksums.items())))
+    _write_manifest(draft, recipe, state, list(models.trained), dict(sorted(checksums.items())))
 
 
-def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path]) -> None:
-    """Delete all but the newest `keep` checkpoints and the `spared`. What the user has put into one is set aside."""
-    for old in set(list_checkpoints(folder)[:-keep]).difference(spared):
-        if not old.is_symlink() and (foreign := _foreign_files(old)):
-            log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, foreign, old))
-        discard(old)
+def _write_manifest(
+    draft: Path, recipe: AnyRecipe, state: RunState, models: list[str], tensors: dict[str, str]
+) -> None:
+    """Write a checkpoint's recipe and `state.json`. `tensors` has the checksums of the files that the ranks wrote."""
+    for model in models:
+        (draft / model / "step").write_text(str(state.step))
+    for name, text in recipe_files(recipe).items():
+        (draft / name).write_text(text, encoding="utf-8")
+    # Hidden files are left out, as they belong to the file system or a file browser.
+    names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("[!.]*") if path.is_file())
+    stored = {
+        "format_version": FORMAT_VERSION,
+        **asdict(state),
+        "models": models,
+        "files": {name: (draft / name).stat().st_size for name in tensors},
+        "checksums": {name: file_checksum(draft / name) for name in names if name not in tensors} | tensors,
+    }
+    (draft / MANIFEST).write_text(json.dumps(_with_checksum(stored), indent=1))
 
 
-def _foreign_files(checkpoint: Path) -> list[Path]:
-    found = [path for path in checkpoint.glob("[!.]*") if path.name not in _CONTENTS]
-    with suppress(OSError, ValueError, KeyError, TypeError):  # format 1 does not list its files
-        stored = json.loads((checkpoint / "state.json").read_bytes())
-        own = {checkpoint.joinpath(*Path(name).parts[:2]) for name in stored["checksums"]}
-        found += [path for model in stored["models"] for path in (checkpoint / model).glob("[!.]*") if path not in own]
-    return found
+def _with_checksum(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the content of a `state.json` with its `checksum` key set to the checksum of all its other keys."""
+    rest = {key: value for key, value in stored.items() if key != "checksum"}
+    return rest | {"checksum": checksum(json.dumps(rest, sort_keys=True).encode())}
 
 
-def last_healthy(folder: RunFolder, learner: LearnerState) -> Path | None:
-    """Return the newest checkpoint whose weights have given a finite gradient, as a later update shows."""
-    for checkpoint in reversed(list_checkpoints(folder)):
-        with suppress(InputError):
-            then = read_state(checkpoint).learner.updates
-            if all(then.get(model, 0) < count for model, count in learner.updates.items()):
-                return checkpoint
-    return None
+# Reading
 
 
-def verify_checkpoint(ranks: Ranks, checkpoint: Path) -> None:
-    """Raise InputError unless every tensor file has its checksum. Each rank reads a share of the files."""
-    shares = (functools.partial(verify_tensors, checkpoint, share, len(ranks)) for share in range(len(ranks)))
-    ranks.run_each(shares, independent=True)
+def read_state(checkpoint: Path) -> RunState:
+    """Return the state that a checkpoint stores. Raise InputError if the checkpoint is damaged or too new."""
+    stored = _read_manifest(checkpoint)
+    with _reporting_damage(checkpoint, MANIFEST):
+        return TypeAdapter(RunState).validate_python(stored)
 
 
 def load_weights(checkpoint: Path, state: RunState, models: Models) -> None:
@@ -192,27 +127,135 @@ def load_weights(checkpoint: Path, state: RunState, models: Models) -> None:
 
 
 def load_records(checkpoint: Path, state: RunState) -> None:
-    """Add to `state` what a checkpoint keeps in files of their own: DPO's reference, and the prompts' record."""
-    # Before format 4, fewer of a row's masks were obeyed, so those logprobs may be of other tokens.
-    if (checkpoint / REFERENCE).exists() and read_manifest(checkpoint)["format_version"] >= 4:
+    """Load a checkpoint's DPO reference logprobs and its record of each prompt's rewards into `state`."""
+    # Older formats masked a row's tokens differently, so their reference logprobs are computed again.
+    if (checkpoint / REFERENCE).exists() and _read_manifest(checkpoint)["format_version"] >= 4:
         state.reference = load_file(checkpoint / REFERENCE)
     if (checkpoint / PROMPTS).exists():
         state.prompts.load(checkpoint / PROMPTS)
 
 
-def _write_state(draft: Path, recipe: AnyRecipe, state: RunState, models: list[str], tensors: dict[str, str]) -> None:
-    """Write a checkpoint's recipe and `state.json`. `tensors` has the large files' checksums, from their writers."""
+def read_settings(path: Path) -> dict[str, Any]:
+    """Return the recipe that a run saved at `path`, as a dict. Raise OSError or ValueError if it is missing or cut."""
+    path.stat()  # so that a missing file raises OSError
+    try:
+        settings = read_stored(path)
+    except InputError as error:
+        reason = str(error).removeprefix(f"{path} ").splitlines()[0]
+        raise ValueError(f"it {reason.rstrip('.')}") from None
+    sections = ("model", "data", "algorithm", "optimizer", "train")
+    if not isinstance(settings, dict) or not all(isinstance(settings.get(name), dict) for name in sections):
+        raise ValueError("it holds no whole recipe")
+    return settings
+
+
+# Checking for damage
+
+
+def _read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """Return the content of a checkpoint's `state.json`. Raise InputError if the checkpoint is damaged or too new.
+
+    Small files are checked by checksum, and tensor files only by size: see `verify_tensors`. Format 1 has no checksums.
+    """
+    with _reporting_damage(checkpoint, MANIFEST) as path:
+        stored = json.loads(path.read_bytes())
+        if not isinstance(stored, dict):
+            raise ValueError("it holds no state")
+        version = stored["format_version"]
+        is_newer = version > FORMAT_VERSION
+    if is_newer:
+        raise InputError(
+            f"{checkpoint} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade rlhf."
+        )
+    with _reporting_damage(checkpoint, MANIFEST):
+        if "running" not in stored["learner"]:
+            raise ValueError("it has no running reward statistics")
+        if (version > 1 or "checksums" in stored) and _with_checksum(stored)["checksum"] != stored["checksum"]:
+            raise ValueError("its checksum has changed")
+        step, models, tensor_sizes = stored["step"], list(stored["models"]), dict(stored["files"])
     for model in models:
-        (draft / model / "step").write_text(str(state.step))
-    for name, text in recipe_files(recipe).items():
-        (draft / name).write_text(text, encoding="utf-8")
-    # Hidden files are the file system's, or a file browser's.
-    names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("[!.]*") if path.is_file())
-    stored = {
-        "format_version": FORMAT_VERSION,
-        **asdict(state),
-        "models": models,
-        "files": {name: (draft / name).stat().st_size for name in tensors},
-        "checksums": {name: file_checksum(draft / name) for name in names if name not in tensors} | tensors,
-    }
-    (draft / "state.json").write_text(json.dumps(with_checksum(stored), indent=1))
+        with _reporting_damage(checkpoint, f"{model}/step") as path:
+            if int(path.read_text()) != step:
+                raise ValueError("the checkpoint's parts are from different steps")
+    for name, size in tensor_sizes.items():
+        with _reporting_damage(checkpoint, name) as path:
+            if path.stat().st_size != size:
+                raise ValueError(f"it is not {size} bytes long")
+            if version == 1:
+                safe_open(path, "pt")  # reads the header
+    small = {name: value for name, value in stored.get("checksums", {}).items() if name not in tensor_sizes}
+    _verify_checksums(checkpoint, small)
+    with _reporting_damage(checkpoint, CONFIG) as path:
+        read_settings(path)
+    return stored
+
+
+def verify_checkpoint(ranks: Ranks, checkpoint: Path) -> None:
+    """Raise InputError if a checkpoint's tensor file does not match its checksum. Each rank reads a share of them."""
+    shares = (functools.partial(verify_tensors, checkpoint, share, len(ranks)) for share in range(len(ranks)))
+    ranks.run_each(shares, independent=True)
+
+
+def verify_tensors(checkpoint: Path, share: int = 0, shares: int = 1, under: str = "") -> None:
+    """Raise InputError if a tensor file of a checkpoint does not match its checksum. Call `read_state` first.
+
+    Of the files whose relative path starts with `under`, it reads the part numbered `share` out of `shares` parts.
+    """
+    stored = json.loads((checkpoint / MANIFEST).read_bytes())
+    large = [name for name in stored.get("checksums", {}) if name in stored["files"] and name.startswith(under)]
+    _verify_checksums(checkpoint, {name: stored["checksums"][name] for name in large[share::shares]})
+
+
+@contextmanager
+def _reporting_damage(checkpoint: Path, name: str) -> Iterator[Path]:
+    """Yield the path of a checkpoint's file, and turn any error in reading it into an InputError that names it."""
+    try:
+        yield checkpoint / name
+    except (OSError, ValueError, KeyError, TypeError, RecursionError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, KeyError):
+            cause = f"it lacks {error}"
+        older = [path for path in saved_steps(checkpoint.parent).values() if path.name < checkpoint.name]
+        advice = f"Move it away to go back to {older[-1]}." if older else "There is no older one."
+        raise InputError(f"{checkpoint} is not a whole checkpoint: {name}: {cause}. {advice}") from None
+
+
+def _verify_checksums(checkpoint: Path, checksums: dict[str, str]) -> None:
+    def verify(name: str) -> None:
+        with _reporting_damage(checkpoint, name) as path:
+            if file_checksum(path) != checksums[name]:
+                raise ValueError("its checksum has changed")
+
+    with ThreadPoolExecutor(_READER_THREADS) as readers:
+        list(readers.map(verify, checksums))
+
+
+# Deleting old checkpoints
+
+
+def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path]) -> None:
+    """Delete all checkpoints but the newest `keep` and the `spared`. The user's files in them move to `earlier/N`."""
+    for old in set(list_checkpoints(folder)[:-keep]).difference(spared):
+        if not old.is_symlink() and (added := _user_files(old)):
+            log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, added, old))
+        discard(old)
+
+
+def _user_files(checkpoint: Path) -> list[Path]:
+    """List the files and folders in a checkpoint that the run did not write."""
+    found = [path for path in checkpoint.glob("[!.]*") if path.name not in _CONTENTS]
+    with suppress(OSError, ValueError, KeyError, TypeError):  # format 1 does not list its files
+        stored = json.loads((checkpoint / MANIFEST).read_bytes())
+        own = {checkpoint.joinpath(*Path(name).parts[:2]) for name in stored["checksums"]}
+        found += [path for model in stored["models"] for path in (checkpoint / model).glob("[!.]*") if path not in own]
+    return found
+
+
+def last_healthy(folder: RunFolder, learner: LearnerState) -> Path | None:
+    """Return the newest checkpoint after which every model has had a finite gradient, and so had not yet diverged."""
+    for checkpoint in reversed(list_checkpoints(folder)):
+        with suppress(InputError):
+            then = read_state(checkpoint).learner.updates
+            if all(then.get(model, 0) < count for model, count in learner.updates.items()):
+                return checkpoint
+    return None

@@ -21,10 +21,10 @@ from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network, language_model, network_of, reward_model
 from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, as_classifier, open_unchecked, quantization
 from rlhf.models.weight_io import PublishedLayout, dequantized_weights
-from rlhf.runs.checkpoints import PROMPTS, RunState, find_checkpoint, read_state
+from rlhf.runs.checkpoints import PROMPTS, find_checkpoint, read_state, verify_tensors
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import fingerprint, weights_checksum
-from rlhf.runs.integrity import verify_tensors
+from rlhf.runs.state import RunState
 from rlhf.runs.writing import sync
 from rlhf.runtime.errors import InputError, RunError, first_line
 from rlhf.trainer.recipe_models import loading_dtype

@@ -12,11 +12,11 @@ from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import RewardConfig
 from rlhf.config.stored import CONFIG, settings_to_compare
 from rlhf.models.hub import is_checkpoint
-from rlhf.runs.checkpoints import RunState, list_checkpoints, read_state
+from rlhf.runs.checkpoints import list_checkpoints, read_settings, read_state
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import Inputs, base_names, describe_move, edited_files
-from rlhf.runs.integrity import read_settings
 from rlhf.runs.logs import CHANGES, ROLLOUTS, ChangeRow
+from rlhf.runs.state import RunState
 from rlhf.runtime.errors import InputError
 
 # Keys that may never change, as the meaning of the saved weights and of the position in the data depends on them.

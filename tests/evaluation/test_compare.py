@@ -9,8 +9,8 @@ from statistics import fmean
 import pytest
 
 from rlhf import cli
+from rlhf.evaluation.comparability import eval_settings
 from rlhf.evaluation.compare import compare
-from rlhf.evaluation.settings import eval_settings
 from tests.support.runs import ROOT, write_rows
 
 

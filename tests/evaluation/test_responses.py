@@ -201,13 +201,14 @@ def test_pass_rates_are_filtered_as_the_manual_shows_and_then_trained_on(tiny, t
 
 def test_the_sampling_keys_reach_sampled_tasks_only_and_a_round_at_a_time(tiny, tmp_path, monkeypatch):
     from rlhf.episodes.worker import RolloutWorker
+
     from rlhf.evaluation import evaluator as evaluation
 
     rounds, begin = [], RolloutWorker.begin
     monkeypatch.setattr(
         RolloutWorker, "begin", lambda self, tasks, step: rounds.append(tasks) or begin(self, tasks, step)
     )
-    monkeypatch.setattr(evaluation, "PROMPTS_A_ROUND", 2)
+    monkeypatch.setattr(evaluation, "PROMPTS_PER_ROUND", 2)
     evaluate(settings_in(tmp_path, tiny(), eval={"temperature": 0.6, "top_p": 0.9, "top_k": 5}))
     greedy, sampled = (0, 1, None), (0.6, 0.9, 5)
     assert [[(task.temperature, task.top_p, task.top_k) for task in tasks] for tasks in rounds] == [

@@ -9,8 +9,7 @@ import pytest
 
 import rlhf
 from rlhf.cli import main
-from rlhf.runs.checkpoints import read_state
-from rlhf.runs.integrity import verify_tensors
+from rlhf.runs.checkpoints import read_state, verify_tensors
 from tests.support.runs import ROOT, command, finish, live_settings, merge, start, train, write_recipe
 
 TENSORS = "policy/state-00000.safetensors"

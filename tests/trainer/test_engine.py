@@ -16,8 +16,8 @@ from rlhf.memory.training import USABLE, activation_bytes, layers_to_recompute
 from rlhf.methods import Learner
 from rlhf.models.packing import pack
 from rlhf.models.shape import ModelShape
-from rlhf.runs.checkpoints import LearnerState
 from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runs.state import LearnerState
 from rlhf.runtime.topology import connect
 from rlhf.trainer import engine, recomputation
 from rlhf.trainer.engine import Work

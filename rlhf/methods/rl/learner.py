@@ -27,7 +27,7 @@ from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
 from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
 from rlhf.config.recipe import Recipe
 from rlhf.models.heads import HeadOptions
-from rlhf.runs.checkpoints import LearnerState
+from rlhf.runs.state import LearnerState
 from rlhf.trainer.client import Batch, Model, PassResult
 from rlhf.trainer.engine import LossFunction
 from rlhf.trainer.packing_check import check_on_samples

@@ -14,8 +14,8 @@ from rlhf.algorithms.filters import mark_untrained
 from rlhf.config.recipe import Recipe
 from rlhf.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.methods import Metrics
-from rlhf.runs.checkpoints import RunState
 from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runs.state import RunState
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError
 from rlhf.types import Prompt, Sample, by_group

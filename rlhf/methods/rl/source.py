@@ -14,9 +14,9 @@ from rlhf.data.prompts import Draw
 from rlhf.episodes.rollouts import PendingSamples, Rollouts
 from rlhf.methods import Metrics
 from rlhf.rewards.scorer import Scorer
-from rlhf.runs.checkpoints import DataState, RunState
 from rlhf.runs.resume import too_few_epochs
 from rlhf.runs.rollout_log import encode_early
+from rlhf.runs.state import DataState, RunState
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.interrupts import interruptibly

@@ -14,7 +14,7 @@ from reward_server.secrets import for_sharing
 from rlhf.config.stored import CONFIG, read_stored
 from rlhf.evaluation.best import read_bests
 from rlhf.evaluation.figures import MODES, are_comparable, choose_metric, is_offline, metric_of, why_no_headline
-from rlhf.reporting.report.responses import sample_groups, sample_held_out, shown_number, shown_text
+from rlhf.reporting.report.excerpts import sample_groups, sample_held_out, shown_number, shown_text
 from rlhf.runs import logs
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import EvaluationRow, JsonObject

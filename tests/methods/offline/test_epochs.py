@@ -9,7 +9,7 @@ from rlhf.methods.offline.source import Epochs
 import rlhf
 from rlhf.data.examples import OVERLONG
 from rlhf.methods.offline import last_step
-from rlhf.runs.checkpoints import DataState
+from rlhf.runs.state import DataState
 
 
 class Rows(list):

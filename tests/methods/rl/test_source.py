@@ -19,7 +19,7 @@ from rlhf.chat.template import ChatFormat
 from rlhf.data import PromptStream
 from rlhf.data.order import PromptRecord
 from rlhf.methods.rl.source import LiveSource, seek
-from rlhf.runs.checkpoints import DataState
+from rlhf.runs.state import DataState
 from rlhf.types import Sample
 from tests.support.runs import merge, write_rows
 

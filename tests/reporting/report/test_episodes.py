@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from rlhf.reporting.report.responses import sample_groups, shown_messages
+from rlhf.reporting.report.excerpts import sample_groups, shown_messages
 from rlhf.runtime.errors import InputError
 
 pytestmark = pytest.mark.xdist_group("browser")

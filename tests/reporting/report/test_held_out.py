@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.reporting.report.responses import sample_held_out
+from rlhf.reporting.report.excerpts import sample_held_out
 from rlhf.runtime.errors import InputError
 from tests.support.report import MARKUP, cells, evaluation
 from tests.support.runs import live_settings, read_rows, write_rows

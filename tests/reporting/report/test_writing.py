@@ -8,8 +8,8 @@ from itertools import pairwise
 
 import pytest
 
+from rlhf.reporting.report.excerpts import sample_groups
 from rlhf.reporting.report.page import write_report
-from rlhf.reporting.report.responses import sample_groups
 from rlhf.runtime.errors import InputError
 
 

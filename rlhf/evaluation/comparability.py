@@ -35,7 +35,7 @@ def eval_settings(recipe: AnyRecipe, inputs: Inputs) -> dict[str, Any]:
     return settings | {f"the code of {key}": value for key, value in code.items() if value}
 
 
-def measure_fingerprint(settings: Mapping[str, Any], rows: Mapping[str, str]) -> str:
+def evaluation_fingerprint(settings: Mapping[str, Any], rows: Mapping[str, str]) -> str:
     """Return one hash of an evaluation's `settings` and of `rows`, the fingerprint of each held-out set by name."""
     return digest([json.dumps([settings, rows], sort_keys=True)])
 
