@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rlhf.chat.rendering import TemplateFailure, Tools
 from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig, SourceConfig
@@ -85,7 +87,7 @@ class PromptTable(RowTable):
         lengths, failures, rows = [], [], self.random_rows(LENGTH_TRIAL_ROWS)
         for index in rows:
             try:
-                lengths.append(len(self.prompt(index, chat_format, limit).tokens))
+                lengths.append(len(self.prompt(index, chat_format, limit).token_ids))
             except TemplateFailure as failure:
                 failures.append(str(failure))
                 continue
@@ -264,7 +266,7 @@ class HeldOutPrompts(Sequence[Prompt]):
     def __init__(self, table: PromptTable, chat_format: ChatFormat, limit: float) -> None:
         self.table, self._chat_format = table, chat_format
         rows = range(len(table))
-        self.rows = array("q", (row for row in rows if len(table.prompt(row, chat_format, limit).tokens) <= limit))
+        self.rows = array("q", (row for row in rows if len(table.prompt(row, chat_format, limit).token_ids) <= limit))
 
     def __len__(self) -> int:
         return len(self.rows)
