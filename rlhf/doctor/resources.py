@@ -18,7 +18,7 @@ from rlhf.runs import disk_space
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import base_names
 from rlhf.runtime.accelerator import ON_GPU
-from rlhf.samplers.vllm.dispatch import max_requests
+from rlhf.samplers.vllm.router import max_requests
 from rlhf.trainer.recipe_models import open_sources
 
 _BASE_DESCRIPTORS = 256  # libraries, devices, logs and data files

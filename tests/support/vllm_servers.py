@@ -20,7 +20,8 @@ from rlhf.config import load_recipe
 from rlhf.runtime.network import free_ports
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Request
-from rlhf.samplers.vllm.fleet import ServerProcess, find_program, serve_environment, still_starting
+from rlhf.samplers.vllm.launch import ServerProcess, still_starting
+from rlhf.samplers.vllm.serve_command import find_program, serve_environment
 from tests.support.engines import generate
 
 PROGRAM = os.environ.get("RLHF_VLLM", "vllm")
@@ -137,7 +138,7 @@ class PlainWeights:
 
     def predict(self, samples):
         self.calls.append("predict")
-        return [self.logprobs(sample.prompt.tokens, sample.response_tokens.tolist()) for sample in samples]
+        return [self.logprobs(sample.prompt.token_ids.tolist(), sample.response_tokens.tolist()) for sample in samples]
 
     def offload(self, keep_weights=False):
         self.calls.append("offload optimizer" if keep_weights else "offload")

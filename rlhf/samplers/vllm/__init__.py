@@ -2,7 +2,7 @@
 
 from rlhf.samplers.vllm.checks import preflight
 from rlhf.samplers.vllm.engine import VllmEngine
-from rlhf.samplers.vllm.fleet import is_installed
-from rlhf.samplers.vllm.served import ServedEngine
+from rlhf.samplers.vllm.read_only import ServedEngine
+from rlhf.samplers.vllm.serve_command import is_installed, recipe_for_servers
 
-__all__ = ["ServedEngine", "VllmEngine", "is_installed", "preflight"]
+__all__ = ["ServedEngine", "VllmEngine", "is_installed", "preflight", "recipe_for_servers"]

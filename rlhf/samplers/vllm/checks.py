@@ -1,26 +1,37 @@
-"""The mistakes in a vLLM set-up that can be found before a model is loaded."""
+"""Checks of a vLLM set-up: its settings before any model loads, and each server's logprobs before it is used."""
 
 import os
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
 
+import numpy as np
 import torch
 
 from rlhf.config.recipe import Recipe
 from rlhf.runtime.accelerator import ON_GPU
-from rlhf.runtime.errors import InputError
+from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop
 from rlhf.runtime.urls import is_http
-from rlhf.samplers.vllm.fleet import find_program, keys_of_config_file
-from rlhf.samplers.vllm.placement import place
-from rlhf.samplers.vllm.pool import on_each
-from rlhf.samplers.vllm.probe import logprob_mode_fault
-from rlhf.samplers.vllm.server import Server, ServerFault, http_client
-from rlhf.samplers.vllm.update import can_stream, why_no_stream
+from rlhf.samplers.interface import Request
+from rlhf.samplers.vllm.http_client import Server, ServerFault, ServerInfo, open_session
+from rlhf.samplers.vllm.launch import place
+from rlhf.samplers.vllm.router import Router, on_each
+from rlhf.samplers.vllm.serve_command import find_program, keys_of_config_file
+from rlhf.samplers.vllm.weight_update import can_stream, why_no_stream
+from rlhf.types import SAMPLER_LOGPROBS, TokenSequence
+
+# On the mean absolute difference of logprobs at temperature 1. Rounding alone gives under 1e-4 in float32, and gave
+# 0.06 for SmolLM2 in bfloat16.
+FULL_PRECISION_TOLERANCE = 2e-3
+HALF_PRECISION_TOLERANCE = 0.3
+
+Probes = dict[Server, list[TokenSequence]]  # what each server sampled, with its logprobs
+Predict = Callable[[Sequence[TokenSequence]], list[torch.Tensor]]  # returns the trainer's logprobs
 
 
 def preflight(recipe: Recipe) -> None:
-    """Raises InputError. Changes nothing on any server."""
+    """Raise InputError if the recipe's servers could not be started or trained against. No server is changed."""
     if recipe.rollout.urls:
         with closing(EventLoop("vllm-preflight")) as loop:
             loop.call(_require_trainable, recipe)
@@ -35,9 +46,9 @@ def preflight(recipe: Recipe) -> None:
 
 
 async def require_usable(servers: Sequence[Server], check: Callable[[Server], Awaitable[None]]) -> None:
-    """Greets each of `rollout.urls` and gives it to `check`. Raises InputError with all their faults."""
+    """Connect to each of `rollout.urls` and run `check` on it. Raise InputError with all their faults."""
 
-    async def greet(server: Server) -> None:
+    async def connect(server: Server) -> None:
         if not is_http(server.url):
             raise ServerFault("write it as http://host:port")
         if [other.url for other in servers].count(server.url) > 1:
@@ -45,12 +56,13 @@ async def require_usable(servers: Sequence[Server], check: Callable[[Server], Aw
         await server.handshake()
         await check(server)
 
-    await on_each(servers, greet)
+    await on_each(servers, connect)
     if problems := dict.fromkeys(f"rollout.urls: {server.name}: {server.fault}." for server in servers if server.fault):
         raise InputError("\n".join(problems))
 
 
-def require_room(server: Server, key: str, new_tokens: int) -> None:
+def require_context(server: Server, key: str, new_tokens: int) -> None:
+    """Raise ServerFault unless the server's context holds a prompt and `new_tokens`, the value of `key`."""
     if server.max_tokens <= new_tokens:
         raise ServerFault(
             f"its --max-model-len, {server.max_tokens}, leaves no room for a prompt and {key}={new_tokens}"
@@ -63,11 +75,76 @@ async def _require_trainable(recipe: Recipe) -> None:
     async def check(server: Server) -> None:
         await server.get("/v1/models")  # the first route that needs VLLM_API_KEY
         info = server.info
-        if fault := logprob_mode_fault(info, rollout.temperature):
+        if fault := _logprob_mode_fault(info, rollout.temperature):
             raise ServerFault(fault)
         if rollout.weight_sync == "stream" and not can_stream(info.backend, ON_GPU):
             raise ServerFault(why_no_stream(info.backend))
-        require_room(server, "rollout.max_new_tokens", rollout.max_new_tokens)
+        require_context(server, "rollout.max_new_tokens", rollout.max_new_tokens)
 
-    async with http_client(rollout.vllm.timeout) as client:
+    async with open_session(rollout.vllm.timeout) as client:
         await require_usable([Server(url, client, os.environ.get("VLLM_API_KEY")) for url in rollout.urls], check)
+
+
+async def probe_new_servers(router: Router, temperature: float) -> Probes:
+    """Sample a few sequences from each server that has not been admitted yet."""
+    probes: Probes = {}
+
+    async def probe(server: Server) -> None:
+        try:
+            probes[server] = await _sample_probe(server, temperature)
+        except RunError as error:
+            raise ServerFault(str(error)) from None
+
+    await on_each([server for server in router.alive if not server.ready], probe)
+    return probes
+
+
+async def _sample_probe(server: Server, temperature: float) -> list[TokenSequence]:
+    context = server.info.max_tokens
+    tokens = random.Random(0).choices(range(8), k=min(48, context // 2))  # ids that any vocabulary has
+    request = Request(
+        group=server.url,
+        tokens=np.array(tokens, np.int32),
+        max_tokens=min(16, context // 4),
+        temperature=temperature,
+        seed=0,
+        stop_tokens=frozenset(),
+    )
+    completions = await server.complete(request, 4)
+    return [TokenSequence(request.tokens, one.tokens, columns={SAMPLER_LOGPROBS: one.logprobs}) for one in completions]
+
+
+def _logprob_mode_fault(info: ServerInfo, temperature: float) -> str | None:
+    """Return what is wrong if the server reports logprobs of another temperature, and otherwise None."""
+    if info.logprobs_mode == "processed_logprobs" or (info.logprobs_mode == "raw_logprobs" and temperature == 1):
+        return None
+    return (
+        f"it reports {info.logprobs_mode}, not logprobs at rollout.temperature={temperature}. "
+        "Start it with --logprobs-mode processed_logprobs"
+    )
+
+
+def logprob_gaps(probes: Probes, predict: Predict) -> dict[Server, float]:
+    """Return each server's mean absolute logprob difference from the trainer, which makes one pass for all of them."""
+    predicted = iter(predict([sequence for sequences in probes.values() for sequence in sequences]))
+    gaps = {}
+    for server, sequences in probes.items():
+        differences = [torch.tensor(one.columns[SAMPLER_LOGPROBS]) - next(predicted) for one in sequences]
+        gaps[server] = torch.cat(differences).abs().mean().item()
+    return gaps
+
+
+def admit_matches(router: Router, gaps: dict[Server, float], temperature: float, trainer_dtype: str) -> None:
+    """Admit each probed server whose mean logprob gap from the trainer is within rounding, and drop the others."""
+    for server in [server for server in router.alive if server in gaps]:
+        gap = gaps[server]
+        full_precision = server.info.dtype == trainer_dtype == "float32"
+        limit = (FULL_PRECISION_TOLERANCE if full_precision else HALF_PRECISION_TOLERANCE) / min(temperature, 1)
+        if gap <= limit:
+            server.admit()
+            continue
+        advice = _logprob_mode_fault(server.info, temperature) or (
+            "start it on model.name's model, without quantization. If it is, vLLM skipped some of the weights that it "
+            "was sent: start it with --weight-transfer-config, and without --enable-lora"
+        )
+        server.drop(f"its logprobs differ from the trainer's by {gap:.3g}, over the limit of {limit:.3g}: {advice}")

@@ -4,122 +4,118 @@ import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
-import aiohttp
 import torch
 from torch import Tensor
 
 from rlhf.config.recipe import Recipe
 from rlhf.memory import vllm_budget
 from rlhf.memory.vllm_budget import BUCKET_BYTES
-from rlhf.models.precision import compute_dtype
 from rlhf.models.weight_io import buckets
+from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Episode, Weights
-from rlhf.samplers.vllm import ipc, probe
-from rlhf.samplers.vllm.cluster import Cluster
-from rlhf.samplers.vllm.dispatch import EPISODES_A_SERVER, PoolSampler, max_requests
-from rlhf.samplers.vllm.pool import Pool
-from rlhf.samplers.vllm.server import Server, http_client
-from rlhf.samplers.vllm.update import Bucket, Updater, WeightUpdate
-from rlhf.types import SAMPLER_LOGPROBS, TokenSequence
+from rlhf.samplers.vllm.checks import Predict, admit_matches, logprob_gaps, probe_new_servers
+from rlhf.samplers.vllm.http_client import Server
+from rlhf.samplers.vllm.launch import OwnServers
+from rlhf.samplers.vllm.router import Router, RouterSampler, open_sessions
+from rlhf.samplers.vllm.serve_command import dtype_name
+from rlhf.samplers.vllm.transports import IpcHandle, ipc_handle, pack_for_ipc
+from rlhf.samplers.vllm.weight_update import Bucket, Updater, WeightUpdate
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-def open_clients(
-    loop: EventLoop, timeout: float, servers: int, stack: ExitStack
-) -> tuple[aiohttp.ClientSession, aiohttp.ClientSession | None]:
-    """Open an HTTP client that connects anew each time and, if descriptors suffice, one that reuses connections."""
-    client, reusing = loop.call(http_client, timeout), None
-    stack.callback(loop.call, client.close)
-    if max_requests() >= EPISODES_A_SERVER * servers:  # idle connections hold descriptors too
-        reusing = loop.call(http_client, timeout, True)
-        stack.callback(loop.call, reusing.close)
-    return client, reusing
-
-
-Predict = Callable[[Sequence[TokenSequence]], list[Tensor]]  # the trainer's logprobs
-
-
 class VllmEngine:
-    """Samples on vLLM servers: those in `rollout.urls`, or else ones that it starts. It ends with its job."""
+    """Samples on vLLM servers: those in `rollout.urls`, or else ones that it starts. They end with the job."""
 
     def __init__(self, recipe: Recipe, ranks: Ranks, weights: Weights, predict: Predict) -> None:
         """`weights` must come from `ranks.create`. A new server's logprobs are compared with those of `predict`."""
         self._recipe, self._ranks, self._weights, self._predict = recipe, ranks, weights, predict
         self._folder = Path(recipe.output_dir).expanduser().absolute() / "vllm"
-        self._dtype = str(compute_dtype(recipe, ranks.topology.device)).removeprefix("torch.")
-        self._cluster = Cluster(recipe, ranks)
+        self._dtype = dtype_name(recipe, ranks.topology.device)
+        self._own = OwnServers(recipe, ranks)
         self._source = ranks.create(_WeightSource, weights, ranks.topology)
         self._offloaded = self._loaded_before = False
         self._stream_fits = True
-        self._give_up_gpus()
         ranks.cleanup.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
-        self._cluster.start(self._dtype, self._folder)
+        try:
+            self._give_up_gpus()
+            self._own.start(self._dtype, self._folder)
+        except BaseException:  # a Policy outlives this failure, and must still be able to save
+            with suppress(RunError):
+                self._take_back_gpus()
+            raise
         self._connect(ranks.cleanup)
         self.release()
 
     def play(self, episodes: Sequence[Episode[T]]) -> Callable[[], list[T]]:
-        return functools.partial(wait_for, self._loop.submit(self._sampler.play(episodes)))
+        future = self._loop.submit(self._sampler.play(episodes))
+
+        def wait() -> list[T]:
+            try:
+                return wait_for(future)
+            finally:
+                future.cancel()  # after Ctrl-C, the episodes would otherwise go on behind a Policy's next call
+
+        return wait
 
     def load(self, version: int) -> None:
-        self._push(version)
+        self._send_weights(version)
         temperature = self._recipe.rollout.temperature
-        if probes := self._loop.call(probe.probe_new_servers, self._pool, temperature):
+        if probes := self._loop.call(probe_new_servers, self._router, temperature):
             self.release()  # on shared GPUs the trainer can only run while the servers sleep
-            gaps = {server: self._logprob_gap(sequences) for server, sequences in probes.items()}
-            self._loop.call(probe.admit_matches, self._pool, gaps, temperature, self._dtype)
+            gaps = logprob_gaps(probes, self._predict)
+            self._loop.call(admit_matches, self._router, gaps, temperature, self._dtype)
             self._loop.call(self._require_servers)
-            if self._cluster.shared:
-                self._push(version)
+            if self._own.shared:
+                self._send_weights(version)
         self._loop.call(self._require_servers)
-        self._loop.call(self._pool.open)
+        self._loop.call(self._router.open)
         self._loaded_before = True
 
     def release(self) -> None:
         if self._offloaded:
             self._loop.call(self._updater.sleep)
             # A server that failed may still hold the memory that the trainer needs.
-            self._cluster.stop([server.url for server in self._pool.servers if server.fault is not None])
-            self._ranks.run(self._weights.reload)
-            self._offloaded = False
+            self._own.stop([server.url for server in self._router.servers if server.fault is not None])
+            self._take_back_gpus()
 
     def _connect(self, stack: ExitStack) -> None:
-        recipe, key = self._recipe, self._cluster.key
+        recipe, key = self._recipe, self._own.key
         self._loop = stack.enter_context(closing(EventLoop("episodes")))
         names = [(url, None) for url in recipe.rollout.urls] + [
-            (own.url, f"{own.url} (see {own.log})") for own in self._cluster.servers
+            (own.url, f"{own.url} (see {own.log})") for own in self._own.servers
         ]
-        client, reusing = open_clients(self._loop, recipe.rollout.vllm.timeout, len(names), stack)
-        servers = [Server(url, client, key, name, reusing) for url, name in names]
-        self._pool = self._loop.call(Pool, servers)
-        self._sampler = PoolSampler(self._pool)
-        self._updater = Updater(recipe, self._pool, self._ranks.topology.device, self._cluster.shared)
+        client, keep_alive = open_sessions(self._loop, recipe.rollout.vllm.timeout, len(names), stack)
+        servers = [Server(url, client, key, name, keep_alive) for url, name in names]
+        self._router = self._loop.call(Router, servers)
+        self._sampler = RouterSampler(self._router)
+        self._updater = Updater(recipe, self._router, self._ranks.topology.device, self._own.shared)
         stack.callback(self._updater.disconnect, servers)
-        stack.callback(self._loop.call, self._pool.close)
+        stack.callback(self._loop.call, self._router.close)
         for server in servers:
-            self._loop.submit(self._pool.watch(server))
-
-    def _logprob_gap(self, sequences: list[TokenSequence]) -> float:
-        """Return the mean absolute difference between a server's logprobs and the trainer's."""
-        sampled = torch.cat([torch.tensor(sequence.columns[SAMPLER_LOGPROBS]) for sequence in sequences])
-        return (sampled - torch.cat(self._predict(sequences))).abs().mean().item()
+            self._loop.submit(self._router.watch(server))
 
     def _give_up_gpus(self, keep_weights: bool = False) -> None:
         """Move the trainer off the GPUs that it shares with the servers, all of it or all but its weights."""
-        if self._cluster.shared:
+        if self._own.shared:
+            self._offloaded = True  # first, since it may fail on one rank and succeed on the others
             self._ranks.run(self._source.offload, keep_weights)
-            self._offloaded = True
 
-    def _push(self, version: int) -> None:
+    def _take_back_gpus(self) -> None:
+        if self._offloaded:
+            self._ranks.run(self._weights.reload)
+            self._offloaded = False
+
+    def _send_weights(self, version: int) -> None:
         """Send the weights. On shared GPUs, servers wake once the trainer holds no more than a stream needs."""
         self.release()
         self._give_up_gpus(keep_weights=True)
@@ -141,7 +137,7 @@ class VllmEngine:
 
     def _check_that_stream_fits(self) -> None:
         """Turn to folders for the rest of the run if a shared GPU cannot hold both sides' weights at once."""
-        if not (self._cluster.shared and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
+        if not (self._own.shared and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
             return
         if free := [memory.free for memory in self._ranks.run(self._source.measure_gpu) if memory]:
             self._stream_fits = min(free) >= self._bytes_to_stream
@@ -163,17 +159,17 @@ class VllmEngine:
         self._loop.call(self._updater.post, update, "/start_weight_update")
         ranks.run(source.begin_stream, update)
         while ranks.run(source.gather_next_bucket)[0]:
-            handles = self._share_bucket(update) if self._cluster.shared else []
+            handles = self._share_bucket(update) if self._own.shared else []
             self._loop.call(self._updater.send, update, source.bucket, handles)
         self._loop.call(self._updater.post, update, "/finish_weight_update")
 
-    def _share_bucket(self, update: WeightUpdate) -> list[ipc.Handle]:
+    def _share_bucket(self, update: WeightUpdate) -> list[IpcHandle]:
         """Return an IPC handle to the current bucket from each GPU whose server is listening.
 
         A buffer that no server opens is never freed, so the other GPUs make none.
         """
         urls = {server.url for server in self._loop.call(self._updater.receivers, update)}
-        listening = {rank for server in self._cluster.servers if server.url in urls for rank in server.ranks}
+        listening = {rank for server in self._own.servers if server.url in urls for rank in server.ranks}
         calls = (functools.partial(self._source.share_bucket, rank in listening) for rank in range(len(self._ranks)))
         return [handle for handle in self._ranks.run_each(calls) if handle]
 
@@ -192,11 +188,13 @@ class VllmEngine:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _require_servers(self) -> None:
-        pool = self._pool
-        if not self._loaded_before and pool.alive != pool.servers:  # at the start, a fault is a mistake in the set-up
-            raise pool.failure("Not every vLLM server could take the trainer's weights.")
-        if not pool.alive:
-            raise pool.failure("No vLLM server could take the new weights.")
+        router = self._router
+        if (
+            not self._loaded_before and router.alive != router.servers
+        ):  # at the start, a fault is a mistake in the set-up
+            raise router.failure("Not every vLLM server could take the trainer's weights.")
+        if not router.alive:
+            raise router.failure("No vLLM server could take the new weights.")
 
 
 class _WeightSource:
@@ -239,12 +237,12 @@ class _WeightSource:
             torch.cuda.synchronize(self._device)  # channels read the bucket on streams of their own
         return bool(self.bucket)
 
-    def share_bucket(self, is_wanted: bool) -> ipc.Handle | None:
+    def share_bucket(self, is_wanted: bool) -> IpcHandle | None:
         """Copy `bucket` into one buffer on this GPU, and return the handle by which a server opens it."""
         if not (is_wanted and self._on_gpu):
             return None
-        self._shared_buffer = ipc.pack([tensor for _, tensor in self.bucket], self._device)
-        return ipc.share(self._shared_buffer)
+        self._shared_buffer = pack_for_ipc([tensor for _, tensor in self.bucket], self._device)
+        return ipc_handle(self._shared_buffer)
 
     def _weights_for(self, update: WeightUpdate) -> Weights:
-        return self._weights.in_bfloat16() if update.narrowed else self._weights
+        return self._weights.in_bfloat16() if update.as_bfloat16 else self._weights

@@ -1,4 +1,4 @@
-"""Samples from the weights that servers already hold. It sends them prompts, and otherwise only reads."""
+"""Evaluates the weights that vLLM servers already hold. It sends them prompts, and changes nothing on them."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -14,13 +14,12 @@ from rlhf.config.recipe import Recipe
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.samplers.interface import Episode
-from rlhf.samplers.vllm.checks import require_room, require_usable
-from rlhf.samplers.vllm.dispatch import PoolSampler
-from rlhf.samplers.vllm.engine import open_clients
-from rlhf.samplers.vllm.pool import Pool
-from rlhf.samplers.vllm.server import COMPLETIONS, NOT_VLLM, Server, ServerFault
+from rlhf.samplers.vllm.checks import require_context, require_usable
+from rlhf.samplers.vllm.http_client import COMPLETIONS, NOT_VLLM, Server, ServerFault
+from rlhf.samplers.vllm.router import Router, RouterSampler, open_sessions
 
 T = TypeVar("T")
+
 
 _TRIAL_TEXT = "The quick brown fox jumps over the lazy dog"
 
@@ -45,7 +44,7 @@ class _Completion(msgspec.Struct):
 
 
 class _ReadOnlyServer(Server):
-    """It need not have vLLM's routes for weights."""
+    """A server that is only sampled from, and so need not have vLLM's routes for weights."""
 
     _label: str | None = None
     _has_weight_routes = True
@@ -57,7 +56,7 @@ class _ReadOnlyServer(Server):
 
     async def handshake(self) -> None:
         try:
-            cards = msgspec.convert(await self._knock("/v1/models"), _Listing).data
+            cards = msgspec.convert(await self._get_quickly("/v1/models"), _Listing).data
         except msgspec.ValidationError:
             cards = []
         if not cards or not cards[0].max_model_len:
@@ -76,7 +75,7 @@ class _ReadOnlyServer(Server):
         await (super().confirm() if self._has_weight_routes else self._call("GET", "/health"))
 
     async def require_tokenizer(self, tokenizer: Any, name: str) -> None:
-        """Prompts travel as tokens, so with another model's tokenizer the server would be scored on nonsense."""
+        """Raise ServerFault if the server tokenizes otherwise than `tokenizer`, since prompts are sent as token ids."""
         body = {"prompt": _TRIAL_TEXT, "max_tokens": 1, "add_special_tokens": False, "return_token_ids": True}
         try:
             reply = await self._call("POST", COMPLETIONS, data=msgspec.json.encode(body))
@@ -97,19 +96,20 @@ class _ReadOnlyServer(Server):
             self._new_label = label
 
     def require_same_weights(self) -> None:
+        """Raise RunError if the server's weight version has changed since it was first read."""
         if self._new_label is not None:
             raise RunError(
                 f"The weights of {without_secrets(self.url)} changed during the evaluation, from {self._label!r} to "
                 f"{self._new_label!r}, so no figure would be of one model. Use a server that no run is training."
             )
 
-    def choose(self, name: str) -> None:
-        """An adapter is sampled from only if `name` is its name or its folder."""
+    def choose_adapter(self, name: str) -> None:
+        """Sample from the loaded adapter whose name or folder is `name`, or from the base model if there is none."""
         names = (name, str(Path(name).expanduser().absolute()))
         self.model = next((card.id for card in self._adapters if card.id == name or card.root in names), None)
 
     def held_model(self) -> str:
-        """Name the weights that answer."""
+        """Return a description of the model, weight version and adapter that are sampled from."""
         text = self._base.id
         if self._base.root not in (None, text):  # --served-model-name may be any alias
             text += f" ({self._base.root})"
@@ -133,29 +133,29 @@ class ServedEngine:
         self._servers: list[_ReadOnlyServer] = []
 
     def connect(self, budget_key: str, budget: int, tokenizer: Any, stack: ExitStack) -> None:
-        """Raises InputError. Each server must have room for a prompt and `budget` more tokens."""
+        """Connect until `stack` closes. Raise InputError unless all servers hold one model and fit `budget` tokens."""
         rollout, key = self._recipe.rollout, os.environ.get("VLLM_API_KEY")
 
         async def check(server: Server) -> None:
             assert isinstance(server, _ReadOnlyServer)
-            require_room(server, budget_key, budget)
+            require_context(server, budget_key, budget)
             await server.require_tokenizer(tokenizer, self._recipe.model.name)
 
         self._loop = loop = stack.enter_context(closing(EventLoop("episodes")))
-        client, reusing = open_clients(loop, rollout.vllm.timeout, len(rollout.urls), stack)
-        self._servers = [_ReadOnlyServer(url, client, key, reusing=reusing) for url in rollout.urls]
+        client, keep_alive = open_sessions(loop, rollout.vllm.timeout, len(rollout.urls), stack)
+        self._servers = [_ReadOnlyServer(url, client, key, keep_alive=keep_alive) for url in rollout.urls]
         loop.call(require_usable, self._servers, check)
-        pool = loop.call(Pool, self._servers)
-        stack.callback(loop.call, pool.close)
+        router = loop.call(Router, self._servers)
+        stack.callback(loop.call, router.close)
         for server in self._servers:
-            server.choose(self._recipe.model.name)
+            server.choose_adapter(self._recipe.model.name)
             server.admit()
-            loop.submit(pool.watch(server))
+            loop.submit(router.watch(server))
         if len({server.held_model() for server in self._servers}) > 1:
             lines = [server.describe() for server in self._servers]
             raise InputError("\n  ".join(["rollout.urls hold different models. Name only those of one.", *lines]))
-        loop.call(pool.open)
-        self._sampler = PoolSampler(pool)
+        loop.call(router.open)
+        self._sampler = RouterSampler(router)
 
     def model(self) -> str:
         return self._servers[0].held_model()
@@ -168,10 +168,10 @@ class ServedEngine:
         return "\n  ".join([headline, *(server.describe() for server in self._servers)])
 
     def play(self, episodes: Sequence[Episode[T]]) -> Callable[[], list[T]]:
-        coming = self._loop.submit(self._sampler.play(episodes))
+        future = self._loop.submit(self._sampler.play(episodes))
 
         def wait() -> list[T]:
-            results = wait_for(coming)
+            results = wait_for(future)
             for server in self._servers:
                 server.require_same_weights()
             return results
@@ -179,7 +179,7 @@ class ServedEngine:
         return wait
 
     def load(self, version: int) -> None:
-        """The servers keep their weights."""
+        """Do nothing, since the servers keep their weights."""
 
     def release(self) -> None:
-        """They share no memory with this process."""
+        """Do nothing, since the servers share no memory with this process."""

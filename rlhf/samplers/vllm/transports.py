@@ -1,13 +1,18 @@
-"""The trainer's end of a weight stream, which vLLM's transfer routes announce and a collective library carries.
+"""The trainer's end of a weight stream to vLLM: a gloo or NCCL broadcast, or a CUDA IPC buffer.
 
-Each server has a group of its own, in which the trainer is rank 0, so that its death breaks no other's stream.
-`join` and `send` block until the server does its part.
+For a broadcast each server has a group of its own, in which the trainer is rank 0, so that its death breaks no other's
+stream. NCCL refuses two processes on one GPU, so servers on the trainer's GPUs get vLLM's packed IPC format.
 """
 
 import base64
 import ctypes
+import os
+import pickle
+import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -15,11 +20,17 @@ import httpx
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
 
 from rlhf.runtime.network import address_toward
 
+ALIGNMENT = 16  # bytes, of each tensor in an IPC buffer
+ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads only the first that is set
+
 
 class Channel(Protocol):
+    """A broadcast group with one server's workers. `join` and `send` block until the server does its part."""
+
     init_info: dict[str, Any]  # for /init_weight_transfer_engine
 
     def join(self) -> None: ...
@@ -30,7 +41,7 @@ class Channel(Protocol):
 
 
 class GlooChannel:
-    """The other end is plugin/rlhf_gloo.py."""
+    """Broadcasts weights over gloo, to a server on a CPU. Its other end is plugin/rlhf_gloo.py."""
 
     def __init__(self, url: str, workers: int, timeout: float) -> None:
         self._address = address_toward(httpx.URL(url).host, socket.AF_INET)
@@ -69,7 +80,7 @@ class _UniqueId(ctypes.Structure):
 
 
 class NcclChannel:
-    """vLLM's workers hold a bare NCCL communicator, which torch.distributed can neither join nor abort."""
+    """Broadcasts weights over NCCL's C API, since torch.distributed can neither join nor abort vLLM's communicator."""
 
     _DTYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}  # noqa: RUF012
     _SUM = 0
@@ -116,8 +127,68 @@ class NcclChannel:
             self._stream.synchronize()
 
     def close(self) -> None:
-        """Also ends a broadcast that waits for a dead server, and would block the GPU for ever."""
+        """Abort the communicator, and with it any broadcast that waits for a dead server and blocks the GPU."""
         communicator, self._communicator = self._communicator, ctypes.c_void_p()
         if communicator:
             with torch.cuda.device(self._device):
                 self._library.ncclCommAbort(communicator)
+
+
+def _allocator_settings() -> str:
+    if hasattr(torch._C, "_accelerator_getAllocatorSettings"):  # not in torch 2.11
+        return torch._C._accelerator_getAllocatorSettings()
+    return next((os.environ[name] for name in ALLOCATOR_VARIABLES if name in os.environ), "")
+
+
+@contextmanager
+def _without_expandable_segments() -> Iterator[None]:
+    """Turn off CUDA's expandable segments in the block. Sharing one needs pidfd_getfd, which containers forbid."""
+    settings = _allocator_settings()
+    # torch resets options that a new string leaves out, so the others are repeated.
+    fixed, changes = re.subn(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings)
+    if not changes:
+        yield
+        return
+    torch._C._accelerator_setAllocatorSettings(fixed)
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def _aligned_bytes(tensor: Tensor) -> int:
+    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def pack_for_ipc(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Copy the tensors, end to end, into one byte buffer that another process can open."""
+    sizes = [_aligned_bytes(tensor) for tensor in tensors]
+    with _without_expandable_segments():
+        buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+    for tensor, slot in zip(tensors, buffer.split(sizes), strict=True):
+        slot[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return buffer
+
+
+@dataclass(frozen=True)
+class IpcHandle:
+    """Lets one worker open a buffer. torch frees the buffer only once that worker has opened and closed it."""
+
+    gpu_uuid: str
+    rebuild_arguments: tuple[Any, ...]
+
+
+def ipc_handle(buffer: Tensor) -> IpcHandle:
+    """Return a handle to a CUDA buffer, once all writes to it have finished."""
+    torch.cuda.synchronize(buffer.device)  # the worker reads outside this process's streams
+    return IpcHandle(str(torch.cuda.get_device_properties(buffer.device).uuid), reduce_tensor(buffer)[1])
+
+
+def ipc_update_fields(tensors: Sequence[Tensor], handles: Sequence[IpcHandle]) -> dict[str, Any]:
+    """Return the fields of /update_weights that describe one IPC buffer. The server copies it before it answers."""
+    by_gpu = {handle.gpu_uuid: handle.rebuild_arguments for handle in handles}
+    return {
+        "ipc_handles_pickled": base64.b64encode(pickle.dumps(by_gpu)).decode(),
+        "chunk_capacity": sum(map(_aligned_bytes, tensors)),
+        "last": True,
+    }

@@ -1,4 +1,4 @@
-"""One vLLM server: its routes, what it offers, and whether it can be trusted with a prompt."""
+"""The HTTP client of one vLLM server: its routes, its settings, and whether it may be given prompts."""
 
 import asyncio
 import errno
@@ -14,27 +14,84 @@ import aiohttp
 import anyio
 import msgspec
 import numpy as np
+import orjson
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_fixed
 
 from reward_server.secrets import redact
 from rlhf.runtime.errors import RunError
 from rlhf.samplers.interface import Completion, Request
-from rlhf.samplers.vllm.completions import Choice, read_choices, request_body
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+
 COMPLETIONS = "/v1/completions"
 ADAPTER = "rlhf-policy"
 NOT_VLLM = "it does not answer as vLLM 0.35 does"
 ATTEMPTS = 3  # on one server, so that a dropped connection does not cost a run its only one
-KNOCK_TIMEOUT = 10.0  # a server that stays down is asked at every step, and must not hold each up for long
+HANDSHAKE_TIMEOUT = 10.0  # a server that stays down is asked at every step, and must not hold each up for long
 ANSWERS_READ_AT_ONCE = 4  # from one server. An answer takes ten times the memory of its arrays; others wait in sockets.
 
 
+class _Logprobs(msgspec.Struct):
+    token_logprobs: list[float]
+
+
+class _Span(msgspec.Struct):
+    version: str
+
+
+class _Choice(msgspec.Struct):
+    index: int
+    finish_reason: str | None
+    token_ids: list[int]
+    logprobs: _Logprobs
+    weight_versions: list[_Span]
+
+
+class _Answer(msgspec.Struct):
+    choices: list[_Choice]
+
+
+# Two thirds of an answer are each token's name, offset and top logprobs. The decoder makes no object of those.
+_decoder = msgspec.json.Decoder(_Answer)
+
+
+def _read_choices(body: bytes) -> list[_Choice]:
+    """Decode an answer of /v1/completions into its samples, in order. Raises msgspec.DecodeError."""
+    return sorted(_decoder.decode(body).choices, key=lambda choice: choice.index)
+
+
+def _request_body(request: Request, count: int, model: str | None) -> bytes:
+    # The model's generation_config.json fills in whatever is left out.
+    fields = {
+        "model": model,
+        "prompt": request.tokens,
+        "n": count,
+        "seed": request.seed,
+        "max_tokens": request.max_tokens,
+        "min_tokens": 0,
+        "temperature": request.temperature,
+        "top_k": request.top_k or 0,
+        "top_p": request.top_p,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "watermarking": False,
+        "stop_token_ids": sorted(request.stop_tokens),
+        "ignore_eos": True,  # or the server's own end tokens would stop a sample too
+        "logprobs": 0,
+        "return_token_ids": True,
+        "return_tokens_as_token_ids": True,
+        "return_weight_versions": True,
+    }
+    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
 class ServerFault(Exception):
-    """The server failed; another may do the work."""
+    """A failure of one server, whose work another may do."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(redact(message))
@@ -58,15 +115,15 @@ class _WorkerResults(msgspec.Struct):
     results: list[str | None]
 
 
-def http_client(timeout: float, keep_alive: bool = False) -> aiohttp.ClientSession:
-    """Call it on the event loop that will use it."""
+def open_session(timeout: float, keep_alive: bool = False) -> aiohttp.ClientSession:
+    """Open an HTTP session with no limit on its connections. Call it on the event loop that will use it."""
     # vLLM closes a connection after an error or 5 idle seconds, and a request that reused it would look like a death.
     connector = aiohttp.TCPConnector(limit=0, force_close=not keep_alive, keepalive_timeout=2 if keep_alive else None)
     headers = {"Content-Type": "application/json"}
     return aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout(timeout))
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     try:
         return str(msgspec.json.decode(body)["error"]["message"])[:1000]
     except (ValueError, msgspec.DecodeError, KeyError, TypeError):
@@ -74,14 +131,17 @@ def _message(body: bytes) -> str:
 
 
 async def with_retries(call: Callable[..., Awaitable[T]], *arguments: Any, attempts: int = ATTEMPTS) -> T:
-    passing = retry_if_exception(
+    """Await `call`, and try again after a ServerFault that is not a timeout."""
+    is_transient = retry_if_exception(
         lambda error: isinstance(error, ServerFault) and error.status != HTTPStatus.REQUEST_TIMEOUT
     )
-    retrying = AsyncRetrying(retry=passing, stop=stop_after_attempt(attempts), wait=wait_fixed(0.2), reraise=True)
+    retrying = AsyncRetrying(retry=is_transient, stop=stop_after_attempt(attempts), wait=wait_fixed(0.2), reraise=True)
     return await retrying(call, *arguments)
 
 
 class Server:
+    """One vLLM server, as the trainer sees it. It gets prompts between `admit` and `drop`."""
+
     info: ServerInfo  # set by `handshake`
 
     def __init__(
@@ -90,9 +150,9 @@ class Server:
         client: aiohttp.ClientSession,
         key: str | None,
         name: str | None = None,
-        reusing: aiohttp.ClientSession | None = None,
+        keep_alive: aiohttp.ClientSession | None = None,
     ) -> None:
-        """`reusing` keeps its connections alive. It makes a prompt's first attempt, and fresh ones make the others."""
+        """The `keep_alive` session makes a prompt's first attempt. `client`, which connects anew, does all else."""
         self.url = url.strip().rstrip("/").removesuffix("/v1")
         self.name = redact(name or self.url)
         self.ready = False  # it holds the current weights
@@ -101,7 +161,7 @@ class Server:
         self.samples_in_flight = 0
         self.warns = False  # before the first prompt a fault is an error, and after the last it is no news
         self._last_warning = ""
-        self._client, self._reusing = client, reusing
+        self._client, self._keep_alive = client, keep_alive
         self._confirming: asyncio.Task[None] | None = None
         self._headers = {"Authorization": f"Bearer {key}"} if key and "@" not in url else {}  # a URL's password wins
         self._reading = asyncio.Semaphore(ANSWERS_READ_AT_ONCE)
@@ -114,7 +174,7 @@ class Server:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """A fault in the block drops the server. A drop leaves every such block at once, with no exception."""
+        """Drop the server if the block raises ServerFault. Any drop exits all such blocks, with no exception."""
         with anyio.CancelScope() as scope:
             self._scopes.add(scope)
             if self.fault is not None:
@@ -127,6 +187,7 @@ class Server:
                 self._scopes.remove(scope)
 
     def drop(self, reason: str) -> None:
+        """Take the server out of use, and cancel its calls in flight."""
         if self.warns and self.fault is None and reason != self._last_warning:
             log.warning("Leaving out the vLLM server %s: %s.", self.name, reason)
             self._last_warning = reason
@@ -135,6 +196,7 @@ class Server:
             scope.cancel()
 
     def admit(self) -> None:
+        """Mark the server as holding the current weights, so that it gets prompts."""
         if self.warns:
             log.warning("The vLLM server %s is back, with the current weights.", self.name)
         self.ready, self._last_warning = True, ""
@@ -175,14 +237,14 @@ class Server:
                 ) from None
             raise ServerFault(f"{route} failed: {str(error) or type(error).__name__}") from None
         if response.status // 100 != 2:
-            raise ServerFault(f"{route} answered {response.status}: {_message(body)}", response.status)
+            raise ServerFault(f"{route} answered {response.status}: {_error_message(body)}", response.status)
         return body
 
     async def handshake(self) -> None:
-        """Learns what the server offers, and forgets any weights that it got before."""
+        """Read the server's settings into `info`, and stop trusting any weights that it got before."""
         self._stamp, self.model = uuid.uuid4().hex[:8], None
         try:
-            await self._knock("/weight_info")
+            await self._get_quickly("/weight_info")
             settings = await self.get("/server_info?config_format=json")
             config = settings["vllm_config"]
             model, lora = config["model_config"], config["lora_config"]
@@ -204,22 +266,23 @@ class Server:
                 raise ServerFault("it has no routes for weights. Start vLLM with VLLM_SERVER_DEV_MODE=1") from None
             raise
 
-    async def _knock(self, route: str) -> Any:
-        patience = min(KNOCK_TIMEOUT, self._client.timeout.total or KNOCK_TIMEOUT)
-        return await self.get(route, timeout=aiohttp.ClientTimeout(patience))
+    async def _get_quickly(self, route: str) -> Any:
+        timeout = min(HANDSHAKE_TIMEOUT, self._client.timeout.total or HANDSHAKE_TIMEOUT)
+        return await self.get(route, timeout=aiohttp.ClientTimeout(timeout))
 
     async def label(self, version: int) -> None:
+        """Set the server's weight version to one that only this run uses, by which a restart is noticed."""
         await self.post("/update_weight_version", new_version=f"{self._stamp}-{version}")
 
     async def confirm(self) -> None:
-        """Fails unless the engine answers and still holds this run's weights."""
+        """Raise ServerFault unless the server's engine answers and still holds this run's weights."""
         self._check_label((await self.get("/weight_info"))["weight_version"])
 
     async def _confirm_together(self) -> None:
-        """Thousands of turns begin in a second, and one answer serves all that wait for it."""
+        """Share one `confirm` among all requests that wait for it, since thousands may begin in a second."""
         if not self._confirming or self._confirming.done():
             self._confirming = asyncio.create_task(self.confirm())
-            self._confirming.add_done_callback(lambda task: task.cancelled() or task.exception())  # none may be left
+            self._confirming.add_done_callback(lambda task: task.cancelled() or task.exception())  # or asyncio logs it
         await asyncio.shield(self._confirming)
 
     def _check_label(self, label: str) -> None:
@@ -227,7 +290,7 @@ class Server:
             raise ServerFault(f"it holds weights labelled {label!r}, so it was restarted or another run uses it")
 
     async def complete(self, request: Request, count: int) -> list[Completion]:
-        """Sample i has the seed `request.seed + i`. It ends as truncated where the server's context does."""
+        """Sample `count` completions, the i-th with seed `request.seed + i`, cut off at the server's context."""
         request = replace(request, max_tokens=min(request.max_tokens, self.max_tokens - len(request.tokens)))
         if request.max_tokens < 1:
             return [
@@ -236,13 +299,13 @@ class Server:
         distinct = count if request.temperature else 1  # vLLM refuses to repeat a greedy sample
         self.samples_in_flight += count
         try:
-            if self._reusing:
+            if self._keep_alive:
                 try:
-                    return await self._complete(request, distinct, self._reusing) * (count // distinct)
+                    return await self._complete(request, distinct, self._keep_alive) * (count // distinct)
                 except ServerFault as fault:
                     if fault.status == HTTPStatus.REQUEST_TIMEOUT:
                         raise
-            left = ATTEMPTS - bool(self._reusing)
+            left = ATTEMPTS - 1 if self._keep_alive else ATTEMPTS
             completions = await with_retries(self._complete, request, distinct, self._client, attempts=left)
             return completions * (count // distinct)
         finally:
@@ -250,10 +313,10 @@ class Server:
 
     async def _complete(self, request: Request, count: int, client: aiohttp.ClientSession) -> list[Completion]:
         await self._confirm_together()
-        patience = aiohttp.ClientTimeout(connect=self._client.timeout.total)  # the pool's heartbeat notices a hang
-        body = request_body(request, count, self.model)
+        timeout = aiohttp.ClientTimeout(connect=self._client.timeout.total)  # the router's heartbeat notices a hang
+        body = _request_body(request, count, self.model)
         try:
-            choices = read_choices(await self._call("POST", COMPLETIONS, client, data=body, timeout=patience))
+            choices = _read_choices(await self._call("POST", COMPLETIONS, client, data=body, timeout=timeout))
         except msgspec.DecodeError as error:
             raise ServerFault(f"{NOT_VLLM}: {error}") from None
         except ServerFault as fault:
@@ -264,7 +327,7 @@ class Server:
             raise ServerFault(f"it sent {len(choices)} of {count} samples")
         return [self._completion(choice, request) for choice in choices]
 
-    def _completion(self, choice: Choice, request: Request) -> Completion:
+    def _completion(self, choice: _Choice, request: Request) -> Completion:
         tokens, logprobs = np.array(choice.token_ids, np.int32), np.array(choice.logprobs.token_logprobs, np.float32)
         if choice.finish_reason not in ("stop", "length"):
             raise ServerFault(f"it ended a sample with {choice.finish_reason!r}")

@@ -1,6 +1,6 @@
-"""Rank 0's side of a weight update: the calls that take each server from its old weights to the new.
+"""The HTTP calls that take each vLLM server from its old weights to the new ones.
 
-A server that fails any of them is dropped while still paused, so half an update never meets a prompt.
+A server that fails any of them is dropped while still paused, so it never samples from half an update.
 """
 
 import contextlib
@@ -18,10 +18,9 @@ from torch import Tensor
 from rlhf.config.recipe import Recipe
 from rlhf.models.precision import compute_dtype
 from rlhf.runtime.event_loop import on_thread
-from rlhf.samplers.vllm import ipc
-from rlhf.samplers.vllm.channels import Channel, GlooChannel, NcclChannel
-from rlhf.samplers.vllm.pool import Pool, on_each
-from rlhf.samplers.vllm.server import ADAPTER, Server, ServerFault
+from rlhf.samplers.vllm.http_client import ADAPTER, Server, ServerFault
+from rlhf.samplers.vllm.router import Router, on_each
+from rlhf.samplers.vllm.transports import Channel, GlooChannel, IpcHandle, NcclChannel, ipc_update_fields
 
 Content = Literal["merged", "base", "adapter"]
 Bucket = list[tuple[str, Tensor]]
@@ -29,22 +28,24 @@ Bucket = list[tuple[str, Tensor]]
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """Something that all ranks must gather, and the way that it travels."""
+    """One set of weights for the ranks to gather, and whether it is streamed or written to a folder."""
 
     content: Content
     streamed: bool
-    narrowed: bool = False  # from a float32 trainer to a bfloat16 server, which would round to the nearest
+    as_bfloat16: bool = False  # a float32 trainer rounds without bias for a bfloat16 server
 
     @property
     def name(self) -> str:
-        return f"{self.content}-bfloat16" if self.narrowed else self.content
+        return f"{self.content}-bfloat16" if self.as_bfloat16 else self.content
 
 
 def can_stream(backend: str | None, on_gpu: bool, shared_gpus: bool = False) -> bool:
+    """Return whether the trainer can stream weights to a server that has this weight-transfer backend."""
     return backend == "gloo" or (backend == "nccl" and on_gpu) or (backend == "ipc" and shared_gpus)
 
 
 def why_no_stream(backend: str | None) -> str:
+    """Return the message for a server that cannot take the stream that the recipe demands."""
     return (
         f"rollout.weight_sync=stream, but its transfer backend is {backend or 'not set'}. Start it with "
         "--weight-transfer-config for nccl (trainer on GPUs) or gloo, or set rollout.weight_sync=auto"
@@ -52,6 +53,7 @@ def why_no_stream(backend: str | None) -> str:
 
 
 def describe(bucket: Bucket) -> dict[str, Any]:
+    """Return the names, dtypes and shapes of a bucket's tensors, as /update_weights takes them."""
     return {
         "names": [name for name, _ in bucket],
         "dtype_names": [str(tensor.dtype).removeprefix("torch.") for _, tensor in bucket],
@@ -86,30 +88,33 @@ async def _end_open_update(server: Server) -> None:
 
 
 class Updater:
-    def __init__(self, recipe: Recipe, pool: Pool, device: torch.device, shared_gpus: bool) -> None:
-        self._recipe, self._pool, self._device, self._shared_gpus = recipe, pool, device, shared_gpus
+    """Updates all servers at once, on the router's loop: `begin`, `prepare`, `send` or `read_folder`, `resume`."""
+
+    def __init__(self, recipe: Recipe, router: Router, device: torch.device, shared_gpus: bool) -> None:
+        self._recipe, self._router, self._device, self._shared_gpus = recipe, router, device, shared_gpus
         self._channels: dict[Server, Channel] = {}
         self._due: dict[Server, list[WeightUpdate]] = {}
 
     def receivers(self, update: WeightUpdate) -> list[Server]:
-        return [server for server in self._pool.alive if update in self._due[server]]
+        """Return the servers that need `update` and have not failed."""
+        return [server for server in self._router.alive if update in self._due[server]]
 
     def _takes_adapters(self, server: Server) -> bool:
         lora = self._recipe.model.lora
         return lora is not None and lora.rank <= server.info.adapter_rank
 
     async def begin(self, version: int, stream_fits: bool) -> list[WeightUpdate]:
-        """Takes back servers that have returned, and pauses all. Returns what they need, in order."""
-        self._pool.hold()
-        await on_each([server for server in self._pool.servers if server.ready], Server.confirm)
-        newcomers = [server for server in self._pool.servers if not server.ready]
+        """Reconnect to servers that were dropped, pause all, and return the updates that they need, in order."""
+        self._router.hold()
+        await on_each([server for server in self._router.servers if server.ready], Server.confirm)
+        newcomers = [server for server in self._router.servers if not server.ready]
         self.disconnect(newcomers)
         for server in newcomers:
             server.fault = None
         await on_each(newcomers, Server.handshake)
-        await on_each([server for server in self._pool.alive if not server.ready], _require_workers_in_step)
-        await on_each(self._pool.alive, functools.partial(self._pause, version, stream_fits))
-        needed = {update for server in self._pool.alive for update in self._due[server]}
+        await on_each([server for server in self._router.alive if not server.ready], _require_workers_in_step)
+        await on_each(self._router.alive, functools.partial(self._pause, version, stream_fits))
+        needed = {update for server in self._router.alive for update in self._due[server]}
         return sorted(needed, key=lambda update: (update.content == "adapter", *astuple(update)))
 
     async def _pause(self, version: int, stream_fits: bool, server: Server) -> None:
@@ -119,21 +124,19 @@ class Updater:
             raise ServerFault(why_no_stream(backend))
         streamed = wanted == "stream" or (wanted == "auto" and possible and stream_fits)
         if self._takes_adapters(server):
-            self._due[server] = [
-                *([] if server.ready else [WeightUpdate("base", streamed)]),
-                WeightUpdate("adapter", False),
-            ]
+            base = [] if server.ready else [WeightUpdate("base", streamed)]
+            self._due[server] = [*base, WeightUpdate("adapter", streamed=False)]
         else:
-            narrowed = server.info.dtype == "bfloat16" and compute_dtype(self._recipe, self._device) == torch.float32
-            self._due[server] = [WeightUpdate("merged", streamed, narrowed)]
+            as_bfloat16 = server.info.dtype == "bfloat16" and compute_dtype(self._recipe, self._device) == torch.float32
+            self._due[server] = [WeightUpdate("merged", streamed, as_bfloat16)]
         if not self._shared_gpus:  # there it is asleep, and so paused, with an empty cache
             # Requests in flight are frozen, and later go on from a cache that is computed anew.
             await server.post("/pause?mode=keep&clear_cache=true")
         await server.label(version)  # first, so that a restart at any later moment shows as a missing label
 
     async def prepare(self) -> None:
-        """Makes the paused servers ready to receive. On shared GPUs, their weights take memory from here on."""
-        await on_each(self._pool.alive, self._prepare)
+        """Make the paused servers ready to receive. On shared GPUs, their weights take memory from here on."""
+        await on_each(self._router.alive, self._prepare)
         self._disconnect_the_dropped()
 
     async def _prepare(self, server: Server) -> None:
@@ -177,22 +180,25 @@ class Updater:
             raise ServerFault(f"the weight stream broke: {error}") from None
 
     def disconnect(self, servers: Iterable[Server]) -> None:
+        """Close the broadcast channels to these servers."""
         for server in servers:
             if channel := self._channels.pop(server, None):
                 channel.close()
 
     def _disconnect_the_dropped(self) -> None:
-        """At once, since a transfer that waits for one of them would stall the trainer's GPU."""
-        self.disconnect(server for server in self._pool.servers if server.fault is not None)
+        """Close the channels of dropped servers. A broadcast that waits for one would stall the trainer's GPU."""
+        self.disconnect(server for server in self._router.servers if server.fault is not None)
 
     async def post(self, update: WeightUpdate, route: str) -> None:
+        """Post to `route` on every server that receives `update`."""
         await on_each(self.receivers(update), lambda server: server.post(route))
 
-    async def send(self, update: WeightUpdate, bucket: Bucket, handles: Sequence[ipc.Handle]) -> None:
+    async def send(self, update: WeightUpdate, bucket: Bucket, handles: Sequence[IpcHandle]) -> None:
+        """Send one bucket of tensors to the update's receivers: by the IPC `handles` if any, or else by broadcast."""
         tensors = [tensor for _, tensor in bucket]
         info = describe(bucket)
         if handles:
-            info |= ipc.update_fields(tensors, handles)
+            info |= ipc_update_fields(tensors, handles)
 
         async def broadcast(server: Server) -> None:
             if channel := self._channels.get(server):
@@ -204,6 +210,8 @@ class Updater:
         self._disconnect_the_dropped()
 
     async def read_folder(self, update: WeightUpdate, folder: Path) -> None:
+        """Have the update's receivers load its weights or adapter from `folder`."""
+
         async def read(server: Server) -> None:
             try:
                 if update.content == "adapter":
@@ -220,16 +228,20 @@ class Updater:
         await on_each(self.receivers(update), read)
 
     async def resume(self) -> None:
+        """Let the servers generate again, and drop any that restarted during the update."""
+
         async def resume(server: Server) -> None:
             await server.post("/wake_up?tags=kv_cache" if self._shared_gpus else "/resume")
             await server.confirm()
 
-        await on_each(self._pool.alive, resume)
+        await on_each(self._router.alive, resume)
 
     async def sleep(self) -> None:
+        """Put the servers to sleep, which frees their GPU memory for the trainer."""
+
         def level(server: Server) -> int:  # 1 keeps the weights in host memory, 2 forgets them
             has_its_base = server in self._due  # also during the probe, when it is not yet ready
             return 1 if has_its_base and self._takes_adapters(server) else 2
 
-        self._pool.hold()
-        await on_each(self._pool.alive, lambda server: server.post(f"/sleep?level={level(server)}"))
+        self._router.hold()
+        await on_each(self._router.alive, lambda server: server.post(f"/sleep?level={level(server)}"))
