@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass
 
+from rlhf.config import with_values
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
-from rlhf.config.stored import keep_derived
+from rlhf.config.stored import with_stored_defaults
 from rlhf.data import PromptStream
 from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.best import require_held_out_rows
@@ -24,7 +25,7 @@ from rlhf.methods.rl.learner import RLLearner
 from rlhf.methods.rl.replay import ReplaySource
 from rlhf.methods.rl.source import RolloutSource, require_rewards_for_informative_sampling
 from rlhf.models.pretrained import Pretrained
-from rlhf.plan import Plan, make_plan, with_values
+from rlhf.plan import Plan, make_plan
 from rlhf.reporting.console import Console
 from rlhf.reporting.logger import RunLogger
 from rlhf.reporting.metrics import Throughput
@@ -85,7 +86,7 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
 
     if saved := read_saved_run(folder):
         recipe = with_values(recipe, {"model.lora": saved_lora(recipe.model.lora, saved.settings)})
-        keep_derived(recipe, saved.settings)
+        recipe = with_stored_defaults(recipe, saved.settings)
     state, changes = state_to_resume(folder, recipe, saved)
     checkpoint = checkpoint_path(folder, state.step)
     if state.step:

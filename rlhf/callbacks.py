@@ -22,10 +22,10 @@ class Event:
     """A finished step or evaluation, as it is passed to a callback. The callback stops the run by returning True."""
 
     kind: Literal["step", "evaluation"]
-    step: int  # those that are done
+    step: int  # how many steps are finished
     metrics: dict[str, float]  # the row of metrics.jsonl, or the held-out figures as `eval/SET/MODE/FIGURE`
     folder: Path
-    headline: float | None = None  # of an evaluation: `eval.metric`, or minus the held-out loss
+    headline: float | None = None  # for an evaluation: `eval.metric`, or minus the held-out loss
 
 
 class CallbackActions(NamedTuple):
@@ -37,34 +37,38 @@ class CallbackActions(NamedTuple):
 
 
 class Callbacks:
-    """A program's callbacks of both kinds, as one listener for the loop."""
+    """Passes the loop's events to a program's callbacks: functions of an `Event`, and `TrainerCallback`s."""
 
     def __init__(self, callbacks: Any, recipe: AnyRecipe) -> None:
-        is_one = callable(callbacks) or isinstance(callbacks, str) or not isinstance(callbacks, Iterable | None)
-        given = [callbacks] if is_one else list(callbacks or ())
-        given = [one() if isinstance(one, type) and _has_hooks(one) else one for one in given]
-        self._functions = [_checked(one) for one in given if not _has_hooks(one)]
+        """`callbacks` is one callback, a collection of them, or None. A `TrainerCallback` may be a class."""
+        if callable(callbacks) or isinstance(callbacks, str) or not isinstance(callbacks, Iterable | None):
+            callbacks = [callbacks]
+        given = [one() if isinstance(one, type) and _has_hooks(one) else one for one in callbacks or ()]
+        self._functions = [_require_event_function(one) for one in given if not _has_hooks(one)]
         hooked = list(filter(_has_hooks, given))
         self._hooks = _TrainerHooks(hooked, recipe) if hooked else None
 
     def begin(self, step: int, last_step: int, best: float | None) -> None:
+        """Announce that training starts after `step`. `best` is the best headline of the evaluations so far."""
         if self._hooks:
             self._hooks.begin(step, last_step, best)
 
     def notify(self, event: Event) -> CallbackActions:
+        """Pass the event to every callback, and return what they ask for."""
         answers = [function(event) for function in self._functions]
-        # Only a truth value counts, NumPy's too: a lambda may well return what `file.write` does.
+        # Only a boolean counts, NumPy's included, because a lambda may return something else by accident.
         stop = any(type(answer).__name__ in ("bool", "bool_") and answer for answer in answers)
         actions = self._hooks.notify(event) if self._hooks else CallbackActions()
         return actions._replace(stop=stop or actions.stop)
 
     def end(self) -> None:
+        """Announce that training has ended."""
         if self._hooks:
             self._hooks.call("on_train_end")
 
 
 class _TrainerHooks:
-    """Calls `TrainerCallback`s with the arguments that transformers' Trainer would pass, but for the model."""
+    """Calls `TrainerCallback`s with the arguments that transformers' Trainer would pass, except for the model."""
 
     def __init__(self, callbacks: list[Any], recipe: AnyRecipe) -> None:
         from transformers import IntervalStrategy, TrainerCallback, TrainerControl, TrainerState
@@ -76,9 +80,9 @@ class _TrainerHooks:
             eval_strategy=IntervalStrategy.STEPS if recipe.data.eval else IntervalStrategy.NO,
         )  # fmt: skip
         for kind in map(type, callbacks):
-            own = [name for name in dir(kind) if getattr(kind, name) is not getattr(TrainerCallback, name, None)]
-            if idle := [name for name in own if name.startswith("on_") and name not in _HOOKS]:
-                log.warning("%s.%s is never called. These are: %s.", kind.__name__, idle[0], ", ".join(_HOOKS))
+            overridden = [name for name in dir(kind) if getattr(kind, name) is not getattr(TrainerCallback, name, None)]
+            if uncalled := [name for name in overridden if name.startswith("on_") and name not in _HOOKS]:
+                log.warning("%s.%s is never called. These are: %s.", kind.__name__, uncalled[0], ", ".join(_HOOKS))
 
     def begin(self, step: int, last_step: int, best: float | None) -> None:
         self._state.global_step, self._state.max_steps, self._state.best_metric = step, last_step, best
@@ -102,15 +106,18 @@ class _TrainerHooks:
         )
 
     def call(self, hook: str, **keywords: Any) -> None:
+        """Call the method named `hook` on each callback that has it."""
         for callback in (one for one in self._callbacks if hasattr(one, hook)):
             self._control = getattr(callback, hook)(self._args, self._state, self._control, **keywords) or self._control
 
 
 def _has_hooks(callback: Any) -> bool:
+    """Return whether `callback` is a `TrainerCallback`, judging by its methods."""
     return any(hasattr(callback, hook) for hook in _HOOKS)
 
 
-def _checked(callback: Any) -> Callable[[Event], Any]:
+def _require_event_function(callback: Any) -> Callable[[Event], Any]:
+    """Return `callback`, or raise InputError unless it is a synchronous function of one argument."""
     try:
         signature(callback).bind(None)
     except TypeError:
@@ -120,5 +127,5 @@ def _checked(callback: Any) -> Callable[[Event], Any]:
     except ValueError:  # a built-in with no signature, such as `print`
         pass
     if inspect.iscoroutinefunction(callback):
-        raise InputError(f"callbacks: {callback.__name__} is async, and nothing would await it. Make it plain.")
+        raise InputError(f"callbacks: {callback.__name__} is async, and nothing would await it. Make it synchronous.")
     return callback

@@ -17,8 +17,7 @@ from typing import NoReturn
 from reward_server.secrets import masked_arguments, redact, rewrite_arguments
 from rlhf.api import import_heavy
 from rlhf.config import dump_recipe, load_recipe
-from rlhf.config.offline import AnyRecipe, OfflineRecipe
-from rlhf.config.recipe import Recipe
+from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.registry import load_plugin
 from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, report_failure
@@ -26,11 +25,14 @@ from rlhf.runtime.launcher import Nodes, follow_launcher, front_arguments, holdi
 from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, NCCL_INTERFACE, on_loopback
 
 _EXIT_SECONDS = 10
-_MOST_GPU_GIB = 2000
+_MAX_GPU_GIB = 2000
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """With no `arguments` it is the program, which ends when this returns."""
+    """Run an `rlhf` command, and return its exit status.
+
+    Without `arguments` it reads `sys.argv`, and assumes that the process exits when it returns.
+    """
     if arguments is None:
         rewrite_arguments(masked_arguments)
     words = (front_arguments() or sys.argv[1:]) if arguments is None else arguments
@@ -39,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
     try:
         follow_launcher()
-        if options.command in _ON_RANKS and options.gpus and not is_fronted():
+        if options.command in _MULTI_RANK_COMMANDS and options.gpus and not is_fronted():
             return _launch(options, words)
         return options.command(options) or 0
     except (Exception, KeyboardInterrupt) as error:
@@ -52,8 +54,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _recipe(options: argparse.Namespace) -> AnyRecipe:
-    """A command has no other source of rows, as a Python program has."""
+def _load_recipe(options: argparse.Namespace) -> AnyRecipe:
+    """Load the command's recipe with its overrides. Unlike a Python program's, it must name its data."""
     recipe = load_recipe(options.recipe, options.overrides)
     is_replay = not isinstance(recipe, OfflineRecipe) and recipe.rollout.engine == "replay"
     if not (recipe.data.train or recipe.data.eval or is_replay):
@@ -62,10 +64,10 @@ def _recipe(options: argparse.Namespace) -> AnyRecipe:
 
 
 def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
-    """A mistake in the recipe is reported here, once and at once."""
+    """Start this command's ranks, and return their exit status. It checks the recipe first, to report errors once."""
     ranks = options.gpus * options.nodes
     with holding_signals():  # a recipe's plugin may start threads, as importing torch does
-        width = _recipe(options).train.sequence_parallel if options.recipe else 1
+        width = _load_recipe(options).train.sequence_parallel if options.recipe else 1
     if ranks % width:
         raise InputError(
             f"train.sequence_parallel={width} does not divide the number of ranks, {ranks}. Change --gpus."
@@ -75,35 +77,38 @@ def _launch(options: argparse.Namespace, words: Sequence[str]) -> int:
 
 
 def _train(options: argparse.Namespace) -> None:
-    recipe = _recipe(options)
+    recipe = _load_recipe(options)
     with _on_loopback(recipe):
         _import_heavy("rlhf.jobs").run_training(recipe)
 
 
 def _eval(options: argparse.Namespace) -> None:
-    recipe = _recipe(options)
+    recipe = _load_recipe(options)
     with _on_loopback(recipe):
         _import_heavy("rlhf.jobs").run_evaluation(recipe)
 
 
 def _doctor(options: argparse.Namespace) -> int:
-    recipe = _recipe(options) if options.recipe else None
+    recipe = _load_recipe(options) if options.recipe else None
     with _on_loopback(recipe):
         return _import_heavy("rlhf.doctor").run_doctor(recipe)
 
 
-_ON_RANKS = (_train, _eval, _doctor)
+_MULTI_RANK_COMMANDS = (_train, _eval, _doctor)
 
 
 def _on_loopback(recipe: AnyRecipe | None) -> AbstractContextManager[None]:
-    """NCCL chooses one interface for the whole process, and a vLLM server elsewhere must reach it for the weights."""
+    """Return a context in which one machine's collectives listen on loopback only.
+
+    With `rollout.urls` NCCL is left alone: it has one interface per process, and remote servers need it for weights.
+    """
     if isinstance(recipe, Recipe) and recipe.rollout.urls:
         return on_loopback(GLOO_INTERFACE)
     return on_loopback(GLOO_INTERFACE, NCCL_INTERFACE)
 
 
 def _import_heavy(name: str) -> ModuleType:
-    """The libraries make a million objects that never become garbage, and looking through them costs seconds."""
+    """Import a module that imports PyTorch, and exempt the libraries' objects from garbage collection for good."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; PyTorch reads it once
     module = import_heavy(name)
     gc.freeze()
@@ -111,7 +116,7 @@ def _import_heavy(name: str) -> ModuleType:
 
 
 def _check(options: argparse.Namespace) -> int:
-    recipe = _recipe(options)
+    recipe = _load_recipe(options)
     if isinstance(recipe, Recipe):
         recipe.eval.require_known_metric(by_name(recipe.rewards), recipe.has_rewards)
     output = _preview(recipe, options.show) if options.show else dump_recipe(recipe)
@@ -128,6 +133,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _preview(recipe: AnyRecipe, count: int) -> str:
+    """Return `count` rows as the model sees them, for `rlhf check --show`."""
     if isinstance(recipe, Recipe) and recipe.eval.endpoint:
         raise InputError("--show needs the model's tokenizer and template, which eval.endpoint keeps to itself.")
     from rlhf.reporting.console import silenced_libraries
@@ -137,7 +143,7 @@ def _preview(recipe: AnyRecipe, count: int) -> str:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    recipe = _recipe(options)
+    recipe = _load_recipe(options)
     if isinstance(recipe, OfflineRecipe):
         raise InputError(
             f"algorithm.name={recipe.algorithm.name} has no verifiers. `rlhf check --show 3` checks its rows."
@@ -187,11 +193,14 @@ def _export(options: argparse.Namespace) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that masks secrets in its error messages."""
+
     def error(self, message: str) -> NoReturn:
         super().error(redact(message))
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line, or exit with status 2. The result's `command` is the function to call with it."""
     parser = _Parser(prog="rlhf", description="Reinforcement learning for language models.")
     parser.add_argument("--version", action="version", version=f"rlhf {_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -199,8 +208,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     for command, summary in (
         (_train, "train, or resume"),
         (_eval, "score a model on data.eval: model.name, or the one that rollout.urls serve"),
-        (_doctor, "prove on this machine that training is right"),
-        (_check, "validate a recipe and print it resolved"),
+        (_doctor, "check that training is numerically correct on this machine"),
+        (_check, "validate a recipe, and print it with every default filled in"),
         (_verify, "list the rows that the verifiers could never score"),
         (_report, "write one page that shows or compares runs"),
         (_compare, "compare two runs' held-out results on the same prompts"),
@@ -209,7 +218,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     ):
         parsers[command] = commands.add_parser(command.__name__[1:], help=summary, description=summary.capitalize())
         parsers[command].set_defaults(command=command)
-    for command in (*_ON_RANKS, _check, _verify):
+    for command in (*_MULTI_RANK_COMMANDS, _check, _verify):
         parsers[command].add_argument(
             "recipe",
             metavar="RECIPE",
@@ -219,7 +228,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         parsers[command].add_argument(
             "overrides", metavar="key=value", nargs="*", default=[], help="such as train.steps=10"
         )
-    for command in _ON_RANKS:
+    for command in _MULTI_RANK_COMMANDS:
         _add_launch_flags(parsers[command])
     parsers[_check].add_argument(
         "--show",
@@ -228,8 +237,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="print N rows as the model sees them, with the trained tokens marked",
     )
     _add_memory_flags(parsers[_check])
-    parsers[_verify].add_argument("--audit", action="store_true", help="also play cheap cheats against every reward")
-    parsers[_verify].add_argument("--out", type=Path, metavar="FILE.jsonl", help="a new file for all that it finds")
+    parsers[_verify].add_argument("--audit", action="store_true", help="also try simple exploits on every reward")
+    parsers[_verify].add_argument(
+        "--out", type=Path, metavar="FILE.jsonl", help="save what --audit finds, in a new file"
+    )
     parsers[_report].add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
     parsers[_report].add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE.html")
     _add_compare_flags(parsers[_compare])
@@ -237,7 +248,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         "checkpoint",
         metavar="CHECKPOINT",
         type=Path,
-        help="or a run folder, for its newest; a quantized model, to dequantize; or an adapter, to merge",
+        help="a checkpoint; a run folder, for its newest; a quantized model, to dequantize; or an adapter, to merge",
     )
     parsers[_export].add_argument("folder", metavar="FOLDER", type=Path)
     parsers[_export].add_argument("--base", metavar="MODEL", help="the run's base model, if it has moved")
@@ -246,19 +257,17 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
     options, rest = parser.parse_known_args(arguments)
     if rest and ("overrides" not in options or any(word.startswith("-") for word in rest)):
-        parser.error(
-            f"unrecognized arguments: {' '.join(masked_arguments(rest))}"
-            + " (write recipe keys as key=value)" * ("overrides" in options)
-        )
+        advice = " (write recipe keys as key=value)" if "overrides" in options else ""
+        parser.error(f"unrecognized arguments: {' '.join(masked_arguments(rest))}{advice}")
     if rest and options.recipe is None:
         options.recipe = rest.pop(0)
     if rest:
-        options.overrides += rest  # those that stand after a flag
-    if options.command is _check and (mistake := _memory_mistake(options)):
+        options.overrides += rest  # overrides that come after a flag
+    if options.command is _check and (mistake := _memory_flags_error(options)):
         parser.error(mistake)
     if options.command is _verify and options.out and not options.audit:
         parser.error("--out goes with --audit")
-    if options.command in _ON_RANKS and (mistake := _launch_mistake(options)):
+    if options.command in _MULTI_RANK_COMMANDS and (mistake := _launch_flags_error(options)):
         parser.error(mistake)
     return options
 
@@ -274,8 +283,8 @@ def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--gpus", type=_positive, metavar="N", help="run N ranks on this machine; on its CPU if it has no GPU")
     add = parser.add_argument_group("several machines, each of which runs this command").add_argument
-    add("--nodes", type=_positive, default=1, metavar="N", help="how many there are")
-    add("--node-rank", type=int, default=0, metavar="K", help="this one's number, from 0")
+    add("--nodes", type=_positive, default=1, metavar="N", help="the number of machines")
+    add("--node-rank", type=int, default=0, metavar="K", help="this machine's index, from 0")
     add("--master-addr", metavar="HOST", help="the address of machine 0")
     add("--master-port", type=_positive, metavar="PORT", help="a free port there (default: 29500)")
 
@@ -288,7 +297,8 @@ def _add_memory_flags(parser: argparse.ArgumentParser) -> None:
     add("--gpu-memory", type=_gibibytes, metavar="GIB", help="one GPU's memory; exit with 1 if the job does not fit")
 
 
-def _memory_mistake(options: argparse.Namespace) -> str | None:
+def _memory_flags_error(options: argparse.Namespace) -> str | None:
+    """Return what is wrong with the memory flags of `rlhf check`, or None."""
     given = {"--gpus": options.gpus, "--nodes": options.nodes, "--gpu-memory": options.gpu_memory}
     if not options.memory and (flags := [flag for flag, value in given.items() if value]):
         return f"{flags[0]} goes with --memory"
@@ -300,13 +310,21 @@ def _memory_mistake(options: argparse.Namespace) -> str | None:
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("runs", metavar="RUN", nargs=2, type=Path, help="the output_dir of a training run or of `rlhf eval`")
-    add("--steps", nargs=2, type=_step, default=[None, None], metavar="STEP", help="one for each; `last` by default")
+    add(
+        "--steps",
+        nargs=2,
+        type=_step_or_last,
+        default=[None, None],
+        metavar="STEP",
+        help="one for each; `last` by default",
+    )
     add("--metric", metavar="NAME", help="accuracy, reward or reward/NAME; the runs' own headline by default")
-    add("--worst", type=_count, default=3, metavar="N", help="show the N prompts that fell most (default: 3)")
+    add("--worst", type=_non_negative, default=3, metavar="N", help="show the N prompts that fell most (default: 3)")
     add("--json", action="store_true", help="print JSON")
 
 
-def _launch_mistake(options: argparse.Namespace) -> str | None:
+def _launch_flags_error(options: argparse.Namespace) -> str | None:
+    """Return what is wrong with the flags that start ranks, or None."""
     if not options.gpus and (options.nodes > 1 or options.master_addr or options.master_port):
         return "--nodes, --master-addr and --master-port go with --gpus"
     if not 0 <= options.node_rank < options.nodes:
@@ -318,13 +336,13 @@ def _launch_mistake(options: argparse.Namespace) -> str | None:
     return None
 
 
-def _step(word: str) -> int | None:
+def _step_or_last(word: str) -> int | None:
     if word != "last" and not word.isdecimal():
         raise argparse.ArgumentTypeError("takes a step's number, or `last`")
     return None if word == "last" else int(word)
 
 
-def _count(word: str) -> int:
+def _non_negative(word: str) -> int:
     if not word.isdecimal():
         raise argparse.ArgumentTypeError("takes a number of at least 0")
     return int(word)
@@ -337,7 +355,7 @@ def _positive(word: str) -> int:
 
 
 def _gibibytes(word: str) -> float:
-    """Also refuses a size in MiB, as nvidia-smi prints it, which would fit anything."""
-    if not word.replace(".", "", 1).isdecimal() or not 1 <= float(word) <= _MOST_GPU_GIB:
-        raise argparse.ArgumentTypeError(f"takes one GPU's memory in GiB, from 1 to {_MOST_GPU_GIB}, such as 80")
+    """Parse a GPU's memory in GiB. The upper limit catches a size in MiB, as nvidia-smi prints it."""
+    if not word.replace(".", "", 1).isdecimal() or not 1 <= float(word) <= _MAX_GPU_GIB:
+        raise argparse.ArgumentTypeError(f"takes one GPU's memory in GiB, from 1 to {_MAX_GPU_GIB}, such as 80")
     return float(word)

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from rlhf.assembly import assemble
 from rlhf.callbacks import Callbacks, Event
+from rlhf.config import with_values
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import by_name
 from rlhf.episodes.rollouts import Rollouts
@@ -19,7 +20,7 @@ from rlhf.evaluation.held_out import HeldOutExamples, open_endpoint_sets, open_e
 from rlhf.evaluation.output import PassRates, set_last_eval_aside, write_figures, write_responses
 from rlhf.loop import train_to_the_end
 from rlhf.methods.offline import OfflineLoss, encoder_for, open_held_out
-from rlhf.plan import Plan, make_plan, with_engine, with_values
+from rlhf.plan import Plan, make_plan, with_engine
 from rlhf.reporting.console import Console, silenced_libraries
 from rlhf.rewards.scorer import Scorer
 from rlhf.runs.folder import RunFolder

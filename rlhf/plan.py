@@ -1,11 +1,9 @@
 """The plan of a job: its recipe with everything resolved that depends on the machine or on the models.
 
-It is made once, as the job starts. The caller's recipe is never changed.
+It is made once, as the job starts, and its recipes are frozen copies. The caller's recipe is never changed.
 """
 
-import copy
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from rlhf.config import frozen, with_values
 from rlhf.config.recipe import AnyRecipe, Recipe, VllmConfig
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
 from rlhf.models.precision import compute_dtype
@@ -38,8 +37,8 @@ class Plan(Generic[Kind]):
     resolved: Kind  # as the components read it: with no `auto`, and with model folders in place of checkpoints
     sources: ModelSources
     dtype: torch.dtype
-    chosen_micro_batch: int | None  # what `auto` came to on a GPU
-    note: str | None  # for the console, on the LoRA that was chosen
+    chosen_micro_batch: int | None  # the tokens that `train.micro_batch_tokens: auto` resolved to on a GPU
+    note: str | None  # tells the user which LoRA was chosen
 
 
 def make_plan(
@@ -50,6 +49,7 @@ def make_plan(
     A checkpoint that the recipe names as a model is exported into `base_folder`. A `resumed` run keeps its earlier
     choices. With `policy_only`, no reference, critic or teacher is opened.
     """
+    recipe = frozen(recipe)
     dtype, note = compute_dtype(recipe, ranks.topology.device), None
     keys = ("model.name",) if policy_only else ("",)
     resolved = with_values(recipe, export_starts(recipe, base_folder, keys, again=not resumed))
@@ -68,20 +68,6 @@ def make_plan(
     return Plan(recipe, resolved, sources, dtype, tokens, note)
 
 
-def with_values(recipe: Kind, values: Mapping[str, Any]) -> Kind:
-    """Return a copy of a recipe in which these dotted keys have these values. They are not validated."""
-    recipe = copy.deepcopy(recipe)
-    for key, value in values.items():
-        match key.split(".", 2):
-            case [name]:
-                setattr(recipe, name, value)
-            case [section, name]:
-                setattr(getattr(recipe, section), name, value)
-            case [section, name, entry]:
-                getattr(getattr(recipe, section), name)[entry] = value
-    return recipe
-
-
 def with_engine(recipe: Kind, device: torch.device) -> Kind:
     """Return the recipe with `rollout.engine: auto` replaced by the engine that suits this machine."""
     if not isinstance(recipe, Recipe) or recipe.rollout.engine != "auto":
@@ -89,14 +75,14 @@ def with_engine(recipe: Kind, device: torch.device) -> Kind:
     uses_vllm = prefers_vllm(recipe, on_gpu=gpu_memory(device) is not None)
     values: dict[str, Any] = {"rollout.engine": "vllm" if uses_vllm else "local"}
     if not recipe.rollout.urls and not recipe.rollout.vllm.gpus:
-        values["rollout.max_staleness"] = 0  # it is a bound, and an engine that takes turns with the trainer never lags
+        values["rollout.max_staleness"] = 0  # an engine that shares the trainer's devices never lags
     return with_values(recipe, values)
 
 
 def choose_micro_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recorded: int | None = None) -> int | None:
     """Return the tokens that `train.micro_batch_tokens: auto` means on these GPUs, or None if there is no choice.
 
-    A resumed run keeps the `recorded` number while it fits, since another would round the update differently.
+    A resumed run keeps the `recorded` number while it fits, since another would change the update's rounding.
     """
     device = ranks.topology.device
     if recipe.train.micro_batch_tokens != "auto" or gpu_memory(device) is None:
@@ -121,11 +107,11 @@ def prefers_vllm(recipe: Recipe, on_gpu: bool) -> bool:
         return True  # the recipe counts on vLLM, so if that is missing the run says so
     # vLLM may not know an unlisted family, and it refuses bfloat16 on GPUs before Ampere.
     has_dtype = recipe.model.dtype == "float32" or torch.cuda.is_bf16_supported(including_emulation=False)
-    return vllm.is_installed(config.program) and has_dtype and not recipe.model.unlisted and not _is_other_vllm()
+    return vllm.is_installed(config.program) and has_dtype and not recipe.model.unlisted and not _has_unsupported_vllm()
 
 
-def _is_other_vllm() -> bool:
-    """Return whether this environment has a vLLM whose routes for weights differ from ours, and warn if so."""
+def _has_unsupported_vllm() -> bool:
+    """Return whether this environment's vLLM is of an unsupported series, and warn if so. Its weight sync differs."""
     try:
         version = metadata.version("vllm")
     except metadata.PackageNotFoundError:  # the program belongs to another environment

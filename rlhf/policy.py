@@ -27,6 +27,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from rlhf.algorithms.losses import Loss
 from rlhf.api import RecipeLike, complete_recipe
 from rlhf.assembly import identify_bases
+from rlhf.config import with_values
 from rlhf.config.recipe import LoraConfig, Recipe
 from rlhf.config.stored import read_stored
 from rlhf.data import prompts_from
@@ -34,7 +35,7 @@ from rlhf.episodes.rollouts import Rollouts
 from rlhf.jobs import prepare_ranks
 from rlhf.models.heads import HeadOptions
 from rlhf.models.pretrained import Pretrained
-from rlhf.plan import make_plan, with_values
+from rlhf.plan import make_plan
 from rlhf.reporting.console import Console
 from rlhf.rewards.scorer import Scorer
 from rlhf.runs.checkpoints import find_checkpoint, load_weights, read_state, verify_checkpoint, write_checkpoint

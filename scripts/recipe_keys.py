@@ -14,12 +14,14 @@ MARKER = "<!-- `make docs` writes everything below from rlhf/config. -->\n"
 
 
 def choices(annotation: Any) -> list[str]:
+    """Return the values that the `Literal`s in a type annotation allow."""
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for inner in get_args(annotation) for choice in choices(inner)]
 
 
 def page() -> str:
+    """Return the page's text, with its tables of keys written anew."""
     sections: dict[str, list[str]] = {}
     shared = {key: (field.description, field.default) for key, field in recipe_keys()}
     own = [(key, f) for key, f in recipe_keys(OfflineRecipe) if shared.get(key) != (f.description, f.default)]
@@ -27,7 +29,8 @@ def page() -> str:
         if not field.description or key.startswith("data.eval."):  # those are the keys of data.train's sources
             continue
         default = "required" if field.is_required() else field.get_default(call_default_factory=True)
-        default = {} if isinstance(default, BaseModel) else list(default) if isinstance(default, tuple) else default
+        if isinstance(default, BaseModel):
+            default = {}
         shown = yaml.safe_dump([default], default_flow_style=True, width=999).strip()[1:-1]
         meaning = " ".join(field.description.split()).replace("|", r"\|")
         if len(options := choices(field.annotation)) > 1 and options != default:

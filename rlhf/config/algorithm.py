@@ -1,4 +1,4 @@
-"""The `algorithm` section. A null takes the named algorithm's own default."""
+"""The `algorithm` section, for RL and for the offline methods."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,15 +12,17 @@ KlEstimator = Literal["k1", "k2", "k3", "k3_ratio"]
 
 
 class AlgorithmConfig(Section):
+    """The `algorithm` section of RL. Where the named algorithm has its own default for a key, null takes that."""
+
     name: str = "grpo"
     """A name that `rlhf algorithms` lists, or that `plugin` registers."""
     plugin: str | None = None
     """A Python file or module that calls `rlhf.register_algorithm`."""
 
     norm_mean: Statistic | None = None
-    """Whose mean is taken off a reward."""
+    """The rewards whose mean is subtracted from each reward."""
     norm_std: Statistic | None = None
-    """Whose standard deviation divides it."""
+    """The rewards whose standard deviation divides each reward."""
     whiten_advantages: bool | None = None
     """Give the step's token advantages mean 0 and variance 1."""
     reduction: Reduction | None = None
@@ -37,7 +39,7 @@ class AlgorithmConfig(Section):
     sapo_tau_pos: float = Field(default=1.0, gt=0)
     """SAPO's gate temperature for positive advantages."""
     sapo_tau_neg: float = Field(default=1.05, gt=0)
-    """SAPO's gate temperature for the others."""
+    """SAPO's gate temperature for the other advantages."""
     m2po_budget: float = Field(default=0.04, gt=0)
     """M2PO's bound on the mean squared log-ratio."""
 
@@ -58,7 +60,7 @@ class AlgorithmConfig(Section):
     entropy_coef: float = Field(default=0.0, ge=0)
     """Weight of the entropy bonus."""
     router_balance_coef: float = Field(default=0.0, ge=0)
-    """Weight of the experts' load-balancing loss, which is of a whole update and costs one more forward pass."""
+    """Weight of the experts' load-balancing loss, taken over a whole update. It costs one more forward pass."""
 
     sampler_correction: Literal["tis", "icepop", "in_ratio", "none"] = "tis"
     """How the gap between the sampler's and the trainer's probabilities is corrected."""
@@ -87,9 +89,9 @@ class AlgorithmConfig(Section):
     malformed_thinking_advantage: float | None = None
     """Replaces the advantage of a turn with a repeated or stray thinking tag."""
     advantage_clip_low: float | None = None
-    """The least advantage, a signed value."""
+    """Advantages are clipped below at this signed value."""
     advantage_clip_high: float | None = None
-    """The greatest advantage."""
+    """Advantages are clipped above at this signed value."""
 
     gamma: float = Field(default=1.0, ge=0, le=1)
     """Discount per token."""
@@ -98,7 +100,7 @@ class AlgorithmConfig(Section):
     value_clip: float | None = Field(default=0.2, gt=0)
     """How far a value may move in a step before its loss is clipped; null never clips."""
     critic_warmup_steps: int = Field(default=0, ge=0)
-    """First steps in which only the critic trains."""
+    """Steps at the start in which only the critic trains."""
     critic_model: str | None = None
     """The critic's backbone; `model.name` if null. Its value head starts at zero, unless it is a reward model."""
     critic_lr: float | None = Field(default=None, ge=0)
@@ -121,16 +123,18 @@ class AlgorithmConfig(Section):
 
     @property
     def reward_kl_coef(self) -> float:
+        """The weight of the KL penalty in the token rewards: 0 if the penalty is in the loss."""
         return self.kl_coef if self.kl_in_reward else 0.0
 
     @property
     def loss_kl_coef(self) -> float:
+        """The weight of the KL penalty in the loss: 0 if the penalty is in the token rewards."""
         return 0.0 if self.kl_in_reward else self.kl_coef
 
     def with_defaults(self, max_new_tokens: int, updates: int) -> "AlgorithmConfig":
-        """Fills each null that applies to this algorithm. A value that the user gave is never replaced.
+        """Return a copy in which each null key has this algorithm's default, if it has one.
 
-        `updates` are those of a step, over all its passes.
+        `updates` is the number of optimizer steps in one training step, over all its passes.
         """
         spec = self.spec
         defaults = {
@@ -150,14 +154,16 @@ class AlgorithmConfig(Section):
         filled = self.model_copy()
         for key, value in defaults.items():
             if getattr(self, key) is None:
-                filled.fill(key, value)
+                filled.set_default(key, value)
         return filled
 
 
 @dataclass(frozen=True, kw_only=True)
 class OfflineSpec:
-    lr: float
-    keys: tuple[str, ...]  # of `algorithm`, that it reads
+    """An offline method's defaults and needs, as `AlgorithmSpec` holds an RL algorithm's."""
+
+    lr: float  # the default learning rate, without LoRA
+    keys: tuple[str, ...]  # the keys of `algorithm` that it reads
     reads_pairs: bool = False
     needs_reference: bool = False
     scores: bool = False  # its model gives a sequence one number, and no logprobs
@@ -176,6 +182,8 @@ METHODS = {
 
 
 class OfflineAlgorithmConfig(Section):
+    """The `algorithm` section of SFT, reward models and DPO."""
+
     name: Literal["sft", "reward_model", "dpo"]
     """The method."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
@@ -185,7 +193,7 @@ class OfflineAlgorithmConfig(Section):
     beta: float = Field(default=0.1, gt=0)
     """DPO's β."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
-    """The share of pairs that the `sigmoid` loss takes to be the wrong way round."""
+    """The share of pairs that the `sigmoid` loss assumes to be mislabelled."""
     sft_coef: float = Field(default=0.0, ge=0)
     """Weight in DPO of the SFT loss on the chosen completions."""
     reference_model: str | None = None

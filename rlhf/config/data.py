@@ -18,7 +18,7 @@ class SourceConfig(Section):
     subset: str | None = None
     """A hub data set's configuration, or a subfolder."""
     split: str | None = None
-    """Of a folder or a hub data set; if null, `train` for training, and `validation` or `test` for evaluation."""
+    """A folder's or hub data set's split; if null, `train`, or for evaluation `validation` or `test`."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many rows, from the top."""
     weight: float | None = Field(default=None, gt=0)
@@ -26,11 +26,11 @@ class SourceConfig(Section):
     data_source: str | None = None
     """Sets every row's `data_source` column, by which rewards are chosen."""
     prompt_key: str | None = Field(default=None, min_length=1)
-    """In place of `data.prompt_key` and `data.prompt_template`."""
+    """Replaces `data.prompt_key` and `data.prompt_template` for this source."""
     answer_key: str | None = Field(default=None, min_length=1)
-    """In place of `data.answer_key`."""
+    """Replaces `data.answer_key` for this source."""
     prompt_template: str | None = None
-    """In place of `data.prompt_template`."""
+    """Replaces `data.prompt_template` for this source."""
     size: int | None = Field(default=None, ge=1)
     """How many rows a reasoning-gym generator makes; if null, 2,000 for training and 200 for evaluation."""
     seed: int | None = Field(default=None, ge=0)
@@ -70,7 +70,7 @@ class SourcesConfig(Section):
     prompt_template: str | None = None
     """Builds the prompt from a row's columns, in Jinja: `Solve {{ question }}`."""
     system_prompt: str | None = None
-    """Put before each prompt that has none."""
+    """A system message for each prompt that has none."""
     chat_template_kwargs: FreeForm = Field(default_factory=dict)
     """Passed to the model's chat template, such as `{enable_thinking: false}`."""
     chat_template: str | None = Field(default=None, min_length=1)
@@ -81,53 +81,62 @@ class SourcesConfig(Section):
     @field_validator("train", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return [] if value is None else value if isinstance(value, list) else [value]
+        return _listed(value)
 
     @field_validator("eval", mode="before")
     @classmethod
     def _as_mapping(cls, value: Any) -> Any:
+        if value is None:
+            return {}
         if isinstance(value, list):
             raise ValueError("give each source a name, as in {gsm8k: a.jsonl, math: b.jsonl}")
         keys = SourceConfig.model_fields.keys() - _GENERATOR_KEYS  # a set may be called `seed`
         is_named = isinstance(value, dict) and not value.keys() & keys
-        return {} if value is None else value if is_named else {"eval": value}
+        return value if is_named else {"eval": value}
 
     @field_validator("eval")
     @classmethod
-    def _is_not_mixed(cls, sources: dict[str, SourceConfig]) -> dict[str, SourceConfig]:
+    def _has_no_weights(cls, sources: dict[str, SourceConfig]) -> dict[str, SourceConfig]:
         if any(source.weight is not None for source in sources.values()):
             raise ValueError("each set is scored whole, so a weight has no effect. Remove it")
         return sources
 
     @field_serializer("train", mode="wrap")
-    def _train_as_typed(self, value: list[SourceConfig], dump: SerializerFunctionWrapHandler) -> Any:
-        sources = [_shortest(source) for source in dump(value)]
+    def _train_in_short_form(self, value: list[SourceConfig], dump: SerializerFunctionWrapHandler) -> Any:
+        sources = [_short_form(source) for source in dump(value)]
         return sources[0] if len(sources) == 1 else sources or None
 
     @field_serializer("eval", mode="wrap")
-    def _eval_as_typed(self, value: dict[str, SourceConfig], dump: SerializerFunctionWrapHandler) -> Any:
-        sources = {name: _shortest(source) for name, source in dump(value).items()}
+    def _eval_in_short_form(self, value: dict[str, SourceConfig], dump: SerializerFunctionWrapHandler) -> Any:
+        sources = {name: _short_form(source) for name, source in dump(value).items()}
         return sources["eval"] if list(sources) == ["eval"] else sources or None
 
 
 class DataConfig(SourcesConfig):
+    """The `data` section of RL."""
+
     max_prompt_tokens: int | None = Field(default=None, ge=1)
-    """Longer prompts are dropped and counted. So are those that leave the model no room for a response."""
+    """Longer prompts are dropped and counted. So are those too long for the model to add a response."""
     sampling: Literal["uniform", "informative"] = "uniform"
     """`informative` seldom draws a prompt whose samples have lately all had the same reward."""
 
 
 class OfflineDataConfig(SourcesConfig):
+    """The `data` section of SFT, reward models and DPO."""
+
     answer_key: str = Field(default="completion|response", min_length=1)
     """The column that holds SFT's completion; `a|b` is the first with a value."""
     max_tokens: int | None = Field(default=None, ge=2)
     """Longer rows are dropped and counted, never cut. So are those over the model's context."""
     min_reward: float | None = None
-    """Of a `rollouts.jsonl`, only groups whose best response earned this much are used."""
+    """From a `rollouts.jsonl`, use only the groups whose best response has at least this reward."""
 
 
 def column_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """Of two dumped `data` sections: where a training source's own key makes it read another column."""
+    """Compare two dumped `data` sections, and describe each training source that reads another column.
+
+    Returns a sentence by recipe key. Only a change that involves a source's own `prompt_key` or `answer_key` counts.
+    """
     changes, sources = {}, _as_sections(now["train"])
     for index, (old, new) in enumerate(zip(_as_sections(before.get("train")), sources, strict=False)):
         for key in ("prompt_key", "answer_key"):
@@ -139,10 +148,17 @@ def column_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str
 
 
 def _as_sections(train: Any) -> list[dict[str, Any]]:
-    sources = train if isinstance(train, list) else [train] if train else []
-    return [source if isinstance(source, dict) else {"path": source} for source in sources]
+    """Return a dumped `data.train` in its long form, as one dict for each source."""
+    return [source if isinstance(source, dict) else {"path": source} for source in _listed(train)]
 
 
-def _shortest(source: dict[str, Any]) -> Any:
+def _listed(sources: Any) -> list[Any]:
+    if sources is None:
+        return []
+    return sources if isinstance(sources, list) else [sources]
+
+
+def _short_form(source: dict[str, Any]) -> Any:
+    """Return a dumped source without its null keys, or its path alone if it has no other key."""
     given = {key: value for key, value in source.items() if value is not None}
     return given["path"] if list(given) == ["path"] else given

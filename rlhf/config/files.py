@@ -21,33 +21,37 @@ Location = tuple[str | int, ...]
 SHIPPED = Path(str(files("rlhf.configs")))
 MAX_RECIPE_BYTES = 2**20
 MAX_DEPTH = 64
-MAX_REPEATED_CHARS = 2**18  # that all of a file's aliases stand for
+MAX_REPEATED_CHARS = 2**18  # the most that all of a file's aliases may expand to
 
 _MAY_HOLD_A_SECRET = re.compile(r"key|token|secret|pass|auth|cred|cookie|@", re.IGNORECASE)
 
 
 def shipped_recipes() -> list[str]:
+    """Return the names of the recipes that come with the package, such as `algorithms/ppo`."""
     return sorted(path.relative_to(SHIPPED).with_suffix("").as_posix() for path in SHIPPED.rglob("*.yaml"))
 
 
 def read_layers(name: str, folder: Path = Path(), children: tuple[Path, ...] = ()) -> list[tuple[Settings, bytes]]:
-    """The file's settings, after those of the recipes that it `extends`."""
-    path = _find(name, folder, children)
+    """Read a recipe file and those that it `extends`. Returns each one's settings and text, parents first.
+
+    `name` is a path relative to `folder`, or a shipped recipe. `children` are the files that extend this one.
+    """
+    path = _find_recipe(name, folder, children)
     if path.stat().st_size > MAX_RECIPE_BYTES:
         raise InputError(f"{path} is over a recipe's limit of 1 MiB. If it is data, name it in data.train.")
     if len(children) == MAX_DEPTH:
         raise InputError(f"{children[0]} extends more than {MAX_DEPTH} recipes in a row")
-    settings = read_yaml(path, _Loader)
+    settings = read_yaml(path, _RecipeLoader)
     if not isinstance(settings, dict):
         raise InputError(f"{path} should hold keys and values, such as `model: {{name: ...}}`")
-    settings = _with_folder(settings, path.parent)
-    parent = expand(settings.pop("extends", None), "extends")
+    settings = _expand_here(settings, path.parent)
+    parent = _expand(settings.pop("extends", None), "extends")
     inherited = read_layers(str(parent), path.parent, (*children, path)) if parent else []
     return [*inherited, (settings, path.read_bytes())]
 
 
-def combine(layers: Sequence[Settings], overrides: Iterable[str] = ()) -> Settings:
-    """Put each layer over those before it, and the overrides over all."""
+def merge_layers(layers: Sequence[Settings], overrides: Iterable[str] = ()) -> Settings:
+    """Merge each layer's settings over those before it, and then apply the `key=value` overrides."""
     settings = layers[0]
     for layer in layers[1:]:
         settings = _without_replaced_length(settings, layer)
@@ -62,12 +66,12 @@ def combine(layers: Sequence[Settings], overrides: Iterable[str] = ()) -> Settin
 
 def _overridden(settings: Settings, changes: list[tuple[str, Any]]) -> Settings:
     for key, value in changes:
-        settings = _set(settings, key.split("."), value, key)
+        settings = _with_key_set(settings, key.split("."), value, key)
     return settings
 
 
 def _without_replaced_length(settings: Settings, later: Settings) -> Settings:
-    """A later layer that gives steps or epochs says how long the run is, so the earlier one of the two must go."""
+    """Return `settings` without `train.steps` and `train.epochs`, if the `later` settings give either one."""
     train, given = settings.get("train"), later.get("train")
     if not isinstance(train, dict) or not isinstance(given, dict) or not any(map(given.get, OTHER_LENGTH)):
         return settings
@@ -75,13 +79,14 @@ def _without_replaced_length(settings: Settings, later: Settings) -> Settings:
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
+    """Split `key=value` into the dotted key and its value, which is read as YAML."""
     key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(r"\w[\w-]*(\.[\w/-]+)*", key):
         raise InputError(f"{masked(override)!r} is not an override; write key=value, such as train.steps=10")
     try:
         # The key's own levels count, or the run could not read its config.yaml again.
-        return key, _Loader(text or "null", depth=key.count(".") + 1).get_single_data()
-    except PastLimit as error:
+        return key, _RecipeLoader(text or "null", depth=key.count(".") + 1).get_single_data()
+    except _LimitExceeded as error:
         raise InputError(f"the override of {key:.80} is refused: {error.problem}") from None
     except yaml.YAMLError as error:
         if _MAY_HOLD_A_SECRET.search(override):  # text that does not parse cannot be masked, so none is quoted
@@ -89,7 +94,8 @@ def _parse_override(override: str) -> tuple[str, Any]:
         raise InputError(f"{key}: {text!r} is not YAML. If it is text, put it in quotes.\n{error}") from None
 
 
-def _find(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
+def _find_recipe(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
+    """Return the path of a recipe file or shipped recipe. Raises InputError if it is missing or in `children`."""
     candidates = [folder / Path(name).expanduser(), SHIPPED / f"{name}.yaml"]
     for path in (candidate.resolve() for candidate in candidates if candidate.is_file()):
         if path in children:
@@ -100,43 +106,49 @@ def _find(name: str, folder: Path, children: tuple[Path, ...]) -> Path:
     raise InputError(f"{name} is neither a recipe file nor a shipped recipe. {hint}")
 
 
-def _with_folder(value: Any, folder: Path) -> Any:
+def _expand_here(value: Any, folder: Path) -> Any:
+    """Replace `${here}` by `folder` in every string of `value`."""
     if isinstance(value, dict):
-        return {key: _with_folder(item, folder) for key, item in value.items()}
+        return {key: _expand_here(item, folder) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_folder(item, folder) for item in value]
+        return [_expand_here(item, folder) for item in value]
     return value.replace("${here}", str(folder)) if isinstance(value, str) and "${here}" in value else value
 
 
 def _merge(base: Any, update: Any) -> Any:
+    """Return `update` merged over `base`. Mappings merge key by key; anything else, and an empty mapping, replaces."""
     if isinstance(base, dict) and isinstance(update, dict) and update:
         return base | {key: _merge(base.get(key), value) for key, value in update.items()}
     return update
 
 
-def _set(node: Any, path: list[str], value: Any, key: str) -> Any:
+def _with_key_set(node: Any, path: list[str], value: Any, key: str) -> Any:
+    """Return a copy of nested settings with `value` merged in at `path`. `key` is the dotted path, for errors."""
     if not path:
         return _merge(node, value)
     head, *rest = path
     if isinstance(node, list):
         if not head.isdecimal() or int(head) >= len(node):
             raise InputError(f"{key}: {head!r} should be an index into a list of {len(node)}, counted from 0")
-        return [_set(item, rest, value, key) if index == int(head) else item for index, item in enumerate(node)]
+        return [
+            _with_key_set(item, rest, value, key) if index == int(head) else item for index, item in enumerate(node)
+        ]
     node = node if isinstance(node, dict) else {}
-    return node | {head: _set(node.get(head), rest, value, key)}
+    return node | {head: _with_key_set(node.get(head), rest, value, key)}
 
 
-def references_in(settings: dict[str, Any]) -> dict[str, str]:
-    """Return each value that names a variable, as it was written, by its `place`."""
-    return {place(at): value for at, value in leaves(settings) if isinstance(value, str) and REFERENCE.search(value)}
+def variable_references(settings: dict[str, Any]) -> dict[str, str]:
+    """Return the values that hold `${env:NAME}`, unexpanded, by their `flat_key`."""
+    return {flat_key(at): value for at, value in leaves(settings) if isinstance(value, str) and REFERENCE.search(value)}
 
 
-def with_variables(settings: dict[str, Any]) -> dict[str, Any]:
-    return map_leaves(settings, lambda at, value: expand(value, ".".join(map(str, at))))
+def expand_variables(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with each `${env:NAME}` replaced by that environment variable's value."""
+    return map_leaves(settings, lambda at, value: _expand(value, ".".join(map(str, at))))
 
 
-def expand(value: Any, key: str) -> Any:
-    """Put the variables' values into `value`. `key` is the recipe key that holds it."""
+def _expand(value: Any, key: str) -> Any:
+    """Replace each `${env:NAME}` in the value of recipe key `key`, and remember any secret so that it is masked."""
     if not isinstance(value, str) or "${env:" not in value:
         return value
     if "${env:" in REFERENCE.sub("", value):
@@ -151,8 +163,11 @@ def expand(value: Any, key: str) -> Any:
     return text if is_secret(key.rpartition(".")[2], text) else Unquoted(text)  # a key of digits stays text
 
 
-def place(location: Location) -> str:
-    """Name a value so that its short and long forms agree, as `data.train` and `data.train.0.path` do."""
+def flat_key(location: Location) -> str:
+    """Return a dotted key for a value's location that is the same in a recipe's short and long forms.
+
+    For example, `data.train` and `data.train.0.path` both give `data.train`.
+    """
     parts = [part for part in location if part != 0]
     if parts[:3] == ["data", "eval", "eval"]:
         del parts[2]
@@ -162,6 +177,7 @@ def place(location: Location) -> str:
 
 
 def leaves(value: Any, location: Location = ()) -> Iterator[tuple[Location, Any]]:
+    """Yield the location and the value of every scalar in nested dicts and lists."""
     if isinstance(value, dict | list | tuple):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, (*location, key))
@@ -170,6 +186,7 @@ def leaves(value: Any, location: Location = ()) -> Iterator[tuple[Location, Any]
 
 
 def map_leaves(value: Any, change: Callable[[Location, Any], Any], location: Location = ()) -> Any:
+    """Return a copy of nested dicts and lists with each scalar replaced by `change(location, scalar)`."""
     if isinstance(value, dict):
         return {key: map_leaves(item, change, (*location, key)) for key, item in value.items()}
     if isinstance(value, list):
@@ -177,13 +194,13 @@ def map_leaves(value: Any, change: Callable[[Location, Any], Any], location: Loc
     return change(location, value)
 
 
-class BoundedLoader(yaml.SafeLoader):
-    """Measures each node as it would be with its aliases written out, before any value is built."""
+class _BoundedLoader(yaml.SafeLoader):
+    """A YAML loader that refuses deep nesting and large aliases, by which a few lines could expand to gigabytes."""
 
     def __init__(self, stream: Any, depth: int = 0) -> None:
         super().__init__(stream)
         self._depth, self._repeated = depth, 0
-        self._measures: dict[yaml.Node, tuple[int, int]] = {}  # size and height, once the node is whole
+        self._measures: dict[yaml.Node, tuple[int, int]] = {}  # the size and depth of each finished node
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
@@ -199,15 +216,17 @@ class BoundedLoader(yaml.SafeLoader):
         return node
 
     def _repeat(self, node: yaml.Node, alias: yaml.AliasEvent) -> None:
+        """Count the text that an alias expands to, and refuse the alias if it is recursive or passes a limit."""
         if node not in self._measures:
-            raise _refusal(f"the alias *{alias.anchor} stands inside the value that it names", alias)
+            raise _limit_exceeded(f"the alias *{alias.anchor} stands inside the value that it names", alias)
         size, height = self._measures[node]
         self._require_depth(height, alias)
         self._repeated += size
         if self._repeated > MAX_REPEATED_CHARS:
-            raise _refusal(f"its aliases stand for more than {MAX_REPEATED_CHARS:,} characters", alias)
+            raise _limit_exceeded(f"its aliases stand for more than {MAX_REPEATED_CHARS:,} characters", alias)
 
     def _measure(self, node: yaml.Node) -> tuple[int, int]:
+        """Return a node's size in characters and its depth, with its aliases expanded."""
         if isinstance(node, yaml.ScalarNode):
             return len(node.value) + 2, 1
         children = node.value if isinstance(node, yaml.SequenceNode) else [part for pair in node.value for part in pair]
@@ -216,19 +235,19 @@ class BoundedLoader(yaml.SafeLoader):
 
     def _require_depth(self, height: int, event: yaml.Event) -> None:
         if self._depth + height > MAX_DEPTH:
-            raise _refusal(f"it is nested more than {MAX_DEPTH} levels deep", event)
+            raise _limit_exceeded(f"it is nested more than {MAX_DEPTH} levels deep", event)
 
 
-class PastLimit(yaml.MarkedYAMLError):
-    """The text may well be YAML, but it asks for too much."""
+class _LimitExceeded(yaml.MarkedYAMLError):
+    """The YAML is nested too deeply, or its aliases expand too far."""
 
 
-def _refusal(problem: str, event: Any) -> PastLimit:
-    return PastLimit(problem=problem, problem_mark=event.start_mark)
+def _limit_exceeded(problem: str, event: Any) -> _LimitExceeded:
+    return _LimitExceeded(problem=problem, problem_mark=event.start_mark)
 
 
-class _Loader(BoundedLoader):
-    """Leaves scalars as they were typed, and refuses a repeated key, which would silently drop a setting."""
+class _RecipeLoader(_BoundedLoader):
+    """A YAML loader that leaves scalars as text, and refuses a repeated key, which would silently drop a setting."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         names = set()
@@ -243,12 +262,15 @@ class _Loader(BoundedLoader):
 
 
 # YAML 1.1 reads `1e-6` as text.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?[0-9.]+[eE][-+]?[0-9]+$"), list("-0123456789"))
+_RecipeLoader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"-?[0-9.]+[eE][-+]?[0-9]+$"), list("-0123456789")
+)
 for _tag in ("bool", "int", "float", "timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Unquoted(node.value))
+    _RecipeLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: Unquoted(node.value))
 
 
-def _hidden_cause(path: Path) -> str:
+def _whitespace_hint(path: Path) -> str:
+    """Return a sentence that points to a tab or no-break space where YAML needs a space, or an empty string."""
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         for number, line in enumerate(file, 1):
             if found := re.match(r" *(?:-|[\w-]+:)?([\t\xa0])", line):
@@ -257,11 +279,12 @@ def _hidden_cause(path: Path) -> str:
     return ""
 
 
-def read_yaml(path: Path, loader: type[BoundedLoader] = BoundedLoader) -> Any:
+def read_yaml(path: Path, loader: type[_BoundedLoader] = _BoundedLoader) -> Any:
+    """Read a YAML file, within the limits on nesting and aliases. Raises InputError if that fails."""
     try:
         with path.open("rb") as file:
             return yaml.load(file, loader)
     except (yaml.scanner.ScannerError, yaml.parser.ParserError) as error:
-        raise InputError(f"{path} is not readable as YAML: {error}{_hidden_cause(path)}") from None
+        raise InputError(f"{path} is not readable as YAML: {error}{_whitespace_hint(path)}") from None
     except (yaml.YAMLError, OSError, ValueError) as error:  # a ValueError for a date such as 2026-13-01
         raise InputError(f"{path} is not readable as YAML: {error}") from None

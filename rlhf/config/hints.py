@@ -1,4 +1,7 @@
-"""What an unknown key may have meant. A wrong guess costs the user more than none."""
+"""Suggests what an unknown recipe key may have meant: a typo, or another trainer's name for one of our keys.
+
+The matching is strict, because a wrong guess costs the user more than none.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,50 +9,55 @@ from difflib import SequenceMatcher
 from itertools import islice
 from typing import Any
 
-MOST_GUESSES = 2
-MOST_INNER_KEYS = 8
+MAX_GUESSES = 2
+MAX_INNER_KEYS = 8
 _ENTRIES = ("rewards.", "data.train.", "data.eval.")  # their keys describe one reward or one source
 
 
 def hint(location: Sequence[int | str], value: Any, keys: Sequence[str]) -> str:
-    """Sentences to follow "… is not a recipe key.", each after a space. `keys` are those of the recipe's method."""
-    if known := known_hint(location, value, keys):
+    """Return the sentences that follow "… is not a recipe key.", each with a leading space.
+
+    `location` and `value` are the unknown key's. `keys` are the valid keys of the recipe's method.
+    """
+    if known := foreign_key_hint(location, value, keys):
         return known
     section, name = _split(location, keys)
     name = name.rpartition(".")[2]
     siblings = [key for key in keys if key.rpartition(".")[0] == section]
-    others = [key for key in _within_reach(section, keys) if not key.startswith(_ENTRIES)]
-    for candidates, matches in ((siblings, _is_same), (others, _is_same), (siblings, _is_slip), (others, _is_slip)):
+    others = [key for key in _plausible_keys(section, keys) if not key.startswith(_ENTRIES)]
+    for candidates, matches in ((siblings, _is_same), (others, _is_same), (siblings, _is_typo), (others, _is_typo)):
         guesses = [key for key in candidates if matches(name, _leaf(key))]
-        if 0 < len(guesses) <= MOST_GUESSES:
+        if 0 < len(guesses) <= MAX_GUESSES:
             return f" Did you mean {' or '.join(guesses)}?"
     return f" The keys here are {', '.join(map(_leaf, siblings))}."
 
 
-def known_hint(location: Sequence[int | str], value: Any, keys: Sequence[str]) -> str:
-    """Only for another trainer's name, or a section of them. Otherwise it is empty."""
+def foreign_key_hint(location: Sequence[int | str], value: Any, keys: Sequence[str]) -> str:
+    """Return `hint`'s sentences if the key, or any key under it, is another trainer's. Otherwise return no text."""
     section, name = _split(location, keys)
-    typed, keys = f"{section}.{name}".lstrip("."), _within_reach(section, keys)
+    typed, keys = f"{section}.{name}".lstrip("."), _plausible_keys(section, keys)
     inner = ((path, _translate(path, section, keys)) for path in _paths_under(typed, value))
     found = [f" For {path}: {text[0].lower()}{text[1:]}" for path, text in islice(inner, 1000) if text]
     own = _translate(typed, section, keys)
-    return "".join(found[:MOST_INNER_KEYS]) or (f" {own}" if own else "")
+    return "".join(found[:MAX_INNER_KEYS]) or (f" {own}" if own else "")
 
 
 def _translate(typed: str, section: str, keys: Sequence[str]) -> str:
+    """Return a sentence that gives our key for another trainer's, or the reason that we have none, or no text."""
     parts = typed.lower().replace("-", "_").split(".")
     for ending in (".".join(parts[start:]) for start in range(len(parts))):
         if meant := [key for key, names in NAMES.items() if key in keys and ending in names.split()]:
             # Under `eval`, a name for rollout.max_new_tokens means eval.max_new_tokens.
-            here = [twin for key in meant if section == "eval" and (twin := f"eval.{_leaf(key)}") in keys]
+            here = [eval_key for key in meant if section == "eval" and (eval_key := f"eval.{_leaf(key)}") in keys]
             return f"Did you mean {' or '.join(here or meant)}?"
         for reason, names in REASONS.items():
-            if ending in names.split() and not _is_inner(section):
+            if ending in names.split() and not _is_nested(section):
                 return reason
     return ""
 
 
 def _paths_under(path: str, value: Any, depth: int = 6) -> Iterator[str]:
+    """Yield the dotted key of each scalar under `path`, down to `depth` levels."""
     for name, inner in value.items() if isinstance(value, Mapping) and depth else ():
         if isinstance(inner, Mapping):
             yield from _paths_under(f"{path}.{name}", inner, depth - 1)
@@ -58,7 +66,7 @@ def _paths_under(path: str, value: Any, depth: int = 6) -> Iterator[str]:
 
 
 def _split(location: Sequence[int | str], keys: Sequence[str]) -> tuple[str, str]:
-    """The section, without any list's index or held-out set's name, and the unknown name in it."""
+    """Split a location into its section, without list indices or held-out sets' names, and its last name."""
     section = ""
     for part in location[:-1]:
         inner = f"{section}.{part}".lstrip(".")
@@ -66,14 +74,15 @@ def _split(location: Sequence[int | str], keys: Sequence[str]) -> tuple[str, str
     return section, str(location[-1])
 
 
-def _is_inner(section: str) -> bool:
+def _is_nested(section: str) -> bool:
+    """Return whether `section` lies inside another section, or is an entry of `rewards`."""
     return "." in section or f"{section}." in _ENTRIES
 
 
-def _within_reach(section: str, keys: Sequence[str]) -> Sequence[str]:
-    """A key that was put into a reward's entry, or into a section's section, is not meant for a distant one."""
+def _plausible_keys(section: str, keys: Sequence[str]) -> Sequence[str]:
+    """Return the keys that one typed in `section` may have meant. A nested section's stay under its top level."""
     top = section.partition(".")[0]
-    return [key for key in keys if key.startswith(f"{top}.")] if _is_inner(section) else keys
+    return [key for key in keys if key.startswith(f"{top}.")] if _is_nested(section) else keys
 
 
 def _leaf(key: str) -> str:
@@ -85,21 +94,27 @@ def _words(name: str) -> list[str]:
 
 
 def _is_same(typed: str, name: str) -> bool:
+    """Return whether two names differ only in case and separators."""
     return "".join(_words(typed)) == "".join(_words(name))
 
 
-def _is_slip(typed: str, name: str) -> bool:
-    """Word by word, since one other word makes another key: min_new_tokens is no slip for max_new_tokens."""
+def _is_typo(typed: str, name: str) -> bool:
+    """Return whether `typed` has the words of `name`, reordered or misspelt.
+
+    It compares word by word, because min_new_tokens is not a typo for max_new_tokens.
+    """
     first, second = _words(typed), _words(name)
     return len(first) == len(second) and (sorted(first) == sorted(second) or all(map(_is_close, first, second)))
 
 
 def _is_close(typed: str, word: str) -> bool:
+    """Return whether two words differ only by swapped letters, an abbreviation or a small misspelling."""
     short, long = sorted((typed, word), key=len)
     swapped, shortened = sorted(typed) == sorted(word), len(short) >= 4 and long.startswith(short)
     return swapped or shortened or (len(long) <= 2 * len(short) and SequenceMatcher(None, typed, word).ratio() >= 0.8)
 
 
+# The names that TRL, OpenRLHF and verl have for each of our keys: the ends of their dotted keys, in lower case.
 # A name under several keys suggests those of them that the recipe's method has.
 NAMES = {
     "output_dir": "save_path ckpt_path default_local_dir save_dir",
@@ -206,7 +221,7 @@ NAMES = {
     "eval.metric": "metric_for_best_model",
 }
 
-# For these there is no key, and the reason is the hint.
+# Their settings for which we have no key, under the reason that the hint gives.
 REASONS = {
     "Training samples from the whole distribution, as cutting it would bias the ratio. Only evaluation has "
     "eval.top_p and eval.top_k.": "top_p top_k min_p",

@@ -1,4 +1,4 @@
-"""Every algorithm as one entry of data. Other code reads an entry's fields and never its name. No torch here."""
+"""The RL algorithms, each as one entry of data. Other code reads an entry's fields, and never compares its name."""
 
 import sys
 from collections.abc import Callable
@@ -101,7 +101,10 @@ _registrars: dict[str, dict[str, Any]] = {}  # the globals of the module that re
 
 
 def register_algorithm(spec: AlgorithmSpec) -> None:
-    """Make `spec.name` a value of `algorithm.name`. A file or a notebook that runs again replaces its own entry."""
+    """Register an algorithm, so that a recipe can choose it with `algorithm.name`.
+
+    A file or notebook that runs again replaces its own entry. Any other use of a taken name raises ValueError.
+    """
     caller = sys._getframe(1).f_globals
     is_own = spec.name in _registrars and _source(_registrars[spec.name]) == _source(caller)
     if is_own or spec.name not in ALGORITHMS:
@@ -111,7 +114,10 @@ def register_algorithm(spec: AlgorithmSpec) -> None:
 
 
 def load_plugin(source: str, key: str) -> None:
-    """Import a plug-in, and forget the names that it registered only before it was edited."""
+    """Import the file or module `source`, so that it registers its algorithms. Errors name the setting `key`.
+
+    Algorithms that only an earlier version of the file registered are removed.
+    """
     current = vars(load_module(source, key))
     for name, registrar in list(_registrars.items()):
         if _source(registrar) == _source(current) and registrar is not current:
@@ -120,5 +126,6 @@ def load_plugin(source: str, key: str) -> None:
 
 
 def _source(module_globals: dict[str, Any]) -> str | None:
+    """Return the file that a module's globals belong to, or the module's name if it has no file."""
     source: str | None = module_globals.get("__file__") or module_globals.get("__name__")
     return source

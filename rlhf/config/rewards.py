@@ -5,11 +5,14 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from rlhf.config.section import FreeForm, Section
+from rlhf.config.section import FreeForm, Section, as_list
+from rlhf.runtime.urls import is_http
 from rlhf.runtime.user_code import PASSED
 
 
 class RewardConfig(Section):
+    """One entry of `rewards`: a verifier of the reward service, or a Python function."""
+
     verifier: str | None = Field(default=None, min_length=1)
     """A verifier of the reward service, or your own as `name=file.py:function`."""
     url: list[str] = Field(default_factory=list)
@@ -31,7 +34,7 @@ class RewardConfig(Section):
     process: bool = False
     """Run the function in a process of its own, which is killed after `timeout`. For `file.py:name` only."""
     fallback_for: str | None = None
-    """The name of an earlier reward. This one is asked only about the samples to which that gave 0 or less."""
+    """The name of an earlier reward. This one scores only the samples to which that one gave 0 or less."""
 
     @property
     def kind(self) -> str | None:
@@ -41,18 +44,17 @@ class RewardConfig(Section):
     @field_validator("url", "data_sources", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return [] if value is None else [value] if isinstance(value, str) else value
+        return as_list(value)
 
     @field_validator("url")
     @classmethod
     def _are_http(cls, urls: list[str]) -> list[str]:
-        for parts in map(urlsplit, urls):
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or parts.query:
-                raise ValueError("should look like http://host:8000")
+        if not all(is_http(url) and not urlsplit(url).query for url in urls):
+            raise ValueError("should look like http://host:8000")
         return urls
 
     @field_serializer("url")
-    def _url_as_typed(self, urls: list[str]) -> Any:
+    def _url_in_short_form(self, urls: list[str]) -> Any:
         return urls[0] if len(urls) == 1 else urls or None
 
     @model_validator(mode="after")
@@ -61,9 +63,10 @@ class RewardConfig(Section):
             raise ValueError("needs either a verifier or a function, and not both")
         if self.process and (not self.function or self.function.startswith(PASSED)):
             raise ValueError("process needs a function that is given as file.py:name, so that another can load it")
-        for key in ("url", "concurrency", *["timeout"] * (not self.process)) if self.function else ():
-            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
-                raise ValueError(f"{key} has no effect on a function. Remove the key")
+        if self.function:
+            for key in ("url", "concurrency") if self.process else ("url", "concurrency", "timeout"):
+                if not self.has_default(key):
+                    raise ValueError(f"{key} has no effect on a function. Remove the key")
         if self.url and self.options:
             raise ValueError("options do not reach a service at a url. Start it with --option instead")
         if self.url and "=" in (self.verifier or ""):
@@ -72,6 +75,7 @@ class RewardConfig(Section):
 
 
 def by_name(rewards: list[RewardConfig]) -> dict[str, RewardConfig]:
+    """Return the rewards by their names in metrics. A repeated name gets a suffix: `math`, `math_2`."""
     entries: dict[str, RewardConfig] = {}
     for entry in rewards:
         name = first = entry.name or (entry.verifier or "").partition("=")[0] or (entry.function or "").split(":")[-1]

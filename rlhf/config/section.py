@@ -1,35 +1,81 @@
-"""What every part of a recipe has in common."""
+"""The base class of every section of a recipe, and copies of a section that are changed or frozen."""
 
 import json
 import re
-from dataclasses import dataclass, field
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
 
 class Section(BaseModel):
-    """A key's docstring is its entry in the manual."""
+    """A group of recipe keys. Each key's docstring is its entry in the manual, which `make docs` rewrites."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True)
 
-    def fill(self, name: str, value: Any) -> None:
-        """Set a derived default, which does not count as the user's choice."""
-        BaseModel.__setattr__(self, name, value)
+    _is_frozen: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in type(self).model_fields and self._is_frozen:
+            raise AttributeError(f"{type(self).__name__}.{name} cannot be set: a running job's recipe is frozen.")
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        """Compare the keys' values only. Pydantic would also compare private attributes."""
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def has_default(self, name: str) -> bool:
+        """Return whether a key has the default value that its field declares."""
+        return getattr(self, name) == type(self).model_fields[name].get_default(call_default_factory=True)
+
+    def set_default(self, name: str, value: Any) -> None:
+        """Set a key to a derived default, without recording it as the user's choice."""
+        Section.__setattr__(self, name, value)
         self.model_fields_set.discard(name)
 
 
-@dataclass(frozen=True)
-class Origin:
-    """How a recipe was written, where its values do not show that. It plays no part in comparing two recipes."""
-
-    references: dict[str, str] = field(default_factory=dict, compare=False)  # values with `${env:NAME}`, by place
-    loaded: dict[str, Any] = field(default_factory=dict, compare=False)  # what those came to
-    derived: dict[str, Any] = field(default_factory=dict, compare=False)  # defaults that a stored recipe spelled out
+AnySection = TypeVar("AnySection", bound=Section)
 
 
-class WholeRecipe(Section):
-    _origin: Origin = PrivateAttr(default_factory=Origin)
+def frozen(section: AnySection) -> AnySection:
+    """Return a deep copy of a recipe or section in which setting a key, at any depth, raises AttributeError."""
+    copy = section.model_copy(deep=True)
+    _freeze(copy)
+    return copy
+
+
+def with_values(section: AnySection, values: Mapping[str, Any]) -> AnySection:
+    """Return a deep copy of a recipe or section in which these dotted keys have these values.
+
+    The values are not validated. The copy of a frozen section is frozen too.
+    """
+    for key, value in values.items():
+        section = _with_value(section, key, value)
+    return frozen(section) if section._is_frozen else section.model_copy(deep=True)
+
+
+def _with_value(parent: Any, key: str, value: Any) -> Any:
+    if isinstance(parent, dict):  # such as `algorithm.teachers`, whose aliases may hold dots
+        return parent | {key: value}
+    name, _, rest = key.partition(".")
+    current = getattr(parent, name)  # raises for a key that does not exist
+    return parent.model_copy(update={name: _with_value(current, rest, value) if rest else value})
+
+
+def _freeze(value: Any) -> None:
+    if isinstance(value, Section):
+        value._is_frozen = True
+        _freeze(vars(value))
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _freeze(item)
+
+
+def as_list(value: Any) -> Any:
+    """Let a key that takes a list of strings also take one string, or null for none."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
 class Unquoted(str):
@@ -37,6 +83,7 @@ class Unquoted(str):
 
 
 def _with_json_types(value: Any) -> Any:
+    """Convert each `Unquoted` scalar in `value` to the boolean, number or string that JSON would read it as."""
     if isinstance(value, dict):
         return {str(key): _with_json_types(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -44,10 +91,9 @@ def _with_json_types(value: Any) -> Any:
     if isinstance(value, Unquoted):
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
-        return (
-            json.loads(value) if re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", value) else str(value)
-        )
+        is_number = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", value)
+        return json.loads(value) if is_number else str(value)
     return value
 
 
-FreeForm = Annotated[dict[str, Any], BeforeValidator(_with_json_types)]  # settings that are passed on unread
+FreeForm = Annotated[dict[str, Any], BeforeValidator(_with_json_types)]  # a key whose value goes to other code as it is

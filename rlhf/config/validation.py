@@ -1,4 +1,4 @@
-"""The one validator: merged settings in, a resolved recipe or every mistake out."""
+"""Turns merged settings into a recipe with its derived defaults, or raises an InputError that lists the mistakes."""
 
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
@@ -10,49 +10,55 @@ from pydantic_core import ErrorDetails
 from reward_server.secrets import MASK, masked
 from rlhf.config.algorithm import METHODS, AlgorithmConfig
 from rlhf.config.files import leaves, map_leaves
-from rlhf.config.hints import hint, known_hint
+from rlhf.config.hints import foreign_key_hint, hint
 from rlhf.config.recipe import LORA_RATE_FACTOR, AnyRecipe, OfflineRecipe, OptimizerConfig, Recipe
-from rlhf.config.refusals import engine_refusals, offline_refusals, refusals, unread_keys
+from rlhf.config.refusals import offline_refusals, rl_refusals, unread_keys
 from rlhf.config.registry import ALGORITHMS, load_plugin
 from rlhf.runtime.errors import InputError
 
 Kind = TypeVar("Kind", bound=BaseModel)
 
 
-def validate(settings: dict[str, Any], may_go_unread: Collection[str] = ()) -> AnyRecipe:
-    """Return the resolved recipe. A key in `may_go_unread` that nothing reads is set to its default, not refused."""
-    _refuse(list(_masked_secrets(settings)))
+def validate(settings: dict[str, Any], tolerated: Collection[str] = ()) -> AnyRecipe:
+    """Check the settings, fill in the derived defaults, and return the recipe.
+
+    A key that has no effect is refused, unless it is in `tolerated`: then it is reset to its default.
+    """
+    _raise_if_any(list(_masked_secrets(settings)))
     recipe = parse(settings)
     if "lr" not in recipe.optimizer.model_fields_set:
-        rate = full_rate(recipe)
-        recipe.optimizer.fill("lr", float(f"{rate * LORA_RATE_FACTOR:g}") if recipe.model.lora else rate)
+        rate = default_lr(recipe)
+        recipe.optimizer.set_default("lr", float(f"{rate * LORA_RATE_FACTOR:g}") if recipe.model.lora else rate)
     if isinstance(recipe, OfflineRecipe):
-        _refuse([*offline_refusals(recipe), *engine_refusals(recipe)])
+        _raise_if_any(offline_refusals(recipe))
         return recipe
     updates = recipe.train.updates_per_step * recipe.train.passes_per_step
     recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, updates)
-    for key in unread_keys(recipe).keys() & may_go_unread:
+    for key in unread_keys(recipe).keys() & tolerated:
         name = key.removeprefix("algorithm.")
-        recipe.algorithm.fill(name, AlgorithmConfig.model_fields[name].default)
-    _refuse(refusals(recipe))
+        recipe.algorithm.set_default(name, AlgorithmConfig.model_fields[name].default)
+    _raise_if_any(rl_refusals(recipe))
     return recipe
 
 
 def parse(settings: dict[str, Any]) -> AnyRecipe:
-    """Check each key alone, and fill in no derived default."""
+    """Build the recipe and check each key's own value. It fills in no derived default, and checks no combination."""
     optimizer = settings.get("optimizer")
     if isinstance(optimizer, dict) and optimizer.get("lr") is None:
         settings = settings | {"optimizer": {key: value for key, value in optimizer.items() if key != "lr"}}
-    return _typed(OfflineRecipe, settings) if _is_offline(settings) else _typed(Recipe, settings)
+    return _validate_as(OfflineRecipe, settings) if _is_offline(settings) else _validate_as(Recipe, settings)
 
 
-def full_rate(recipe: AnyRecipe) -> float:
-    """Return the default learning rate without LoRA."""
+def default_lr(recipe: AnyRecipe) -> float:
+    """Return the default learning rate of the recipe's method, without LoRA."""
     return recipe.algorithm.spec.lr if isinstance(recipe, OfflineRecipe) else OptimizerConfig().lr
 
 
 def _is_offline(settings: dict[str, Any]) -> bool:
-    """The name decides which keys exist, so an unknown one is refused before them. A plug-in may take any name."""
+    """Return whether `algorithm.name` is an offline method. It loads the plug-in first, which may take any name.
+
+    The name decides which other keys exist, so an unknown one is refused here, before they are checked.
+    """
     algorithm = settings.get("algorithm")
     if not isinstance(algorithm, dict):
         return False
@@ -80,11 +86,12 @@ def _masked_secrets(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _unmasked(value: Any) -> Any:
-    """Put a word in each mask's place. Masking brings a secret's mask back, but not stars that are only text."""
+    """Replace each `***` in a string by a placeholder. Masking the result restores the stars only for a secret."""
     return value.replace(f"://{MASK}@", "://x:x@").replace(MASK, "x") if isinstance(value, str) else value
 
 
-def _typed(kind: type[Kind], settings: dict[str, Any]) -> Kind:
+def _validate_as(kind: type[Kind], settings: dict[str, Any]) -> Kind:
+    """Validate the settings with pydantic, and raise its errors as one InputError in a recipe's terms."""
     try:
         return kind.model_validate(
             {key: {} if _is_empty_section(key, value) else value for key, value in settings.items()}
@@ -94,13 +101,13 @@ def _typed(kind: type[Kind], settings: dict[str, Any]) -> Kind:
         raise InputError("\n".join(dict.fromkeys(explained))) from None
 
 
-def _refuse(messages: list[str]) -> None:
+def _raise_if_any(messages: list[str]) -> None:
     if messages:
         raise InputError("\n".join(messages))
 
 
 def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every dotted key with its pydantic field, each section before its own keys."""
+    """Yield every dotted key with its pydantic field, each section before its own keys."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         for inner in dict.fromkeys(_sections_in(field.annotation)):
@@ -108,6 +115,7 @@ def recipe_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator
 
 
 def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    """Yield the section classes in a type annotation, such as `LoraConfig` in `LoraConfig | None`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
@@ -115,12 +123,13 @@ def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _is_empty_section(key: str, value: Any) -> bool:
-    """A heading whose lines are all commented out reads as null."""
+    """Return whether `value` is the null that YAML reads for a section whose lines are all commented out."""
     field = Recipe.model_fields.get(key)
     return value is None and field is not None and field.annotation in list(_sections_in(field.annotation))
 
 
 def _explain(error: ErrorDetails, kind: type[BaseModel], settings: dict[str, Any]) -> str:
+    """Return a message for one of pydantic's errors that names the key and its value, with any secret masked."""
     key = ".".join(map(str, error["loc"]))
     value = masked(error["input"], key.rpartition(".")[2])
     reason = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
@@ -129,7 +138,7 @@ def _explain(error: ErrorDetails, kind: type[BaseModel], settings: dict[str, Any
             return f"{key} has no effect with algorithm.name={settings['algorithm']['name']}. Remove the key."
         keys = [name for name, _ in recipe_keys(kind)]
         if kind is Recipe and key in dict(recipe_keys(OfflineRecipe)):
-            known = known_hint(error["loc"], value, keys)
+            known = foreign_key_hint(error["loc"], value, keys)
             return f"{key} is not a recipe key of RL. It goes with algorithm.name={', '.join(METHODS)}.{known}"
         return f"{key} is not a recipe key.{hint(error['loc'], value, keys)}"
     if error["type"] == "missing":

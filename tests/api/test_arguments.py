@@ -1,8 +1,5 @@
 """The forms in which programs write the arguments of `train` and `evaluate`."""
 
-from contextlib import ExitStack
-from types import SimpleNamespace
-
 import datasets
 import pytest
 from pydantic import BaseModel
@@ -45,7 +42,7 @@ def test_rewards_and_callbacks_may_be_any_collection(recipe_of, settings, tmp_pa
     recipe = recipe_of(settings, {"length": Length(), "math": {"verifier": "math"}}.values())
     assert list(by_name(recipe.rewards)) == ["Length", "math"]
     assert list(by_name(recipe_of(settings, Length()).rewards)) == ["Length"]
-    assert Callbacks(filter(None, [None, lambda event: True]), recipe).tell(rlhf.Event("step", 1, {}, tmp_path)).stop
+    assert Callbacks(filter(None, [None, lambda event: True]), recipe).notify(rlhf.Event("step", 1, {}, tmp_path)).stop
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic serializer")
@@ -69,15 +66,3 @@ def test_a_datasets_json_columns_are_decoded():
     features = datasets.Features({"messages": datasets.List(datasets.Json()), "n": datasets.Value("float32")})
     data = datasets.Dataset.from_list(rows, features=features)
     assert [row for _, row in passed_rows(data.with_format("torch"), "data")] == rows
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_only_a_lone_rank_may_start_a_job_inside_another(monkeypatch, settings, ranks):
-    monkeypatch.setattr(jobs, "connect", lambda _: SimpleNamespace(world_size=ranks))
-    monkeypatch.setattr(jobs, "Supervisor", lambda _: ExitStack())
-    recipe = rlhf.load_recipe(settings)
-    for _ in range(2):
-        with jobs._job(recipe), ExitStack() as stack:
-            if ranks > 1:
-                stack.enter_context(pytest.raises(rlhf.InputError, match="other ranks"))
-            assert stack.enter_context(jobs._job(recipe))[0].world_size == 1

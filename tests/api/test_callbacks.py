@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -97,3 +99,37 @@ def test_on_two_ranks_a_callback_stops_both_and_a_checkpoint_is_trained_on(setti
     assert status == 0, output
     assert len(read_rows(tmp_path / "run/metrics.jsonl")) == 2
     assert weights_of(tmp_path / "next/model").equal(weights_of(tmp_path / "run/best"))
+
+
+NESTED_JOBS = """
+import json, os, pathlib, sys, rlhf
+
+def recipe(*overrides):
+    return rlhf.load_recipe(sys.argv[-1], ["train.steps=2", *overrides])
+
+def nested(event):
+    if (event.kind, event.step) == ("step", 1):
+        rows, quarter = [{"prompt": "w5"}, {"prompt": "w6"}], lambda completions: [0.25] * len(completions)
+        seen["inner"] = rlhf.evaluate(recipe("output_dir=scored"), quarter, data=rows)["eval"]["greedy"]["reward"]
+        rlhf.train(recipe("output_dir=inner", "train.sequence_parallel=2"))
+
+seen = {}
+try:
+    rlhf.train(recipe("output_dir=failed"), callbacks=lambda event: 1 / (event.step - 1))
+except ZeroDivisionError:
+    seen["caught"] = True
+seen["run"] = rlhf.train(recipe(), callbacks=nested).name
+rlhf.train(recipe("output_dir=plain"))
+pathlib.Path(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
+"""
+
+
+@pytest.mark.integration
+def test_on_two_ranks_every_rank_gets_the_outcome_and_a_callback_may_run_jobs(settings, tmp_path):
+    (tmp_path / "program.py").write_text(NESTED_JOBS)
+    status, output = finish(start(launcher(2, "program", write_recipe(tmp_path / "r.yaml", settings)), cwd=tmp_path))
+    assert status == 0, output
+    first, second = (json.loads((tmp_path / f"seen-{rank}.json").read_text()) for rank in (0, 1))
+    assert second == {"caught": True, "run": "run"} and first == second | {"inner": 0.25}
+    assert len(read_rows(tmp_path / "inner/metrics.jsonl")) == 2
+    assert weights_of(tmp_path / "run/model").equal(weights_of(tmp_path / "plain/model"))

@@ -1,14 +1,15 @@
-"""`rollout.engine: auto` and `train.micro_batch_tokens: auto`, on a CPU and with a GPU's memory pretended."""
+"""A job's frozen plan, and what `auto` resolves to on a CPU and with a GPU's memory pretended."""
 
 import json
 import sys
 
 import pytest
 import torch
+import yaml
 
 import rlhf
-from rlhf import plan as auto
-from rlhf.runtime.topology import connect
+from rlhf import jobs, plan
+from rlhf.runtime.ranks import run_job
 from tests.support.runs import live_settings, merge, train
 
 GIB = 2**30
@@ -18,7 +19,7 @@ GIB = 2**30
 def gpu(monkeypatch):
     """`gpu(gib)` gives the device that much memory, or makes it a CPU."""
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    return lambda gib: monkeypatch.setattr(auto, "gpu_memory", lambda device: gib and gib * GIB)
+    return lambda gib: monkeypatch.setattr(plan, "gpu_memory", lambda device: gib and gib * GIB)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +42,7 @@ def test_the_engine_is_vllm_on_a_gpu_that_has_it(gpu, monkeypatch, tmp_path, mem
     if installed:
         (tmp_path / "vllm").touch(0o755)
     recipe = rlhf.load_recipe("quickstart", keys)
-    auto.choose_engine(recipe, connect(1))
+    recipe = plan.with_engine(recipe, torch.device("cpu"))
     assert recipe.rollout.engine == expected
 
 
@@ -54,7 +55,7 @@ def test_a_vllm_of_another_series_is_passed_over(gpu, monkeypatch, tmp_path, cap
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.syspath_prepend(tmp_path)
     recipe = rlhf.load_recipe("quickstart")
-    auto.choose_engine(recipe, connect(1))
+    recipe = plan.with_engine(recipe, torch.device("cpu"))
     assert (recipe.rollout.engine, version in caplog.text) == (expected, expected == "local")
 
 
@@ -62,7 +63,7 @@ def test_a_vllm_of_another_series_is_passed_over(gpu, monkeypatch, tmp_path, cap
 def test_only_servers_with_gpus_of_their_own_may_lag(gpu, keys, staleness):
     gpu(80)
     recipe = rlhf.load_recipe("quickstart", ["rollout.vllm.program=mine", "rollout.max_staleness=1", *keys])
-    auto.choose_engine(recipe, connect(1))
+    recipe = plan.with_engine(recipe, torch.device("cpu"))
     assert (recipe.rollout.engine, recipe.rollout.max_staleness) == ("vllm", staleness)
 
 
@@ -91,3 +92,26 @@ def test_a_wrong_micro_batch_size_gets_one_message(value):
     with pytest.raises(rlhf.InputError) as raised:
         rlhf.load_recipe("quickstart", [f"train.micro_batch_tokens={value}"])
     assert str(raised.value) == f"train.micro_batch_tokens={value}: should be `auto` or a whole number of at least 1."
+
+
+def test_the_plan_is_frozen_and_the_users_recipe_is_not(tiny, tmp_path):
+    recipe = rlhf.load_recipe(live_settings(tiny(), tmp_path, model={"lora": {"rank": 2}}, rollout={"engine": "auto"}))
+    made = run_job(lambda ranks: plan.make_plan(ranks, recipe, tmp_path / "base"))
+    assert made.recipe.rollout.engine == recipe.rollout.engine == "auto" != made.resolved.rollout.engine
+    for one in (made.recipe, made.resolved):
+        for section, key in ((one, "seed"), (one.train, "steps"), (one.model.lora, "rank"), (one.rewards[0], "weight")):
+            with pytest.raises(AttributeError, match=f"{key} cannot be set"):
+                setattr(section, key, 3)
+    recipe.model.lora.rank = 3
+    assert made.resolved.model.lora.rank == 2
+
+
+def test_a_run_and_its_resume_write_nothing_into_the_users_recipe(tiny, tmp_path):
+    keys = {"model": {"lora": {"rank": 2}}, "algorithm": {"name": "dr_grpo"}, "train": {"steps": 1}}
+    run = rlhf.train(live_settings(tiny(), tmp_path, **keys))
+    recipe = rlhf.load_recipe(run / "config.yaml", ["train.steps=2", "rollout.max_new_tokens=5", "rollout.engine=auto"])
+    before = recipe.model_dump(), recipe.model_dump(exclude_unset=True)
+    jobs.run_training(recipe)
+    assert (recipe.model_dump(), recipe.model_dump(exclude_unset=True)) == before
+    stored = yaml.safe_load((run / "config.yaml").read_text())
+    assert (recipe.algorithm.token_budget, stored["algorithm"]["token_budget"]) == (5, 6)

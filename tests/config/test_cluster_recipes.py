@@ -11,7 +11,7 @@ from rlhf.chat.template import ChatFormat
 from rlhf.cli import main
 from rlhf.data import PromptStream
 from rlhf.runs.disk_space import checkpoint_bytes, needed_bytes
-from rlhf.samplers.vllm.placement import place
+from rlhf.samplers.vllm.launch import place
 from tests.support.published_shapes import published_config
 from tests.support.runs import ROOT, write_rows
 

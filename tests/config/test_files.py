@@ -94,7 +94,7 @@ def test_check_prints_the_same_recipe_in_an_ascii_locale(tmp_path):
     assert load(tmp_path, subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})) == recipe
 
 
-def test_check_and_algorithms_import_no_torch():
+def test_importing_rlhf_and_check_and_algorithms_import_no_torch():
     program = (
         "import sys; from rlhf.cli import main; main(['check', 'quickstart']); main(['algorithms']); "
         "assert not {'torch', 'transformers', 'deepspeed', 'pyarrow'} & set(sys.modules)"

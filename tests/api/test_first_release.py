@@ -1,4 +1,4 @@
-"""What programs written against the first release rely on. `contract.json` was recorded from it, and never changes."""
+"""What programs written against the first release rely on. `first_release.json` was recorded from it."""
 
 import inspect
 import json
@@ -12,8 +12,7 @@ import rlhf
 import rlhf.tools
 from tests.support.runs import ROOT, live_settings, read_rows, train
 
-HERE = Path(__file__).parent
-CODE = HERE / "user_code.py"
+CODE = ROOT / "tests/support/user_code.py"
 
 
 def parameters():
@@ -60,7 +59,7 @@ def logs(model, folder):
 
 @pytest.fixture(scope="module")
 def released():
-    return json.loads((HERE / "contract.json").read_text())
+    return json.loads(Path(__file__).with_name("first_release.json").read_text())
 
 
 def test_every_public_name_takes_the_arguments_that_it_took(released):

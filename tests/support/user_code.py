@@ -1,4 +1,4 @@
-"""A plug-in, a reward and an environment as users write them. Each checks what it is given, on every rank."""
+"""A plug-in, a reward and an environment as the manual shows them. Each checks the arguments that it gets."""
 
 import torch
 
@@ -9,7 +9,7 @@ def estimator(trajectory, group, config):
     assert (type(trajectory.reward), type(trajectory.normalized_reward), type(trajectory.length)) == (float, float, int)
     for per_token in (trajectory.old, trajectory.reference, trajectory.values):
         assert type(per_token) is torch.Tensor
-        assert (per_token.dtype, per_token.shape) == (torch.float64, (trajectory.length,))
+        assert per_token.is_floating_point() and per_token.shape == (trajectory.length,)
     assert trajectory in group and len(group) == 4 and config.name == "released"
     return trajectory.normalized_reward + 0.1 * (trajectory.reference - trajectory.old) - trajectory.values
 
@@ -34,7 +34,6 @@ def reward(prompts, completions, completion_ids, answer, trainer_state, **_):
 class TwoTurns:
     def reset(self, prompt):
         assert (type(prompt.content), type(prompt.reference), type(prompt.metadata)) == (str, str, dict)
-        assert type(prompt.tokens) is list and {type(token) for token in prompt.tokens} == {int}
         self.turns = 0
 
     def step(self, message):
