@@ -15,7 +15,7 @@ from types import FrameType
 from typing import TypeVar
 
 from rlhf.runtime.errors import Stopped
-from rlhf.runtime.launcher import is_fronted, stop_signals
+from rlhf.runtime.launcher import is_supervised, stop_signals
 from rlhf.runtime.processes import handling_signals
 
 T = TypeVar("T")
@@ -112,7 +112,7 @@ def _handling(handler: Callable[[int, FrameType | None], None], wakeup: socket.s
 
 def _note_signal(number: int, frame: FrameType | None) -> None:
     # A launcher repeats the terminal's signal, so under one a second Ctrl-C cannot be told from the first.
-    is_launched = is_fronted() or os.environ.get("WORLD_SIZE", "1") != "1"
+    is_launched = is_supervised() or os.environ.get("WORLD_SIZE", "1") != "1"
     if number == _state.stop_signal == signal.SIGINT and not is_launched:
         raise KeyboardInterrupt  # a second Ctrl-C does not wait for the checkpoint
     _state.stop_signal = _state.stop_signal or number

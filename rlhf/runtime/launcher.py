@@ -1,7 +1,7 @@
-"""`--gpus N`: a front for DeepSpeed's launcher, and the ranks' tie to whatever started them. No torch here.
+"""Starts a machine's ranks, and ties them to the process that started them. It does not import torch.
 
-The `deepspeed` command drops SIGTERM and overrides CUDA_VISIBLE_DEVICES, so the front takes its place, and starts the
-same launcher that it would, `deepspeed.launcher.launch`.
+With `--gpus N`, the `rlhf` command becomes the ranks' *supervisor*. It takes the place of the `deepspeed` command, which
+drops SIGTERM and overrides CUDA_VISIBLE_DEVICES, and starts the same launcher, `deepspeed.launcher.launch`.
 """
 
 import base64
@@ -20,20 +20,20 @@ from typing import BinaryIO
 
 import psutil
 
-from reward_server.secrets import masked_arguments
+from reward_server.secrets import mstop_signal_arguments
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK, free_ports
 from rlhf.runtime.processes import ChildProcess
 
 _LAUNCHER = "deepspeed.launcher.launch"
-_FRONT = "RLHF_FRONT"  # the front's own arguments, for the ranks: any user could read a secret in their command
+_ARGUMENTS = "RLHF_ARGUMENTS"  # a variable with the unmstop_signal arguments, as any user can read a command line
 _POLL_SECONDS = 0.2
 _FROM_THE_KERNEL = 0x80  # SI_KERNEL
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """The machines of a run, each of which runs a front."""
+    """The machines of a run: how many there are, which of them this one is, and where they meet."""
 
     count: int = 1
     rank: int = 0
@@ -42,13 +42,13 @@ class Nodes:
 
 
 def stop_signals() -> set[signal.Signals]:
-    """SIGHUP stays ignored under nohup."""
+    """Return the signals that stop a run: SIGINT, SIGTERM, and SIGHUP unless it is ignored, as under nohup."""
     hangup = set() if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else {signal.SIGHUP}
     return {signal.SIGINT, signal.SIGTERM, *hangup}
 
 
 def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
-    """Runs `rlhf ARGUMENTS` on this machine's ranks. Returns their exit status once all are gone."""
+    """Run `rlhf ARGUMENTS` on this machine's ranks, and return their exit status once all are gone."""
     if {"RANK", "LOCAL_RANK"} <= os.environ.keys():
         raise InputError("--gpus starts the launcher, and this process already runs under one. Leave it out.")
     accelerator, devices = _choose_devices(gpus)
@@ -58,17 +58,17 @@ def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
         sys.executable, "-P", "-m", _LAUNCHER, f"--world_info={base64.urlsafe_b64encode(world.encode()).decode()}",
         f"--node_rank={nodes.rank}", f"--master_addr={nodes.master_addr}", f"--master_port={port}",
         "--log_level=critical", "--no_python", "--no_local_rank",
-        sys.executable, "-u", "-P", "-m", "rlhf", *masked_arguments(arguments),
+        sys.executable, "-u", "-P", "-m", "rlhf", *mstop_signal_arguments(arguments),
     ]  # fmt: skip
     # The launcher inherits the mask. If a signal reached it, it would kill the ranks 30 s into their checkpoint.
     with holding_signals():
-        variables = {"DS_ACCELERATOR": accelerator, _FRONT: json.dumps(list(arguments))}
-        return _attend(psutil.Popen(command, env=os.environ | variables))
+        variables = {"DS_ACCELERATOR": accelerator, _ARGUMENTS: json.dumps(list(arguments))}
+        return _supervise(psutil.Popen(command, env=os.environ | variables))
 
 
 @contextmanager
 def holding_signals() -> Iterator[None]:
-    """Threads that start in here never take a stop signal. One that did would end the front at once."""
+    """Block stop signals inside the block, and in the threads that it starts, so that none can end the supervisor."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
     try:
         yield
@@ -77,19 +77,19 @@ def holding_signals() -> Iterator[None]:
 
 
 @functools.cache
-def front_arguments() -> list[str] | None:
-    """Return the arguments of the front that started this process as a rank. Processes that it starts are not ranks."""
-    return json.loads(os.environ.pop(_FRONT)) if _FRONT in os.environ else None
+def supervisor_arguments() -> list[str] | None:
+    """Return the arguments of the `rlhf --gpus` command that started this rank, or None if no such command did."""
+    return json.loads(os.environ.pop(_ARGUMENTS)) if _ARGUMENTS in os.environ else None
 
 
-def is_fronted() -> bool:
-    return front_arguments() is not None
+def is_supervised() -> bool:
+    return supervisor_arguments() is not None
 
 
 @functools.cache
 def follow_launcher() -> None:
-    """From now on this rank gets SIGTERM if its launcher goes, or the front or `deepspeed` command behind that."""
-    if is_fronted():
+    """Arrange for this rank to get SIGTERM when its launcher exits, or the command that started the launcher."""
+    if is_supervised():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP, *stop_signals()})
     with suppress(psutil.Error):
         launcher = psutil.Process(os.getppid())
@@ -173,12 +173,13 @@ def _stop_when_orphaned(launcher: psutil.Process, has_starter: bool) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _attend(launcher: psutil.Popen) -> int:
+def _supervise(launcher: psutil.Popen) -> int:
+    """Pass stop signals on to the launcher's ranks until all have exited, and return the run's exit status."""
     ranks: set[psutil.Process] = set()
-    told: set[psutil.Process] = set()
+    signalled: set[psutil.Process] = set()
     frozen: set[psutil.Process] = set()
-    asked = None
-    while launcher.poll() is None or any(map(_runs, ranks)):
+    stop_signal = None
+    while launcher.poll() is None or any(map(_is_running, ranks)):
         time.sleep(_POLL_SECONDS)  # not sigtimedwait, which can return garbage after Ctrl-Z
         with suppress(psutil.NoSuchProcess):
             ranks.update(launcher.children())
@@ -186,24 +187,26 @@ def _attend(launcher: psutil.Popen) -> int:
             sender = signal.sigwaitinfo(pending)
             arrival = sender.si_signo
             if arrival == signal.SIGINT and sender.si_code == _FROM_THE_KERNEL:  # the terminal told the ranks too
-                told |= ranks
+                signalled |= ranks
             # Before the first rank there is nothing to save, and a second Ctrl-C does not wait for the checkpoint.
-            if not any(map(_runs, ranks)) or arrival == asked == signal.SIGINT:
+            if not any(map(_is_running, ranks)) or arrival == stop_signal == signal.SIGINT:
                 _send(signal.SIGKILL, {launcher, *ranks})
-            asked = asked or arrival
-        if not all(map(_runs, ranks)):  # the launcher would give a frozen rank 30 s to follow
+            stop_signal = stop_signal or arrival
+        if not all(map(_is_running, ranks)):  # the launcher would give a frozen rank 30 s to follow
             frozen |= {rank for rank in ranks if _status(rank) == psutil.STATUS_STOPPED}
             _send(signal.SIGKILL, frozen)
-        if asked:
-            _send(asked, ranks - told)
-            told |= ranks
+        if stop_signal:
+            _send(stop_signal, ranks - signalled)
+            signalled |= ranks
     status: int = 1 if frozen else launcher.returncode
     if status < 0:
-        return 128 + (asked or -status)
-    return 128 + 256 - status if status > 256 - signal.NSIG else status  # it exits with -N for a rank's signal N
+        return 128 + (stop_signal or -status)
+    if status > 256 - signal.NSIG:  # the launcher exits with -N, modulo 256, if signal N killed a rank
+        return 128 + 256 - status
+    return status
 
 
-def _runs(process: psutil.Process) -> bool:
+def _is_running(process: psutil.Process) -> bool:
     return _status(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
@@ -221,7 +224,7 @@ def _send(number: int, processes: set[psutil.Process]) -> None:
 
 
 def _choose_devices(gpus: int) -> tuple[str, list[str]]:
-    """DeepSpeed's accelerator, and each rank's entry in CUDA_VISIBLE_DEVICES."""
+    """Return DeepSpeed's accelerator, "cuda" or "cpu", and each rank's entry in CUDA_VISIBLE_DEVICES."""
     accelerator, visible = os.environ.get("DS_ACCELERATOR"), os.environ.get("CUDA_VISIBLE_DEVICES")
     found = 0 if accelerator == "cpu" else _count_gpus()
     if not found and accelerator in (None, "cpu"):
@@ -235,7 +238,7 @@ def _choose_devices(gpus: int) -> tuple[str, list[str]]:
 
 
 def _count_gpus() -> int:
-    """In a process of its own, so that the front holds neither PyTorch nor a GPU."""
+    """Count the GPUs in a child process, so that the supervisor holds neither PyTorch nor a GPU."""
     code = "import torch; print(torch.cuda.device_count() * torch.cuda.is_available())"
     probe = subprocess.run([sys.executable, "-P", "-c", code], stdout=subprocess.PIPE, text=True, check=False)
     if probe.returncode:

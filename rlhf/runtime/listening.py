@@ -13,7 +13,10 @@ from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, address_toward, is_on
 
 
 def prepare_to_listen(timeout: timedelta) -> dist.Store | None:
-    """Call this before the first process group. Rank 0 must keep the returned store until that group exists."""
+    """Choose the interface on which the ranks listen, before the first process group is made.
+
+    Rank 0 must keep the returned store until that group exists.
+    """
     return _stay_on_loopback(timeout) if is_one_machine() else _choose_interface(timeout)
 
 
@@ -41,7 +44,7 @@ def loopback_store(port: int, timeout: timedelta) -> dist.TCPStore:
 
 
 def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
-    """PyTorch's rendezvous shares a store that this process already hosts on the same port."""
+    """Host the rendezvous store on loopback, on rank 0. PyTorch then uses it in place of opening its own."""
     has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # torchrun hosts the store itself
     if has_agent or not {"RANK", "MASTER_PORT"} <= os.environ.keys():
         return None
@@ -50,7 +53,7 @@ def _stay_on_loopback(timeout: timedelta) -> dist.Store | None:
 
 
 def _choose_interface(timeout: timedelta) -> dist.Store | None:
-    """Gloo takes the host name's address, which many systems map to loopback. Those take the route to a peer."""
+    """Point gloo at the interface that leads to another node, if this machine's host name resolves to loopback."""
     world_size, on_this_machine = int(os.environ["WORLD_SIZE"]), local_ranks()
     if on_this_machine is None:
         return None

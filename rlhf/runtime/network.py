@@ -1,9 +1,10 @@
-"""This machine's addresses and ports."""
+"""Addresses, ports and URLs."""
 
 import contextlib
 import os
 import socket
 from collections.abc import Iterator
+from urllib.parse import urlsplit
 
 LOOPBACK = "127.0.0.1"
 GLOO_INTERFACE, NCCL_INTERFACE = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
@@ -39,7 +40,7 @@ def on_loopback(*variables: str) -> Iterator[None]:
 
 
 def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
-    """For servers that take a while to start. For a minute the kernel gives these ports only to who asks by number."""
+    """Return free ports that stay reserved for a minute: until then only a server that asks for one by number gets it."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)]
@@ -50,9 +51,23 @@ def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
 
 
 def address_toward(host: str, family: int = socket.AF_UNSPEC) -> str:
-    """Ours, as `host` reaches it; IPv4 if there is a choice. Our own host name may resolve to loopback."""
+    """Return the address at which `host` reaches this machine, IPv4 if there is a choice."""
     family, kind, _, _, peer = min(socket.getaddrinfo(host, 1, family, socket.SOCK_DGRAM))
     with socket.socket(family, kind) as route:
         route.connect(peer)  # sends nothing
         address: str = route.getsockname()[0]
     return address
+
+
+def is_http(url: str) -> bool:
+    """Return whether `url` is a well-formed http or https URL, with a host and no whitespace."""
+    import httpx  # slow to import, and most recipes have no URL
+
+    if not url.isprintable() or " " in url:
+        return False
+    try:
+        httpx.URL(url)
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except (ValueError, httpx.InvalidURL):
+        return False

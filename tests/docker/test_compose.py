@@ -111,7 +111,7 @@ def test_the_trainers_recipe_points_at_its_services(services):
     program, *arguments = services["trainer"]["entrypoint"]
     options = cli._parse(arguments)
     [gpus] = services["trainer"]["deploy"]["resources"]["reservations"]["devices"]
-    assert program == "rlhf" and options.gpus == len(gpus["device_ids"])  # the front passes `docker stop` on
+    assert program == "rlhf" and options.gpus == len(gpus["device_ids"])  # the supervisor passes `docker stop` on
     recipe = load_recipe(options.recipe, options.overrides)
     urls = [httpx.URL(url) for url in (*recipe.rollout.urls, *(url for entry in recipe.rewards for url in entry.url))]
     assert {url.host for url in urls} == services["trainer"]["depends_on"].keys() - {"trainer-image"}

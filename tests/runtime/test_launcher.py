@@ -26,9 +26,9 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "send"),
     [(signal.SIGTERM, os.kill), pytest.param(signal.SIGHUP, os.killpg, marks=slow)],
-    ids=["SIGTERM to the front", "SIGHUP to its group"],
+    ids=["SIGTERM to the supervisor", "SIGHUP to its group"],
 )
-def test_the_front_waits_for_the_checkpoint_and_leaves_no_rank(stalling, tmp_path, number, send):
+def test_the_supervisor_waits_for_the_checkpoint_and_leaves_no_rank(stalling, tmp_path, number, send):
     process, _, family = start_stalled([*HANGS_UP, *command("train", stalling[1], "--gpus", 2)], tmp_path)
     ranks = [rank_of(family, rank) for rank in range(2)]
     send(process.pid, number)
@@ -46,7 +46,7 @@ def test_the_front_waits_for_the_checkpoint_and_leaves_no_rank(stalling, tmp_pat
         lambda path: (launcher(2, "rlhf.train", path), signal.SIGTERM),
         pytest.param(lambda path: (command("train", path, "--gpus", 1), signal.SIGKILL), marks=slow),
     ],
-    ids=["deepspeed", "the front"],
+    ids=["deepspeed", "the supervisor"],
 )
 def test_ranks_save_and_stop_when_the_users_process_has_gone(stalling, tmp_path, start_and_signal):
     arguments, number = start_and_signal(stalling[1])
@@ -57,7 +57,7 @@ def test_ranks_save_and_stop_when_the_users_process_has_gone(stalling, tmp_path,
     assert_all_gone(family)
 
 
-def test_the_front_waits_although_a_plugin_has_started_a_thread_in_it(stalling, tmp_path):
+def test_the_supervisor_waits_although_a_plugin_has_started_a_thread_in_it(stalling, tmp_path):
     plugin = tmp_path / "plugin.py"
     plugin.write_text("import threading, time\nthreading.Thread(target=time.sleep, args=[900], daemon=True).start()\n")
     arguments = command("train", stalling[1], f"algorithm.plugin={plugin}", "--gpus", 1)
@@ -142,7 +142,7 @@ def test_on_vllm_a_hung_reward_function_does_not_keep_a_python_program(stalling,
 
 
 @slow
-def test_a_signal_before_the_first_rank_ends_the_front(stalling):
+def test_a_signal_before_the_first_rank_ends_the_supervisor(stalling):
     process = start(command("train", stalling[1], "--gpus", 2))
     wait_until(psutil.Process(process.pid).children, process)
     family = psutil.Process(process.pid).children()
@@ -152,7 +152,7 @@ def test_a_signal_before_the_first_rank_ends_the_front(stalling):
 
 
 @slow
-def test_eval_runs_on_the_fronts_ranks(tiny, tmp_path):
+def test_eval_runs_on_the_supervisors_ranks(tiny, tmp_path):
     path = write_recipe(tmp_path / "recipe.yaml", live_settings(tiny(), tmp_path))
     status, output = finish(start(command("eval", path, "--gpus", 2, f"data.eval={tmp_path}/prompts.jsonl")))
     assert status == 0 and output.count("The figures are in") == 1, output

@@ -2,8 +2,8 @@ import logging
 
 import pytest
 
+from rlhf.runtime.network import is_http
 from rlhf.runtime.text import WarnOnce
-from rlhf.runtime.urls import is_http
 
 
 def test_each_kind_of_warning_is_logged_once_by_each_owner(caplog):
