@@ -18,7 +18,7 @@ from rlhf.rewards.scorer import Scorer, applies
 from rlhf.runs.logs import responses_draft
 from rlhf.runs.writing import write_error
 from rlhf.runtime.interrupts import interruptibly
-from rlhf.samplers.openai.engine import FAILURE as ENDPOINT_FAILURE
+from rlhf.samplers.openai import FAILURE as ENDPOINT_FAILURE
 from rlhf.trainer.client import Model
 from rlhf.types import Prompt, Sample, Task, by_group
 

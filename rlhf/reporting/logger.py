@@ -1,4 +1,4 @@
-"""Writes down what each step did: in the run folder, on the console and in the trackers."""
+"""The logger of a training run, which the loop calls at each step and evaluation."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -21,7 +21,9 @@ from rlhf.runs.writing import sync
 from rlhf.runtime.clock import Clock
 from rlhf.types import Sample
 
-EXCERPTS_EVERY, MOST_EXCERPTS = 10, 100  # steps between those whose responses trackers get, and such steps in a run
+EXCERPTS_EVERY = 10  # trackers get excerpts of responses at most this often, in steps
+MAX_EXCERPT_STEPS = 100  # and at about this many steps of a run at most
+_INCOMPARABLE = "was evaluated on other held-out rows, settings or rewards, or by an older release"
 
 
 @dataclass
@@ -38,15 +40,16 @@ class RunLogger:
     def __post_init__(self) -> None:
         self._health, self._hacks = HealthMonitor(self.recipe), RewardHackMonitor()
         self.last_metrics: dict[str, float] = {}
-        # Taken once, as the code that runs is the code that was loaded, whatever is edited later.
+        # Computed once, since later edits to the user's files do not change the code that is running.
         self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if self.recipe.data.eval else {}
         self._writer = ThreadPoolExecutor(1, "rollout-log")
 
     def begin_step(self, step: int, samples: Sequence[Any]) -> None:
-        """Start writing a step's rollouts, which goes on while it trains."""
+        """Start writing a step's rollouts on a background thread, so that the step trains meanwhile."""
         self._written = self._writer.submit(self._write_rollouts, step, samples)
 
     def end_step(self, step: int, steps: int, samples: Sequence[Any], metrics: dict[str, float], clock: Clock) -> None:
+        """Wait for the step's rollouts to be written, log its metrics, and print any warnings. `steps` is the total."""
         with clock("log"):
             if isinstance(self.recipe, Recipe):
                 metrics = metrics | sample_metrics(step, samples, self.recipe.has_rewards)
@@ -55,7 +58,7 @@ class RunLogger:
         metrics = logs.finite_metrics(metrics | self.throughput.metrics(metrics))
         self.folder.append(logs.METRICS, [logs.encode_metrics(step, metrics)])
         self.last_metrics = metrics
-        self._written.result()  # after the metrics, which may fit where the rollouts did not
+        self._written.result()  # raises only now, as the metrics may fit on a disk that the rollouts did not
         self.console.step(step, steps, metrics)
         if isinstance(self.recipe, Recipe):
             self.console.show_group_if_due(step, steps, samples)
@@ -63,24 +66,24 @@ class RunLogger:
                 self.console.warn(warning)
         for warning in self._health.warnings(metrics, steps):
             self.console.warn(warning)
-        is_due = (step - 1) % max(EXCERPTS_EVERY, steps // MOST_EXCERPTS) == 0 or step == steps
+        is_due = (step - 1) % max(EXCERPTS_EVERY, steps // MAX_EXCERPT_STEPS) == 0 or step == steps
         shown = step_excerpts(samples) if self.trackers and is_due and isinstance(self.recipe, Recipe) else {}
         for tracker in self.trackers:
             tracker(step, metrics, shown)
 
     def evaluation(self, step: int, results: Results) -> None:
+        """Log the results and responses of the evaluation after `step`, and warn if the reward seems to be hacked."""
         earlier, comparable = self.evaluation_rows(), self._comparable_rows()
         if earlier and earlier[-1] not in comparable:
             self.console.say(
-                f"Step {earlier[-1].step} was evaluated on other held-out rows, settings or rewards, or by an "
-                "older release. The figures that follow are not compared with it."
+                f"Step {earlier[-1].step} {_INCOMPARABLE}. The figures that follow are not compared with it."
             )
         evaluations = {row.step: row.sets for row in comparable} | {step: results}
         row = EvaluationRow(step=step, fingerprint=self._fingerprint(), sets=results)
         shown: Excerpts = {}
         if isinstance(self.recipe, Recipe):
             row.metric = choose_metric(self.recipe.eval.metric, evaluations.values())
-            shown = self._file_responses(step)
+            shown = self._log_responses(step)
         metric = metric_of([row])
         self.folder.append(logs.EVALUATIONS, [row.encode()])
         self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
@@ -97,22 +100,24 @@ class RunLogger:
         return {row.step: row.sets for row in self.evaluation_rows()}
 
     def evaluation_rows(self) -> list[EvaluationRow]:
+        """Return the rows of the run's `eval.jsonl`, oldest first."""
         return logs.read_evaluations(self.folder.path)
 
     def headlines(self) -> dict[int, float]:
-        """Return the headline of each step that was measured as this run measures. Higher is better."""
+        """Return the headline score, by step, of each evaluation on the current rows and settings. Higher is better."""
         return headlines(self._comparable_rows())
 
     def finish(self, step: int) -> None:
+        """Print where the trained model is, and the held-out figures at step 0 beside those at the last `step`."""
         self.console.say(f"The trained model is in {self.folder.model}")
-        every = {row.step for row in self.evaluation_rows()}
+        evaluated = {row.step for row in self.evaluation_rows()}
         rows = {row.step: row for row in self._comparable_rows()}
         if 0 in rows and step in rows:
             self.console.before_and_after(rows[0].sets, rows[step].sets, metric_of([rows[step]]))
-        elif self.row_fingerprints and (unlike := sorted({0, step} & every - rows.keys())):
+        elif self.row_fingerprints and (incomparable := sorted({0, step} & evaluated - rows.keys())):
             self.console.say(
-                f"The start and the end are not compared: step {unlike[-1]} was evaluated on other held-out rows, "
-                "settings or rewards, or by an older release. `rlhf eval` scores a model on those of this recipe."
+                f"The start and the end are not compared: step {incomparable[-1]} {_INCOMPARABLE}. "
+                "`rlhf eval` scores a model on those of this recipe."
             )
 
     def close(self) -> None:
@@ -126,8 +131,11 @@ class RunLogger:
         now = EvaluationRow(fingerprint=self._fingerprint(), sets={})
         return [row for row in self.evaluation_rows() if are_comparable(row, now)]
 
-    def _file_responses(self, step: int) -> Excerpts:
-        """Append an evaluation's responses to their log, before its row of `eval.jsonl` marks it as done."""
+    def _log_responses(self, step: int) -> Excerpts:
+        """Append an evaluation's drafted responses and its settings to their logs, and return excerpts for trackers.
+
+        Call it before the row of `eval.jsonl` is written, as that row marks the evaluation as complete.
+        """
         draft = logs.responses_draft(self.folder.path)
         self.folder.append(logs.EVAL_SAMPLES, logs.read_lines(draft))
         self.folder.append(logs.EVAL_SETTINGS, [logs.SettingsRow(step=step, settings=self._settings).encode()])

@@ -12,7 +12,7 @@ from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.data.examples import OVERLONG, ExampleTable
 from rlhf.data.prompts import PromptTable, prompt_limit
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.methods.offline import encoder_for
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError
@@ -66,7 +66,7 @@ def _show_prompts(table: PromptTable, recipe: Recipe, policy: Pretrained) -> Ite
     limit = prompt_limit(recipe.data, policy.context - recipe.rollout.max_new_tokens)
     for index in range(len(table)):
         try:
-            tokens = table.prompt(index, chat, limit).tokens
+            tokens = table.prompt(index, chat, limit).token_ids.tolist()
         except TemplateFailure as failure:
             yield f"--- {failure}\n"
             continue

@@ -14,19 +14,19 @@ from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification
 
 from rlhf.config.recipe import ModelConfig
-from rlhf.config.stored import VARIABLES, read_stored
+from rlhf.config.stored import CONFIG, VARIABLES, read_stored
 from rlhf.models.backbones import skeleton
 from rlhf.models.lora.merging import read_adapter
 from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network, language_model, network_of, reward_model
 from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, as_classifier, open_unchecked, quantization
 from rlhf.models.weight_io import PublishedLayout, dequantized_weights
-from rlhf.runs.checkpoints import PROMPTS, find_checkpoint, read_state, verify_tensors
+from rlhf.runs.checkpoints import MANIFEST, PROMPTS, find_checkpoint, read_state, verify_tensors
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import fingerprint, weights_checksum
 from rlhf.runs.state import RunState
-from rlhf.runs.writing import sync
-from rlhf.runtime.errors import InputError, RunError, first_line
+from rlhf.runs.writing import sync, sync_tree, write_error
+from rlhf.runtime.errors import InputError
 from rlhf.trainer.recipe_models import loading_dtype
 from rlhf.trainer.snapshot import open_snapshot
 from rlhf.trainer.weights import NetworkWeights, write_weights
@@ -37,53 +37,61 @@ _LOCK = ".rlhf-export.lock"  # also marks a folder as an export's scratch space
 
 
 def export(source: Path, folder: Path, base_name: str | None = None, dtype_name: str | None = None) -> int | None:
-    """`source` is a checkpoint, or a run folder for its newest. Returns its step, or None for any other source.
+    """Write `source` to `folder` as a Hugging Face model, and return its step if it is a checkpoint.
 
-    `base_name` is where the run's base model now lies.
+    `source` is a checkpoint, a run folder for its newest one, an adapter to merge, or a model to dequantize.
+    `base_name` is the path of the run's base model, if that has moved.
     """
     checkpoint, dtype = find_checkpoint(source), getattr(torch, dtype_name or "", None)
-    if not (checkpoint / "state.json").exists() and not (checkpoint / "policy").exists():
-        _export_plain(_open_adapter_or_quantized(source), folder, dtype)
+    if not (checkpoint / MANIFEST).exists() and not (checkpoint / "policy").exists():
+        _export_adapter_or_quantized(_open_adapter_or_quantized(source), folder, dtype)
         return None
     state = read_state(checkpoint)
     with replacing_folder(folder) as draft:
-        settings = read_stored(checkpoint / "config.yaml")
-        model = ModelConfig.model_validate(settings["model"])
-        verify_tensors(checkpoint, under="policy/")
-        description = open_unchecked(str(checkpoint / "policy"), "CHECKPOINT")
-        dtype = dtype or description.config.dtype
-        scores = settings["algorithm"]["name"] == "reward_model" and "rollout" not in settings
-        shell = skeleton(description.config, AutoModelForSequenceClassification if scores else None)
-        network = network_of(shell, description)
-        network.layout = PublishedLayout(shell)
-        if model.lora or not network.layout.is_all_trained:  # a checkpoint holds only what is trained
-            own = RunFolder(str(checkpoint.parent.parent)).base / "model.name"
-            name = base_name or (str(exported_start(own, bool(model.lora))) if own.exists() else model.name)
-            reuses = bool(model.lora and model.lora.reuse)
-            network = _load_base(name, dtype, state, scores, merges_adapter=not reuses)
-            network.source = replace(description, name=name, weights=name, base_name=network.source.base_name)
-        if model.lora:
-            network.add_adapters(model.lora)
-        _restore(network, checkpoint / "policy")
-        network.rounding_key = state.settle_rounding_key(settings["seed"])
-        NetworkWeights(network, model.lora, dtype).export(draft)
+        _checkpoint_weights(checkpoint, state, base_name, dtype).export(draft)
     return state.step
 
 
-def exported_start(folder: Path, wants_adapter: bool) -> Path:
-    """What a run loads of a checkpoint that it starts from, once that is exported to `folder`."""
+def _checkpoint_weights(
+    checkpoint: Path, state: RunState, base_name: str | None, dtype: torch.dtype | None
+) -> NetworkWeights:
+    """Load a checkpoint's policy. It holds only trained weights, so any others are read from the run's base model."""
+    settings = read_stored(checkpoint / CONFIG)
+    model = ModelConfig.model_validate(settings["model"])
+    verify_tensors(checkpoint, under="policy/")
+    description = open_unchecked(str(checkpoint / "policy"), "CHECKPOINT")
+    dtype = dtype or description.config.dtype
+    is_reward_model = settings["algorithm"]["name"] == "reward_model" and "rollout" not in settings
+    empty = skeleton(description.config, AutoModelForSequenceClassification if is_reward_model else None)
+    network = network_of(empty, description)
+    network.layout = PublishedLayout(empty)
+    if model.lora or not network.layout.is_all_trained:
+        exported = RunFolder(checkpoint.parent.parent).base / "model.name"  # if the run started from a checkpoint
+        name = base_name or (str(folder_to_load(exported, bool(model.lora))) if exported.exists() else model.name)
+        continues_adapter = bool(model.lora and model.lora.reuse)
+        network = _load_base(name, dtype, state, is_reward_model, merges_adapter=not continues_adapter)
+        network.source = replace(description, name=name, weights=name, base_name=network.source.base_name)
+    if model.lora:
+        network.add_adapters(model.lora)
+    _load_trained_weights(network, checkpoint / "policy")
+    network.rounding_key = state.settle_rounding_key(settings["seed"])
+    return NetworkWeights(network, model.lora, dtype)
+
+
+def folder_to_load(folder: Path, wants_adapter: bool) -> Path:
+    """Return the `adapter/` of the exported model in `folder` if it has one and that is wanted, or else `folder`."""
     return folder / "adapter" if wants_adapter and (folder / "adapter").exists() else folder
 
 
-def _export_plain(source: Pretrained, folder: Path, dtype: torch.dtype | None) -> None:
-    """Write a quantized model widened, or an adapter merged into its base."""
+def _export_adapter_or_quantized(source: Pretrained, folder: Path, dtype: torch.dtype | None) -> None:
+    """Write a quantized model dequantized, or an adapter merged into its base."""
     with replacing_folder(folder) as draft:
         if quantization(source.config):
             write_weights(dequantized_weights(source, dtype or torch.bfloat16), draft)
             source.save_description(draft, dtype or torch.bfloat16)
         else:
             dtype = dtype or (torch.bfloat16 if source.config.dtype == torch.bfloat16 else torch.float32)
-            network = _load(source, dtype, scores=read_adapter(source.name)[0].task_type == "SEQ_CLS")
+            network = _load(source, dtype, is_reward_model=read_adapter(source.name)[0].task_type == "SEQ_CLS")
             NetworkWeights(network.requires_grad_(False), None, dtype).export(draft)
 
 
@@ -92,7 +100,7 @@ def replacing_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
     """Yield a draft, which becomes `folder` once it is whole and on the disk.
 
     `folder` must be new or empty, unless it holds a file called `marker` and weights. Then it is an earlier export or
-    checkpoint: what the draft has anew is replaced, as are all its weights, and the user's other files stay.
+    checkpoint: its weights and the files that the draft also has are replaced, and the user's other files stay.
     """
     folder = folder.resolve()
     try:
@@ -101,16 +109,14 @@ def replacing_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
             raise InputError(f"{folder} is in the way. Choose a new or empty folder.")
         with _scratch_for(folder) as draft:
             yield draft
-            for path in (*draft.rglob("*"), draft):
-                sync(path)
+            sync_tree(draft)
             if is_earlier:
                 _swap_in(draft, folder)
             else:
                 draft.rename(folder)  # replaces an empty folder, and fails on any other
             sync(folder.parent)
     except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise RunError(f"{folder} could not be written: {cause}.") from None
+        raise write_error(folder, error) from None
 
 
 def _is_weights(path: Path) -> bool:
@@ -118,7 +124,10 @@ def _is_weights(path: Path) -> bool:
 
 
 def _swap_in(draft: Path, folder: Path) -> None:
-    """Replace `folder` by `draft`, keeping the files that only it has, but for weights. A kill loses neither."""
+    """Replace `folder` by `draft`, and keep the old files that `draft` lacks, except weights.
+
+    The old folder is renamed before it is deleted, so a kill at any moment loses no file.
+    """
     old = folder.rename(tempfile.mkdtemp(prefix=f"{folder.name}.replaced-", dir=folder.parent))
     draft.rename(folder)
     for path in old.iterdir():
@@ -129,7 +138,7 @@ def _swap_in(draft: Path, folder: Path) -> None:
 
 @contextmanager
 def _scratch_for(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder beside `folder`. What a killed export left there is known by its lock file, and deleted."""
+    """Yield an empty, locked draft folder beside `folder`, and delete it afterwards, or if a killed export left it."""
     scratch = folder.with_name(f".{folder.name}.rlhf-export")
     draft = scratch / "model"
     scratch.mkdir(parents=True, exist_ok=True)
@@ -145,35 +154,36 @@ def _scratch_for(folder: Path) -> Iterator[Path]:
             draft.mkdir()
             yield draft
         finally:
-            with suppress(OSError):  # the lock goes last, so that whatever stays is still known as an export's
+            with suppress(OSError):  # the lock file goes last, so that any leftover is still marked as an export's
                 if draft.exists():
                     shutil.rmtree(draft)
                 (scratch / _LOCK).unlink()
-                lock.close()  # or NFS keeps a file in its place
+                lock.close()  # NFS keeps a placeholder for a deleted file that is open
                 scratch.rmdir()
 
 
-def _load(source: Pretrained, dtype: torch.dtype, scores: bool) -> Network:
+def _load(source: Pretrained, dtype: torch.dtype, is_reward_model: bool) -> Network:
     """Load a model as training does, so that the tensors that it never changes keep the dtypes of their files."""
-    if scores:
+    if is_reward_model:
         return reward_model(as_classifier(source), loading_dtype(dtype))
     return language_model(source, loading_dtype(dtype))
 
 
-def _load_base(name: str, dtype: torch.dtype, state: RunState, scores: bool, merges_adapter: bool) -> Network:
+def _load_base(name: str, dtype: torch.dtype, state: RunState, is_reward_model: bool, merges_adapter: bool) -> Network:
+    """Load a run's base model. Raise InputError if its weights are not those that `state` has recorded."""
     advice = "Say where the run's base model is with --base."
     try:
-        base = _load(replace(open_unchecked(name, "model.name"), merges_adapter=merges_adapter), dtype, scores)
+        base = _load(replace(open_unchecked(name, "model.name"), merges_adapter=merges_adapter), dtype, is_reward_model)
     except InputError as error:
         raise InputError(f"{error}\n{advice}") from None
-    for measure, recorded in ((fingerprint, state.bases), (weights_checksum, state.base_checksums)):
-        if "model.name" in recorded and measure(name) not in (None, recorded["model.name"]):
+    for hash_weights, recorded in ((fingerprint, state.bases), (weights_checksum, state.base_checksums)):
+        if "model.name" in recorded and hash_weights(name) not in (None, recorded["model.name"]):
             raise InputError(f"{name} holds other weights than the run was trained on. {advice}")
     return base
 
 
-def _restore(network: Network, snapshot: Path) -> None:
-    """The tensors stay in their mapped files."""
+def _load_trained_weights(network: Network, snapshot: Path) -> None:
+    """Put a snapshot's weights into `network`. They stay memory-mapped, and are not copied."""
     files = open_snapshot(snapshot)
     stored = {
         key.removeprefix("weight/"): file.get_tensor(key) for key, file in files.items() if key.startswith("weight/")
@@ -187,6 +197,7 @@ def _restore(network: Network, snapshot: Path) -> None:
 
 
 def _open_adapter_or_quantized(source: Path) -> Pretrained:
+    """Open `source`, and raise InputError unless it is an adapter that can be merged, or a quantized model."""
     try:
         model = open_unchecked(str(source), "CHECKPOINT")
     except InputError:

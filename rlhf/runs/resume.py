@@ -25,7 +25,7 @@ _FIXED = (
     "train.passes_per_step",
 )  # fmt: skip
 _NOT_FIXED = ("data.sampling",)  # the record of each prompt's rewards is kept under either value
-# Keys that are not compared, as they never change what is learnt. The data is compared by its content instead.
+# Keys whose values are not compared. The data is compared by its content instead, and the engine by `update_engine`.
 _FREE = (
     "output_dir", "algorithm.plugin", "data.train", "data.eval", "eval.", "log.", "trackers",
     "rollout.engine", "rollout.urls", "rollout.replay_path", "rollout.vllm", "rollout.weight_sync",
@@ -125,6 +125,22 @@ def changed_inputs(folder: RunFolder, recipe: AnyRecipe, before: Inputs, now: In
     fixed = ("data.chat_template", *starts)
     _refuse(folder, [change for change in changes if finished or change.key in fixed], finished, "code or files")
     return changes
+
+
+def update_engine(state: RunState, saved: SavedRun | None, resolved: AnyRecipe) -> list[Change]:
+    """Record in `state` the engine of the `resolved` recipe, and return the change if the `saved` run used another.
+
+    The engines in use are compared, since `rollout.engine: auto` may choose differently on another machine.
+    """
+    if not isinstance(resolved, Recipe):
+        return []
+    before, now = state.engine, resolved.rollout.engine
+    if saved and not before:  # an older release wrote the checkpoint, so only its recipe can tell
+        before = saved.settings.get("rollout", {}).get("engine")
+    state.engine = now
+    if before in (None, "auto", now):
+        return []
+    return [Change("rollout.engine", before, now, f"rollout.engine was {before}, and is now {now}")]
 
 
 def record_changes(folder: RunFolder, step: int, changes: list[Change]) -> None:

@@ -1,13 +1,18 @@
-"""Converts samples to rows of `rollouts.jsonl`, one row for each sequence, and rows back to samples."""
+"""Converts samples to rows of `rollouts.jsonl`, one row for each sequence, and rows back to samples.
+
+A sequence's columns are written under `token_columns` and read back, whatever they mean. Only the sampler's logprobs
+have a field of their own, which stored logs and users' files already use.
+"""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import orjson
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, field_validator, model_validator
 
 from rlhf.types import (
@@ -24,8 +29,27 @@ from rlhf.types import (
 )
 
 TEXT_GROUPS = 8  # of each step, in a log without tokens
-# Fields that a row and a Sample have alike, and that are left out while they are empty.
+# Fields that a row and a Sample both have, and that a row leaves out if they are empty.
 _OPTIONAL = ("rewards", "details", "mask_sample", "messages", "failure")
+
+
+class StoredColumn(BaseModel):
+    """One of a sequence's columns in a row: an array with a row for each sampled token, and its values flattened."""
+
+    dtype: Literal["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"]
+    shape: list[NonNegativeInt] = Field(min_length=1)
+    values: list[int | float | None]  # null stands for a number that is not finite
+
+    def to_array(self) -> NDArray[Any]:
+        return np.array(self.values, self.dtype).reshape(self.shape)
+
+    @model_validator(mode="after")
+    def values_fit(self) -> Self:
+        try:
+            self.to_array()
+        except (ValueError, TypeError, OverflowError):
+            raise ValueError(f"its values do not make an array of {self.dtype} with shape {self.shape}") from None
+        return self
 
 
 class RolloutRow(BaseModel):
@@ -35,13 +59,14 @@ class RolloutRow(BaseModel):
 
     step: int = Field(ge=1)
     group: int | str
-    episode: int | str | None = None  # rows of a group with the same one are the sequences of one episode
+    episode: int | str | None = None  # a group's rows with the same id are the sequences of one episode
     prompt_tokens: list[NonNegativeInt] = Field(min_length=1)
     response_tokens: list[NonNegativeInt]
     finish_reason: FinishReason
     reward: float | None
     action_mask: list[bool] | None = None
     sampler_logprobs: list[float | None] | None = None
+    token_columns: dict[str, StoredColumn] | None = None
     prompt: str | list[Message] | None = None
     response: str | None = None
     reference: Any = None
@@ -53,7 +78,7 @@ class RolloutRow(BaseModel):
     details: dict[str, str] | None = None
     failure: Failure | None = None
     correct: bool | None = None
-    not_trained: str | None = None  # for people: a replay works it out again, under its own recipe
+    not_trained: str | None = None  # only for people: a replay computes it again, under its own recipe
 
     @field_validator("reward")
     @classmethod
@@ -67,6 +92,10 @@ class RolloutRow(BaseModel):
         for name, values in (("action_mask", self.action_mask), ("sampler_logprobs", self.sampler_logprobs)):
             if values is not None and len(values) != len(self.response_tokens):
                 raise ValueError(f"{name} has {len(values)} entries for {len(self.response_tokens)} response_tokens")
+        for name, column in (self.token_columns or {}).items():
+            sampled = len(self.response_tokens) if self.action_mask is None else sum(self.action_mask)
+            if column.shape[0] != sampled:
+                raise ValueError(f"token_columns.{name} has {column.shape[0]} rows for {sampled} sampled tokens")
         return self
 
     def to_sample(self, origin: str) -> Sample:
@@ -79,7 +108,7 @@ class RolloutRow(BaseModel):
             origin=origin,
         )
         mask = None if self.action_mask is None else np.array(self.action_mask, bool)
-        columns = {}
+        columns = {name: column.to_array() for name, column in (self.token_columns or {}).items()}
         if self.sampler_logprobs is not None:
             logprobs = np.array(self.sampler_logprobs, np.float32)
             columns[SAMPLER_LOGPROBS] = logprobs if mask is None else logprobs[mask]
@@ -99,7 +128,10 @@ class RolloutRow(BaseModel):
 
 
 def encode_rows(step: int, samples: Sequence[Sample], teacher_key: str, with_tokens: bool) -> Iterator[bytes]:
-    """Yield the JSON rows of a step's samples. Without tokens, only the first groups are kept, as a row a sample."""
+    """Yield a step's lines of `rollouts.jsonl`. `teacher_key` names the data's column that picks a prompt's teacher.
+
+    Unless `with_tokens` is set, only the first few groups are written, with one row for each sample.
+    """
     if not with_tokens:
         for sample in (sample for group in by_group(samples)[:TEXT_GROUPS] for sample in group):
             turns = _turns(sorted(sample.turns, key=lambda turn: turn.order or 0))
@@ -111,18 +143,20 @@ def encode_rows(step: int, samples: Sequence[Sample], teacher_key: str, with_tok
         if len(sample.sequences) > 1:
             fields["episode"] = members[sample.group]
         members[sample.group] += 1
-        encoded, sample.encoded_tokens = sample.encoded_tokens or map(_encode_tokens, sample.sequences), None
+        encoded = sample.encoded_tokens or map(_encode_tokens, sample.sequences)
+        sample.encoded_tokens = None  # frees the text
         for sequence, tokens in zip(sample.sequences, encoded, strict=True):
             yield _joined(fields | _turns(sequence.turns), tokens)
             fields.pop("messages", None)  # they are in the episode's first row
 
 
 def encode_early(sample: Sample) -> None:
-    """Encode a sample's tokens now, while rank 0 only waits for servers. Later it would take time from training."""
+    """Encode a sample's tokens for the log ahead of `encode_rows`, so that the work is not done while a step trains."""
     sample.encoded_tokens = [_encode_tokens(sequence) for sequence in sample.sequences]
 
 
 def _joined(fields: dict[str, Any], end: bytes) -> bytes:
+    """Return one JSON object with `fields`, followed by `end`: more fields, already encoded, and the closing brace."""
     return b"%b, %b" % (json.dumps(fields).encode()[:-1], end)
 
 
@@ -146,6 +180,7 @@ def _fields(step: int, sample: Sample, teacher_key: str) -> dict[str, Any]:
 
 
 def _turns(turns: Sequence[Turn]) -> dict[str, Any]:
+    """Return a row's `turns` field, or no field for a single ordinary turn."""
     if len(turns) < 2 and not any(t.invalid_tool_call or t.malformed_thinking or t.order is not None for t in turns):
         return {}
     return {"turns": [{key: value for key, value in vars(turn).items() if value is not None} for turn in turns]}
@@ -154,16 +189,21 @@ def _turns(turns: Sequence[Turn]) -> dict[str, Any]:
 def _encode_tokens(sequence: TokenSequence) -> bytes:
     """Encode a sequence's arrays as the end of a JSON object. A number that is not finite is written as null."""
     mask, columns = sequence.action_mask, dict(sequence.columns)
-    if mask is not None:  # the log has an entry for every response token
-        for name, column in sequence.columns.items():
-            columns[name] = np.zeros((len(mask), *column.shape[1:]), column.dtype)
-            columns[name][mask] = column
+    logprobs = columns.pop(SAMPLER_LOGPROBS, None)
+    if mask is not None and logprobs is not None:  # this field has an entry for every response token
+        sampled, logprobs = logprobs, np.zeros(len(mask), logprobs.dtype)
+        logprobs[mask] = sampled
     arrays = {
         "action_mask": None if mask is None else mask.view(np.uint8),
-        **columns,
+        SAMPLER_LOGPROBS: logprobs,
         "prompt_tokens": sequence.prompt,
         "response_tokens": sequence.response,
     }
-    given = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
-    # orjson writes arrays with no Python object for each number, but it refuses some text and integers of users.
-    return orjson.dumps(given, option=orjson.OPT_SERIALIZE_NUMPY)[1:]
+    fields: dict[str, Any] = {name: np.ascontiguousarray(array) for name, array in arrays.items() if array is not None}
+    if columns:
+        fields["token_columns"] = {
+            name: {"dtype": column.dtype.name, "shape": column.shape, "values": column.ravel()}
+            for name, column in columns.items()
+        }
+    # orjson makes no Python object for each number. The other fields use json, as orjson refuses some of users' values.
+    return orjson.dumps(fields, option=orjson.OPT_SERIALIZE_NUMPY)[1:]

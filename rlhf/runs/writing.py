@@ -15,7 +15,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from rlhf.runtime.errors import RunError
+from rlhf.runtime.errors import RunError, first_line
 from rlhf.runtime.fingerprints import file_checksum
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    """Flush a folder and everything in it to the disk."""
+    for path in (*folder.rglob("*"), folder):
+        sync(path)
 
 
 def write_whole(path: Path, content: str | Iterable[bytes]) -> None:
@@ -64,7 +70,7 @@ def append_lines(path: Path, lines: Iterable[bytes]) -> None:
 
 def write_error(path: Path, error: Exception, advice: str = "") -> RunError:
     """Return the RunError that tells the user why `path` could not be written."""
-    cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+    cause = error.strerror if isinstance(error, OSError) and error.strerror else first_line(error)
     return RunError(f"{path} could not be written: {cause}. {advice}".strip())
 
 
@@ -72,13 +78,15 @@ def write_error(path: Path, error: Exception, advice: str = "") -> RunError:
 def drafting(folder: Path, advice: str = "") -> Iterator[Path]:
     """Yield the temporary path at which to write `folder`, until `publish` renames it.
 
-    If a write fails, delete the draft and raise RunError, with `advice` at the end of its message.
+    On any error the draft is deleted. A failed write is raised as RunError, with `advice` at the end of its message.
     """
     try:
         yield _draft_of(folder)
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
         shutil.rmtree(_draft_of(folder), ignore_errors=True)
-        raise write_error(folder, error, advice) from None
+        if isinstance(error, OSError | SafetensorError):
+            raise write_error(folder, error, advice) from None
+        raise
 
 
 def publish(folder: Path) -> None:
@@ -87,8 +95,7 @@ def publish(folder: Path) -> None:
     If `folder` exists it is replaced, but the files that the user has put into it are kept.
     """
     draft = _draft_of(folder)
-    for path in (*draft.rglob("*"), draft):
-        sync(path)
+    sync_tree(draft)
     finish_replacing(folder)
     if os.path.lexists(folder):
         folder.rename(_replaced_copy_of(folder))

@@ -10,6 +10,7 @@ import pytest
 
 import rlhf
 from rlhf import cli
+from rlhf.episodes.rollouts import Rollouts
 from rlhf.runs.folder import RunFolder
 from tests.support.rewards import low_words
 from tests.support.runs import ROOT, command, finish, live_settings, merge, read_rows, start, write_recipe, write_rows
@@ -200,15 +201,13 @@ def test_pass_rates_are_filtered_as_the_manual_shows_and_then_trained_on(tiny, t
 
 
 def test_the_sampling_keys_reach_sampled_tasks_only_and_a_round_at_a_time(tiny, tmp_path, monkeypatch):
-    from rlhf.episodes.worker import RolloutWorker
+    def recording(self, tasks, on_finished):
+        rounds.append(tasks)
+        return start_round(self, tasks, on_finished)
 
-    from rlhf.evaluation import evaluator as evaluation
-
-    rounds, begin = [], RolloutWorker.begin
-    monkeypatch.setattr(
-        RolloutWorker, "begin", lambda self, tasks, step: rounds.append(tasks) or begin(self, tasks, step)
-    )
-    monkeypatch.setattr(evaluation, "PROMPTS_PER_ROUND", 2)
+    rounds, start_round = [], Rollouts.start
+    monkeypatch.setattr(Rollouts, "start", recording)
+    monkeypatch.setattr("rlhf.evaluation.evaluator.PROMPTS_PER_ROUND", 2)
     evaluate(settings_in(tmp_path, tiny(), eval={"temperature": 0.6, "top_p": 0.9, "top_k": 5}))
     greedy, sampled = (0, 1, None), (0.6, 0.9, 5)
     assert [[(task.temperature, task.top_p, task.top_k) for task in tasks] for tasks in rounds] == [
@@ -217,10 +216,17 @@ def test_the_sampling_keys_reach_sampled_tasks_only_and_a_round_at_a_time(tiny, 
     assert [row["eval_row"] for row in read_rows(tmp_path / "run/pass_rates.jsonl")] == [0, 2, 3]
 
 
-def test_a_multi_turn_response_has_its_messages(tiny, tmp_path):
-    from tests.released.test_contract import CODE
+class TwoTurns:
+    def reset(self, prompt):
+        self.turns = 0
 
-    rollout = {"environment": {"factory": f"{CODE}:TwoTurns"}, "max_new_tokens": 80, "stop": ["w"]}
+    def step(self, message):
+        self.turns += 1
+        return rlhf.Reply("w7", done=self.turns == 2, reward=0.25)
+
+
+def test_a_multi_turn_response_has_its_messages(tiny, tmp_path):
+    rollout = {"environment": {"factory": "tests.support.user_code:TwoTurns"}, "max_new_tokens": 80, "stop": ["w"]}
     data = {"eval": write_rows(tmp_path / "one.jsonl", HELD_OUT[:1])}
     evaluate(settings_in(tmp_path, tiny(), rollout=rollout, rewards=[], data=data))
     rows = read_rows(tmp_path / "run/eval_samples.jsonl")

@@ -1,10 +1,10 @@
 """What the console prints, and that libraries print nothing over it."""
 
-import numpy as np
 import logging
 import sys
 import warnings
 
+import numpy as np
 import pytest
 from huggingface_hub.utils import are_progress_bars_disabled
 from transformers import logging as transformers_logging

@@ -1,17 +1,18 @@
 import json
 import threading
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.methods import Learner
+from rlhf.methods.rl.learner import RLLearner
 from rlhf.runs import logs
 from rlhf.runs.folder import RunFolder
-from rlhf.runs.rollout_log import encode_early, encode_rows
+from rlhf.runs.rollout_log import RolloutRow, encode_early, encode_rows
 from tests.support.models import weights_of
-from tests.support.runs import live_settings, read_rows, replay_settings, train
+from tests.support.runs import live_settings, read_rows, replay_settings, train, write_rows
 from tests.support.samples import sample
 
 NUMBERS = {"prompt_tokens", "response_tokens", "sampler_logprobs"}
@@ -63,7 +64,7 @@ def test_none_is_typed_as_it_is_in_the_docs(typed):
 
 def test_rollouts_are_written_while_the_step_trains(tiny, tmp_path, monkeypatch):
     """Each side waits for the other to begin, which would never happen if one came after the other."""
-    both, append, learn = threading.Barrier(2, timeout=60), RunFolder.append, Learner.learn
+    both, append, learn = threading.Barrier(2, timeout=60), RunFolder.append, RLLearner.learn
 
     def appending(folder, log, rows):
         if log == "rollouts.jsonl":
@@ -71,7 +72,7 @@ def test_rollouts_are_written_while_the_step_trains(tiny, tmp_path, monkeypatch)
         append(folder, log, rows)
 
     monkeypatch.setattr(RunFolder, "append", appending)
-    monkeypatch.setattr(Learner, "learn", lambda *arguments: [both.wait(), learn(*arguments)][1])
+    monkeypatch.setattr(RLLearner, "learn", lambda *arguments: [both.wait(), learn(*arguments)][1])
     train(logging(tiny, tmp_path, "all"))
     assert len(read_rows(tmp_path / "all/rollouts.jsonl")) == 80
 
@@ -80,7 +81,7 @@ def test_rollouts_are_written_while_the_step_trains(tiny, tmp_path, monkeypatch)
 def test_a_row_is_json_that_keeps_every_finite_logprob_and_any_text(logprobs, text):
     written = sample(length=len(logprobs), sampler_logprobs=logprobs, response=text + "\udc80")
     row = json.loads(next(encode_rows(1, [written], "data_source", with_tokens=True)))
-    read = sample(length=len(logprobs), sampler_logprobs=row["sampler_logprobs"]).sampler_logprobs.tolist()
+    read = np.float32(row["sampler_logprobs"]).tolist()
     assert json.dumps(row["response"]) == json.dumps(written.response)
     assert [value for value in read if value == value] == [value for value in logprobs if abs(value) < float("inf")]
 
@@ -90,7 +91,40 @@ def test_a_row_is_the_same_if_its_numbers_were_encoded_early_and_they_are_then_l
     late, early = (sample(length=3, sampler_logprobs=[-0.5, -1.25, -3.0]) for _ in range(2))
     encode_early(early)
     first, second = encode_rows(1, [late, early], "data_source", with_tokens)
-    assert first == second and early.log_text is None
+    assert first == second and early.encoded_tokens is None
+
+
+def test_a_rows_tokens_are_written_as_every_release_has_written_them():
+    written = sample(length=3, action_mask=[1, 0, 1], sampler_logprobs=[-0.1, float("-inf")])
+    assert next(encode_rows(2, [written], "data_source", with_tokens=True)) == (
+        b'{"step": 2, "group": 0, "reward": 0.0, "finish_reason": "stop", "prompt": "", "response": "", '
+        b'"action_mask":[1,0,1],"sampler_logprobs":[-0.1,0.0,null],"prompt_tokens":[5,6],"response_tokens":[7,7,7]}'
+    )
+
+
+@pytest.mark.parametrize("mask", [[1, 0, 1], [1, 1, 1], [0, 0, 0]])
+def test_any_column_comes_back_from_the_log_as_it_was(mask):
+    count, written = sum(mask), sample(length=3, action_mask=mask, sampler_logprobs=[-0.5, -1.5, -2.5])
+    columns = written.sequences[0].columns
+    columns["experts"] = np.arange(count * 8, dtype=np.int16).reshape(count, 2, 4)[:, :, ::2]
+    columns["reward"] = np.float32([0.1, np.nan, -3])[:count]  # also the name of a row's own field
+    columns["kept"] = np.array([True, False, True])[:count]
+    row = json.loads(next(encode_rows(1, [written], "data_source", with_tokens=True)))
+    read = RolloutRow.model_validate(row).to_sample("row 1")
+    assert read.sequences[0].columns.keys() == columns.keys() and not read.prompt.metadata
+    for name, column in columns.items():
+        np.testing.assert_array_equal(read.sequences[0].columns[name], column, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "values", "words"),
+    [([3], [1, 2, 3], "3 rows for 2 sampled tokens"), ([2], [1], "do not make"), ([2], [1, 300], "do not make")],
+)
+def test_a_replayed_column_that_does_not_fit_is_refused(tiny, tmp_path, shape, values, words):
+    row = json.loads(next(encode_rows(1, [sample(length=2)], "data_source", with_tokens=True)))
+    row["token_columns"] = {"own": {"dtype": "uint8", "shape": shape, "values": values}}
+    with pytest.raises(rlhf.InputError, match=f"row 1: .*token_columns.own.*{words}"):
+        train(replay_settings(tiny(), write_rows(tmp_path / "rows.jsonl", [row]), tmp_path / "run"))
 
 
 @given(st.lists(st.tuples(st.integers(0, 12), st.integers(0, 90))), st.integers(0, 12), st.integers(0, 30))

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -7,16 +8,20 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.cli import main
+from rlhf.runs.checkpoints import save_checkpoint
 from rlhf.runs.folder import RunFolder
 from tests.support.models import update_error, weights_of
 from tests.support.runs import (
     ROOT,
+    finish,
+    launcher,
     live_settings,
     logs_without_timings,
     make_rollouts,
     merge,
     read_rows,
     replay_settings,
+    start,
     train,
     train_on_ranks,
     write_rows,
@@ -72,6 +77,29 @@ def test_ranks_and_layout_may_change_at_a_resume(tiny, tmp_path, replayed):
         assert update_error(tiny(), tmp_path / "whole/model", tmp_path / name / "model") < 1e-4
 
 
+@pytest.mark.integration
+def test_two_ranks_outlive_a_full_disk_on_either_and_resume_bit_for_bit(tiny, tmp_path):
+    run, settings = tmp_path / "run", merge(live_settings(tiny(), tmp_path), PPO)
+    attempts = [  # each with the rank that can write no large file
+        (until(2, settings), None),
+        (settings, 1),  # fails in the checkpoint of step 4
+        (settings, None),
+        (settings, 0),  # has finished, and fails in the export
+        (settings | {"output_dir": str(tmp_path / "whole")}, None),
+    ]
+    (tmp_path / "attempts.json").write_text(json.dumps(attempts))
+    status, output = finish(start(launcher(2, "tests.runs.full_disk", tmp_path / "attempts.json")))
+    assert status == 0 and "Traceback" not in output, output[-6000:]
+    checkpoint, export = read_rows(tmp_path / "failures-0.jsonl")
+    assert read_rows(tmp_path / "failures-1.jsonl") == [checkpoint, export]
+    assert checkpoint["error"].startswith(f"{run}/checkpoints/step-000004 could not be written: ")
+    assert export["error"].startswith(f"{run}/model could not be written: ")
+    assert checkpoint["folders"] == ["step-000002", "model"]
+    assert export["folders"] == ["step-000002", "step-000004", "model"]
+    assert weights_of(run / "model").equal(weights_of(tmp_path / "whole/model"))
+    assert logs_without_timings(run) == logs_without_timings(tmp_path / "whole")
+
+
 @pytest.mark.slow
 def test_one_rank_resumes_on_dp_2_by_sp_2(tiny, tmp_path, replayed):
     train(until(2, replayed("growing")))
@@ -119,6 +147,35 @@ def test_moved_data_and_a_new_learning_rate_are_accepted(stopped, tmp_path, caps
     moved = shutil.move(stopped["data"]["train"], tmp_path / "moved.jsonl")
     assert train(merge(stopped, {"data": {"train": str(moved)}, "optimizer": {"lr": 0.5}}))[-1]["lr"] == 0.5
     assert "optimizer.lr was 0.01, and is now 0.5" in capsys.readouterr().out
+
+
+def test_another_engine_is_announced_and_recorded_even_if_auto_chose_it(tiny, tmp_path, monkeypatch, capsys):
+    """The first two steps stand for a machine on which `auto` means vLLM."""
+
+    def as_if_on_vllm(folder, recipe, state, models):
+        save_checkpoint(folder, recipe, replace(state, engine="vllm"), models)
+
+    run, settings = tmp_path / "run", live_settings(tiny(), tmp_path, rollout={"engine": "auto"})
+    monkeypatch.setattr("rlhf.samplers.vllm.is_installed", lambda program: False)
+    with monkeypatch.context() as patch:
+        patch.setattr("rlhf.loop.save_checkpoint", as_if_on_vllm)
+        train(until(2, settings))
+    for steps, engine in ((3, "auto"), (4, "auto"), (5, "local")):
+        train(until(steps, merge(settings, {"rollout": {"engine": engine}})))
+    assert capsys.readouterr().out.count("rollout.engine was") == 1
+    assert read_rows(run / "changes.jsonl") == [
+        {"step": 3, "key": "rollout.engine", "before": "vllm", "after": "local", "kind": "setting"}
+        | {"description": "rollout.engine was vllm, and is now local"}
+    ]
+    assert json.loads((run / "checkpoints/step-000005/state.json").read_text())["engine"] == "local"
+
+
+def test_a_released_checkpoints_engine_is_known_from_its_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released/format-4", tmp_path / "copy"))
+    rows = write_rows(tmp_path / "rows.jsonl", [*(logged := read_rows("run/rollouts.jsonl")), logged[0] | {"step": 3}])
+    replay = ["train.steps=3", "train.keep_best=false", "rollout.engine=replay", f"rollout.replay_path={rows}"]
+    [change] = read_rows(rlhf.train(rlhf.load_recipe("run/config.yaml", replay)) / "changes.jsonl")
+    assert (change["step"], change["description"]) == (3, "rollout.engine was local, and is now replay")
 
 
 def test_a_folder_in_use_or_with_other_files_is_left_alone(tiny, tmp_path):

@@ -118,7 +118,7 @@ def test_a_run_from_before_the_key_goes_on_with_its_new_adapter(tiny, tmp_path, 
     keys = {"rank": 3, "alpha": 5, "target_modules": ["q_proj", "up_proj"]}
     expected = rlhf.train(merge(settings | {"output_dir": str(tmp_path / "whole")}, lora(reuse=False, **keys)))
     with monkeypatch.context() as patch:
-        patch.setattr("rlhf.assembly.starting_lora", lambda recipe: (recipe.model.lora, None))
+        patch.setattr("rlhf.plan.starting_lora", lambda recipe: (recipe.model.lora, None))
         rlhf.train(merge(settings, lora(**keys) | ONE_STEP))
     assert weights_of(rlhf.train(merge(settings, lora(**keys))) / "model").equal(weights_of(expected / "model"))
 

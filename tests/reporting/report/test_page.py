@@ -10,6 +10,7 @@ from rlhf.runs.rollout_log import encode_rows
 from rlhf.types import Prompt, Sample
 from tests.support.report import MARKUP, cells, drawn, evaluation, figure, readout, rewards
 from tests.support.runs import write_rows
+from tests.support.samples import sequence
 
 pytestmark = pytest.mark.xdist_group("browser")
 
@@ -125,11 +126,11 @@ def test_seeds_are_averaged_when_families_are_compared(make_run, open_report):
 )
 def test_the_trainers_rows_show_reward_reason_and_turns(make_run, open_report, kept, note):
     prompt = Prompt(content=[{"role": "user", "content": "2+2?"}], token_ids=np.int32([1]), reference=0)
-    shared = {"group": 7, "prompt": prompt, "response_tokens": np.int32([1, 2, 3])}
-    mask = np.array([True, False, True])
+    shared = {"group": 7, "prompt": prompt, "sequences": [sequence([1], [1, 2, 3])]}
+    with_tool = shared | {"sequences": [sequence([1], [1, 2, 3], action_mask=[True, False, True])]}
     turns = [{"role": "assistant", "content": "add(2, 2)"}, {"role": "tool", "content": "4"}]
     samples = [
-        Sample(**shared, finish_reason="stop", reward=1.5, messages=turns, action_mask=mask, rewards={"math": 1}),
+        Sample(**with_tool, finish_reason="stop", reward=1.5, messages=turns, rewards={"math": 1}),
         Sample(**shared, finish_reason="length", reward=0, response="5", rewards={"m": 0}, details={"m": "got 5"}),
         Sample(**shared, finish_reason="stop", mask_sample=True, details={"environment": "OSError"}),
     ]
