@@ -21,7 +21,6 @@ TokenIds = NDArray[np.int32]
 Logprobs = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
-
 SAMPLER_LOGPROBS = "sampler_logprobs"  # a column: float32 [sampled tokens]
 CANDIDATES = "candidates"  # a column: int32 [sampled tokens, K], further token ids whose logprobs are wanted
 
@@ -34,7 +33,7 @@ class Turn:
     end: int
     invalid_tool_call: bool = False
     malformed_thinking: bool = False
-    order: int | None = None  # among all the turns of an episode that has several sequences
+    order: int | None = None  # its index among all the episode's turns; None if the episode has one sequence
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -47,9 +46,7 @@ class TokenSequence:
 
     prompt: TokenIds  # not empty; the members of a group hold the same array
     response: TokenIds
-    action_mask: Mask | None = (
-        None  # False where the policy did not sample, as in a tool's reply; None if it sampled all
-    )
+    action_mask: Mask | None = None  # True where the policy sampled, and not a tool; None if it sampled every token
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     turns: Sequence[Turn] = ()
 
@@ -91,7 +88,7 @@ class Prompt:
     metadata: dict[str, Any] = field(default_factory=dict)  # the row's other columns
     origin: str = ""  # the file and row, for messages
     tools: list[dict[str, Any]] | None = None  # the schemas in the row's `tools` column
-    row: int | None = None  # a held-out prompt's place in its source, from 0
+    row: int | None = None  # a held-out prompt's index in its source, from 0
     system_prompt: str | None = None  # put before `content`: the row's `system` column, or else data.system_prompt
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs` column
 
@@ -121,14 +118,14 @@ def prefill_of(content: str | list[Message]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """An order for one sample: its prompt, its place in its group, and how to sample it."""
+    """A request for one sample: its prompt, its group, and its sampling settings."""
 
     group: str | int
     member: int  # its index in the group
     prompt: Prompt
     temperature: float  # 0 is greedy
     max_tokens: int  # over all turns
-    top_p: float = 1.0  # training leaves these two as they are
+    top_p: float = 1.0  # the training loop leaves top_p and top_k at their defaults
     top_k: int | None = None
 
 
@@ -145,8 +142,8 @@ class Activity:
 
     tool_calls: int = 0
     tool_errors: int = 0
-    waited: float = 0.0  # seconds, on its environment
-    whole_turns: int = 0  # those that no limit cut short
+    waited: float = 0.0  # seconds spent waiting for its environment or agent
+    whole_turns: int = 0  # the turns that no token limit truncated
     penalties: float = 0.0  # the sum of the negative rewards that its environment gave
     ended_on_penalty: bool = False  # the environment's latest reward was negative
     broke_off: bool = False  # an invalid action ended it before its environment would have
@@ -177,7 +174,7 @@ class Sample:
     correct: bool | None = None  # whether the response is right, whatever bonuses add; None if it is unscored
     not_trained: NotTrained | None = None  # why the policy learns nothing from it, for the log
     rewards: dict[str, float | None] = field(default_factory=dict)  # unweighted, by the reward's name
-    details: dict[str, str] = field(default_factory=dict)  # the reason that each gave
+    details: dict[str, str] = field(default_factory=dict)  # each reward's explanation, and the cause of any failure
     vote: Vote | None = None  # None unless one of its rewards extracts answers
     encoded_tokens: list[bytes] | None = field(default=None, repr=False)  # for the log, if they were encoded early
 
@@ -188,12 +185,11 @@ class Sample:
         A sequence is cut into segments where the episode left it and came back. The prefix tree computes what the
         segments share only once.
         """
-        sequences = self.sequences
-        if len(sequences) == 1 or not all(
-            one.turns and None not in [turn.order for turn in one.turns] for one in sequences
-        ):
-            return sequences
-        turns = [(sequence, turn) for sequence in sequences for turn in sequence.turns]
+        if len(self.sequences) == 1:
+            return self.sequences
+        turns = [(sequence, turn) for sequence in self.sequences for turn in sequence.turns]
+        if any(turn.order is None for _, turn in turns) or not all(sequence.turns for sequence in self.sequences):
+            return self.sequences  # a replayed row may not record the order
         turns.sort(key=lambda entry: entry[1].order or 0)
         runs = itertools.groupby(turns, key=lambda entry: entry[0])
         return [sequence.segment([turn for _, turn in run]) for sequence, run in runs]
@@ -214,7 +210,7 @@ class Sample:
 
     @property
     def is_right(self) -> bool:
-        """The value of `correct`. A replayed row may lack that, and is then right if its reward is above 0."""
+        """Whether the response is correct. A replayed row that lacks `correct` is so if its reward is above 0."""
         return (self.reward or 0.0) > 0 if self.correct is None else self.correct
 
 
@@ -223,7 +219,7 @@ class Example:
     """One row of an SFT or preference data set, as tokens."""
 
     origin: str  # the file and row, for messages
-    key: tuple[str, int]  # its source's fingerprint, and its place there
+    key: tuple[str, int]  # its source's fingerprint, and its index there
     completions: list[list[TokenSequence]]  # the sequences of its only completion, or of the chosen and rejected ones
     margin: float = 0.0
 

@@ -45,7 +45,15 @@ class Agent:
         descriptor_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.max_episodes = config.concurrency or max(1, min(MAX_AGENTS, descriptor_limit // DESCRIPTORS_PER_AGENT))
 
-    async def play(self, dialogue: Dialogue, codec: ChatCodec) -> tuple[float, Exception | None]:
+    async def play(self, dialogue: Dialogue, codec: ChatCodec) -> None:
+        """Play one episode, and add the agent's reward. If the agent fails, the dialogue's sample is left unscored."""
+        reward, error = await self._run(dialogue, codec)
+        with dialogue.recording_failure():
+            if error:
+                raise error
+            dialogue.add_reward(reward)
+
+    async def _run(self, dialogue: Dialogue, codec: ChatCodec) -> tuple[float, Exception | None]:
         """Run the agent for one episode, and return its reward and its error, if any. A sampler's error is raised."""
         deadline, prompt = Deadline(self._timeout), dialogue.sample.prompt.copy()
 

@@ -156,17 +156,17 @@ class Gateway:
         """Sample one turn. Past a limit, return an empty one or raise _LimitReached."""
         dialogue = self._dialogue
         self.is_at_limit = True  # until a turn has been sampled
-        if not dialogue.can_go_on():
+        if not dialogue.allow_turn():
             self._empty_answers += 1
             if self._empty_answers > EMPTY_ANSWERS:
                 raise _LimitReached("the episode has used up rollout.environment.max_turns or rollout.max_new_tokens")
             return Choice(EMPTY_TURN.message, "length", 0)
         limit = request.max_completion_tokens or request.max_tokens
-        turn = await dialogue.speak(query, limit, request.stop_strings)
+        turn = await dialogue.sample_turn(query, limit, request.stop_strings)
         if turn:
             self.is_at_limit = self._empty_answers > 0
             self._deadline.restart()
-        elif dialogue.can_go_on():
+        elif dialogue.allow_turn():
             raise _LimitReached(f"the messages have {len(query.tokens)} tokens or more, which fill the model's context")
         turn = turn or EMPTY_TURN
         if turn.truncated:  # its calls may lack arguments, or the calls that were to follow

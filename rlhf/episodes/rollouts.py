@@ -1,17 +1,30 @@
-"""Turns tasks into samples from the policy, on whichever engine the recipe names."""
+"""Turns tasks into samples from the policy, on whichever engine the recipe names.
 
+`Rollouts.start` hands the tasks to an `EpisodeRunner`, which makes a coroutine of each. The engine runs those, and
+answers the requests for tokens that their `Dialogue`s await.
+"""
+
+import asyncio
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
 
 import psutil
 
+from rlhf.chat.codec import ChatCodec
+from rlhf.chat.rendering import Tools
+from rlhf.chat.template import ChatFormat
 from rlhf.config.recipe import Recipe
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes.agent import Agent
+from rlhf.episodes.dialogue import Dialogue, EpisodeSettings
+from rlhf.episodes.environment import Environment
+from rlhf.episodes.environment_loop import EnvironmentLoop
+from rlhf.episodes.environments import open_environment
+from rlhf.episodes.patches import patched_process
+from rlhf.episodes.user_calls import UserCode
 from rlhf.memory.job import Job, local_cache_bytes
 from rlhf.memory.training import GIB, resident_bytes
-from rlhf.models.backbones import is_multimodal
 from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.shape import ModelShape
@@ -20,7 +33,7 @@ from rlhf.runtime.interrupts import interruptibly, raise_if_interrupted
 from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology, gpu_memory
 from rlhf.samplers import vllm
-from rlhf.samplers.interface import Engine, Weights
+from rlhf.samplers.interface import Engine, Sampler, Weights
 from rlhf.samplers.local.sampler import LocalEngine
 from rlhf.trainer.client import Model
 from rlhf.types import Sample, Task
@@ -28,7 +41,9 @@ from rlhf.types import Sample, Task
 OnFinished = Callable[[Sample], None]
 PendingSamples = Callable[[], list[Sample]]  # waits for them, and returns them in the order of their tasks
 
-LEAST_CACHE_SHARE = 0.05  # of a rank's memory, so that an estimate that errs large does not leave one row at a time
+MIN_CACHE_SHARE = 0.05  # of a rank's memory, so that too high an estimate does not leave a batch of one
+# Threads for users' code. Each rank of the local engine has its own; with servers, rank 0 has them all.
+LOCAL_THREADS, SERVER_THREADS = 32, 256
 
 
 class Rollouts:
@@ -62,7 +77,8 @@ class Rollouts:
             arguments = self._recipe, self._policy, self._runner.max_episodes, trains
             self._engine = self._ranks.create(_local_engine, *arguments, weights, self._ranks.topology)
         else:
-            self._engine = vllm.VllmEngine(self._recipe_for_servers(), self._ranks, weights, model.predict)
+            recipe = vllm.recipe_for_servers(self._recipe, self._policy)
+            self._engine = vllm.VllmEngine(recipe, self._ranks, weights, model.predict)
 
     def use_served_weights(self, budget_key: str, budget: int) -> vllm.ServedEngine:
         """Sample from the weights that `rollout.urls` already hold, in place of `start_engine`."""
@@ -107,24 +123,15 @@ class Rollouts:
             self._engine.release()
 
     def _play_on_every_rank(self, tasks: Sequence[Task], on_finished: OnFinished) -> list[Sample]:
+        """Split `tasks` evenly among the ranks' local engines, and return all the samples in order."""
         cuts = [len(tasks) * share // len(self._ranks) for share in range(len(self._ranks) + 1)]
         own, *others = (tasks[start:end] for start, end in itertools.pairwise(cuts))
         play = functools.partial(_play, self._runner, self._engine)
         calls = [functools.partial(play, own, on_finished), *(functools.partial(play, share) for share in others)]
         return [sample for samples in self._ranks.run_each(calls, independent=True) for sample in samples]
 
-    def _recipe_for_servers(self) -> Recipe:
-        """Return the recipe with the model that vLLM starts from. Without `model.lora`, servers get merged weights."""
-        recipe, policy = self._recipe.model_copy(deep=True), self._policy
-        recipe.model.name = policy.weights
-        trains_tokens = recipe.model.lora and recipe.model.lora.train_tokens  # vLLM's LoRA has no such rows
-        if policy.has_adapter or trains_tokens or not policy.family.vllm_adapters:
-            recipe.model.lora = None
-        if is_multimodal(policy.config):  # the vision tower is never sent, and a sleeping server forgets it
-            recipe.rollout.vllm.args.insert(0, "--language-model-only")
-        return recipe
-
     def _require_memory_for_a_copy(self) -> None:
+        """Raise InputError if a rank cannot hold the whole copy of the weights that the local engine decodes from."""
         topology, shape = self._ranks.topology, ModelShape.of(self._policy.config)
         width, memory = compute_dtype(self._recipe, topology.device).itemsize, _memory_of_a_rank(topology)
         needed = copy = float(shape.parameters * width)
@@ -138,20 +145,96 @@ class Rollouts:
             )
 
 
+class EpisodeRunner:
+    """Plays the episodes of one process: single answers, or dialogues with the recipe's environment or agent.
+
+    `ranks` is the number of processes that play episodes, and so share an environment server.
+    """
+
+    def __init__(self, recipe: Recipe, policy: Pretrained, ranks: int = 1) -> None:
+        config = recipe.rollout.environment
+        with ExitStack() as stack:
+            stack.enter_context(patched_process(config))
+            self._agent = Agent(config) if config and config.agent else None
+            environment = _open_environment(recipe, policy, ranks, stack)
+            tools = environment.tools if environment else None
+            self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary, policy.stop_tokens)
+            if missing := self.chat.missing_stop_token:
+                policy.stop_at(missing)
+            self._settings = EpisodeSettings(
+                codec=ChatCodec(self.chat),
+                seed=recipe.seed,
+                context_length=policy.context,
+                stop=tuple(recipe.rollout.stop),
+                max_turns=config.max_turns if config else None,
+            )
+            self._environment_loop = None
+            if config and environment:
+                self._environment_loop = EnvironmentLoop(environment, config, self._settings, policy.name)
+            if self._agent:
+                self.chat.require_template("rollout.environment.agent")
+            self._cleanup = stack.pop_all()
+        driver = self._agent or environment
+        self.max_episodes = driver.max_episodes if driver else None  # the most that may run at once
+        self._slots = asyncio.Semaphore(self.max_episodes) if self.max_episodes else nullcontext()
+
+    def play(self, engine: Engine, tasks: Sequence[Task], on_finished: OnFinished) -> PendingSamples:
+        """Start an episode for each task on `engine`. Return a function that waits for the samples, in tasks' order."""
+        # Longest first, so that prompts of like length share a local batch, whose cache is as long as its longest.
+        order = sorted(range(len(tasks)), key=lambda index: -len(tasks[index].prompt.token_ids))
+        wait = engine.play([functools.partial(self._episode, tasks[index], on_finished) for index in order])
+        return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
+
+    async def _episode(self, task: Task, on_finished: OnFinished, sampler: Sampler) -> Sample:
+        """Play one task to its end, asking `sampler` for each turn, and return its unscored sample."""
+        async with self._slots:
+            dialogue = Dialogue(task, self._settings, sampler)
+            if self._agent:
+                await self._agent.play(dialogue, self._settings.codec)
+            elif self._environment_loop:
+                await self._environment_loop.play(dialogue)
+            else:
+                await dialogue.sample_turn(dialogue.first_query(task.prompt.tools))
+        sample = dialogue.finish()
+        on_finished(sample)
+        return sample
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def _open_environment(recipe: Recipe, policy: Pretrained, ranks: int, stack: ExitStack) -> Environment | None:
+    """Load or connect to the recipe's environment, if it has one that is no agent. `stack` ends its threads."""
+    config, is_local = recipe.rollout.environment, recipe.rollout.engine == "local"
+    if not config or config.agent:
+        return None
+
+    def can_call(tools: Tools) -> bool:
+        chat = ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens)
+        return chat.shows_tools(tools or []) and chat.call_format is not None
+
+    threads = config.concurrency or (LOCAL_THREADS if is_local else SERVER_THREADS)
+    code = stack.enter_context(closing(UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))))
+    return open_environment(recipe, code, ranks if is_local else 1, can_call)
+
+
 def _play(
     runner: EpisodeRunner, engine: Engine, tasks: Sequence[Task], on_finished: OnFinished = lambda _: None
 ) -> list[Sample]:
+    """Play one rank's share of a round on its local engine, and return the samples."""
     return runner.play(engine, tasks, on_finished)()
 
 
 def _local_engine(
     recipe: Recipe, policy: Pretrained, max_episodes: int | None, trains: bool, weights: Weights, topology: Topology
 ) -> LocalEngine:
+    """Build one rank's local engine, whose key-value cache may take the memory that the job leaves free."""
     memory = _memory_of_a_rank(topology)
     job = Job(recipe, ModelShape.of(policy.config), topology.world_size, 1, memory, topology.device.type)
-    cache_bytes = max(local_cache_bytes(job, recipe, trains), LEAST_CACHE_SHARE * memory)
+    cache_bytes = max(local_cache_bytes(job, recipe, trains), MIN_CACHE_SHARE * memory)
     return LocalEngine(recipe, policy.config, weights, topology.device, max_episodes, cache_bytes)
 
 
 def _memory_of_a_rank(topology: Topology) -> float:
+    """Return the bytes of a rank's GPU, or without one its share of the host's memory."""
     return gpu_memory(topology.device) or psutil.virtual_memory().total / topology.local_size

@@ -16,16 +16,16 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Request:
-    """A request to continue `tokens`. The temperature applies first, then `top_k`, then `top_p`; no penalty does."""
+    """A request to continue `tokens`. The temperature applies first, then `top_k`, then `top_p`, and no penalty."""
 
-    group: str | int  # later turns of a group share a prefix with its first
+    group: str | int  # a group's requests share a prefix, so they go to the same server
     tokens: TokenIds
     max_tokens: int
     temperature: float  # 0 is greedy
     seed: int  # below 2**62
     stop_tokens: frozenset[int]
-    stop_strings: StopStrings | None = None  # the token that completes one is the last
-    top_p: float = 1.0  # training leaves these two as they are
+    stop_strings: StopStrings | None = None  # sampling ends with the token that completes one
+    top_p: float = 1.0  # the training loop leaves top_p and top_k at their defaults
     top_k: int | None = None
 
     def is_stopped_by(self, tokens: list[int]) -> bool:
@@ -51,7 +51,7 @@ def derived_seed(*key: object) -> int:
 
 
 class Sampler(Protocol):
-    """What an episode awaits for each of its turns."""
+    """The source of an episode's turns: it takes a request, and returns the sampled tokens."""
 
     async def sample(self, request: Request) -> Completion: ...
 
@@ -87,7 +87,7 @@ class Weights(Protocol):
         """
 
     def reload(self) -> None:
-        """Undo every `offload`."""
+        """Move everything that `offload` moved back to the device."""
 
 
 class Engine(Protocol):

@@ -59,7 +59,7 @@ def test_calls_come_as_the_client_expects_and_their_tokens_are_kept(streams):
     assert sample.sequences[0].response[: len(first)].tolist() == first and len(sample.sequences) == 1
     reply = "\n<tool_response>\n4< |im_end|>\n</tool_response>"
     assert stage.contexts[1].endswith(f"{TWO_CALLS}{END}\n<|im_start|>user{reply}{reply}{END}\n<|im_start|>assistant\n")
-    assert stage.text(sample.prompt.token_ids) == stage.served([user("Hi")], tools=TOOLS)
+    assert stage.text(sample.sequences[0].prompt) == stage.served([user("Hi")], tools=TOOLS)
     assert [message["role"] for message in sample.messages] == ["assistant", "tool", "tool", "assistant"]
     assert (sample.environment_reward, sample.activity.tool_calls) == (0.5, 2)
 

@@ -16,7 +16,7 @@ import pytest
 import rlhf
 from rlhf.chat.reasoning import has_malformed_thinking
 from rlhf.episodes.patches import patched_process
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.episodes.user_calls import UserCode
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Completion

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import rlhf
 from rlhf.chat.detokenizer import Detokenizer, StopStrings
 from rlhf.rewards.scorer import Scorer
 from rlhf.samplers.interface import Completion, Request
-from rlhf.samplers.vllm import stop_strings
+from rlhf.samplers.vllm import router
 from tests.support.agents import TOOLS
 from tests.support.environments import CALL
 from tests.support.episodes import QWEN, Stage, assistant, user
@@ -155,15 +156,15 @@ def test_both_engines_stop_at_the_first_token_that_completes_a_string(text, stri
     )  # fmt: skip
     assert next((end for end in range(1, len(tokens) + 1) if request.is_stopped_by(tokens[:end])), None) == expected
 
-    async def server(piece):
+    async def sample(piece):
         seeds.append(piece.seed)
         sampled = np.int32(tokens[len(piece.tokens) - 2 :][: piece.max_tokens])
         return Completion(tokens=sampled, logprobs=np.float32(-sampled), finish_reason="length")
 
     seeds = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(stop_strings, "FIRST_TOKENS", 3)
-        completion = asyncio.run(stop_strings.complete_until_string(server, request))
+        patch.setattr(router, "FIRST_TOKENS", 3)
+        completion = asyncio.run(router.complete_until_string(SimpleNamespace(sample=sample), request))
     assert completion.tokens.tolist() == (-completion.logprobs).tolist() == tokens[:expected]
     assert completion.finish_reason == ("stop" if expected else "length") and len(set(seeds)) == len(seeds)
 
@@ -206,7 +207,7 @@ def test_a_call_as_the_template_writes_it_runs_the_tool(name):
     except rlhf.InputError as error:
         assert "does not show tools" in str(error) and "look_up" not in shown_by(encoder.chat)
         return
-    chat, codec = stage.runner.chat, stage.runner._codec
+    chat, codec = stage.runner.chat, stage.runner._settings.codec
     said = "hm</think>" if chat.text("Hi").rstrip().endswith("<think>") else ""
     call = assistant(said) | {"tool_calls": [{"type": "function", "id": "call00001", "function": function}]}
     shaped = chat.call_format.for_template([user("Hi"), call])

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.api import _completed
+from rlhf.api import complete_recipe
 from rlhf.config import dump_recipe, load_recipe
 from rlhf.rewards.scorer import Scorer, needs_reference
 from rlhf.runtime.errors import InputError, RunError
@@ -47,7 +47,7 @@ def batch_score(data_sources, solution_strs, ground_truths, extra_infos):
 
 @contextlib.contextmanager
 def scoring(*functions, **settings):
-    entries, objects = _completed(recipe({"function": OWN + "one"}, **settings), functions or [one], None, None)
+    entries, objects = complete_recipe(recipe({"function": OWN + "one"}, **settings), functions or [one], None, None)
     with passing(objects), Scorer(entries if functions else entries.model_copy(update={"rewards": []})) as scorer:
         yield scorer
 

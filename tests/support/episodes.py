@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.runtime.user_code import passing
 from rlhf.samplers.interface import Completion
 from rlhf.types import Prompt, Task

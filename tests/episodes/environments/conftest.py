@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.methods.rl.source import tasks_of
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Completion

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlhf
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Request
-from rlhf.samplers.local.sampler import likeliest
+from rlhf.samplers.local.sampler import apply_top_k_top_p
 from rlhf.types import SAMPLER_LOGPROBS, Prompt, Task
 from tests.support.engines import engine_of, generate, warped
 from tests.support.models import load
@@ -42,13 +42,13 @@ def engine(tiny):
 @given(st.integers(0, 99), st.floats(0.3, 3), st.none() | st.integers(1, 60), st.just(1.0) | st.floats(1e-9, 0.999))
 def test_the_distribution_is_that_of_transformers(seed, temperature, top_k, top_p):
     logits = 3 * torch.randn(4, 50, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
-    ours = likeliest((logits / temperature).log_softmax(1), top_k, top_p)
+    ours = apply_top_k_top_p((logits / temperature).log_softmax(1), top_k, top_p)
     torch.testing.assert_close(ours, warped(logits, temperature, top_k, top_p))
 
 
 def test_ties_with_the_kth_token_stay():
     logits = torch.tensor([[2.0, 1.0, 0.0, 1.0]])
-    torch.testing.assert_close(likeliest(logits.log_softmax(1), 2, 1.0), warped(logits, 1.0, 2, 1.0))
+    torch.testing.assert_close(apply_top_k_top_p(logits.log_softmax(1), 2, 1.0), warped(logits, 1.0, 2, 1.0))
 
 
 def test_draws_follow_the_cut_distribution(tiny, engine):

@@ -1,5 +1,6 @@
 """`rlhf eval` on a chat API."""
 
+import json
 import logging
 import signal
 import threading
@@ -8,19 +9,21 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tenacity import wait_none
 
 import rlhf
 from rlhf.cli import main
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.samplers.openai import client
-from rlhf.samplers.openai.client import KEY_VARIABLE
+from rlhf.samplers import openai
+from rlhf.samplers.openai import KEY_VARIABLE, read_reply
 from tests.support.mock_api import MODEL, MockApi, completion, error, is_trial, question
 from tests.support.runs import ROOT, command, finish, free_port, merge, read_rows, start, write_recipe, write_rows
 
 KEY = "sk-a-secret-1234"
 ROWS = [{"prompt": f"q{index}", "answer": "4" if index < 3 else "5"} for index in range(4)]
-PAUSE = client.PAUSE
+PAUSE = openai.PAUSE
 
 
 def exact(completions, answer, **_):
@@ -29,7 +32,7 @@ def exact(completions, answer, **_):
 
 @pytest.fixture
 def api(monkeypatch):
-    monkeypatch.setattr(client, "PAUSE", wait_none())
+    monkeypatch.setattr(openai, "PAUSE", wait_none())
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     with MockApi() as server:
         yield server
@@ -329,3 +332,55 @@ def test_two_ranks_ask_for_each_sample_once(api, settings, tmp_path):
     status, output = finish(start(command("eval", recipe, "--gpus", 2), env={"PYTHONPATH": str(ROOT)}))
     assert status == 0, output
     assert (len(api.asked), output.count("Scoring"), "75.0%" in output) == (12, 1, True)
+
+
+def read(body, stop=()):
+    reply = read_reply(json.dumps(body).encode(), stop)
+    return reply.text, reply.finish_reason
+
+
+PARTS = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "4"}]
+
+
+@pytest.mark.parametrize(
+    ("body", "text", "finish_reason"),
+    [
+        (completion("  4\n"), "  4\n", "stop"),
+        (completion("4", "length"), "4", "length"),
+        (completion("4", "model_length"), "4", "length"),
+        (completion(None), "", "stop"),
+        (completion(None, refusal="I will not"), "I will not", "stop"),
+        (completion("4", reasoning="hm"), "<think>hm</think>4", "stop"),
+        (completion("4", reasoning_content="hm"), "<think>hm</think>4", "stop"),
+        (completion(PARTS), "<think>hm</think>4", "stop"),
+        (completion("<think>hm</think>4", reasoning="hm"), "<think>hm</think>4", "stop"),
+        (completion(None, "length", reasoning="it is 4"), "<think>it is 4", "length"),
+        (completion("4", choice={"stop_reason": "</a>"}), "4</a>", "stop"),
+        (completion("4", choice={"matched_stop": "</a>"}), "4</a>", "stop"),
+        (completion("4", choice={"stop_reason": 128009}), "4", "stop"),
+        (completion("4</a> and on", "length"), "4</a>", "stop"),
+        (completion("4 \ud83d", "length"), "4 \ufffd", "length"),
+        (completion("4 \U0001f600"), "4 \U0001f600", "stop"),
+        (completion("4", choice={"logprobs": float("-inf")}), "4", "stop"),
+        (completion([{"type": "text", "text": "4"}, {"type": "image", "text": None}]), "4", "stop"),
+    ],
+)
+def test_a_reply_is_read_as_the_model_wrote_it(body, text, finish_reason):
+    assert read(body, ["</a>"]) == (text, finish_reason)
+
+
+def test_a_response_that_is_cut_inside_a_character_is_still_read():
+    body = json.dumps(completion("4 ?", "length")).encode().replace(b"?", "\U0001f600".encode()[:2])
+    assert read_reply(body, ()).text == "4 \ufffd"
+
+
+@given(st.text("ab", max_size=12), st.lists(st.text("ab", min_size=1, max_size=3), max_size=3))
+def test_a_response_ends_with_the_first_stop_string_to_be_completed(text, stop):
+    ends = [end for end in range(len(text) + 1) if text[:end].endswith(tuple(stop))]
+    assert read(completion(text, "length"), stop) == ((text[: ends[0]], "stop") if ends else (text, "length"))
+
+
+@pytest.mark.parametrize("body", [[], {"choices": []}, {"error": "busy"}, completion(4), completion(tokens=10**12)])
+def test_anything_else_is_no_reply(body):
+    with pytest.raises(ValueError, match=r"Expected|missing"):
+        read(body)
