@@ -21,7 +21,7 @@ from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.registry import load_plugin
 from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, report_failure
-from rlhf.runtime.launcher import Nodes, follow_launcher, front_arguments, holding_signals, is_fronted, launch
+from rlhf.runtime.launcher import Nodes, follow_launcher, holding_signals, is_supervised, launch, supervisor_arguments
 from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, NCCL_INTERFACE, on_loopback
 
 _EXIT_SECONDS = 10
@@ -35,13 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """
     if arguments is None:
         rewrite_arguments(masked_arguments)
-    words = (front_arguments() or sys.argv[1:]) if arguments is None else arguments
+    words = (supervisor_arguments() or sys.argv[1:]) if arguments is None else arguments
     options = _parse([word for word in words if not word.startswith("--local_rank=")])  # the launcher adds that
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot encode
     try:
         follow_launcher()
-        if options.command in _MULTI_RANK_COMMANDS and options.gpus and not is_fronted():
+        if options.command in _MULTI_RANK_COMMANDS and options.gpus and not is_supervised():
             return _launch(options, words)
         return options.command(options) or 0
     except (Exception, KeyboardInterrupt) as error:
@@ -160,6 +160,15 @@ def _verify(options: argparse.Namespace) -> int:
         return verify(recipe, options.audit, findings)
 
 
+def _vllm(options: argparse.Namespace) -> None:
+    module = _import_heavy("rlhf.samplers.vllm.serve_command")
+    server = module.StandaloneServer(options.recipe, options.overrides, options.host, options.port)
+    if options.print:
+        print(server.as_shell())
+    else:
+        server.run()
+
+
 def _algorithms(options: argparse.Namespace) -> None:
     from rlhf.reporting.algorithm_table import algorithm_table
 
@@ -214,11 +223,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         (_report, "write one page that shows or compares runs"),
         (_compare, "compare two runs' held-out results on the same prompts"),
         (_export, "write a checkpoint's weights as a Hugging Face model"),
+        (_vllm, "start a vLLM server for a recipe to train against"),
         (_algorithms, "list the algorithms"),
     ):
-        parsers[command] = commands.add_parser(command.__name__[1:], help=summary, description=summary.capitalize())
+        name, description = command.__name__.removeprefix("_"), summary[0].upper() + summary[1:]
+        parsers[command] = commands.add_parser(name, help=summary, description=description)
         parsers[command].set_defaults(command=command)
-    for command in (*_MULTI_RANK_COMMANDS, _check, _verify):
+    for command in (*_MULTI_RANK_COMMANDS, _check, _verify, _vllm):
         parsers[command].add_argument(
             "recipe",
             metavar="RECIPE",
@@ -253,6 +264,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsers[_export].add_argument("folder", metavar="FOLDER", type=Path)
     parsers[_export].add_argument("--base", metavar="MODEL", help="the run's base model, if it has moved")
     parsers[_export].add_argument("--dtype", choices=["float32", "bfloat16"], help="the run's own by default")
+    _add_vllm_flags(parsers[_vllm])
     parsers[_algorithms].add_argument("--plugin", metavar="FILE.py", help="also list those that this file registers")
 
     options, rest = parser.parse_known_args(arguments)
@@ -305,6 +317,13 @@ def _memory_flags_error(options: argparse.Namespace) -> str | None:
     if options.nodes and not options.gpus:
         return "--nodes goes with --gpus"
     return None
+
+
+def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default=LOOPBACK, help=f"the address to listen on (default: {LOOPBACK})")
+    add("--port", type=_positive, default=8000, help="the port to listen on (default: 8000)")
+    add("--print", action="store_true", help="print the server's variables and command line for a shell, and exit")
 
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:

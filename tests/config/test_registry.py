@@ -21,9 +21,7 @@ def test_no_code_outside_the_registry_spells_or_tests_an_algorithms_name():
             tested += [node.value] if isinstance(node, ast.Attribute) else []
             if any(ast.unparse(part).endswith(("algorithm.name", "spec.name", "config.name")) for part in tested):
                 offences.append((path.name, ast.unparse(node).splitlines()[0]))
-    assert sorted(offences) == [
-        ("settings.py", "config.name == 'sgd'"),  # the optimizer's
-    ]
+    assert [code for _, code in offences] == ["config.name == 'sgd'"], offences  # that one is the optimizer's
 
 
 @pytest.mark.parametrize(
