@@ -1,1 +1,1 @@
-"""Everything between a reward and a loss, as pure functions. Nothing here knows of ranks or DeepSpeed."""
+"""The formulas between a reward and a loss. Nothing here calls a model, or knows of ranks or DeepSpeed."""

@@ -1,151 +1,88 @@
-"""x"""
+"""From a step's rewards to the two numbers that the loss needs for each token: its advantage and its weight.
 
-from __future__ import annotations
+Both are fixed on the whole step, before it is split into micro-batches, so no split can change the gradient.
+"""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, get_args
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.trajectory import Trajectory, in_chunks, in_loss, joined
+from rlhf.algorithms.trajectory import Trajectory, concatenate, in_chunks, in_loss
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.registry import EstimatorKey, Reduction, Statistic
 from rlhf.runtime.errors import InputError
 from rlhf.types import Turn, by_group
 
+EPSILON = 1e-6  # added to a standard deviation before dividing by it
+
 
 def assign_advantages(
-    trajectories: Sequence[Trajectory], config: AlgorithmConfig, running: Moments
-) -> tuple[dict[str, float], Moments]:
-    """Fills in the advantages of a whole step. Returns its metrics and the new running statistics."""
+    trajectories: Sequence[Trajectory], config: AlgorithmConfig, running: "Moments"
+) -> tuple[dict[str, float], "Moments"]:
+    """Set the advantages of a whole step: normalize the rewards, estimate, whiten, penalize bad turns, and clip.
+
+    Returns the step's metrics, and the run's `running` reward statistics with this step added.
+    """
     assert config.norm_mean and config.norm_std
     rewards, groups = [t.reward for t in trajectories], [t.group for t in trajectories]
     normalized, running = normalize(rewards, groups, config.norm_mean, config.norm_std, running)
     for trajectory, reward in zip(trajectories, normalized, strict=True):
         trajectory.normalized_reward = reward
-    estimate(trajectories, config)
+    _run_estimator(trajectories, config)
 
     trained = in_loss(trajectories)
     metrics = _distillation_metrics(trained) if config.spec.needs_teacher and trained else {}
     if config.whiten_advantages:
         whiten(trained)
-    metrics |= penalize_messages(trained, config)
-    clip(trained, config)
+    metrics |= _penalize_turns(trained, config)
+    low, high = config.advantage_clip_low, config.advantage_clip_high
+    if low is not None or high is not None:
+        for trajectory in trained:
+            trajectory.advantages = trajectory.advantages.clamp(low, high)
     if trained:
-        summary = _summarize(trained)
-        metrics |= {
-            "advantages/mean": summary.mean,
-            "advantages/min": summary.least,
-            "advantages/max": summary.greatest,
-        }
+        mean, least, greatest = _summarize_advantages(trained)
+        metrics |= {"advantages/mean": mean, "advantages/min": least, "advantages/max": greatest}
     return metrics, running
 
 
-def estimate(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> None:
-    spec = config.spec
-    estimator = spec.estimator if callable(spec.estimator) else ESTIMATORS[spec.estimator]
-    for group in by_group(t for t in trajectories if t.reward is not None):
-        for trajectory in in_loss(group):
-            advantages = torch.as_tensor(estimator(trajectory, group, config), dtype=torch.float64)
-            if advantages.shape not in ((), (trajectory.length,)):
-                raise InputError(
-                    f"algorithm.name={spec.name}: its estimator returned shape {tuple(advantages.shape)} for a sample "
-                    f"of {trajectory.length} tokens; return one number, or one for each token"
-                )
-            trajectory.advantages = advantages.clone().expand(trajectory.length)
-            if trajectory.values is not None:
-                trajectory.value_targets = gae(trajectory, group, config) + trajectory.values
+def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig, count: int) -> list[list[Trajectory]]:
+    """Split the in-loss trajectories into `count` updates, and set each one's token weight within its update.
+
+    Groups stay whole and in order. If they do not divide evenly, the first updates get one more.
+    """
+    assert config.reduction
+    groups = by_group(trajectories)
+    size, extra = divmod(len(groups), count)
+    cuts = [index * size + min(index, extra) for index in range(count + 1)]
+    updates = [in_loss(t for group in groups[start:end] for t in group) for start, end in itertools.pairwise(cuts)]
+    for update in updates:
+        weights = token_weights([t.length for t in update], config.reduction, config.token_budget)
+        for trajectory, weight in zip(update, weights, strict=True):
+            trajectory.weight = weight
+    return updates
 
 
-def whiten(trajectories: Sequence[Trajectory]) -> None:
-    if not trajectories:
-        return
-    mean, least, greatest = _summarize(trajectories)
-    std = math.sqrt(max(_squared_deviations(trajectories, mean) / sum(t.length for t in trajectories), 1e-8))
-    flat = is_flat([least, greatest])
-    for trajectory in trajectories:
-        advantages = trajectory.advantages
-        trajectory.advantages = torch.zeros_like(advantages) if flat else (advantages - mean) / std
-
-
-def penalize_messages(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
-    """Overwrites the advantage of each flagged turn. A turn with both flags gets the first penalty that is set."""
-    invalid, malformed = config.invalid_tool_call_advantage, config.malformed_thinking_advantage
-    if invalid is None and malformed is None:
-        return {}
-    messages = invalid_calls = malformed_turns = 0
-    for trajectory in trajectories:
-        messages += sum(max(len(segment.turns), 1) for segment in trajectory.segments)
-        for turn, inside in _turns(trajectory):
-            if turn.invalid_tool_call and invalid is not None:
-                trajectory.advantages = trajectory.advantages.masked_fill(inside, invalid)
-                invalid_calls += 1
-            elif turn.malformed_thinking and malformed is not None:
-                trajectory.advantages = trajectory.advantages.masked_fill(inside, malformed)
-                malformed_turns += 1
-    return {
-        "num_assistant_messages": messages,
-        "num_invalid_tool_calls": invalid_calls,
-        "num_malformed_thinking": malformed_turns,
-        "invalid_tool_call_rate": invalid_calls / max(messages, 1),
-        "malformed_thinking_rate": malformed_turns / max(messages, 1),
-    }
-
-
-def _turns(trajectory: Trajectory) -> Iterator[tuple[Turn, torch.Tensor]]:
-    """Each with a mask over the episode's sampled tokens."""
-    places, before = torch.arange(trajectory.length), 0
-    for segment in trajectory.segments:
-        actions = segment.actions
-        for turn in segment.turns:
-            start, end = (before + actions.searchsorted([turn.start, turn.end])).tolist()
-            yield turn, (places >= start) & (places < end)
-        before += len(actions)
-
-
-def clip(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> None:
-    low, high = config.advantage_clip_low, config.advantage_clip_high
-    if low is not None or high is not None:
-        for trajectory in trajectories:
-            trajectory.advantages = trajectory.advantages.clamp(low, high)
-
-
-class _Summary(NamedTuple):
-    mean: float
-    least: float
-    greatest: float
-
-
-def _summarize(trajectories: Sequence[Trajectory]) -> _Summary:
-    """Of the advantages of all their tokens."""
-    chunks = (joined(t.advantages for t in chunk) for chunk in in_chunks(trajectories))
-    sums, least, greatest = torch.stack([torch.stack([chunk.sum(), *chunk.aminmax()]) for chunk in chunks]).unbind(1)
-    return _Summary(sums.sum().item() / sum(t.length for t in trajectories), least.min().item(), greatest.max().item())
-
-
-def _squared_deviations(trajectories: Sequence[Trajectory], mean: float) -> float:
-    return sum((joined(t.advantages for t in chunk) - mean).square().sum().item() for chunk in in_chunks(trajectories))
-
-
-def _distillation_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
-    tokens, mean = sum(t.length for t in trajectories), _summarize(trajectories).mean
-    gaps = (joined(t.teacher for t in chunk) - joined(t.old for t in chunk) for chunk in in_chunks(trajectories))
-    return {
-        "on_policy_distillation/teacher_student_logprob_gap_mean": sum(gap.sum().item() for gap in gaps) / tokens,
-        "on_policy_distillation/adv_mean": mean,
-        "on_policy_distillation/adv_std": math.sqrt(_squared_deviations(trajectories, mean) / max(tokens - 1, 1)),
-    }
-
-
-EPSILON = 1e-6
+def token_weights(lengths: Sequence[int], reduction: Reduction, token_budget: int | None) -> list[float]:
+    """Return the loss weight of one token of each sample, given the lengths of all the samples of an update."""
+    samples, tokens = len(lengths), sum(lengths)
+    match reduction:
+        case "sequence_mean":
+            return [1 / (samples * length) for length in lengths]
+        case "token_mean":
+            return [1 / tokens for _ in lengths]
+        case "token_budget":
+            assert token_budget
+            return [1 / (samples * token_budget) for _ in lengths]
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
-    """Whether they are all one value, up to the rounding of a sum such as 0.1 + 0.2.
+    """Return whether the rewards are all equal, up to the rounding of a sum such as 0.1 + 0.2.
 
     Terms that cancel leave an error of their own scale, not of the result's, hence the absolute tolerance.
     """
@@ -154,7 +91,7 @@ def is_flat(rewards: Sequence[float]) -> bool:
 
 @dataclass(frozen=True)
 class Moments:
-    """Statistics of a population of rewards. The run's running statistics are one of these."""
+    """The count, mean, spread and range of a set of rewards: a group's, a step's, or the whole run's so far."""
 
     count: int = 0
     mean: float = 0.0
@@ -171,6 +108,7 @@ class Moments:
         return math.sqrt(self.squares / (self.count - 1))
 
     def including(self, rewards: Sequence[float]) -> "Moments":
+        """Return the moments of this set with `rewards` added to it."""
         if not rewards:
             return self
         added, count = len(rewards), self.count + len(rewards)
@@ -184,7 +122,11 @@ class Moments:
 def normalize(
     rewards: Sequence[float | None], groups: Sequence[Hashable], mean: Statistic, std: Statistic, running: Moments
 ) -> tuple[list[float], Moments]:
-    """One value a reward, 0 for an unscored one, and the running statistics with this step in them."""
+    """Return (reward − mean) / std for each reward, and the `running` statistics with these rewards added.
+
+    `mean` and `std` each say where that statistic comes from: the reward's group, the batch, the run, or nowhere. An
+    unscored sample gets 0, and so does one whose statistics come from rewards that are all equal.
+    """
     scored: dict[Hashable, list[float]] = defaultdict(list)
     for reward, group in zip(rewards, groups, strict=True):
         if reward is not None:
@@ -204,40 +146,65 @@ def normalize(
     return [0.0 if reward is None else normalized(reward, group) for reward, group in pairs], running
 
 
-# The second argument holds the scored members of the sample's group, itself and masked ones included.
-# The result is one number for all the sample's tokens, or one for each.
+# An estimator takes a trajectory and the scored members of its group, which include itself and masked ones. It returns
+# one advantage for all the trajectory's tokens, or one for each.
 Estimator = Callable[[Trajectory, Sequence[Trajectory], AlgorithmConfig], Tensor]
 
 
 def broadcast(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    """Give every token the sample's normalized reward, as GRPO does."""
     return torch.tensor(trajectory.normalized_reward, dtype=torch.float64)
 
 
 def leave_one_out(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """r − the mean of the others, which is (r − the mean of all) · n / (n − 1)."""
+    """Give every token the reward less the mean of the others, which is (r − the group's mean) · n / (n − 1)."""
     others = len(group) - 1
     return broadcast(trajectory, group, config) * (len(group) / others if others else 0.0)
 
 
 def returns(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    return _discounted_sums(token_rewards(trajectory, config), config.gamma)
+    """Give each token the discounted sum of the token rewards from it to the end, as REINFORCE++ does."""
+    return _discounted_sums(_token_rewards(trajectory, config), config.gamma)
 
 
 def gae(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    """Compute each token's generalized advantage estimate from the critic's values, as PPO does."""
     values = trajectory.values
     assert values is not None
     next_values = torch.cat([values[1:], values.new_zeros(1)])
-    errors = token_rewards(trajectory, config) + config.gamma * next_values - values
+    errors = _token_rewards(trajectory, config) + config.gamma * next_values - values
     return _discounted_sums(errors, config.gamma * config.gae_lambda)
 
 
 def distill(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
+    """Give each token the teacher's logprob less the policy's."""
     assert trajectory.teacher is not None and trajectory.old is not None
     return trajectory.teacher - trajectory.old
 
 
-def token_rewards(trajectory: Trajectory, config: AlgorithmConfig) -> Tensor:
-    """The reward-side KL penalty on every token, and the normalized reward on the last."""
+ESTIMATORS: dict[str, Estimator] = {f.__name__: f for f in (broadcast, leave_one_out, returns, gae, distill)}
+assert set(ESTIMATORS) == set(get_args(EstimatorKey))
+
+
+def _run_estimator(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> None:
+    """Set the advantages of each in-loss trajectory, and with a critic its value targets."""
+    spec = config.spec
+    estimator = spec.estimator if callable(spec.estimator) else ESTIMATORS[spec.estimator]
+    for group in by_group(t for t in trajectories if t.reward is not None):
+        for trajectory in in_loss(group):
+            advantages = torch.as_tensor(estimator(trajectory, group, config), dtype=torch.float64)
+            if advantages.shape not in ((), (trajectory.length,)):
+                raise InputError(
+                    f"algorithm.name={spec.name}: its estimator returned shape {tuple(advantages.shape)} for a sample "
+                    f"of {trajectory.length} tokens; return one number, or one for each token"
+                )
+            trajectory.advantages = advantages.clone().expand(trajectory.length)
+            if trajectory.values is not None:
+                trajectory.value_targets = gae(trajectory, group, config) + trajectory.values
+
+
+def _token_rewards(trajectory: Trajectory, config: AlgorithmConfig) -> Tensor:
+    """Return a reward for each token: any KL penalty on all of them, plus the normalized reward on the last."""
     rewards = torch.zeros(trajectory.length, dtype=torch.float64)
     if config.reward_kl_coef:
         assert trajectory.old is not None and trajectory.reference is not None
@@ -247,42 +214,81 @@ def token_rewards(trajectory: Trajectory, config: AlgorithmConfig) -> Tensor:
 
 
 def _discounted_sums(terms: Tensor, discount: float) -> Tensor:
-    """Each pass doubles the number of later terms that a sum includes."""
+    """Return, for each position t, the sum over k ≥ 0 of discount**k · terms[t + k]."""
     sums, reach = terms.numpy().copy(), 1
-    while reach < len(sums):
+    while reach < len(sums):  # each round doubles the number of terms in a sum
         sums[:-reach] += discount**reach * sums[reach:]
         reach *= 2
     return torch.from_numpy(sums)
 
 
-ESTIMATORS: dict[str, Estimator] = {f.__name__: f for f in (broadcast, leave_one_out, returns, gae, distill)}
-assert set(ESTIMATORS) == set(get_args(EstimatorKey))
+def whiten(trajectories: Sequence[Trajectory]) -> None:
+    """Rescale the advantages to mean 0 and variance 1 over all tokens, or set them to 0 if they are all equal."""
+    if not trajectories:
+        return
+    mean, least, greatest = _summarize_advantages(trajectories)
+    std = math.sqrt(max(_squared_deviations(trajectories, mean) / sum(t.length for t in trajectories), 1e-8))
+    flat = is_flat([least, greatest])
+    for trajectory in trajectories:
+        advantages = trajectory.advantages
+        trajectory.advantages = torch.zeros_like(advantages) if flat else (advantages - mean) / std
 
 
-def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig, count: int) -> list[list[Trajectory]]:
-    """The in-loss samples of each update, weighted. Groups stay whole and in order; early updates get any extra."""
-    assert config.reduction
-    groups = by_group(trajectories)
-    size, extra = divmod(len(groups), count)
-    updates = []
-    for index in range(count):
-        start = index * size + min(index, extra)
-        update = in_loss(t for group in groups[start : start + size + (index < extra)] for t in group)
-        weights = token_weights([t.length for t in update], config.reduction, config.token_budget)
-        for trajectory, weight in zip(update, weights, strict=True):
-            trajectory.weight = weight
-        updates.append(update)
-    return updates
+def _penalize_turns(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
+    """Overwrite the advantages of each turn with an invalid tool call or else malformed thinking, and count those."""
+    invalid, malformed = config.invalid_tool_call_advantage, config.malformed_thinking_advantage
+    if invalid is None and malformed is None:
+        return {}
+    messages = invalid_calls = malformed_turns = 0
+    for trajectory in trajectories:
+        messages += sum(max(len(segment.turns), 1) for segment in trajectory.segments)
+        for turn, inside in _turn_masks(trajectory):
+            if turn.invalid_tool_call and invalid is not None:
+                trajectory.advantages = trajectory.advantages.masked_fill(inside, invalid)
+                invalid_calls += 1
+            elif turn.malformed_thinking and malformed is not None:
+                trajectory.advantages = trajectory.advantages.masked_fill(inside, malformed)
+                malformed_turns += 1
+    return {
+        "num_assistant_messages": messages,
+        "num_invalid_tool_calls": invalid_calls,
+        "num_malformed_thinking": malformed_turns,
+        "invalid_tool_call_rate": invalid_calls / max(messages, 1),
+        "malformed_thinking_rate": malformed_turns / max(messages, 1),
+    }
 
 
-def token_weights(lengths: Sequence[int], reduction: Reduction, token_budget: int | None) -> list[float]:
-    """For each sample of one update, the weight of each of its tokens."""
-    samples, tokens = len(lengths), sum(lengths)
-    match reduction:
-        case "sequence_mean":
-            return [1 / (samples * length) for length in lengths]
-        case "token_mean":
-            return [1 / tokens for _ in lengths]
-        case "token_budget":
-            assert token_budget
-            return [1 / (samples * token_budget) for _ in lengths]
+def _turn_masks(trajectory: Trajectory) -> Iterator[tuple[Turn, Tensor]]:
+    """Yield each turn with a mask that marks its tokens among the trajectory's sampled tokens."""
+    indices, offset = torch.arange(trajectory.length), 0
+    for segment in trajectory.segments:
+        actions = segment.actions
+        for turn in segment.turns:
+            start, end = (offset + actions.searchsorted([turn.start, turn.end])).tolist()
+            yield turn, (indices >= start) & (indices < end)
+        offset += len(actions)
+
+
+def _summarize_advantages(trajectories: Sequence[Trajectory]) -> tuple[float, float, float]:
+    """Return the mean, the least and the greatest advantage over all tokens."""
+    chunks = (concatenate(t.advantages for t in chunk) for chunk in in_chunks(trajectories))
+    sums, least, greatest = torch.stack([torch.stack([chunk.sum(), *chunk.aminmax()]) for chunk in chunks]).unbind(1)
+    return sums.sum().item() / sum(t.length for t in trajectories), least.min().item(), greatest.max().item()
+
+
+def _squared_deviations(trajectories: Sequence[Trajectory], mean: float) -> float:
+    """Return the sum over all tokens of (advantage − mean)²."""
+    chunks = (concatenate(t.advantages for t in chunk) for chunk in in_chunks(trajectories))
+    return sum((chunk - mean).square().sum().item() for chunk in chunks)
+
+
+def _distillation_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    tokens, mean = sum(t.length for t in trajectories), _summarize_advantages(trajectories)[0]
+    gaps = (
+        concatenate(t.teacher for t in chunk) - concatenate(t.old for t in chunk) for chunk in in_chunks(trajectories)
+    )
+    return {
+        "on_policy_distillation/teacher_student_logprob_gap_mean": sum(gap.sum().item() for gap in gaps) / tokens,
+        "on_policy_distillation/adv_mean": mean,
+        "on_policy_distillation/adv_std": math.sqrt(_squared_deviations(trajectories, mean) / max(tokens - 1, 1)),
+    }

@@ -1,4 +1,4 @@
-"""x"""
+"""Which samples a step trains on, and with what reward: dynamic sampling, reward adjustments and masks."""
 
 from collections.abc import Sequence
 
@@ -8,17 +8,24 @@ from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.recipe import Recipe
 from rlhf.types import NotTrained, Sample, by_group
 
-_MASK_COUNTS = ("num_unscored", "num_empty", "num_mask_sample_filtered", "num_overlong_filtered")
+_MASK_METRICS = {
+    "unscored": "num_unscored",
+    "empty": "num_empty",
+    "masked": "num_mask_sample_filtered",
+    "overlong": "num_overlong_filtered",
+}
+_ADJUSTED = "adjusted reward"  # a key of `Sample.details`, whose other keys are the names of rewards
 
 
 def needs_another_round(samples: Sequence[Sample], rounds: int, wanted_groups: int, config: AlgorithmConfig) -> bool:
-    """Whether dynamic sampling generates more for a step that has these samples from so many rounds."""
+    """Return whether dynamic sampling should generate another round, after `rounds` have given these samples."""
     if not config.dynamic_sampling or rounds >= config.dynamic_sampling_max_rounds:
         return False
     return len(_informative_groups(samples)) < wanted_groups
 
 
 def sample_dynamically(samples: Sequence[Sample], wanted_groups: int) -> tuple[list[Sample], dict[str, float]]:
+    """Return the samples of the first `wanted_groups` groups whose rewards differ, and counts of the groups."""
     groups = _informative_groups(samples)
     metrics: dict[str, float] = {
         "dynamic_sampling/dropped_groups": len(by_group(samples)) - len(groups),
@@ -28,8 +35,15 @@ def sample_dynamically(samples: Sequence[Sample], wanted_groups: int) -> tuple[l
     return [sample for group in groups[:wanted_groups] for sample in group], metrics
 
 
+def training_reward(sample: Sample, recipe: Recipe) -> float | None:
+    """Return the reward that advantages start from, or None if the sample is unscored. With no rewards, it is 0."""
+    if recipe.has_rewards:
+        return shaped_reward(sample, recipe.algorithm, recipe.rollout.max_new_tokens)
+    return None if sample.environment_reward is None else 0.0
+
+
 def shaped_reward(sample: Sample, config: AlgorithmConfig, max_new_tokens: int) -> float | None:
-    """DAPO's overlong penalty, which grows linearly over the last `overlong_buffer` tokens of the budget."""
+    """Return the reward less DAPO's overlong penalty, which grows over the budget's last `overlong_buffer` tokens."""
     if sample.reward is None or not config.overlong_buffer:
         return sample.reward
     excess = (sample.length - (max_new_tokens - config.overlong_buffer)) / config.overlong_buffer
@@ -37,28 +51,40 @@ def shaped_reward(sample: Sample, config: AlgorithmConfig, max_new_tokens: int) 
 
 
 def apply_masks(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
-    """Clears `in_loss`, and counts each sample under its first cause. A masked reward stays in the baseline."""
-    counts: dict[str, float] = dict.fromkeys(_MASK_COUNTS, 0)
+    """Take unscored, empty, masked and overlong samples out of the loss, and count them by cause.
+
+    Such a sample's reward, if it has one, stays in its group's baseline.
+    """
+    counts: dict[str, float] = dict.fromkeys(_MASK_METRICS.values(), 0)
     for trajectory in trajectories:
-        sample = trajectory.sample
-        overlong = config.overlong_filtering and sample.truncated
-        causes = (trajectory.reward is None, trajectory.length == 0, sample.mask_sample, overlong)
-        if any(causes):
+        if cause := _mask_cause(trajectory.sample, trajectory.reward, config):
             trajectory.in_loss = False
-            counts[_MASK_COUNTS[causes.index(True)]] += 1
+            counts[_MASK_METRICS[cause]] += 1
     return counts
 
 
+def _mask_cause(sample: Sample, reward: float | None, config: AlgorithmConfig) -> NotTrained | None:
+    """Return the first reason to keep a sample out of the loss, or None if there is none."""
+    if reward is None:
+        return "unscored"
+    if not sample.length:
+        return "empty"
+    if sample.mask_sample:
+        return "masked"
+    return "overlong" if config.overlong_filtering and sample.truncated else None
+
+
 def _informative_groups(samples: Sequence[Sample]) -> list[list[Sample]]:
-    """Groups whose raw rewards differ."""
+    """Return the groups whose raw rewards are not all equal."""
     return [group for group in by_group(samples) if not is_flat([s.reward for s in group if s.reward is not None])]
 
 
-_NOTE = "adjusted reward"  # a key of `details`, whose other keys are the names of rewards
-
-
 def settle_failures(samples: Sequence[Sample]) -> None:
-    """Compare each sample with its group, or with the whole round where a group is a single sample."""
+    """Lower the rewards of samples that would gain by ending their episode early, or by crashing their scoring.
+
+    A sample is compared with its group, or with the whole round if groups have one sample. The raw reward changes
+    before it is logged, so that a replay of the log makes the same update.
+    """
     groups = by_group(samples)
     for peers in groups if len(groups) < len(samples) else [list(samples)]:
         _charge_unfinished(peers)
@@ -81,7 +107,7 @@ def _charge_unfinished(peers: list[Sample]) -> None:
             )
             if (escaped := min(rivals, default=0.0) - own.penalties) < 0:
                 sample.reward += escaped
-                sample.details[_NOTE] = f"{escaped:g} for the penalties that it escaped by ending early"
+                sample.details[_ADJUSTED] = f"{escaped:g} for the penalties that it escaped by ending early"
 
 
 def _rank_failures_last(peers: list[Sample]) -> None:
@@ -95,44 +121,35 @@ def _rank_failures_last(peers: list[Sample]) -> None:
     for sample in peers:
         if sample.failure == "response" and (worst := min(*rewards, sample.reward or 0.0)) != sample.reward:
             sample.reward = worst
-            sample.details[_NOTE] = f"set to {worst:g}, so that its failure earns no more than its group's worst"
+            sample.details[_ADJUSTED] = f"set to {worst:g}, so that its failure earns no more than its group's worst"
 
 
 def mark_untrained(samples: Sequence[Sample], recipe: Recipe) -> None:
+    """Set `not_trained`, for the rollout log, on each of a step's samples from which the policy learns nothing."""
     config, rollout = recipe.algorithm, recipe.rollout
     kept = set(sample_dynamically(samples, rollout.prompts_per_step)[0] if config.dynamic_sampling else samples)
     for group in by_group(samples):
         raw = [sample.reward for sample in group if sample.reward is not None]
         shaped = (shaped_reward(sample, config, rollout.max_new_tokens) for sample in group)
-        is_idle = _ignores_flat_groups(config) and is_flat([reward for reward in shaped if reward is not None])
+        has_no_gradient = _ignores_flat_groups(config) and is_flat([reward for reward in shaped if reward is not None])
         for sample in group:
-            if cause := _mask_of(sample, recipe):
+            if cause := _mask_cause(sample, training_reward(sample, recipe), config):
                 sample.not_trained = cause
             elif sample not in kept:
                 sample.not_trained = "flat" if is_flat(raw) else "surplus"
-            elif is_idle and not _has_message_penalty(sample, config):
+            elif has_no_gradient and not _has_turn_penalty(sample, config):
                 sample.not_trained = "flat"
 
 
-def _mask_of(sample: Sample, recipe: Recipe) -> NotTrained | None:
-    if (sample.reward if recipe.has_rewards else sample.environment_reward) is None:
-        return "unscored"
-    if not sample.length:
-        return "empty"
-    if sample.mask_sample:
-        return "masked"
-    return "overlong" if recipe.algorithm.overlong_filtering and sample.truncated else None
-
-
 def _ignores_flat_groups(config: AlgorithmConfig) -> bool:
-    """Whether a group of equal rewards has advantages of 0, and no other term of the loss trains on it."""
+    """Return whether a group of equal rewards has advantages of 0, and no other term of the loss trains on it."""
     spec = config.spec
     has_other_signal = config.kl_coef or config.entropy_coef or config.whiten_advantages or callable(spec.objective)
     is_relative = "group" in (config.norm_mean, config.norm_std)
     return is_relative and spec.estimator in ("broadcast", "leave_one_out", "returns") and not has_other_signal
 
 
-def _has_message_penalty(sample: Sample, config: AlgorithmConfig) -> bool:
+def _has_turn_penalty(sample: Sample, config: AlgorithmConfig) -> bool:
     turns = sample.turns
     return bool(
         (config.invalid_tool_call_advantage and any(turn.invalid_tool_call for turn in turns))

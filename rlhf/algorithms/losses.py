@@ -1,4 +1,7 @@
-"""x"""
+"""The RL losses. Each micro-batch adds Σ weight · token loss, over whole samples, to its update's loss.
+
+Rank 0 makes a micro-batch's `PolicyInputs` or `ValueInputs`, and the rank that runs it calls the loss on them.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,22 +13,36 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rlhf.algorithms.mismatch import bounded_exp, correction
-from rlhf.algorithms.trajectory import Trajectory, in_chunks, joined
+from rlhf.algorithms.trajectory import Trajectory, concatenate, in_chunks
 from rlhf.config.algorithm import AlgorithmConfig, KlEstimator
 from rlhf.config.registry import ObjectiveKey
 
-PerToken = NDArray[np.float32]  # the samples' sampled tokens, end to end. Losses are computed in float32.
+Outputs = Mapping[str, Tensor]  # a model's outputs by name, each with a row for every sampled token of a micro-batch
+PerToken = NDArray[np.float32]  # one entry for each sampled token of a micro-batch's samples, end to end
+Band = tuple[float, float]  # the range to which the importance ratio is clipped
+
+UNCLIPPED: Band = (0.0, math.inf)
+MAX_KL_ERROR = 0.2  # the relative distance from `kl_target` beyond which the coefficient changes no faster
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A micro-batch's loss, as scalars that add up over an update."""
+
+    terms: dict[str, Tensor]  # weighted; their sum is what is optimized
+    sums: dict[str, Tensor]  # only logged; in RL they are unweighted sums over the tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyInputs:
+    """What `policy_loss` needs to know of a micro-batch's samples, beside the model's outputs."""
+
     lengths: list[int]
     weights: list[float]  # of each token of a sample
     advantages: PerToken
     has_sampler_logprobs: list[bool]
-    sampler_logprobs: PerToken  # of the samples that have them, and any filler for the others
-    old: PerToken | None  # None if the weights have not moved yet
+    sampler_logprobs: PerToken  # meaningless for the samples that have none
+    old: PerToken | None  # None if the weights have not changed since the step began
     reference: PerToken | None
 
     @classmethod
@@ -34,45 +51,66 @@ class PolicyInputs:
         return cls(
             lengths=[t.length for t in batch],
             weights=[t.weight for t in batch],
-            advantages=_per_token(t.advantages for t in batch),
+            advantages=_as_float32(t.advantages for t in batch),
             has_sampler_logprobs=[logprobs is not None for logprobs in sampled],
-            sampler_logprobs=_per_token(
+            sampler_logprobs=_as_float32(
                 t.advantages if logprobs is None else logprobs for t, logprobs in zip(batch, sampled, strict=True)
             ),
-            old=None if batch[0].old is None else _per_token(t.old for t in batch),
-            reference=None if batch[0].reference is None else _per_token(t.reference for t in batch),
+            old=None if batch[0].old is None else _as_float32(t.old for t in batch),
+            reference=None if batch[0].reference is None else _as_float32(t.reference for t in batch),
         )
 
 
-@dataclass(frozen=True, kw_only=True)
-class ValueInputs:
-    lengths: list[int]
-    weights: list[float]
-    targets: PerToken
-    old: PerToken  # the values before the step's first update
+def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, band: Band) -> Loss:
+    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms."""
+    logprobs, entropy, lengths = outputs["logprobs"], outputs["entropy"], batch.lengths
 
-    @classmethod
-    def of(cls, batch: Sequence[Trajectory]) -> Self:
-        return cls(
-            lengths=[t.length for t in batch],
-            weights=[t.weight for t in batch],
-            targets=_per_token(t.value_targets for t in batch),
-            old=_per_token(t.values for t in batch),
-        )
+    def for_each_token(per_sample: Sequence[float], dtype: torch.dtype = logprobs.dtype) -> Tensor:
+        return placed_like(np.repeat(per_sample, lengths), logprobs, dtype)
 
+    weights, sample_index = for_each_token(batch.weights), for_each_token(range(len(lengths)), torch.long)
+    old = logprobs.detach() if batch.old is None else placed_like(batch.old, logprobs)
+    # A sample without sampler logprobs counts as sampled from `old`, which makes its correction 1.
+    has_sampler = for_each_token(batch.has_sampler_logprobs, torch.bool)
+    sampler = torch.where(has_sampler, placed_like(batch.sampler_logprobs, logprobs), old)
 
-def _per_token(tensors: Iterable[Tensor | None]) -> PerToken:
-    # NumPy narrows as it joins, and is quick to spread an advantage that is stored once.
-    return np.concatenate([tensor.numpy(force=True) for tensor in tensors], dtype=np.float32)  # type: ignore[union-attr]
+    if config.force_on_policy_ratio:
+        log_ratio = logprobs - logprobs.detach()
+    else:
+        log_ratio = logprobs - (sampler if config.sampler_correction == "in_ratio" else old)
+    ratio = token_ratio = bounded_exp(log_ratio)
+    if config.spec.ratio_level == "sequence":  # GSPO: the value is the sample's mean, and the gradient the token's own
+        totals = logprobs.new_zeros(len(lengths)).index_add(0, sample_index, log_ratio.detach())
+        ratio = bounded_exp(totals[sample_index] / for_each_token(lengths)) * (logprobs - logprobs.detach()).exp()
 
+    objective = config.spec.objective if callable(config.spec.objective) else OBJECTIVES[config.spec.objective]
+    advantages = placed_like(batch.advantages, logprobs)
+    tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)
+    token_losses, clipped = objective(tokens, config)
+    corrections = sampler_correction(bounded_exp(old - sampler), config)
 
-Band = tuple[float, float]
-UNCLIPPED: Band = (0.0, math.inf)
+    zero = logprobs.new_zeros(())
+    terms = {
+        "loss/policy": (weights * torch.where(corrections == 0, 0.0, corrections * token_losses)).sum(),
+        "loss/kl": zero,
+        "loss/entropy": -config.entropy_coef * (weights * entropy).sum() if config.entropy_coef else zero,
+    }
+    sums = {"entropy": entropy.sum(), "clip_fraction": clipped.sum(), "ratio/mean": ratio.sum()}
+    if batch.reference is not None:
+        reference = placed_like(batch.reference, logprobs)
+        if config.kl_in_reward:
+            kl = old - reference
+        else:
+            kl = token_kl(logprobs - reference, token_ratio, config.kl_estimator)
+        sums["kl"] = kl.sum()
+        if config.loss_kl_coef:
+            terms["loss/kl"] = config.loss_kl_coef * (weights * kl).sum()
+    return Loss(terms, sums)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """The sampled tokens of whole samples, end to end. Only `logprobs` and `ratio` carry a gradient."""
+    """An objective's input: the sampled tokens of whole samples. Only `logprobs` and `ratio` carry a gradient."""
 
     logprobs: Tensor
     ratio: Tensor
@@ -81,10 +119,12 @@ class Tokens:
     band: Band  # 1 − clip_low, 1 + clip_high
 
 
+# An objective returns each token's unweighted loss, and whether it clipped that token.
 Objective = Callable[[Tokens, AlgorithmConfig], tuple[Tensor, Tensor]]
 
 
 def clip(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Compute PPO's clipped objective. `dual_clip` also caps the loss of tokens with a negative advantage."""
     plain = -tokens.advantages * tokens.ratio
     bounded = -tokens.advantages * tokens.ratio.clamp(*tokens.band)
     clipped = bounded > plain
@@ -96,30 +136,41 @@ def clip(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
 
 
 def sapo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Compute SAPO's objective, a sigmoid of the ratio. A token counts as clipped if it loses 10% of its gradient."""
     tau = torch.full_like(tokens.ratio, config.sapo_tau_neg).masked_fill(tokens.advantages > 0, config.sapo_tau_pos)
     gate = torch.sigmoid(tau * (tokens.ratio - 1))
     return -tokens.advantages * 4 / tau * gate, 4 * gate * (1 - gate) < 0.9
 
 
 def cispo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
+    """Compute CISPO's objective: the policy gradient times the clipped ratio, so that no token loses its gradient."""
     weight = tokens.ratio.detach().clamp(*tokens.band)
     return -weight * tokens.advantages * tokens.logprobs, weight != tokens.ratio
 
 
 def reinforce(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Has the gradient of −A·logprob and the value −A."""
+    """Compute REINFORCE's objective, with the gradient of −advantage · logprob and the value −advantage."""
     losses = -tokens.advantages * (tokens.logprobs - tokens.logprobs.detach()).exp()
     return losses, torch.zeros_like(losses, dtype=torch.bool)
 
 
+OBJECTIVES: dict[str, Objective] = {"clip": clip, "sapo": sapo, "cispo": cispo, "m2po": clip, "reinforce": reinforce}
+assert set(OBJECTIVES) == set(get_args(ObjectiveKey))
+
+
 def fixed_band(config: AlgorithmConfig) -> Band:
+    """Return the clipping range that `clip_low` and `clip_high` set."""
     if config.clip_low is None or config.clip_high is None:
         return UNCLIPPED
     return 1 - config.clip_low, 1 + config.clip_high
 
 
 def m2po_band(log_ratios: Tensor, advantages: Tensor, config: AlgorithmConfig) -> tuple[Band, dict[str, float]]:
-    """The band that brings the harmful tokens' mean squared log-ratio down to the budget, over a whole update."""
+    """Solve for M2PO's clipping range over all the tokens of an update, and return it with its metrics.
+
+    Of the tokens whose ratio has moved in the direction of their advantage, it brings the mean squared log-ratio down
+    to `m2po_budget`.
+    """
     squares = log_ratios[advantages * log_ratios > 0].square().sort().values
     count = len(squares)
     if count == 0:
@@ -136,67 +187,24 @@ def m2po_band(log_ratios: Tensor, advantages: Tensor, config: AlgorithmConfig) -
     return (min(math.exp(-tau), low), max(math.exp(tau), high)), metrics
 
 
-OBJECTIVES: dict[str, Objective] = {"clip": clip, "sapo": sapo, "cispo": cispo, "m2po": clip, "reinforce": reinforce}
-assert set(OBJECTIVES) == set(get_args(ObjectiveKey))
+def sampler_correction(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Return the weight that corrects each token for the sampler's error, from exp(old − sampler logprob)."""
+    match config.sampler_correction:
+        case "tis":
+            return sampler_ratio.clamp(config.sampler_clip_low, config.sampler_clip_high)
+        case "icepop":
+            return torch.where(within_sampler_clip(sampler_ratio, config), sampler_ratio, 0.0)
+        case _:
+            return torch.ones_like(sampler_ratio)
 
 
-Outputs = Mapping[str, Tensor]  # a model's outputs by name, each with a row for every sampled token of a micro-batch
-
-
-@dataclass(frozen=True)
-class Loss:
-    """Scalars that add up over an update's micro-batches."""
-
-    terms: dict[str, Tensor]  # weighted; their sum is what is optimised
-    sums: dict[str, Tensor]  # only logged; in RL they are unweighted sums over the tokens
-
-
-def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, band: Band) -> Loss:
-    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms."""
-    logprobs, entropy = outputs["logprobs"], outputs["entropy"]
-    lengths = batch.lengths
-    sample_index = _each_token(lengths, range(len(lengths)), logprobs.new_zeros(0, dtype=torch.long))
-    weights = _each_token(lengths, batch.weights, logprobs)
-    # Without an `old` pass the weights have not moved yet, so this pass gives the same numbers.
-    old = logprobs.detach() if batch.old is None else placed_like(batch.old, logprobs)
-    sampler = _sampler_logprobs(batch, old)
-
-    if config.force_on_policy_ratio:
-        log_ratio = logprobs - logprobs.detach()
-    else:
-        log_ratio = logprobs - (sampler if config.sampler_correction == "in_ratio" else old)
-    ratio = token_ratio = bounded_exp(log_ratio)
-    if config.spec.ratio_level == "sequence":
-        totals = logprobs.new_zeros(len(lengths)).index_add(0, sample_index, log_ratio.detach())
-        means = totals[sample_index] / _each_token(lengths, lengths, logprobs)
-        ratio = bounded_exp(means) * (logprobs - logprobs.detach()).exp()
-
-    objective = config.spec.objective if callable(config.spec.objective) else OBJECTIVES[config.spec.objective]
-    advantages = placed_like(batch.advantages, logprobs)
-    tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)
-    token_losses, clipped = objective(tokens, config)
-    corrections = correction(bounded_exp(old - sampler), config)
-
-    zero = logprobs.new_zeros(())
-    terms = {
-        "loss/policy": (weights * torch.where(corrections == 0, 0.0, corrections * token_losses)).sum(),
-        "loss/kl": zero,
-        "loss/entropy": -config.entropy_coef * (weights * entropy).sum() if config.entropy_coef else zero,
-    }
-    sums = {"entropy": entropy.sum(), "clip_fraction": clipped.sum(), "ratio/mean": ratio.sum()}
-    if batch.reference is not None:
-        reference = placed_like(batch.reference, logprobs)
-        kl = (
-            old - reference if config.kl_in_reward else token_kl(logprobs - reference, token_ratio, config.kl_estimator)
-        )
-        sums["kl"] = kl.sum()
-        if config.loss_kl_coef:
-            terms["loss/kl"] = config.loss_kl_coef * (weights * kl).sum()
-    return Loss(terms, sums)
+def within_sampler_clip(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tensor:
+    """Return a mask of the ratios that lie from `sampler_clip_low` to `sampler_clip_high`."""
+    return (sampler_ratio >= config.sampler_clip_low) & (sampler_ratio <= config.sampler_clip_high)
 
 
 def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
-    """`gap` is the policy's logprob less the reference's."""
+    """Estimate each token's KL from the reference model. `gap` is the policy's logprob less the reference's."""
     match estimator:
         case "k1":
             return gap
@@ -206,6 +214,44 @@ def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
             return torch.expm1(-gap) + gap
         case "k3_ratio":
             return ratio * (torch.expm1(-gap) + gap)
+
+
+def adapt_kl_coef(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> tuple[float, dict[str, float]]:
+    """Return the next step's KL coefficient, which steers the KL towards `kl_target`, and this step's metrics.
+
+    `config.kl_coef` is the one that this step used. The rule is from Ziegler et al. 2019, section 2.2.
+    """
+    assert config.kl_target
+    metrics = {"kl_coef": config.kl_coef}
+    gaps = (
+        concatenate(t.old for t in chunk) - concatenate(t.reference for t in chunk) for chunk in in_chunks(trajectories)
+    )
+    total = sum(gap.sum().item() for gap in gaps)
+    if not trajectories or not math.isfinite(total):
+        return config.kl_coef, metrics
+    kl = total / len(trajectories)
+    error = min(max(kl / config.kl_target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
+    adapted = config.kl_coef * (1 + error * min(len(trajectories) / config.kl_horizon, 1))
+    return adapted if math.isfinite(adapted) else config.kl_coef, metrics | {"kl_per_sample": kl}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValueInputs:
+    """What `value_loss` needs to know of a micro-batch's samples, beside the critic's outputs."""
+
+    lengths: list[int]
+    weights: list[float]
+    targets: PerToken
+    old: PerToken  # the values before the step's first update
+
+    @classmethod
+    def of(cls, batch: Sequence[Trajectory]) -> Self:
+        return cls(
+            lengths=[t.length for t in batch],
+            weights=[t.weight for t in batch],
+            targets=_as_float32(t.value_targets for t in batch),
+            old=_as_float32(t.values for t in batch),
+        )
 
 
 def value_loss(batch: ValueInputs, outputs: Outputs, config: AlgorithmConfig) -> Loss:
@@ -219,45 +265,29 @@ def value_loss(batch: ValueInputs, outputs: Outputs, config: AlgorithmConfig) ->
         bounded_errors = (values.clamp(before - config.value_clip, before + config.value_clip) - targets).square()
         clipped = bounded_errors > errors
         errors = torch.where(clipped, bounded_errors, errors)
-    weights = _each_token(batch.lengths, batch.weights, values)
+    weights = placed_like(np.repeat(batch.weights, batch.lengths), values)
     return Loss({"value_loss": (weights * errors / 2).sum()}, {"value_clip_fraction": clipped.sum()})
 
 
 def can_skip_zero_advantages(config: AlgorithmConfig) -> bool:
-    """Whether a sample whose advantages are all 0 adds nothing to the gradient or to a metric that was asked for."""
+    """Return whether a sample whose advantages are all 0 adds nothing to the gradient or to a requested metric."""
     spec = config.spec
     regularized = config.loss_kl_coef or config.entropy_coef or config.router_balance_coef
     return not (regularized or config.log_kl or spec.needs_critic or callable(spec.objective))
 
 
-def _sampler_logprobs(batch: PolicyInputs, old: Tensor) -> Tensor:
-    """A sample that came without them counts as sampled from `old`, which makes its correction 1."""
-    given = _each_token(batch.lengths, batch.has_sampler_logprobs, old.new_zeros(0, dtype=torch.bool))
-    return torch.where(given, placed_like(batch.sampler_logprobs, old), old)
+def bounded_exp(log_ratio: Tensor) -> Tensor:
+    """Return exp(log_ratio), with the exponent clamped to ±20 so that the result stays finite."""
+    return log_ratio.clamp(-20, 20).exp()
 
 
-def _each_token(lengths: list[int], values: Sequence[float], like: Tensor) -> Tensor:
-    return placed_like(np.repeat(values, lengths), like)
-
-
-def placed_like(array: NDArray[Any], like: Tensor) -> Tensor:
-    tensor = torch.from_numpy(array).to(like.dtype)
+def placed_like(array: NDArray[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """Return `array` as a tensor on the device of `like`, in `dtype` or else in the dtype of `like`."""
+    tensor = torch.from_numpy(array).to(dtype or like.dtype)
     # A copy from pinned memory does not make the host wait for the GPU.
     return tensor.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else tensor
 
 
-MAX_ERROR = 0.2
-
-
-def adapt_kl_coef(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> tuple[float, dict[str, float]]:
-    """The next step's coefficient, and this step's metrics, from its in-loss samples and the coefficient it used."""
-    assert config.kl_target
-    metrics = {"kl_coef": config.kl_coef}
-    gaps = (joined(t.old for t in chunk) - joined(t.reference for t in chunk) for chunk in in_chunks(trajectories))
-    total = sum(gap.sum().item() for gap in gaps)
-    if not trajectories or not math.isfinite(total):
-        return config.kl_coef, metrics
-    kl = total / len(trajectories)
-    error = min(max(kl / config.kl_target - 1, -MAX_ERROR), MAX_ERROR)
-    adapted = config.kl_coef * (1 + error * min(len(trajectories) / config.kl_horizon, 1))
-    return adapted if math.isfinite(adapted) else config.kl_coef, metrics | {"kl_per_sample": kl}
+def _as_float32(tensors: Iterable[Tensor | None]) -> PerToken:
+    """Concatenate tensors into one float32 array. NumPy casts as it copies, and is quick on an expanded scalar."""
+    return np.concatenate([tensor.numpy(force=True) for tensor in tensors], dtype=np.float32)  # type: ignore[union-attr]

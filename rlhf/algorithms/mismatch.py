@@ -1,4 +1,4 @@
-"""The gap between the sampler's and the trainer's logprobs: its correction, its mask and its metrics."""
+"""The gap between the sampler's and the trainer's logprobs: the mask on it, and its metrics."""
 
 import math
 from collections.abc import Sequence
@@ -7,26 +7,13 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.trajectory import Trajectory, in_chunks, in_loss, joined
+from rlhf.algorithms.losses import bounded_exp, sampler_correction, within_sampler_clip
+from rlhf.algorithms.trajectory import Trajectory, concatenate, in_chunks, in_loss
 from rlhf.config.algorithm import AlgorithmConfig
 
 
-def bounded_exp(log_ratio: Tensor) -> Tensor:
-    return log_ratio.clamp(-20, 20).exp()
-
-
-def correction(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tensor:
-    """The weight of each token's policy term, from q = exp(old − sampler)."""
-    match config.sampler_correction:
-        case "tis":
-            return sampler_ratio.clamp(config.sampler_clip_low, config.sampler_clip_high)
-        case "icepop":
-            return torch.where(_within_bounds(sampler_ratio, config), sampler_ratio, 0.0)
-        case _:
-            return torch.ones_like(sampler_ratio)
-
-
 def sequence_error(trajectory: Trajectory) -> float | None:
+    """Return the mean of exp|old − sampler logprob| over a sample's tokens, or None if either is unknown."""
     sampler_logprobs = trajectory.sampler_logprobs
     if sampler_logprobs is None or trajectory.old is None:
         return None
@@ -34,14 +21,15 @@ def sequence_error(trajectory: Trajectory) -> float | None:
 
 
 def mask_by_sequence_error(trajectories: Sequence[Trajectory], threshold: float) -> None:
+    """Take out of the loss each trajectory whose `sequence_error` is above `threshold`, or NaN."""
     for trajectory in trajectories:
         error = sequence_error(trajectory)
-        if error is not None and not error <= threshold:  # NaN goes too
+        if error is not None and not error <= threshold:
             trajectory.in_loss = False
 
 
 def mismatch_metrics(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
-    """`trajectories` are those that were in the loss before `mask_by_sequence_error`."""
+    """Measure the sampler's error on the trajectories that were in the loss before `mask_by_sequence_error`."""
     errors = {t: error for t in trajectories if (error := sequence_error(t)) is not None}
     survivors, masked = in_loss(errors), [t for t in errors if not t.in_loss]
     correct = sum(t.sample.is_right for t in masked)
@@ -61,11 +49,8 @@ def mismatch_metrics(trajectories: Sequence[Trajectory], config: AlgorithmConfig
 
 
 def _token_sums(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    gaps = joined(t.old for t in trajectories).double() - joined(t.sampler_logprobs for t in trajectories)
+    """Sum over tokens the KL estimate, the sampler correction, and the number of ratios outside the clip range."""
+    gaps = concatenate(t.old for t in trajectories).double() - concatenate(t.sampler_logprobs for t in trajectories)
     ratio = bounded_exp(gaps)
-    outside = len(ratio) - _within_bounds(ratio, config).count_nonzero()
-    return torch.stack([(ratio - 1 - ratio.log()).sum(), correction(ratio, config).sum(), outside.double()])
-
-
-def _within_bounds(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tensor:
-    return (sampler_ratio >= config.sampler_clip_low) & (sampler_ratio <= config.sampler_clip_high)
+    outside = len(ratio) - within_sampler_clip(ratio, config).count_nonzero()
+    return torch.stack([(ratio - 1 - ratio.log()).sum(), sampler_correction(ratio, config).sum(), outside.double()])

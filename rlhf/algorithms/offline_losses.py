@@ -16,9 +16,9 @@ TIE = 1e-6  # two rewards this close differ only by float32's rounding
 
 @dataclass(frozen=True, kw_only=True)
 class PairInputs:
-    """A micro-batch holds whole pairs. Arrays of shape [pairs, 2] have the chosen completion first."""
+    """What a preference loss needs to know of a micro-batch's pairs. In a [pairs, 2] array, chosen comes first."""
 
-    lengths: list[int]  # the outputs of each sequence
+    lengths: list[int]  # the number of outputs of each sequence
     completions: list[int]  # for each sequence, 2 × its pair's number, + 1 if it is of the rejected completion
     tokens: NDArray[np.int64]  # [pairs, 2]
     reference: NDArray[np.float64]  # [pairs, 2]: the reference's logprobs, added up
@@ -37,17 +37,17 @@ def sft_loss(all_tokens: int, outputs: Outputs) -> Loss:
 
 def reward_model_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig) -> Loss:
     """Compute a micro-batch's share of the Bradley-Terry loss. `outputs` has one value for each completion."""
-    rewards = _sums(batch, outputs["values"])
+    rewards = _completion_sums(batch, outputs["values"])
     chosen, rejected = rewards.unbind(1)
     terms = {"loss/preference": -logsigmoid(chosen - rejected - placed_like(batch.margins, rewards))}
     if config.center_coef:
         terms["loss/center"] = config.center_coef * (chosen + rejected).square()
-    return Loss({name: term.sum() / batch.all_pairs for name, term in terms.items()}, _figures(batch, rewards))
+    return Loss({name: term.sum() / batch.all_pairs for name, term in terms.items()}, _pair_metrics(batch, rewards))
 
 
 def dpo_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig) -> Loss:
     """Compute a micro-batch's share of the DPO loss, in its sigmoid, hinge or IPO form."""
-    logprobs = _sums(batch, outputs["logprobs"])
+    logprobs = _completion_sums(batch, outputs["logprobs"])
     log_ratios = logprobs - placed_like(batch.reference, logprobs)
     if config.loss == "ipo":
         log_ratios = log_ratios / placed_like(batch.tokens, logprobs)
@@ -62,19 +62,20 @@ def dpo_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig
     terms = {"loss/preference": losses.sum() / batch.all_pairs}
     if config.sft_coef:
         terms["loss/sft"] = -config.sft_coef * logprobs[:, 0].sum() / batch.all_chosen_tokens
-    return Loss(terms, _figures(batch, beta * log_ratios))
+    return Loss(terms, _pair_metrics(batch, beta * log_ratios))
 
 
-def _sums(batch: PairInputs, outputs: Tensor) -> Tensor:
-    """[pairs, 2], in float64: a difference of two long sums would lose what DPO learns from."""
-    values, integers = outputs.double(), outputs.new_zeros(0, dtype=torch.long)
+def _completion_sums(batch: PairInputs, outputs: Tensor) -> Tensor:
+    """Add up each completion's outputs, as [pairs, 2]. In float32, two long sums would lose their small difference."""
+    values = outputs.double()
     # Unlike index_add on a GPU, a running sum adds in a fixed order.
     running = torch.cat([values.new_zeros(1), values.cumsum(0)])
     ends = np.cumsum([0, *batch.lengths])[np.searchsorted(batch.completions, range(batch.tokens.size + 1))]
-    return running[placed_like(ends, integers)].diff().view(-1, 2)
+    return running[placed_like(ends, outputs, torch.long)].diff().view(-1, 2)
 
 
-def _figures(batch: PairInputs, rewards: Tensor) -> dict[str, Tensor]:
+def _pair_metrics(batch: PairInputs, rewards: Tensor) -> dict[str, Tensor]:
+    """Return a micro-batch's share of the step's mean accuracy, margin and rewards."""
     chosen, rejected = rewards.unbind(1)
     margin = chosen - rejected
     each = {

@@ -1,4 +1,4 @@
-"""A sample on its way to the loss."""
+"""The record in which an RL step collects a sample's logprobs, advantages and weight."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -14,19 +14,19 @@ CHUNK_TOKENS = 2**16
 
 @dataclass(eq=False)
 class Trajectory:
-    """Each tensor has one float64 entry for each token that the policy sampled, in the order of sampling.
+    """A sample with the numbers that training computes for it. Each tensor has an entry for each sampled token.
 
-    They are never written to: an advantage that all tokens share is stored once. An `old` that only an update's
-    own pass gave, after every plug-in has run, stays in float32.
+    The tensors are float64, except that `old` is float32 if only an update's own pass computed it. Never change one in
+    place, as an advantage that all tokens share is stored once.
     """
 
     sample: Sample
     reward: float | None  # after shaping; None keeps it out of the baseline
     in_loss: bool = True
     old: Tensor | None = None  # the policy's logprobs before the step's first update
-    reference: Tensor | None = None
-    teacher: Tensor | None = None
-    values: Tensor | None = None
+    reference: Tensor | None = None  # the reference model's logprobs
+    teacher: Tensor | None = None  # the teacher's logprobs
+    values: Tensor | None = None  # the critic's values before the step's first update
     normalized_reward: float = 0.0
     advantages: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
     value_targets: Tensor | None = None
@@ -59,11 +59,12 @@ class Trajectory:
 
 
 def in_loss(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
+    """Return the trajectories that no mask has taken out of the loss."""
     return [trajectory for trajectory in trajectories if trajectory.in_loss]
 
 
 def in_chunks(trajectories: Iterable[Trajectory]) -> Iterator[list[Trajectory]]:
-    """Runs that are small enough to be joined, so that a statistic of a whole step needs no copy of it."""
+    """Yield the trajectories in lists of about `CHUNK_TOKENS` tokens, so that no statistic copies a whole step."""
     chunk, tokens = [], 0
     for trajectory in trajectories:
         chunk.append(trajectory)
@@ -75,8 +76,8 @@ def in_chunks(trajectories: Iterable[Trajectory]) -> Iterator[list[Trajectory]]:
         yield chunk
 
 
-def joined(tensors: Iterable[Tensor | None]) -> Tensor:
-    """One flat tensor from per-sample tensors, all of which an earlier stage must have filled in."""
+def concatenate(tensors: Iterable[Tensor | None]) -> Tensor:
+    """Concatenate tensors, of which none may be None. With no tensors, return an empty one."""
     parts = []
     for tensor in tensors:
         assert tensor is not None

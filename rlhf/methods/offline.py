@@ -96,6 +96,7 @@ class ExampleSource:
         self._reader.shutdown(cancel_futures=True)
 
     def _read(self, state: DataState) -> Iterator[_Rows]:
+        """Tokenize the rows after `state`, and yield them a batch at a time."""
         size, end = self._size, last_position(self._config, self._size)
         places = itertools.islice(self._order.after(state.position), end and max(end - state.position, 0))
         draws = (self._tables[table].draw(index) for table, index in places)
@@ -145,8 +146,9 @@ class OfflineLoss:
             self.reference[table.fingerprint] = known.get(table.fingerprint, np.full((len(table), 2), np.nan))
 
     def batch_of(self, examples: Sequence[Example]) -> Batch:
+        """Return the examples' sequences and their loss, which is normalized over all of these examples."""
         sequences, completions = _flatten(examples)
-        tokens = np.array([[sum(one.length for one in side) for side in example.completions] for example in examples])
+        tokens = np.array([[sum(one.length for one in own) for own in example.completions] for example in examples])
         if not self._config.spec.reads_pairs:
             all_tokens = int(tokens.sum())
             return Batch(sequences, sft_loss, lambda _: all_tokens, head=HeadOptions(marks_likeliest=True))
@@ -182,6 +184,7 @@ class OfflineLoss:
         return np.array([self._known(example) for example in examples])
 
     def _known(self, example: Example) -> NDArray[np.float64]:
+        """Return a view of the example's two cached reference logprobs, which are NaN until they are computed."""
         table, row = example.key
         return self.reference[table][row]
 
@@ -201,6 +204,7 @@ class OfflineLearner:
         self._policy, self._loss, self._state, self._last_step = models.policy, loss, state, last_step
 
     def learn(self, step: int, examples: Sequence[Example]) -> Metrics:
+        """Take one optimizer step on `examples`, and return the metrics."""
         optimizer, done = self._optimizer, self._state.updates.get("policy", 0)
         batch = self._loss.batch_of(examples)
         if not done:  # the weights are still those on disk
@@ -223,6 +227,6 @@ def loss_metrics(result: PassResult) -> Metrics:
 
 def _flatten(examples: Sequence[Example]) -> tuple[list[TokenSequence], NDArray[np.int64]]:
     """Return all the examples' sequences, and for each the number of the completion that it belongs to."""
-    completions = [side for example in examples for side in example.completions]
+    completions = [completion for example in examples for completion in example.completions]
     sizes = np.array([len(completion) for completion in completions], int)
     return [one for completion in completions for one in completion], np.repeat(np.arange(len(completions)), sizes)

@@ -1,6 +1,6 @@
 """Which experts a model's routers choose, and the balancing loss.
 
-Both count the places that predict a sampled token, once for each sample. So neither depends on how samples are packed.
+Both count each position that predicts a sampled token, once per sample, so neither depends on how samples are packed.
 """
 
 from collections.abc import Iterator
@@ -16,15 +16,15 @@ from rlhf.models.backbones import layers_of
 from rlhf.models.families import family_of, modules_of_class
 
 Counts = NDArray[np.int64]  # [layers with experts, experts]: how often each was chosen
-BalanceCoefficients = NDArray[
-    np.float32
-]  # the same shape: the loss for each unit of probability that a token gives an expert
+BalanceCoefficients = NDArray[np.float32]  # the same shape: the loss per unit of probability that an expert is given
 Routed = list[tuple[Tensor | None, Tensor]]  # each router's scores, if they are needed, and its choices
 
 _ACTIVATIONS = {"softmax": lambda scores: scores.softmax(1), "sigmoid": torch.sigmoid, "none": lambda scores: scores}
 
 
 class Routing:
+    """Counts how often a model's routers choose each expert, and computes the load-balancing loss."""
+
     def __init__(self, backbone: Any) -> None:
         family = family_of(backbone.config)
         routers = {
@@ -39,25 +39,25 @@ class Routing:
         self.counts: Tensor | None = None
         self._coefficients: Tensor | None = None
         for router in routers.values():
-            router.register_forward_hook(self._note)
+            router.register_forward_hook(self._record)
 
     def begin(self, device: torch.device, coefficients: BalanceCoefficients | None = None) -> None:
-        """Before a series of passes."""
+        """Reset the counts for a new batch. With `coefficients`, its micro-batches also get a load-balancing loss."""
         if self.layers:
             self.counts = torch.zeros(len(self.layers), self._experts, dtype=torch.int64, device=device)
             self._coefficients = None if coefficients is None else torch.from_numpy(coefficients).to(device)
 
     @contextmanager
     def recording(self) -> Iterator[Routed]:
-        """Only around a forward pass, so that a recomputed layer does not count twice."""
+        """Collect the routers' outputs during a forward pass. A layer that is recomputed later does not count again."""
         self._routed = routed = Routed()
         try:
             yield routed
         finally:
             self._routed = None
 
-    def tally(self, routed: Routed, predicting: Tensor) -> Tensor | None:
-        """Adds to `counts`. With coefficients, returns a column of each place's balancing loss."""
+    def count(self, routed: Routed, predicting: Tensor) -> Tensor | None:
+        """Add the choices at the `predicting` positions to `counts`. Return any balancing loss, as [positions, 1]."""
         if self.counts is None:
             return None
         chosen = torch.stack([choices[predicting].flatten() for _, choices in routed])
@@ -71,23 +71,28 @@ class Routing:
             losses.append(weights @ coefficients / weights.sum(1))
         return nn.functional.embedding(predicting, torch.stack(losses).sum(0)[:, None])
 
-    def _note(self, router: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
+    def _record(self, router: nn.Module, inputs: Any, outputs: tuple[Tensor, Tensor, Tensor]) -> None:
         if self._routed is not None:
             self._routed.append((None if self._coefficients is None else outputs[0], outputs[2]))
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Transformers stacks a layer's experts, so each of these is [experts, rows, columns]."""
+    """Return a model's expert weights by name. A layer's experts are stacked, as [experts, rows, columns]."""
     return {name: weight for name, weight in model.named_parameters() if weight.dim() == 3 and "experts." in name}
 
 
 def balance_coefficients(counts: Counts, tokens: int, coef: float) -> BalanceCoefficients:
-    """The loss is coef × the mean over layers of E Σ fᵢ Pᵢ, with fᵢ from `counts`. That is linear in each token."""
+    """Return the coefficients that make the load-balancing loss a sum over a batch's `tokens`.
+
+    That loss is coef × the mean over layers of E Σ fᵢ Pᵢ. The shares fᵢ come from `counts`, so it is linear in each
+    token's router probabilities.
+    """
     layers, experts = counts.shape
     return (coef * experts / (layers * tokens) * counts / counts.sum(1, keepdims=True)).astype(np.float32)
 
 
 def balance_metrics(counts: Counts, layers: list[int]) -> dict[str, float]:
+    """Return each layer's greatest expert load over its mean, the worst of those, and the share of unused experts."""
     if not counts.any():
         return {}
     imbalance = counts.max(1) / counts.mean(1)

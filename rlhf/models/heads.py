@@ -146,22 +146,26 @@ class _ChunkedLogprobs(torch.autograd.Function):
 
 
 def _logits(hidden: Tensor, weight: Tensor, token_rows: Tensor, ids: Tensor | None) -> Tensor:
+    """Compute the logits, with `token_rows` in place of the rows `ids` of `weight`."""
     logits = product(hidden, weight)
     return logits if ids is None else logits.index_copy_(1, ids, product(hidden, token_rows))
 
 
 def _summarize(logits: Tensor, targets: Tensor, temperature: float, cap: float | None) -> Tensor:
+    """Return each target's logprob and the entropy, as [tokens, 2]."""
     logprobs = _log_softmax(soft_capped(logits, cap), temperature)
     return torch.stack([logprobs.gather(1, targets)[:, 0], -(logprobs.exp() * logprobs).sum(1)], dim=1)
 
 
 def _summarize_likeliest(logits: Tensor, targets: Tensor, temperature: float, cap: float | None) -> Tensor:
+    """Return each target's logprob, and 1 if no token is likelier, as [tokens, 2]."""
     logprobs = _log_softmax(soft_capped(logits, cap), temperature)
     own = logprobs.gather(1, targets)[:, 0]
     return torch.stack([own, (own == logprobs.amax(1)).to(own.dtype)], dim=1)
 
 
 def _other_logprobs(logits: Tensor, candidates: Tensor, top_k: int, temperature: float, cap: float | None) -> Tensor:
+    """Return the candidates' logprobs, then the `top_k` greatest logprobs, then their token ids, side by side."""
     logprobs = _log_softmax(soft_capped(logits, cap), temperature)
     top = logprobs.topk(top_k)
     return torch.cat([logprobs.gather(1, candidates), top.values, top.indices.to(logprobs.dtype)], dim=1)

@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 
 
 class Network(nn.Module):
-    """Its parameters have the names that transformers gives those of a text model."""
+    """A backbone and a head that run on packed micro-batches. Parameters are named as in transformers' text model."""
 
-    layout: PublishedLayout  # of all but a critic
+    layout: PublishedLayout  # how the weights are named and shaped in an export; a critic has none
     starting_adapter: StartingAdapter | None = None
     targets: Targets  # once it has adapters
     trained_tokens: TrainedTokens | None = None
@@ -47,7 +47,7 @@ class Network(nn.Module):
         accept_recurrence(backbone)
 
     def train(self, mode: bool = True) -> "Network":
-        """There is never dropout, so that logprobs are those that were sampled from."""
+        """Set the training mode, but keep dropout off, so that the logprobs are those that were sampled from."""
         super().train(mode)
         self.model.eval()
         return self
@@ -62,13 +62,14 @@ class Network(nn.Module):
             hidden = self.model(
                 input_ids=batch.tokens[None], position_ids=batch.positions[None], use_cache=False, **mixers
             ).last_hidden_state
-        # A place may predict for several sequences. An embedding adds their gradients in a fixed order on any device.
+        # A position may predict for several sequences. An embedding adds their gradients in a fixed order.
         predicting = nn.functional.embedding(batch.predicting, hidden[0])
         rows = self.lm_head(predicting, batch.targets, options, batch.columns.get(CANDIDATES))
-        balancing = self.routing.tally(routed, batch.predicting)
+        balancing = self.routing.count(routed, batch.predicting)
         return rows if balancing is None else torch.cat([rows, balancing], dim=1)
 
     def add_adapters(self, lora: LoraConfig) -> None:
+        """Freeze the network and add LoRA adapters. A value head, and the rows of `lora.train_tokens`, train too."""
         from peft import inject_adapter_in_model
 
         self.requires_grad_(False)
@@ -106,6 +107,7 @@ class Network(nn.Module):
 
     @contextmanager
     def without_adapters(self) -> Iterator[None]:
+        """Switch off the adapters for a block, so that the network is its base model."""
         self._enable_adapters(False)
         try:
             yield
@@ -128,7 +130,7 @@ def language_model(source: Pretrained, dtype: torch.dtype | None, temperature: f
 
 
 def reward_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
-    """`source` is described as a classifier. A head that its weights lack starts at zero."""
+    """Load a classifier whose head gives one score. If the checkpoint has no such head, it starts at zero."""
     model, start = load_model(source, dtype, AutoModelForSequenceClassification, **kernels(ON_GPU))
     network = network_of(model, source)
     network.layout, network.starting_adapter = PublishedLayout(model), start
@@ -136,6 +138,7 @@ def reward_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
 
 
 def network_of(model: Any, source: Pretrained, temperature: float = 1.0) -> Network:
+    """Wrap a transformers language model or classifier as a `Network` that shares its weights."""
     if model.get_output_embeddings() is None:
         return Network(model.get_decoder(), ValueHead(model.score.weight), source)
     family, config = source.family, source.text_config
@@ -145,7 +148,7 @@ def network_of(model: Any, source: Pretrained, temperature: float = 1.0) -> Netw
 
 
 def value_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
-    """A reward model keeps its head. Any other model's values are all 0 at first."""
+    """Load a critic. A reward model keeps its head, and any other model gets a new one, whose values start at 0."""
     if source.is_classifier and source.config.num_labels == 1:
         return reward_model(source, dtype)
     # An adapter's names are those of the model with its head. Without one, the checkpoint need not have a head.
@@ -159,8 +162,8 @@ def load_model(
 ) -> tuple[Any, StartingAdapter | None]:
     """Load `source` with transformers, and merge the adapter that it holds.
 
-    No `dtype` is for a model that will compute in bfloat16. Its weights stay as they are stored: in mapped files, which
-    a node's ranks share.
+    Pass no `dtype` for a model that will compute in bfloat16. Its weights then stay as they are stored, in mapped
+    files that a node's ranks share.
     """
     config = copy.deepcopy(source.config)
     config.dtype = config.get_text_config().dtype = None  # the weights say what they are

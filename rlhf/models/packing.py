@@ -16,29 +16,29 @@ GPU_TOKENS = 256  # a shard is a multiple of this there, so that one compiled ke
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """One rank's shard of a tree. The whole has an output for each sampled token, in the order of its sequences."""
+    """One rank's shard of a packed micro-batch. All shards together give a row of outputs for each sampled token."""
 
-    tree: PrefixTree  # of all shards, with their filler
-    computed: int  # the tree's tokens, less the filler
-    outputs: int  # how many all shards supply
+    tree: PrefixTree  # of all shards, with the padding
+    computed: int  # the tree's tokens, less the padding
+    outputs: int  # the number of rows of all shards, in the order of the sequences
     tokens: Tensor
     positions: Tensor
-    rows: Tensor  # which outputs this shard supplies, in rising order
-    predicting: Tensor  # where in this shard each of them is predicted; a place may serve several sequences
-    targets: Tensor  # the sampled token of each
-    columns: dict[str, Tensor]  # the sequences' columns, with a row for each of them
+    rows: Tensor  # the rows that this shard computes, in rising order
+    predicting: Tensor  # for each of those, the index into `tokens` that predicts it; several may share one
+    targets: Tensor  # for each of those, the sampled token
+    columns: dict[str, Tensor]  # the sequences' columns, cut to those rows
 
 
 def pack(sequences: Sequence[TokenSequence], shard: int, shards: int, device: torch.device) -> MicroBatch:
     """Pack a micro-batch's sequences into a prefix tree, and return shard number `shard` of `shards`."""
     # A response's last token predicts nothing, so no model reads it.
     tree = PrefixTree.build([np.concatenate([sequence.prompt, sequence.response[:-1]]) for sequence in sequences])
-    places, sampled = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
+    predictors, sampled = [np.empty(0, np.int32)], [np.empty(0, np.int32)]
     for sequence, path in zip(sequences, tree.paths, strict=True):
         actions = slice(len(sequence.response)) if sequence.action_mask is None else sequence.actions
-        places.append(path[len(sequence.prompt) - 1 :][actions])
+        predictors.append(path[len(sequence.prompt) - 1 :][actions])
         sampled.append(sequence.response[actions])
-    predicting, targets = np.concatenate(places), np.concatenate(sampled)
+    predicting, targets = np.concatenate(predictors), np.concatenate(sampled)
 
     # Shards must be equal and not empty.
     unit = GPU_TOKENS if device.type == "cuda" else 1
@@ -64,6 +64,7 @@ def _column(sequences: Sequence[TokenSequence], name: str, rows: NDArray[np.intp
 
 
 def to_device(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64) -> Tensor:
+    """Copy `values` to a tensor on `device`."""
     tensor = torch.from_numpy(np.array(values, dtype))
     # A copy from pinned memory does not make the host wait for the GPU.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,1 +1,1 @@
-"""The models, and how DeepSpeed trains them. DeepSpeed is imported only here."""
+"""The trainer: `client` is rank 0's handle on a model, and `engine` is each rank's part of it, under DeepSpeed."""

@@ -17,7 +17,7 @@ from rlhf.models.heads import PLAIN, HeadOptions, ValueHead
 from rlhf.models.planning import plan_micro_batches
 from rlhf.models.prefix_tree import attention_pairs
 from rlhf.runtime.ranks import Ranks
-from rlhf.trainer.engine import LossFunction, Pass, ReplicaResult, ShardedModel, Work
+from rlhf.trainer.engine import LossFunction, PassSettings, ReplicaResult, ShardedModel, Work
 from rlhf.types import TokenSequence
 
 
@@ -27,15 +27,15 @@ class Batch:
 
     sequences: Sequence[TokenSequence]
     loss: LossFunction | None = None
-    loss_inputs: Callable[[list[int]], Any] = lambda _: None  # of the micro-batch whose sequences have these indices
+    loss_inputs: Callable[[list[int]], Any] = lambda _: None  # from the indices of a micro-batch's sequences
     units: Sequence[Hashable] | None = None  # sequences with the same entry stay in one micro-batch
-    columns: tuple[str, ...] = ()  # those of the sequences that the model reads
+    columns: tuple[str, ...] = ()  # the sequences' columns that the model reads
     head: HeadOptions = PLAIN
 
 
 @dataclass(frozen=True)
 class PassResult:
-    """What a pass gave, over all ranks."""
+    """The outputs and losses of a pass, merged over all ranks."""
 
     outputs: dict[str, list[Tensor]]  # by name, a float32 tensor for each sequence
     terms: dict[str, float]  # of the loss
@@ -53,7 +53,7 @@ class Model:
 
     def forward(self, batch: Batch, returns: Mapping[str, tuple[int, ...]] = {}, adapters: bool = True) -> PassResult:
         """Run a batch with no gradient. `returns` names the outputs to bring back, each with the shape of one row."""
-        return self._run(self.shard.forward, batch, Pass(returns=returns, adapters=adapters))
+        return self._run(self.shard.forward, batch, PassSettings(returns=returns, adapters=adapters))
 
     def predict(
         self, sequences: Sequence[TokenSequence], adapters: bool = True, units: Sequence[Hashable] | None = None
@@ -67,13 +67,14 @@ class Model:
     def forward_backward(
         self, batch: Batch, returns: Mapping[str, tuple[int, ...]] = {}, balance_coef: float = 0.0
     ) -> PassResult:
-        """Add the gradient of the batch's loss. `balance_coef` adds the experts' load-balancing loss to it."""
+        """Accumulate the gradient of the batch's loss. `balance_coef` adds the experts' load-balancing loss to it."""
         coefficients = None
         if balance_coef and batch.sequences:  # each micro-batch's share of that loss needs the whole batch's loads
             counts = self.forward(Batch(batch.sequences)).expert_counts
             assert counts is not None
             coefficients = balance_coefficients(counts, sum(one.length for one in batch.sequences), balance_coef)
-        return self._run(self.shard.forward_backward, batch, Pass(returns=returns, balance_coefficients=coefficients))
+        settings = PassSettings(returns=returns, balance_coefficients=coefficients)
+        return self._run(self.shard.forward_backward, batch, settings)
 
     def optim_step(self, lr: float) -> float:
         """Clip and apply the accumulated gradient, and return its norm. If that is not finite, no weight changes."""
@@ -96,7 +97,8 @@ class Model:
             metrics |= balance_metrics(result.expert_counts, network.routing.layers)
         return metrics
 
-    def _run(self, method: Callable[..., ReplicaResult | None], batch: Batch, settings: Pass) -> PassResult:
+    def _run(self, method: Callable[..., ReplicaResult | None], batch: Batch, settings: PassSettings) -> PassResult:
+        """Split the batch into micro-batches, call `method` on every rank with its share, and merge the results."""
         topology, sequences = self.ranks.topology, batch.sequences
         settings = replace(settings, loss=batch.loss, head=batch.head)
         budget = self.shard.config.micro_batch_budget
@@ -106,7 +108,7 @@ class Model:
         def calls() -> Iterator[Callable[[], ReplicaResult | None]]:
             for share in shares:
                 call = functools.partial(method, [_work(batch, indices) for indices in share], settings)
-                for _ in range(topology.sequence_parallel):
+                for _ in range(topology.sequence_parallel):  # a replica's ranks each pack their own shard of it
                     yield call
 
         results = [result for result in self.ranks.run_each(calls()) if result]
@@ -121,6 +123,7 @@ class Model:
 
 
 def _work(batch: Batch, indices: list[int]) -> Work:
+    """Return what a rank is sent for the micro-batch of the sequences with these indices."""
     if not indices:
         return Work()
     return Work([batch.sequences[index].with_only(batch.columns) for index in indices], batch.loss_inputs(indices))

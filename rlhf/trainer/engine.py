@@ -28,7 +28,7 @@ from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.topology import Topology
 from rlhf.trainer.master_weights import MasterWeights
-from rlhf.trainer.process_memory import limit_heap_blocks, settle_heap
+from rlhf.trainer.process_memory import keep_freed_heap, limit_heap_blocks
 from rlhf.trainer.recomputation import Recomputation
 from rlhf.types import TokenSequence
 
@@ -44,7 +44,7 @@ class Work:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pass:
+class PassSettings:
     """The settings of one pass over a batch, which are the same on every rank."""
 
     loss: LossFunction | None = None
@@ -102,43 +102,39 @@ class ShardedModel:
             deepspeed.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers_of(network.model)}))
         elif optimizer is None:
             settings["zero_optimization"] = {"stage": 0}
-        self._place(settings)
+        self._partition(settings)
         self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
         self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
         self.engine.set_gradient_accumulation_boundary(False)
         self._master_weights = MasterWeights(self.engine) if optimizer and self.dtype == torch.bfloat16 else None
         if topology.device.type == "cpu":
-            settle_heap()
+            keep_freed_heap()
 
     @torch.no_grad()
-    def forward(self, share: Sequence[Work], settings: Pass) -> ReplicaResult | None:
+    def forward(self, share: Sequence[Work], settings: PassSettings) -> ReplicaResult | None:
         """Run this replica's micro-batches with no gradient. The first rank of the replica returns the result."""
         totals = _Totals(share, settings, self.topology.device)
         with self._running(settings):
             for work, batch in self._packed(share):
                 rows = self._forward(batch, settings.head)
-                if work.sequences:
-                    totals.add(work, batch, self.network.lm_head.name_outputs(rows, settings.head))
+                self._compute_loss(work, batch, rows, settings, totals)
         return self._result(totals)
 
-    def forward_backward(self, share: Sequence[Work], settings: Pass) -> ReplicaResult | None:
-        """Add the gradient of the losses of this replica's micro-batches, and otherwise do as `forward` does."""
+    def forward_backward(self, share: Sequence[Work], settings: PassSettings) -> ReplicaResult | None:
+        """Run this replica's micro-batches, and accumulate their losses' gradient. Returns what `forward` does."""
         totals = _Totals(share, settings, self.topology.device)
         with self._running(settings):
             self.has_gradient = True
-            self.recomputation.measure_room()
+            self.recomputation.measure_free_memory()
             for work, batch in self._packed(share):
-                self.recomputation.fit(len(batch.tokens))
-                rows, loss = self._forward(batch, settings.head), None
-                if work.sequences and settings.balance_coefficients is None:
-                    loss = totals.add(work, batch, self.network.lm_head.name_outputs(rows, settings.head))
-                elif work.sequences:
-                    outputs = self.network.lm_head.name_outputs(rows[:, :-1], settings.head)
-                    loss = totals.add(work, batch, outputs, balance_loss=rows[:, -1].sum())
-                # Every rank must run the backward pass, even if its loss is missing or does not read the outputs.
-                total = rows[:0].sum() if loss is None else rows[:0].sum() + loss.to(rows.dtype)
+                self.recomputation.choose_layers(len(batch.tokens))
+                rows = self._forward(batch, settings.head)
+                loss = self._compute_loss(work, batch, rows, settings, totals)
+                # Every rank must run the backward pass, even if it has no loss, or one that ignores the outputs.
+                zero = rows[:0].sum()
+                loss = zero if loss is None else zero + loss.to(rows.dtype)
                 # The only scaling anywhere: it undoes DeepSpeed's mean over ranks.
-                self.engine.backward(total * self.topology.world_size, scale_wrt_gas=False)
+                self.engine.backward(loss * self.topology.world_size, scale_wrt_gas=False)
         return self._result(totals)
 
     def optim_step(self, lr: float) -> float:
@@ -146,9 +142,10 @@ class ShardedModel:
         assert self.optimizer is not None
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        with self._running(Pass()):
-            # DeepSpeed wants to be told which backward pass is the last, and our caller decides that afterwards. Its
-            # own mode for that, `managed_gradient_accumulation: false`, makes these calls but forbids ZeRO-3's overlap.
+        with self._running(PassSettings()):
+            # DeepSpeed wants to know which backward pass is the last, and the caller decides that only afterwards. So
+            # none is marked, and these calls end the accumulation. `managed_gradient_accumulation: false` makes the
+            # same ones, but DeepSpeed does not promise to accept it together with ZeRO-3's `overlap_comm`.
             self.engine.set_gradient_accumulation_boundary(True)
             if self.config.zero_stage >= 2:
                 self.engine.optimizer.finalize_gradient_accumulation_boundary()
@@ -157,82 +154,6 @@ class ShardedModel:
             grad_norm = self._step()
             self.engine.set_gradient_accumulation_boundary(False)
         self.has_gradient = False
-        return grad_norm
-
-    def discard_gradient(self) -> None:
-        """Clear the accumulated gradient without a step.
-
-        No one call of DeepSpeed's does so at every stage, but a step on a gradient that is not finite is skipped.
-        """
-        if self.has_gradient:
-            token = np.zeros(1, np.int32)
-            self.forward_backward([Work([TokenSequence(token, token)])], Pass(loss=_nan_loss))
-            self.optim_step(0.0)
-
-    def close(self) -> None:
-        """Free the weights, the optimizer's state and DeepSpeed's buffers."""
-        engine = self.engine
-        engine.destroy()  # removes the gradient hooks, which hold the engine from C++, where the collector cannot look
-        # A traceback that a notebook keeps can still reach the objects, so they are emptied too.
-        for parameter in engine.module.parameters():
-            parameter.data, parameter.grad = parameter.data.new_empty(0), None
-            vars(parameter).clear()
-        if self.optimizer:
-            self.optimizer.state.clear()
-            self.optimizer.param_groups.clear()
-        if engine.zero_optimization():
-            vars(engine.optimizer).clear()
-
-    def release_prefetched(self) -> None:
-        """Drop the weights that ZeRO-3 has prefetched for a pass that never came. A new gather would fail on them."""
-        if self.config.zero_stage == 3:
-            self.engine.optimizer.empty_partition_cache()
-
-    def _place(self, settings: dict[str, Any]) -> None:
-        """Cast and partition the network a layer at a time, so that no copy of the whole model is ever made."""
-        network, device, partitioned = self.network, self.topology.device, self.config.zero_stage == 3
-        for part in (network.model.get_input_embeddings(), *layers_of(network.model), network):
-            for parameter in (parameter for parameter in part.parameters() if not hasattr(parameter, "ds_id")):
-                parameter.data = parameter.data.to(None if partitioned else device, self.dtype)
-            if partitioned:
-                deepspeed.zero.Init(module=part, config_dict_or_path=settings, dtype=self.dtype)
-        for buffer_owner in network.modules():  # in their own dtype: RoPE's frequencies and a router's bias need theirs
-            for name, buffer in list(buffer_owner.named_buffers(recurse=False)):
-                setattr(buffer_owner, name, buffer.to(device))
-
-    @contextmanager
-    def _running(self, settings: Pass) -> Iterator[None]:
-        """Set up a pass. If it breaks off, DeepSpeed's state is undefined, and so every later pass is refused."""
-        if self._is_mid_pass:
-            raise RunError("An earlier failure left the model in the middle of a pass. Load it anew.")
-        self._is_mid_pass = True
-        self.network.routing.begin(self.topology.device, settings.balance_coefficients)
-        with nullcontext() if settings.adapters else self.network.without_adapters():
-            yield
-        self._is_mid_pass = False
-
-    def _result(self, totals: "_Totals") -> ReplicaResult | None:
-        counts = self.network.routing.counts
-        if counts is not None:
-            dist.all_reduce(counts)
-        result = totals.result(None if counts is None else counts.cpu().numpy())
-        return result if self.topology.shard == 0 else None
-
-    def _step(self) -> float:
-        if self.config.zero_stage > 0:
-            self.engine.step()
-            if not self.engine.was_step_applied():
-                return math.inf
-            if self._master_weights:
-                self._master_weights.after_step()
-            return float(self.engine.get_global_grad_norm())
-        # Without ZeRO, DeepSpeed neither reports the norm nor checks it.
-        gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
-        grad_norm = torch.nn.utils.get_total_norm(gradients).item()
-        if math.isfinite(grad_norm):
-            self.engine.step()
-        else:
-            self.engine.zero_grad()
         return grad_norm
 
     def _packed(self, share: Sequence[Work]) -> Iterator[tuple[Work, MicroBatch]]:
@@ -257,62 +178,156 @@ class ShardedModel:
         dist.all_reduce(rows, group=group)
         return rows.index_copy(0, batch.rows, own)
 
+    def _compute_loss(
+        self, work: Work, batch: MicroBatch, rows: Tensor, settings: PassSettings, totals: "_Totals"
+    ) -> Tensor | None:
+        """Record a micro-batch's outputs and loss in `totals`, and return the loss, or None if it has none."""
+        if not work.sequences:
+            return None
+        balance_terms = {}
+        if settings.balance_coefficients is not None:
+            rows, balance_terms = rows[:, :-1], {"loss/balance": rows[:, -1].sum()}
+        outputs = self.network.lm_head.name_outputs(rows, settings.head)
+        totals.add_outputs(batch, outputs)
+        if settings.loss is None or totals.loss_error:
+            return None
+        try:
+            loss = settings.loss(work.loss_inputs, outputs)
+        except Exception as error:  # it may be a user's. The pass must go on, as other ranks wait in its collectives.
+            totals.loss_error = error
+            return None
+        loss = Loss(loss.terms | balance_terms, loss.sums)
+        totals.add_loss(loss)
+        return torch.stack(list(loss.terms.values())).sum()
+
+    def _step(self) -> float:
+        """Clip the reduced gradient and step the optimizer, unless the gradient's norm is not finite. Return it."""
+        if self.config.zero_stage > 0:
+            self.engine.step()
+            if not self.engine.was_step_applied():
+                return math.inf
+            if self._master_weights:
+                self._master_weights.after_step()
+            return float(self.engine.get_global_grad_norm())
+        # Without ZeRO, DeepSpeed neither reports the norm nor checks it.
+        gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
+        grad_norm = torch.nn.utils.get_total_norm(gradients).item()
+        if math.isfinite(grad_norm):
+            self.engine.step()
+        else:
+            self.engine.zero_grad()
+        return grad_norm
+
+    def discard_gradient(self) -> None:
+        """Clear the accumulated gradient without a step.
+
+        DeepSpeed has no call that does so at every stage, so this adds NaN to the gradient, and the step is skipped.
+        """
+        if self.has_gradient:
+            token = np.zeros(1, np.int32)
+            self.forward_backward([Work([TokenSequence(token, token)])], PassSettings(loss=_nan_loss))
+            self.optim_step(0.0)
+
+    def close(self) -> None:
+        """Free the weights, the optimizer's state and DeepSpeed's buffers."""
+        engine = self.engine
+        engine.destroy()  # removes the gradient hooks, which hold the engine from C++, where the collector cannot look
+        # A traceback that a notebook keeps can still reach the objects, so they are emptied too.
+        for parameter in engine.module.parameters():
+            parameter.data, parameter.grad = parameter.data.new_empty(0), None
+            vars(parameter).clear()
+        if self.optimizer:
+            self.optimizer.state.clear()
+            self.optimizer.param_groups.clear()
+        if engine.zero_optimization():
+            vars(engine.optimizer).clear()
+
+    def release_prefetched(self) -> None:
+        """Drop the weights that ZeRO-3 has prefetched for a pass that never came. A new gather would fail on them."""
+        if self.config.zero_stage == 3:
+            self.engine.optimizer.empty_partition_cache()
+
+    def _partition(self, settings: dict[str, Any]) -> None:
+        """Cast and partition the network a layer at a time, so that no copy of the whole model is ever made."""
+        network, device, partitioned = self.network, self.topology.device, self.config.zero_stage == 3
+        for part in (network.model.get_input_embeddings(), *layers_of(network.model), network):
+            for parameter in (parameter for parameter in part.parameters() if not hasattr(parameter, "ds_id")):
+                parameter.data = parameter.data.to(None if partitioned else device, self.dtype)
+            if partitioned:
+                deepspeed.zero.Init(module=part, config_dict_or_path=settings, dtype=self.dtype)
+        for buffer_owner in network.modules():  # in their own dtype: RoPE's frequencies and a router's bias need theirs
+            for name, buffer in list(buffer_owner.named_buffers(recurse=False)):
+                setattr(buffer_owner, name, buffer.to(device))
+
+    @contextmanager
+    def _running(self, settings: PassSettings) -> Iterator[None]:
+        """Set up a pass. If it breaks off, DeepSpeed's state is undefined, and so every later pass is refused."""
+        if self._is_mid_pass:
+            raise RunError("An earlier failure left the model in the middle of a pass. Load it anew.")
+        self._is_mid_pass = True
+        self.network.routing.begin(self.topology.device, settings.balance_coefficients)
+        with nullcontext() if settings.adapters else self.network.without_adapters():
+            yield
+        self._is_mid_pass = False
+
+    def _result(self, totals: "_Totals") -> ReplicaResult | None:
+        """End a pass: add up the experts' counts over all ranks, and return the result on a replica's first rank."""
+        counts = self.network.routing.counts
+        if counts is not None:
+            dist.all_reduce(counts)
+        result = totals.result(None if counts is None else counts.cpu().numpy())
+        return result if self.topology.shard == 0 else None
+
 
 class _Totals:
-    """Computes each micro-batch's loss, and adds up a pass's results on the device, so the host never waits for a GPU.
+    """Collects a pass's outputs and losses on the device, so that the host never waits for a GPU between micro-batches.
 
-    The outputs go into tensors that are made first: small ones left among the activations would fragment the heap.
+    The outputs go into tensors that are allocated first: small ones left among the activations would fragment the heap.
     """
 
-    def __init__(self, share: Sequence[Work], settings: Pass, device: torch.device) -> None:
+    def __init__(self, share: Sequence[Work], settings: PassSettings, device: torch.device) -> None:
         count = sum(sequence.length for work in share for sequence in work.sequences)
         self._outputs = {
             name: torch.empty(count, *shape, dtype=torch.float32, device=device)
             for name, shape in settings.returns.items()
         }
-        self._loss = settings.loss
-        self._loss_error: Exception | None = None
+        self.loss_error: Exception | None = None
         self._filled = self._computed = 0
         self._terms: dict[str, Tensor] = {}
         self._sums: dict[str, Tensor] = {}
 
-    def add(self, work: Work, batch: MicroBatch, outputs: Outputs, balance_loss: Tensor | None = None) -> Tensor | None:
-        """Record a micro-batch's outputs, and return its loss if the pass has one."""
+    def add_outputs(self, batch: MicroBatch, outputs: Outputs) -> None:
         for name, kept in self._outputs.items():
             kept[self._filled : self._filled + batch.outputs] = outputs[name].detach()
         self._filled += batch.outputs
         self._computed += batch.computed
-        if self._loss is None or self._loss_error:
-            return None
-        try:
-            loss = self._loss(work.loss_inputs, outputs)
-        except Exception as error:  # it may be a user's. The pass must go on, as other ranks wait in its collectives.
-            self._loss_error = error
-            return None
-        terms = loss.terms if balance_loss is None else loss.terms | {"loss/balance": balance_loss}
-        for totals, values in ((self._terms, terms), (self._sums, loss.sums)):
+
+    def add_loss(self, loss: Loss) -> None:
+        for totals, values in ((self._terms, loss.terms), (self._sums, loss.sums)):
             for name, value in values.items():
                 totals[name] = totals.get(name, 0) + value.detach().double()
-        return torch.stack(list(terms.values())).sum()
 
     def result(self, expert_counts: Counts | None) -> ReplicaResult:
         """Copy the results to the host, or raise the error of the loss function."""
-        if self._loss_error:
-            raise self._loss_error
+        if self.loss_error:
+            raise self.loss_error
         terms, sums = ({name: t.item() for name, t in totals.items()} for totals in (self._terms, self._sums))
         outputs = {name: tensor.cpu().numpy() for name, tensor in self._outputs.items()}
         return ReplicaResult(outputs, self._computed, terms, sums, expert_counts)
 
 
 def _nan_loss(inputs: None, outputs: Outputs) -> Loss:
+    """Return a loss whose gradient is NaN."""
     return Loss({"loss": next(iter(outputs.values())).sum() * math.nan}, {})
 
 
 def deepspeed_settings(
     config: EngineConfig, topology: Topology, dtype: torch.dtype, max_grad_norm: float | None, trained_elements: int
 ) -> dict[str, Any]:
+    """Translate the recipe's `train` section into DeepSpeed's config."""
     on_gpu = topology.device.type == "cuda"
     host = {"device": "cpu", "pin_memory": on_gpu}
+    # Stage 1 reduces its gradients only in `optim_step`, where there is no backward pass left to overlap.
     zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu and config.zero_stage >= 2}
     # DeepSpeed allocates the whole bucket, however small the model is.
     zero["reduce_bucket_size"] = min(GPU_BUCKET if on_gpu else CPU_BUCKET, max(trained_elements, 1))

@@ -38,21 +38,22 @@ def offload(models: Sequence[ShardedModel], keep: ShardedModel | None = None) ->
         storage.resize_(0)
     kept = _storages(_weights(keep), device) if keep else {}
     state = _storages((tensor for model in models for tensor in _state(model)), device)
-    room = torch.empty(0, dtype=torch.uint8)
+    block = torch.empty(0, dtype=torch.uint8)
     for storage in (storage for address, storage in state.items() if address not in kept):
         rest, copies = _as_bytes(storage), []
         while len(rest):
-            if not len(room):
-                room = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
-            size = min(len(rest), len(room))
-            copies.append(room[:size].copy_(rest[:size]))
-            rest, room = rest[size:], room[size:]
+            if not len(block):
+                block = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=on_gpu)
+            size = min(len(rest), len(block))
+            copies.append(block[:size].copy_(rest[:size]))
+            rest, block = rest[size:], block[size:]
         storage.resize_(0)
         offloaded.append((storage, copies))
     return offloaded
 
 
 def reload(offloaded: Offloaded) -> None:
+    """Move back to the device what `offload` moved, and allocate the freed gradient buffers again."""
     for storage, copies in offloaded:
         if isinstance(copies, int):
             storage.resize_(copies)
@@ -80,6 +81,7 @@ def _weights(model: ShardedModel) -> Iterator[Tensor]:
 
 
 def _state(model: ShardedModel) -> Iterator[Tensor]:
+    """Yield the tensors whose contents must be kept: weights, optimizer state, and any gradient not yet applied."""
     yield from _weights(model)
     if model.optimizer:
         yield from _tensors_in([model.optimizer.state, vars(model.engine.optimizer)])

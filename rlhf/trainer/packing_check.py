@@ -50,6 +50,7 @@ def check_on_samples(model: Model, sequences: Sequence[TokenSequence]) -> None:
 
 
 def _compare(model: Model, sequences: Sequence[TokenSequence], what: str) -> None:
+    """Raise InputError if the packed logprobs of `sequences` differ from eager ones by more than rounding explains."""
     packed, network = torch.cat(model.predict(sequences)), model.shard.network
     fits = (free_bytes(model.ranks.topology.device) or 0) > 6 * network.shape.parameters
     results = {}
@@ -70,6 +71,7 @@ def _compare(model: Model, sequences: Sequence[TokenSequence], what: str) -> Non
 
 @torch.no_grad()
 def _eager_logprobs(model: Any, sequence: TokenSequence, temperature: float) -> Tensor:
+    """Return the logprobs of a sequence's sampled tokens under a plain transformers model."""
     tokens = torch.from_numpy(np.concatenate([sequence.prompt, sequence.response])).long().to(model.device)
     parts, cache = [], dict[str, Any]()
     for inputs, targets in zip(tokens[:-1].split(TOKENS_AT_ONCE), tokens[1:].split(TOKENS_AT_ONCE), strict=True):

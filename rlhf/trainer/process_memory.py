@@ -1,4 +1,4 @@
-"""x"""
+"""The process's own memory: freeing it after a job, and tuning the garbage collector and glibc's allocator."""
 
 import ctypes
 import gc
@@ -12,7 +12,10 @@ import torch
 
 from rlhf.runtime.ranks import Ranks
 
-_HOLD_TENSORS = ("rlhf", "torch", "deepspeed", "transformers", "peft")
+_PACKAGES_WITH_TENSORS = ("rlhf", "torch", "deepspeed", "transformers", "peft")
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+LONG_SAMPLE_TOKENS = 8192
 
 
 def free_memory_at_exit(ranks: Ranks) -> None:
@@ -32,7 +35,7 @@ def free_memory_at_exit(ranks: Ranks) -> None:
 def collecting_garbage_rarely() -> Iterator[None]:
     """Keep the garbage collector from scanning the libraries' million objects, which stalls a step for a second."""
     with ExitStack() as stack:
-        if not gc.get_freeze_count():  # or the caller's program sees to it
+        if not gc.get_freeze_count():  # otherwise the caller's program has frozen them, and will unfreeze them
             gc.freeze()
             stack.callback(gc.unfreeze)
         stack.callback(gc.set_threshold, *gc.get_threshold())
@@ -43,7 +46,7 @@ def collecting_garbage_rarely() -> Iterator[None]:
 def clear_frames(error: BaseException) -> None:
     """Drop the tensors that a traceback holds. The user's own frames keep their variables, for a debugger."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _HOLD_TENSORS:
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES_WITH_TENSORS:
             with suppress(RuntimeError):  # it is still running
                 frame.clear()
 
@@ -56,13 +59,8 @@ def _free_memory() -> None:
     trim_heap()
 
 
-_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-LONG_SAMPLE_TOKENS = 8192
-
-
-def settle_heap() -> None:
-    """Returns what loading left behind, and keeps freed memory from then on.
+def keep_freed_heap() -> None:
+    """Give the system the memory that loading left free, and make glibc keep what is freed from then on.
 
     Each step frees and allocates the same activations, and fresh pages would cost a fault each.
     """
@@ -80,7 +78,7 @@ def trim_heap() -> None:
 
 
 def limit_heap_blocks(longest_sample: int) -> None:
-    """Keeps large tensors out of the heap, which they would fragment.
+    """Set the size above which glibc maps a block apart from the heap, which large tensors would fragment.
 
     A long sample's activations all count as large: they need the memory, and faults cost little beside its attention.
     """

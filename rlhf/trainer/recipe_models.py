@@ -47,7 +47,7 @@ class Models:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
 
     def policy_weights(self, lora: LoraConfig | None) -> PolicyWeights:
-        """Give every rank the view of the policy's weights that samplers and exports read."""
+        """Create on every rank the view of the policy's weights that samplers and exports read."""
         others = [model.shard for model in (self.reference, self.critic, *self.teachers.values()) if model]
         return self.policy.ranks.create(PolicyWeights, self.policy.shard, lora, others)
 
@@ -131,6 +131,7 @@ def load_frozen(ranks: Ranks, recipe: AnyRecipe, source: Pretrained) -> Model:
 def _shard(
     ranks: Ranks, recipe: AnyRecipe, build: Callable[..., Network], source: Pretrained, is_trained: bool
 ) -> Model:
+    """Load the network that `build` makes on every rank, and partition it."""
     # Two commands, as one machine's download may take longer than the collectives of the second would wait.
     dtype = compute_dtype(recipe, ranks.topology.device)
     network = ranks.create(build, recipe, source, dtype)
@@ -158,6 +159,7 @@ def _with_adapters(network: Network, lora: LoraConfig | None, seed: int) -> Netw
 
 
 def _network(recipe: AnyRecipe, source: Pretrained, dtype: torch.dtype) -> Network:
+    """Load `source` with the head that the method needs: a reward model's score, or else logprobs."""
     if not isinstance(recipe, OfflineRecipe):
         network = language_model(source, loading_dtype(dtype), recipe.rollout.temperature)
         is_served = recipe.rollout.engine == "vllm" and source.name == recipe.model.name

@@ -16,16 +16,18 @@ from rlhf.runtime.topology import Topology
 
 
 class Recomputation:
+    """Wraps a network's layers so that the first `layers` of them are recomputed in the backward pass."""
+
     def __init__(self, network: Network, config: EngineConfig, topology: Topology, dtype: torch.dtype) -> None:
         self._shape = network.shape
-        self._config, self._topology, self._width = config, topology, dtype.itemsize
+        self._config, self._topology, self._itemsize = config, topology, dtype.itemsize
         trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
         # Below stage 3, DeepSpeed makes its gradient accumulators anew in each update.
         accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage, 4)
         compiled = bool(network.lm_head.compiled)
-        parts = pass_bytes(self._shape, config, self._width, topology.world_size, trained, compiled)
+        parts = pass_bytes(self._shape, config, self._itemsize, topology.world_size, trained, compiled)
         self._reserved = trained * accumulator + sum(parts.values())
-        self._room: float | None = None
+        self._free_bytes: float | None = None
         self.layers = self._shape.layers if config.activation_checkpointing else 0
         for index, layer in enumerate(layers_of(network.model)):
             # Inside ZeRO-3's hooks, so that a recomputed layer is gathered no more often than any other.
@@ -35,26 +37,27 @@ class Recomputation:
                 if name.rpartition(".")[2] == "experts":
                     experts.forward = functools.partial(self._run, index, True, experts.forward)
 
-    def measure_room(self) -> None:
-        """Once an update. Ranks agree on it, because recomputing repeats Ulysses's exchanges."""
+    def measure_free_memory(self) -> None:
+        """Find the memory left for activations. Ranks must agree on it, as recomputing repeats Ulysses's exchanges."""
         if self._config.activation_checkpointing is None and (free := free_bytes(self._topology.device)) is not None:
-            self._room = min(self._topology.gather(free)) - self._reserved
+            self._free_bytes = min(self._topology.gather(free)) - self._reserved
 
-    def fit(self, tokens: int) -> None:
-        if self._room is not None:
-            self.layers = layers_to_recompute(self._shape, self._config, tokens, self._room, self._width)
+    def choose_layers(self, tokens: int) -> None:
+        """Set `layers` to the fewest with which a micro-batch of `tokens` fits, unless the recipe has decided."""
+        if self._free_bytes is not None:
+            self.layers = layers_to_recompute(self._shape, self._config, tokens, self._free_bytes, self._itemsize)
 
     def _run(
-        self, index: int, inner: bool, forward: Callable[..., Tensor], /, *arguments: Any, **keywords: Any
+        self, index: int, is_experts: bool, forward: Callable[..., Tensor], /, *arguments: Any, **keywords: Any
     ) -> Tensor:
-        """Recomputes the whole layer, or else its `inner` part."""
-        if (index < self.layers) != inner and torch.is_grad_enabled():
+        """Run layer `index` or its experts. The first `layers` are checkpointed whole, the rest in their experts."""
+        if (index < self.layers) != is_experts and torch.is_grad_enabled():
             return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **keywords)
         return forward(*arguments, **keywords)
 
 
 def free_bytes(device: torch.device) -> float | None:
-    """What PyTorch could still allocate. None on a CPU."""
+    """Return the GPU memory that PyTorch could still allocate, or None on a CPU."""
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)

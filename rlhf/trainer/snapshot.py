@@ -14,7 +14,7 @@ from torch import Tensor
 from rlhf.models.weight_io import buckets, default_permissions
 from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.fingerprints import file_checksum
-from rlhf.trainer.engine import Pass, ShardedModel, Work
+from rlhf.trainer.engine import PassSettings, ShardedModel, Work
 
 FILE_BYTES = 2**28
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -46,7 +46,7 @@ def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
     for name, parameter in _trained(model):
         _assign(model, parameter, None, files[f"weight/{name}"].get_tensor(f"weight/{name}"))
     # An update that changes nothing makes DeepSpeed spread the master weights and AdamW allocate its state.
-    model.forward_backward([Work()], Pass())
+    model.forward_backward([Work()], PassSettings())
     model.optim_step(0.0)
     for name, parameter in _trained(model):
         for moment in MOMENTS:
@@ -89,6 +89,7 @@ def _whole_shape(parameter: Any) -> list[int]:
 
 
 def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
+    """Gather and yield each trained parameter's float32 weight and moments, with their keys in a snapshot."""
     assert model.optimizer is not None
     has_moments = _has_moments(model)
     partitioned = model.config.zero_stage > 0
@@ -102,6 +103,7 @@ def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
 
 
 def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tensor) -> None:
+    """Set this rank's part of a parameter's master weight, or of one of its AdamW moments, from the whole tensor."""
     assert model.optimizer is not None
     match model.config.zero_stage:
         case 0:
@@ -122,6 +124,7 @@ def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tens
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> str:
+    """Write one file of a snapshot, flush it to disk, and return its checksum."""
     with default_permissions(path):
         save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
     checksum = file_checksum(path)  # while the file is still in the system's cache

@@ -28,25 +28,32 @@ FILE_BYTES = 2**31
 
 
 class NetworkWeights:
-    """A network may be partitioned. Then every rank makes the same calls, and the one that `writes` writes."""
+    """Gathers a network's weights as whole tensors, and writes them as a model or an adapter.
+
+    If the network is partitioned, every rank must make the same calls, and only one is given `writes`.
+    """
 
     def __init__(self, network: Network, lora: LoraConfig | None, dtype: torch.dtype, writes: bool = True) -> None:
         self._network, self._lora, self._dtype, self._writes = network, lora, dtype, writes
 
     def in_bfloat16(self) -> Self:
+        """Return a view of the same weights that gives them in bfloat16."""
         view = copy.copy(self)
         view._dtype = torch.bfloat16
         return view
 
     def module_weights(self) -> Iterator[NamedTensor]:
+        """Yield the merged parameters and the buffers, under their names in the network."""
         return itertools.chain(self._parameters(), self._network.named_buffers())
 
     def named_weights(self, merge_adapter: bool = True) -> Iterator[NamedTensor]:
+        """Yield the weights with the names and the layout of the published checkpoint."""
         layout, device = self._network.layout, next(self._network.parameters()).device
         yield from layout.convert((layout.whole_name(n), w) for n, w in self._parameters(merge_adapter))
         yield from layout.convert((name, buffer.to(device)) for name, buffer in layout.buffers.items())
 
     def save(self, folder: Path, merge_adapter: bool = True) -> None:
+        """Write the weights, config and tokenizer to `folder`, as a Hugging Face model."""
         weights = self.named_weights(merge_adapter)
         if self._writes:
             folder.mkdir(parents=True, exist_ok=True)
@@ -57,6 +64,7 @@ class NetworkWeights:
                 pass
 
     def save_adapter(self, folder: Path) -> None:
+        """Write the LoRA weights to `folder`, as a PEFT adapter."""
         assert self._lora
         network, whole = self._network, self._network.layout.whole_name
         factors = {whole(name): pair for name, pair in self._factors().items()}
@@ -76,7 +84,7 @@ class NetworkWeights:
             adapter.write(folder, network.source.base_name)
 
     def export(self, folder: Path) -> None:
-        """Write the model folder that a user takes away."""
+        """Write the merged model to `folder`, and any LoRA adapter to its `adapter/`."""
         self.save(folder)
         if self._lora and self._network.has_portable_adapter:
             self.save_adapter(folder / "adapter")
@@ -105,18 +113,21 @@ class NetworkWeights:
         return {f"{name.removesuffix(ROWS)}weight": tensor for name, tensor in rows}
 
     def _parameters(self, merge_adapter: bool = True) -> Iterator[NamedTensor]:
+        """Yield each base parameter whole, with its LoRA update and trained token rows merged in if asked."""
         factors, rows = (self._factors(), self._token_rows()) if merge_adapter else ({}, {})
         # PEFT wraps a layer once for each of its weights that has an adapter.
         adapted = {
-            f"{_plain(name)}.{getattr(layer, 'parameter_name', 'weight')}": (layer, factors[name])
+            f"{_unwrapped_name(name)}.{getattr(layer, 'parameter_name', 'weight')}": (layer, factors[name])
             for name, layer in self._network.adapted_layers.items()
             if name in factors
         }
         parameters, tokens = self._network.named_parameters(), self._network.trained_tokens
-        bases = ((_plain(name), p) for name, p in parameters if ".lora_" not in name and not name.endswith(ROWS))
+        bases = (
+            (_unwrapped_name(name), p) for name, p in parameters if ".lora_" not in name and not name.endswith(ROWS)
+        )
         for name, weight in self._gathered(bases):
             if name in adapted:
-                weight = self._cast(name, weight + _change(*adapted[name]))
+                weight = self._cast(name, weight + _lora_delta(*adapted[name]))
             if tokens and name in rows:
                 weight = weight.index_copy(0, tokens.index(weight.device), rows[name])
             yield name, weight
@@ -125,6 +136,7 @@ class NetworkWeights:
         return cast_trained(weight, self._dtype, self._network.rounding_key, name)
 
     def _factors(self) -> dict[str, tuple[Tensor, Tensor]]:
+        """Return the whole LoRA matrices A and B of each adapted layer, by its name."""
         whole = dict(self._gathered((name, p) for name, p in self._network.named_parameters() if ".lora_" in name))
         return {
             name: (whole[f"{name}.lora_A.default.weight"], whole[f"{name}.lora_B.default.weight"])
@@ -142,15 +154,15 @@ class NetworkWeights:
 
 
 class PolicyWeights(NetworkWeights):
-    """Implements `Weights`. The `neighbours` share the policy's device, and leave it with it."""
+    """The policy's weights as a sampler takes them. Offloading also moves `others`, the models on the same device."""
 
-    def __init__(self, model: ShardedModel, lora: LoraConfig | None, neighbours: Sequence[ShardedModel] = ()) -> None:
+    def __init__(self, model: ShardedModel, lora: LoraConfig | None, others: Sequence[ShardedModel] = ()) -> None:
         super().__init__(model.network, lora, model.dtype, model.topology.rank == 0)
-        self._model, self._neighbours = model, neighbours
+        self._model, self._others = model, others
         self._offloaded: Offloaded = []
 
     def offload(self, keep_weights: bool = False) -> None:
-        self._offloaded += offload([self._model, *self._neighbours], self._model if keep_weights else None)
+        self._offloaded += offload([self._model, *self._others], self._model if keep_weights else None)
 
     def reload(self) -> None:
         reload(self._offloaded)
@@ -162,7 +174,7 @@ class PolicyWeights(NetworkWeights):
 
 
 def write_weights(weights: Iterable[NamedTensor], folder: Path) -> None:
-    """Writes safetensors files as transformers lays them out."""
+    """Write `weights` to safetensors files in `folder`, as transformers lays them out."""
     files: dict[str, str] = {}
     for number, bucket in enumerate(buckets(weights, FILE_BYTES), 1):
         file = f"model-{number:05}.safetensors"
@@ -175,12 +187,12 @@ def write_weights(weights: Iterable[NamedTensor], folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def _plain(name: str) -> str:
+def _unwrapped_name(name: str) -> str:
     return name.replace(".base_layer", "")
 
 
-def _change(layer: Any, factors: tuple[Tensor, Tensor]) -> Tensor:
-    """What an adapter adds to its weight, in float32."""
+def _lora_delta(layer: Any, factors: tuple[Tensor, Tensor]) -> Tensor:
+    """Return what a LoRA layer adds to its base weight, in float32."""
     down, up = (factor.float() for factor in factors)
     if not hasattr(layer, "parameter_name"):
         return up @ down * layer.scaling["default"]

@@ -14,6 +14,10 @@ def assign(batch, config):
     return counts | assign_advantages(batch, config, Moments())[0]
 
 
+def unwhitened(config):
+    return config.model_copy(update={"whiten_advantages": False})
+
+
 def with_reward_kl(**fields):
     return trajectory(1.0, 3, old=vector(0.1, -0.2, 0.3), reference=vector(0, 0, 0), **fields)
 
@@ -25,9 +29,7 @@ def test_leave_one_out():
 
 
 def test_returns_carry_the_reward_side_kl():
-    config, batch = algorithm("reinforce_plus_plus", kl_coef=0.1), [with_reward_kl()]
-    config.whiten_advantages = False
-    assign(batch, config)
+    assign(batch := [with_reward_kl()], unwhitened(algorithm("reinforce_plus_plus", kl_coef=0.1)))
     assert batch[0].advantages.tolist() == pytest.approx([0.98, 0.99, 0.97])
 
 
@@ -45,8 +47,7 @@ def test_gae_and_its_targets_which_clipping_leaves_alone():
 
 @given(st.lists(st.floats(-2, 2), min_size=1, max_size=70), st.sampled_from([0.0, 0.3, 0.99, 1.0]))
 def test_returns_of_any_length_are_the_papers_sum(gaps, gamma):
-    config = algorithm("reinforce_plus_plus", kl_coef=1.0, gamma=gamma)
-    config.whiten_advantages = False
+    config = unwhitened(algorithm("reinforce_plus_plus", kl_coef=1.0, gamma=gamma))
     batch = [trajectory(0.0, len(gaps), old=vector(*[0] * len(gaps)), reference=vector(*gaps))]
     assign(batch, config)
     expected = [sum(gamma**ahead * gap for ahead, gap in enumerate(gaps[at:])) for at in range(len(gaps))]

@@ -12,10 +12,11 @@ from rlhf.algorithms.losses import (
     fixed_band,
     m2po_band,
     policy_loss,
+    sampler_correction,
     token_kl,
     value_loss,
 )
-from rlhf.algorithms.mismatch import correction, mask_by_sequence_error, mismatch_metrics, sequence_error
+from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics, sequence_error
 from tests.support.samples import algorithm, trajectory, vector
 
 
@@ -25,7 +26,7 @@ def evaluate(name, log_ratios, advantage, sampler=None, **keys):
     count = len(log_ratios)
     fields = {"old": vector(*[-1] * count), "advantages": vector(*[advantage] * count), "sampler_logprobs": sampler}
     logprobs = (vector(*log_ratios) - 1).requires_grad_()
-    outputs = torch.stack([logprobs, torch.zeros_like(logprobs)], 1)
+    outputs = {"logprobs": logprobs, "entropy": torch.zeros_like(logprobs)}
     loss = policy_loss(
         PolicyInputs.of([trajectory(length=count, weight=1.0, **fields)]), outputs, config, fixed_band(config)
     )
@@ -93,7 +94,7 @@ def test_kl_estimators():
 @pytest.mark.parametrize(("limit", "expected"), [(0.2, 0.045), (None, 0.005)])
 def test_the_value_loss(limit, expected):
     batch = [trajectory(values=vector(0.5), value_targets=vector(1), weight=1.0)]
-    loss = value_loss(ValueInputs.of(batch), vector(0.9)[:, None], algorithm("ppo", value_clip=limit))
+    loss = value_loss(ValueInputs.of(batch), {"values": vector(0.9)}, algorithm("ppo", value_clip=limit))
     assert loss.terms["value_loss"].item() == pytest.approx(expected)
 
 
@@ -103,8 +104,8 @@ def test_sequence_error_its_mask_and_its_metrics():
     near = trajectory(0.0, 2, old=vector(0, math.log(2.5)), sampler_logprobs=[0, 0])
     broken, absent = trajectory(0.0, old=vector(0), sampler_logprobs=[math.nan]), trajectory(old=vector(0))
     assert sequence_error(far) == pytest.approx(2.19562, abs=1e-5)
-    assert correction(gaps.exp(), algorithm()).tolist() == pytest.approx([1, 0.90484, 2], abs=1e-5)
-    assert correction(
+    assert sampler_correction(gaps.exp(), algorithm()).tolist() == pytest.approx([1, 0.90484, 2], abs=1e-5)
+    assert sampler_correction(
         vector(0.4, 0.5, 2, 2.1), algorithm(sampler_correction="icepop", sampler_clip_low=0.5)
     ).tolist() == [0, 0.5, 2, 0]
 

@@ -29,7 +29,7 @@ from rlhf.trainer.recomputation import Recomputation
 from tests.support.families import FAMILIES
 from tests.support.models import load
 from tests.support.published_shapes import PUBLISHED, published_config
-from tests.support.samples import sample
+from tests.support.samples import sequence
 
 H100 = 85e9
 
@@ -107,7 +107,7 @@ def test_in_bfloat16_no_family_keeps_much_more_than_the_estimate(tiny, family):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
             return tensor
 
-        batch = pack([sample(prompt=[5] * tokens, response_tokens=[6]).sequence], 0, 1, torch.device("cpu"))
+        batch = pack([sequence(prompt=[5] * tokens, response_tokens=[6])], 0, 1, torch.device("cpu"))
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             graph = network(batch)  # alive, so that no two of its tensors have had one address
         assert graph.requires_grad
@@ -137,7 +137,7 @@ def test_a_reward_model_that_cannot_be_sized_does_not_stop_a_run():
 
 def test_on_an_h100_a_small_models_group_stays_whole():
     budget = auto_micro_batch_tokens(*job("Qwen/Qwen3-0.6B"), H100)
-    group = [sample(prompt=[5] * 512, response_tokens=[token] * 1984).sequence for token in range(8)]
+    group = [sequence(prompt=[5] * 512, response_tokens=[token] * 1984) for token in range(8)]
     assert budget == 32_768 and plan_micro_batches(group, budget, 1) == [list(range(8))]
 
 

@@ -15,7 +15,7 @@ from rlhf.models.packing import pack
 from tests.support import families
 from tests.support.models import load
 from tests.support.runs import ROOT
-from tests.support.samples import sample
+from tests.support.samples import sequence
 
 CPU = torch.device("cpu")
 
@@ -29,7 +29,7 @@ def backbone_of(architecture, **config):
 
 
 def run(backbone, **arguments):
-    batch = pack([sample(prompt=[5, 6], response_tokens=[7, 8]).sequence], 0, 1, CPU)
+    batch = pack([sequence(prompt=[5, 6], response_tokens=[7, 8])], 0, 1, CPU)
     arguments |= {"position_ids": batch.positions[None], "attention": packed_attention(batch.tree, CPU)}
     return backbone(batch.tokens[None], use_cache=False, **arguments).last_hidden_state
 

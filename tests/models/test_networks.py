@@ -7,25 +7,29 @@ from rlhf.models.networks import language_model
 from rlhf.models.packing import pack
 from rlhf.models.pretrained import open_companion, open_pretrained
 from tests.support.models import END, WORDS
-from tests.support.samples import sample
+from tests.support.samples import sequence
 
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(("tokens", "cap"), [(0, None), (1, None), (23, None), (23, 2.5)])
+@pytest.mark.parametrize("candidates", [0, 3])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_chunked_head_equals_autograd_on_whole_logits(monkeypatch, tokens, cap, device):
+def test_the_chunked_head_equals_autograd_on_whole_logits(monkeypatch, tokens, cap, candidates, device):
     monkeypatch.setitem(heads.CHUNK_LOGITS, device, 5 * 50)
     torch.manual_seed(0)
     hidden, weight = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (tokens, 50))
-    targets, direction = torch.randint(50, (tokens,), device=device), torch.randn(tokens, 2, device=device)
-    head = heads.LogprobHead(torch.nn.Parameter(weight), 0.7, entropy_gradient=True, cap=cap)
+    targets, others = (torch.randint(50, shape, device=device) for shape in ((tokens,), (tokens, candidates)))
+    direction = torch.randn(tokens, 2 + candidates, device=device)
+    head = heads.LogprobHead(torch.nn.Parameter(weight), 0.7, cap=cap)
     logits = hidden.double() @ weight.double().T
     distribution = (((logits / cap).tanh() * cap if cap else logits) / 0.7).log_softmax(1)
     expected = torch.stack([distribution[range(tokens), targets], -(distribution.exp() * distribution).sum(1)], 1)
+    expected = torch.cat([expected, distribution.gather(1, others)], 1)
+    actual = head(hidden, targets, heads.HeadOptions(entropy_gradient=True), others if candidates else None)
     results = [
         (rows, *torch.autograd.grad((rows * direction).sum(), (hidden, matrix)))
-        for rows, matrix in ((head(hidden, targets), head.weight), (expected.float(), weight))
+        for rows, matrix in ((actual, head.weight), (expected.float(), weight))
     ]
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
 
@@ -33,8 +37,7 @@ def test_the_chunked_head_equals_autograd_on_whole_logits(monkeypatch, tokens, c
 def test_padding_changes_neither_loss_nor_gradient(tiny):
     """The only padding is the filler that evens out shards. The pad id, also in the prompt, is the end id."""
     network = language_model(open_pretrained(str(tiny()), "model.name"), torch.float64, 1.0)
-    samples = [sample(prompt=[5, END, 9], response_tokens=tokens) for tokens in ([5, 6, END], [8, 9, 10, 11, 12, END])]
-    sequences = [each.sequence for each in samples]
+    sequences = [sequence([5, END, 9], tokens) for tokens in ([5, 6, END], [8, 9, 10, 11, 12, END])]
 
     def loss_and_gradient(shards):
         parts = [pack(sequences, shard, shards, CPU) for shard in range(shards)]

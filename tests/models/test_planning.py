@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlhf.models.planning import plan_micro_batches
-from tests.support.samples import sample
+from tests.support.samples import sequence
 from tests.support.trees import distinct_prefixes, forests, token_sequences
 
 
@@ -24,19 +24,19 @@ def test_each_unit_runs_once_within_the_budget_and_replicas_run_equally_often(sh
 
 
 def test_equal_responses_cost_no_tokens_and_are_bounded_by_their_outputs():
-    group = [sample(prompt=[5], response_tokens=[6] * 100).sequence for _ in range(64)]
+    group = [sequence(prompt=[5], response_tokens=[6] * 100) for _ in range(64)]
     assert list(map(len, plan_micro_batches(group, 100, 1))) == [4] * 16
 
 
 def test_one_group_is_split_rather_than_leave_a_replica_idle():
-    group = [sample(prompt=[5] * 5, response_tokens=[token] * 10).sequence for token in range(8)]
+    group = [sequence(prompt=[5] * 5, response_tokens=[token] * 10) for token in range(8)]
     assert list(map(len, plan_micro_batches(group, 4096, 4))) == [2, 2, 2, 2]
 
 
 def groups_after(shared, groups):
     """Each is 30 tokens of its own and 4 responses of which a model reads 10, in no order."""
     prompts = [[5] * shared + [10 + group] * 30 for group in range(groups)]
-    return [sample(prompt=prompt, response_tokens=[token] * 11).sequence for token in range(4) for prompt in prompts]
+    return [sequence(prompt=prompt, response_tokens=[token] * 11) for token in range(4) for prompt in prompts]
 
 
 def test_the_budget_counts_a_shared_prefix_once():
@@ -49,19 +49,19 @@ def test_cuts_fall_between_groups_where_they_can():
 
 
 def test_a_unit_stays_whole_beyond_the_budget_though_it_shares_nothing():
-    sequences = [sample(prompt=[token] * 5, response_tokens=[9] * 6).sequence for token in range(4)]
+    sequences = [sequence(prompt=[token] * 5, response_tokens=[9] * 6) for token in range(4)]
     assert sorted(plan_micro_batches(sequences, 10, 1, units="abab")) == [[0, 2], [1, 3]]
 
 
 def test_replicas_get_even_shares_of_what_barely_exceeds_one_micro_batch():
-    sequences = [sample(prompt=[token] * 5, response_tokens=[9] * 6).sequence for token in range(12)]
+    sequences = [sequence(prompt=[token] * 5, response_tokens=[9] * 6) for token in range(12)]
     assert list(map(len, plan_micro_batches(sequences, 110, 2))) == [6, 6]
 
 
 def step_of(sizes):
     """A group for each (prompt, response), behind a system prompt of 20 tokens. Sequence `i` is of group `i // 8`."""
     return [
-        sample(prompt=[3] * 20 + [10 + group] * (prompt - 20), response_tokens=[token] * response).sequence
+        sequence(prompt=[3] * 20 + [10 + group] * (prompt - 20), response_tokens=[token] * response)
         for group, (prompt, response) in enumerate(sizes)
         for token in range(8)
     ]
@@ -95,7 +95,7 @@ def test_replicas_get_even_shares_of_whole_groups(seed):
 
 
 def test_samples_that_fit_on_average_but_not_in_pairs_each_get_a_micro_batch():
-    sequences = [sample(prompt=[token] * 4, response_tokens=[9] * 4).sequence for token in range(8)]  # 7 tokens each
+    sequences = [sequence(prompt=[token] * 4, response_tokens=[9] * 4) for token in range(8)]  # 7 tokens each
     assert list(map(len, plan_micro_batches(sequences, 8, 1))) == [1] * 8
 
 

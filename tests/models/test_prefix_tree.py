@@ -10,6 +10,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from rlhf.models.heads import HeadOptions
 from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
@@ -49,7 +50,7 @@ EVERY_KIND_OF_SHARING = [
 
 @functools.cache
 def models_of(folder):
-    network = language_model(open_pretrained(str(folder), "model.name"), torch.float64, TEMPERATURE, True)
+    network = language_model(open_pretrained(str(folder), "model.name"), torch.float64, TEMPERATURE)
     fuse_layers(network.model)
     speed_up_linear_layers(network)
     return network, load(folder)
@@ -63,7 +64,7 @@ def outputs_of_shards(network, sequences, shards):
     }
     predicting = torch.cat([part.predicting + shard * len(part.tokens) for shard, part in enumerate(parts)])
     batch = dataclasses.replace(parts[0], predicting=predicting, **joined)
-    return network(batch)[batch.rows.argsort()]
+    return network(batch, options=HeadOptions(entropy_gradient=True))[batch.rows.argsort()]
 
 
 def outputs_alone(model, sequence):

@@ -3,8 +3,7 @@ import gc
 import pytest
 import torch
 
-from rlhf.methods import Learner
-from rlhf.methods.rl import online
+from rlhf.methods.rl.learner import RLLearner
 from rlhf.trainer.offload import offload, reload
 from rlhf.trainer.weights import PolicyWeights
 from tests.support.models import weights_of
@@ -43,9 +42,11 @@ def elements(model, trained=False):
     ],
 )
 def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(tiny, tmp_path, monkeypatch, sections):
-    class Commuter(Learner):
+    steps = []
+
+    class OffloadingLearner(RLLearner):
         def learn(self, step, samples):
-            policy, others = self.models.policy, self.models.others
+            policy, *others = (m.shard for m in (self.models.policy, self.models.reference, self.models.critic) if m)
             weights = PolicyWeights(policy, None)
             before = {name: tensor.clone() for name, tensor in weights.named_weights()}
             offloaded = offload([policy, *others], keep=policy)
@@ -62,6 +63,7 @@ def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(
             needed = sum(elements(m) * m.dtype.itemsize + 12 * elements(m, trained=True) for m in [policy, *others])
             assert sum(map(len, copies)) < needed + 4096
             reload(offloaded)
+            steps.append(step)
             return super().learn(step, samples)
 
     monkeypatch.setattr("rlhf.trainer.offload.CHUNK_BYTES", 1024)
@@ -69,6 +71,7 @@ def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(
         live_settings(tiny(), tmp_path, algorithm={"name": "ppo", "kl_coef": 0.1}, train={"steps": 3}), sections
     )
     train(settings)
-    monkeypatch.setattr(online, "Learner", Commuter)
+    monkeypatch.setattr("rlhf.assembly.RLLearner", OffloadingLearner)
     train(merge(settings, {"output_dir": str(tmp_path / "offloaded")}))
+    assert steps == [1, 2, 3]
     assert weights_of(tmp_path / "run/model").equal(weights_of(tmp_path / "offloaded/model"))

@@ -4,14 +4,13 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor
 
 from rlhf.algorithms.advantages import assign_advantages, cut_into_updates
-from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
+from rlhf.algorithms.filters import apply_masks, sample_dynamically, training_reward
 from rlhf.algorithms.losses import (
     Band,
     PolicyInputs,
@@ -24,9 +23,10 @@ from rlhf.algorithms.losses import (
     value_loss,
 )
 from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
-from rlhf.algorithms.trajectory import Trajectory, in_loss, joined
+from rlhf.algorithms.trajectory import Trajectory, concatenate, in_loss
 from rlhf.config.recipe import Recipe
-from rlhf.models.heads import HeadOptions
+from rlhf.methods import Metrics
+from rlhf.models.heads import PLAIN, HeadOptions
 from rlhf.runs.state import LearnerState
 from rlhf.trainer.client import Batch, Model, PassResult
 from rlhf.trainer.engine import LossFunction
@@ -35,6 +35,7 @@ from rlhf.trainer.recipe_models import Models, teacher_of
 from rlhf.trainer.schedule import schedule_factor, updates_of_a_step
 from rlhf.types import Sample
 
+# These metrics add up over a step's updates. The others are averaged.
 _COUNTS = (
     "num_loss_samples",
     "num_loss_tokens",
@@ -54,27 +55,28 @@ class RLLearner:
         self._last_step = last_step
         self.recipe, self.config, self.models, self.state = recipe, recipe.algorithm, models, state
 
-    def learn(self, step: int, samples: Sequence[Sample]) -> dict[str, float]:
+    def learn(self, step: int, samples: Sequence[Sample]) -> Metrics:
+        """Update the policy, and any critic, on one step's scored samples, and return the metrics."""
         if self.config.kl_target and self.state.kl_coef is not None:
             self.config = self.config.model_copy(update={"kl_coef": self.state.kl_coef})
-        config, rollout = self.config, self.recipe.rollout
-        metrics: dict[str, float] = {}
+        config, recipe = self.config, self.recipe
         if not self.state.updates.get("policy"):  # the weights are still those on disk
             check_on_samples(self.models.policy, [segment for sample in samples for segment in sample.segments])
-        if config.dynamic_sampling:
-            samples, metrics = sample_dynamically(samples, rollout.prompts_per_step)
-        trajectories = [Trajectory(sample, shaped_reward(sample, config, rollout.max_new_tokens)) for sample in samples]
-        if not self.recipe.has_rewards:
-            trajectories = [
-                Trajectory(t.sample, None if t.sample.environment_reward is None else 0.0) for t in trajectories
-            ]
-        metrics |= apply_masks(trajectories, config)
 
+        # Choose the samples that are in the loss.
+        metrics: Metrics = {}
+        if config.dynamic_sampling:
+            samples, metrics = sample_dynamically(samples, recipe.rollout.prompts_per_step)
+        trajectories = [Trajectory(sample, training_reward(sample, recipe)) for sample in samples]
+        metrics |= apply_masks(trajectories, config)
         unmasked = in_loss(trajectories)
         self._run_frozen_passes(unmasked)
+
+        # Give each of their tokens its advantage and its weight, and train.
         advantage_metrics, self.state.running = assign_advantages(trajectories, config, self.state.running)
-        updates = cut_into_updates(trajectories, config, self.recipe.train.updates_per_step)
+        updates = cut_into_updates(trajectories, config, recipe.train.updates_per_step)
         metrics |= advantage_metrics | self._run_updates(step, updates)
+
         if config.kl_target:
             self.state.kl_coef, kl_metrics = adapt_kl_coef(in_loss(trajectories), config)
             metrics |= kl_metrics
@@ -85,51 +87,84 @@ class RLLearner:
         config, spec, models = self.config, self.config.spec, self.models
         threshold = config.seq_logprob_error_threshold
         if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
-            self._predict("old", models.policy, trajectories)
+            _fill_in("old", models.policy, trajectories)
         if threshold is not None:
             mask_by_sequence_error(trajectories, threshold)
         trajectories = in_loss(trajectories)
-        if config.needs_reference:
-            self._predict("reference", models.reference or models.policy, trajectories, adapters=bool(models.reference))
+        if config.needs_reference:  # with no model of its own, the reference is the policy without its adapters
+            _fill_in("reference", models.reference or models.policy, trajectories, adapters=bool(models.reference))
         if models.critic:
-            self._predict("values", models.critic, trajectories)
+            _fill_in("values", models.critic, trajectories)
         for name, teacher in models.teachers.items():
-            self._predict("teacher", teacher, [t for t in trajectories if teacher_of(t.sample.prompt, config) == name])
+            _fill_in("teacher", teacher, [t for t in trajectories if teacher_of(t.sample.prompt, config) == name])
 
-    def _run_updates(self, step: int, updates: list[list[Trajectory]]) -> dict[str, float]:
-        config, passes = self.config, self.recipe.train.passes_per_step
-        train_policy, skip_zeros = step > config.critic_warmup_steps, can_skip_zero_advantages(config)
-        batches = [
-            [t for t in update if not skip_zeros or t.advantages[0] or t.advantages.any()]
-            for update in updates
-            if update
+    def _run_updates(self, step: int, updates: list[list[Trajectory]]) -> Metrics:
+        """Take an optimizer step on each update's trajectories, `passes_per_step` times over, and merge the metrics."""
+        passes, trains_policy = self.recipe.train.passes_per_step, step > self.config.critic_warmup_steps
+        batches = [update for update in updates if update]
+        if can_skip_zero_advantages(self.config):  # the first token usually decides, which spares reading the rest
+            batches = [[t for t in batch if t.advantages[0] or t.advantages.any()] for batch in batches]
+        _fill_in("old", self.models.policy, self._needing_old_logprobs(batches, trains_policy))
+
+        rows: list[Metrics] = [
+            {
+                "num_loss_samples": sum(map(len, updates)),
+                "num_loss_tokens": sum(t.length for update in updates for t in update),
+                "skipped_updates": passes * (len(updates) - len(batches)),
+            }
         ]
-        self._predict("old", self.models.policy, self._needing_old(batches, train_policy))
-
-        logged: dict[str, list[float]] = defaultdict(list)
-        logged["num_loss_samples"] = [len(update) for update in updates]
-        logged["num_loss_tokens"] = [t.length for update in updates for t in update]
-        logged["skipped_updates"] = [passes * (len(updates) - len(batches))]
-        total = passes * len(batches) + max(self._last_step(step) - step, 0) * updates_of_a_step(self.recipe)
-        failed: set[int] = set()  # not tried again, or one bad batch would make the streak that ends a run
-        for made, (index, batch) in enumerate(passes * list(enumerate(batches))):
-            if index in failed:
-                logged["skipped_updates"].append(int(train_policy))
+        in_later_steps = max(self._last_step(step) - step, 0) * updates_of_a_step(self.recipe)
+        nonfinite: set[int] = set()  # not tried again, or one bad batch would make the streak that ends a run
+        for done in range(passes * len(batches)):
+            index, updates_left = done % len(batches), passes * len(batches) - done + in_later_steps
+            if index in nonfinite:
+                rows.append({"skipped_updates": int(trains_policy)})
                 continue
-            results = [self._update_critic(batch, total - made)] if self.models.critic else []
-            if train_policy:
-                results.append(self._update_policy(batch, total - made, weights_moved=made > 0))
-            for name, value in (item for row in results for item in row.items()):
-                logged[name].append(value)
-                if name == "nonfinite_updates":
-                    failed.add(index)
-        return {name: sum(logged.pop(name, [])) for name in _COUNTS} | {
-            name: fmean(row) for name, row in logged.items()
-        }
+            results = []
+            if self.models.critic:
+                results.append(self._update_critic(self.models.critic, batches[index], updates_left))
+            if trains_policy:
+                results.append(self._update_policy(batches[index], updates_left, weights_changed=done > 0))
+            if any("nonfinite_updates" in result for result in results):
+                nonfinite.add(index)
+            rows += results
+        return _merge_metrics(rows)
 
-    def _needing_old(self, batches: list[list[Trajectory]], train_policy: bool) -> list[Trajectory]:
-        """Return the trajectories whose logprobs at the old weights need a pass of their own."""
-        if not train_policy:
+    def _update_policy(self, trajectories: list[Trajectory], updates_left: int, weights_changed: bool) -> Metrics:
+        """Take one optimizer step on the policy loss. `weights_changed` says that it is not the step's first."""
+        config, policy = self.config, self.models.policy
+        band, band_metrics = self._clip_band(trajectories, weights_changed)
+        loss = functools.partial(policy_loss, config=config, band=band)
+        batch = _as_batch(trajectories, loss, PolicyInputs.of, HeadOptions(entropy_gradient=config.entropy_coef > 0))
+        lr = self._learning_rate("policy", self.recipe.optimizer.lr, updates_left)
+
+        result = policy.forward_backward(batch, returns={"logprobs": ()}, balance_coef=config.router_balance_coef)
+        grad_norm = policy.optim_step(lr)
+
+        logprobs = _join_segments(trajectories, result.outputs["logprobs"])
+        for trajectory, own in zip(trajectories, logprobs, strict=True):
+            if trajectory.old is None:  # so this pass ran at the old weights
+                trajectory.old = own
+        work_metrics = policy.work_metrics(batch, result)
+        if not self.state.count_update("policy", grad_norm):
+            return {"skipped_updates": 1, "nonfinite_updates": 1, **work_metrics}
+        terms = dict.fromkeys(("loss/policy", "loss/kl", "loss/entropy"), 0.0) | result.terms
+        summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": grad_norm, "lr": lr}
+        return summary | _token_means(batch, result) | band_metrics | work_metrics
+
+    def _update_critic(self, critic: Model, trajectories: list[Trajectory], updates_left: int) -> Metrics:
+        """Take one optimizer step on the value loss."""
+        peak = self.recipe.optimizer.lr if self.config.critic_lr is None else self.config.critic_lr
+        batch = _as_batch(trajectories, functools.partial(value_loss, config=self.config), ValueInputs.of)
+        result = critic.forward_backward(batch)
+        grad_norm = critic.optim_step(self._learning_rate("critic", peak, updates_left))
+        if not self.state.count_update("critic", grad_norm):
+            return {"nonfinite_updates": 1}
+        return result.terms | _token_means(batch, result) | {"value_grad_norm": grad_norm}
+
+    def _needing_old_logprobs(self, batches: list[list[Trajectory]], trains_policy: bool) -> list[Trajectory]:
+        """Return the trajectories whose logprobs at the old weights need a forward pass of their own."""
+        if not trains_policy:
             batches = batches if self.config.kl_target else []
         elif self.config.force_on_policy_ratio:
             batches = []
@@ -137,79 +172,71 @@ class RLLearner:
             batches = batches[1:]  # the first of several updates still runs at the old weights
         return [t for batch in batches for t in batch]
 
-    def _update_policy(self, batch: list[Trajectory], updates_left: int, weights_moved: bool) -> dict[str, float]:
-        band, band_metrics = self._band(batch, weights_moved)
-        lr = self._learning_rate("policy", self.recipe.optimizer.lr, updates_left)
-        policy, loss = self.models.policy, functools.partial(policy_loss, config=self.config, band=band)
-        work = replace(_batch(batch, loss, PolicyInputs.of), head=HeadOptions(self.config.entropy_coef > 0))
-        result = policy.forward_backward(work, {"logprobs": ()}, self.config.router_balance_coef)
-        grad_norm = policy.optim_step(lr)
-        _fill("old", batch, _by_episode(batch, result.outputs["logprobs"]))
-        work_metrics = policy.work_metrics(work, result)
-        if not self.state.count_update("policy", grad_norm):
-            return {"skipped_updates": 1, "nonfinite_updates": 1, **work_metrics}
-        terms = dict.fromkeys(("loss/policy", "loss/kl", "loss/entropy"), 0.0) | result.terms
-        summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": grad_norm, "lr": lr}
-        return summary | _token_means(work, result) | band_metrics | work_metrics
-
-    def _update_critic(self, batch: list[Trajectory], updates_left: int) -> dict[str, float]:
-        assert self.models.critic
-        peak = self.recipe.optimizer.lr if self.config.critic_lr is None else self.config.critic_lr
-        work = _batch(batch, functools.partial(value_loss, config=self.config), ValueInputs.of)
-        result = self.models.critic.forward_backward(work)
-        grad_norm = self.models.critic.optim_step(self._learning_rate("critic", peak, updates_left))
-        if not self.state.count_update("critic", grad_norm):
-            return {"nonfinite_updates": 1}
-        return result.terms | _token_means(work, result) | {"value_grad_norm": grad_norm}
-
-    def _band(self, batch: list[Trajectory], weights_moved: bool) -> tuple[Band, dict[str, float]]:
+    def _clip_band(self, trajectories: list[Trajectory], weights_changed: bool) -> tuple[Band, Metrics]:
         """Return the range to which the importance ratio is clipped. M2PO solves for it at the current weights."""
         if self.config.spec.objective != "m2po":
             return fixed_band(self.config), {}
-        in_ratio = self.config.sampler_correction == "in_ratio"
-        batch = batch if weights_moved or in_ratio else []  # otherwise every ratio is 1
-        log_ratios, now = [], self._outputs(self.models.policy, batch)
-        for trajectory, current in zip(batch, now, strict=True):
-            behaviour = (
-                trajectory.sampler_logprobs if in_ratio and trajectory.sampler_logprobs is not None else trajectory.old
-            )
-            log_ratios.append(current - (current if behaviour is None else behaviour))
-        return m2po_band(joined(log_ratios), joined(t.advantages for t in batch), self.config)
-
-    def _predict(self, name: str, model: Model, trajectories: list[Trajectory], adapters: bool = True) -> None:
-        missing = [t for t in trajectories if getattr(t, name) is None]
-        _fill(name, missing, self._outputs(model, missing, adapters))
-
-    def _outputs(self, model: Model, batch: list[Trajectory], adapters: bool = True) -> list[Tensor]:
-        return _by_episode(batch, model.predict([segment for t in batch for segment in t.segments], adapters))
+        against_sampler = self.config.sampler_correction == "in_ratio"
+        if not (weights_changed or against_sampler):  # every ratio is 1
+            trajectories = []
+        log_ratios = []
+        for trajectory, current in zip(trajectories, _predict(self.models.policy, trajectories), strict=True):
+            behavior = trajectory.sampler_logprobs if against_sampler else None
+            if behavior is None:
+                behavior = current if trajectory.old is None else trajectory.old
+            log_ratios.append(current - behavior)
+        return m2po_band(concatenate(log_ratios), concatenate(t.advantages for t in trajectories), self.config)
 
     def _learning_rate(self, model: str, peak: float, updates_left: int) -> float:
         return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0), updates_left)
 
 
-def _batch(trajectories: list[Trajectory], loss: LossFunction, inputs: Callable[[list[Trajectory]], Any]) -> Batch:
-    """Lay out trajectories for the trainer. An episode's segments stay together, so the loss sees whole samples."""
-    episodes = [index for index, t in enumerate(trajectories) for _ in t.segments]
+def _as_batch(
+    trajectories: list[Trajectory],
+    loss: LossFunction,
+    inputs_of: Callable[[list[Trajectory]], Any],
+    head: HeadOptions = PLAIN,
+) -> Batch:
+    """Lay out trajectories for the trainer. The segments of each stay in one micro-batch, so a loss sees it whole."""
+    segments = [segment for t in trajectories for segment in t.segments]
+    owners = [t for t in trajectories for _ in t.segments]
 
     def loss_inputs(indices: list[int]) -> Any:
-        return inputs([trajectories[episode] for episode in dict.fromkeys(episodes[index] for index in indices)])
+        return inputs_of(list(dict.fromkeys(owners[index] for index in indices)))
 
-    return Batch([segment for t in trajectories for segment in t.segments], loss, loss_inputs, units=episodes)
+    return Batch(segments, loss, loss_inputs, units=owners, head=head)
 
 
-def _token_means(batch: Batch, result: PassResult) -> dict[str, float]:
+def _predict(model: Model, trajectories: list[Trajectory], adapters: bool = True) -> list[Tensor]:
+    """Return a model's logprobs, or a critic's values, for each trajectory."""
+    segments = [segment for t in trajectories for segment in t.segments]
+    return _join_segments(trajectories, model.predict(segments, adapters))
+
+
+def _fill_in(field: str, model: Model, trajectories: list[Trajectory], adapters: bool = True) -> None:
+    """Run `model` on the trajectories whose `field` is still None, and set that field to its output."""
+    missing = [t for t in trajectories if getattr(t, field) is None]
+    for trajectory, output in zip(missing, _predict(model, missing, adapters), strict=True):
+        setattr(trajectory, field, output)
+
+
+def _join_segments(trajectories: list[Trajectory], outputs: list[Tensor]) -> list[Tensor]:
+    """Turn a tensor for each segment into a tensor for each trajectory."""
+    rest = iter(outputs)
+    return [next(rest) if len(t.segments) == 1 else concatenate(next(rest) for _ in t.segments) for t in trajectories]
+
+
+def _token_means(batch: Batch, result: PassResult) -> Metrics:
+    """Return the mean over the batch's sampled tokens of each figure that the loss summed."""
     tokens = sum(sequence.length for sequence in batch.sequences)
     return {name: total / tokens for name, total in result.sums.items()}
 
 
-def _by_episode(batch: list[Trajectory], outputs: list[Tensor]) -> list[Tensor]:
-    """Join the outputs of each trajectory's segments into one tensor."""
-    rest = iter(outputs)
-    return [next(rest) if len(t.segments) == 1 else joined(next(rest) for _ in t.segments) for t in batch]
-
-
-def _fill(name: str, trajectories: list[Trajectory], outputs: list[Tensor]) -> None:
-    """Set the field `name` of each trajectory to its output, unless an earlier pass has set it."""
-    for trajectory, output in zip(trajectories, outputs, strict=True):
-        if getattr(trajectory, name) is None:
-            setattr(trajectory, name, output)
+def _merge_metrics(rows: list[Metrics]) -> Metrics:
+    """Add up the counts of a step's updates, and average each other metric over the updates that have it."""
+    values: dict[str, list[float]] = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    counts = {name: sum(values.pop(name, [])) for name in _COUNTS}
+    return counts | {name: fmean(row) for name, row in values.items()}

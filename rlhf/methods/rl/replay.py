@@ -52,6 +52,7 @@ class RolloutFile:
             )
 
     def samples(self, step: int) -> list[Sample]:
+        """Read the rows of `step` as samples. Rows with the same group and episode make one sample."""
         with self._path.open("rb") as file:
             episodes: dict[Hashable, Sample] = {}
             for number, offset in self._lines[step]:
@@ -63,10 +64,12 @@ class RolloutFile:
                     first.sequences += sample.sequences
                     first.mask_sample |= sample.mask_sample
                     first.finish_reason = "length" if sample.truncated else first.finish_reason
-        mark_untrained(samples := list(episodes.values()), self._recipe)
+        samples = list(episodes.values())
+        mark_untrained(samples, self._recipe)
         return samples
 
     def rows(self) -> Iterator[Prompt]:
+        """Yield the prompt of every sample in the file."""
         return (sample.prompt for step in list(self._lines) for sample in self.samples(step))
 
     def fingerprint(self, steps: int) -> str:
@@ -74,6 +77,7 @@ class RolloutFile:
         return hashlib.sha256(b"".join(self._digests[step] for step in range(1, steps + 1))).hexdigest()
 
     def _index(self, row: RolloutRow, number: int, offset: int, vocabulary: int) -> None:
+        """Check a row's tokens and reward, and record where in the file it is."""
         if (token := max(row.prompt_tokens + row.response_tokens)) >= vocabulary:
             raise InputError(f"{self._path}, row {number}: token {token} is outside the model's {vocabulary} token ids")
         if row.episode is not None:

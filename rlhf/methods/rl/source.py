@@ -33,7 +33,7 @@ class _Prompts:
     """The prompts of one round. A step uses one round, or more with dynamic sampling."""
 
     draws: dict[str | int, Draw]  # by group
-    state: DataState  # once they are used up
+    state: DataState  # after these prompts
     skipped: dict[str, int]  # the prompts that were passed over, by cause
 
 
@@ -67,13 +67,15 @@ class RolloutSource:
     def __init__(self, recipe: Recipe, stream: PromptStream, rollouts: Rollouts, scorer: Scorer, run: RunState) -> None:
         self._recipe, self._stream, self._rollouts, self._scorer = recipe, stream, rollouts, scorer
         self._record: PromptRecord = run.prompts
-        self.state = self._newest = self._seek(run.data)  # the second is after the last round that was drawn
+        self.state = self._seek(run.data)
+        self._newest = self.state  # after the last round that was drawn
         self._drawn: deque[_Prompts] = deque()  # not started yet
         self._started: deque[_Round] = deque()
         self._failing_steps = 0
         self._warn_if_steps_cut_epochs_short(run.step)
 
     def next_batch(self, step: int, clock: Clock) -> tuple[list[Sample], Metrics]:
+        """Give the engine the current weights, then generate and score rounds until the step has enough groups."""
         batch = _Collected()
         with clock("sync"):
             self._rollouts.sync(step - 1)
@@ -135,6 +137,7 @@ class RolloutSource:
             self._started.append(_Round(prompts, wait, step + len(self._started), weights_version=step - 1))
 
     def _draw_prompts(self) -> _Prompts:
+        """Draw one round's prompts from the stream, and number their groups."""
         stream, before = self._stream, self._newest
         dropped, failed = stream.dropped, stream.failed
         draws: dict[str | int, Draw] = dict(
@@ -199,6 +202,7 @@ class RolloutSource:
         return metrics
 
     def _stop_if_episodes_keep_failing(self, failed: list[Sample], total: int) -> None:
+        """Raise RunError once over half of the episodes have failed in `MAX_FAILING_STEPS` steps in a row."""
         self._failing_steps = self._failing_steps + 1 if len(failed) > total / 2 else 0
         if self._failing_steps == MAX_FAILING_STEPS:
             subject = "The environment" if "environment" in failed[-1].details else "Sampling or scoring"

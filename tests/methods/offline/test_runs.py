@@ -13,7 +13,7 @@ from reward_server.protocol import Item
 from reward_server.verifiers.reward_model import RewardModel
 from rlhf.cli import main
 from rlhf.runs.export import export
-from rlhf.trainer.dispatch import Dispatcher
+from rlhf.trainer.client import Model
 from rlhf.trainer.snapshot import open_snapshot
 from tests.support.models import END, WORDS, load, weights_of
 from tests.support.offline import export_error, load_classifier, make_pairs, offline_settings, tokens_of
@@ -44,8 +44,13 @@ def test_it_resumes_bit_for_bit(tiny, tmp_path, method, lora):
 
 
 def test_no_rows_reference_is_computed_twice_and_a_pairs_prompt_once(tiny, tmp_path, monkeypatch):
-    asked, predict = [], Dispatcher.predict
-    monkeypatch.setattr(Dispatcher, "predict", lambda *given: asked.append(len(given[2])) or predict(*given))
+    asked, predict = [], Model.predict
+
+    def counting_predict(model, sequences, **keywords):
+        asked.append(len(sequences))
+        return predict(model, sequences, **keywords)
+
+    monkeypatch.setattr(Model, "predict", counting_predict)
     held_out = write_rows(tmp_path / "held_out.jsonl", make_pairs(3, seed=1))
     keys = {"data": {"eval": held_out, "shuffle": True}, "eval": {"every": 1}}
     for epochs in (1.5, 3):

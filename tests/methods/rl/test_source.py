@@ -1,4 +1,4 @@
-"""The real source and stream, with a worker that gives each prompt the rewards that its name asks for."""
+"""The real source and stream, with an engine and a scorer that give each prompt the rewards that its name asks for."""
 
 import json
 import random
@@ -6,22 +6,22 @@ from collections import Counter
 from dataclasses import asdict, replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import TypeAdapter
-from rlhf.episodes.worker import Round
 from transformers import AutoTokenizer
 
 import rlhf
 from rlhf.chat.template import ChatFormat
 from rlhf.data import PromptStream
 from rlhf.data.order import PromptRecord
-from rlhf.methods.rl.source import LiveSource, seek
-from rlhf.runs.state import DataState
-from rlhf.types import Sample
+from rlhf.methods.rl.source import RolloutSource
+from rlhf.runs.state import DataState, RunState
+from rlhf.runtime.clock import Clock
+from rlhf.types import Sample, by_group
 from tests.support.runs import merge, write_rows
+from tests.support.samples import sequence
 
 INFORMATIVE = {"data": {"sampling": "informative"}}
 REWARDS = {
@@ -43,32 +43,35 @@ def rows(**counts):
 
 
 class Run:
+    fails_after = None  # this many rounds
+
     def __init__(self, recipe, tokenizer, state=None, record=None, step=0):
         self.recipe, self.tokenizer, self.step, self.record = recipe, tokenizer, step, record or PromptRecord()
         self.begun, self.rounds, self.metrics = 0, [], []
         stream = PromptStream(recipe.data, ChatFormat(tokenizer, recipe.data), recipe.seed, 20, False)
-        worker = SimpleNamespace(begin=self.begin, topology=SimpleNamespace(from_lead=lambda compute: compute()))
-        self.source = LiveSource(recipe, worker, stream, seek(stream, state or DataState(), "run"), self.record)
+        rollouts = SimpleNamespace(start=self.start, sync=lambda version: None, release=lambda: None)
+        run = RunState(step, state or DataState())
+        run.prompts = self.record
+        self.source = RolloutSource(recipe, stream, rollouts, SimpleNamespace(finish=self.score), run)
 
-    def begin(self, tasks, step):
-        def score():
-            self.rounds.append([task.prompt.content for task in tasks if not task.member])
-            fixed = {"response_tokens": np.ones(1, np.int32), "finish_reason": "stop"}
-            rewards = [REWARDS[task.prompt.content.split()[0]](task) for task in tasks]
-            pairs = zip(tasks, rewards, strict=True)
-            return [Sample(group=task.group, prompt=task.prompt, reward=reward, **fixed) for task, reward in pairs], {}
-
+    def start(self, tasks, on_finished):
         self.begun += 1
-        return Round(lambda: None, score)
+        fixed = {"sequences": [sequence()], "finish_reason": "stop"}
+        rewards = [REWARDS[task.prompt.content.split()[0]](task) for task in tasks]
+        pairs = zip(tasks, rewards, strict=True)
+        return lambda: [Sample(group=task.group, prompt=task.prompt, reward=reward, **fixed) for task, reward in pairs]
+
+    def score(self, samples, step):
+        if len(self.rounds) == self.fails_after:
+            raise ConnectionError
+        self.rounds.append([group[0].prompt.content for group in by_group(samples)])
+        return {}
 
     def go(self, until=10**9):
         source = self.source
         while self.step < min(source.last_step(self.step), until):
             self.step += 1
-            while not source.has_batch():
-                source.generate(self.step)
-                source.score()
-            self.metrics.append(source.take_batch()[1])
+            self.metrics.append(source.next_batch(self.step, Clock())[1])
             assert source.last_step(self.step) >= self.step
         return self
 
@@ -218,9 +221,9 @@ def test_rounds_are_begun_ahead_up_to_the_last(start):
 
 def test_a_step_that_is_broken_off_leaves_no_trace(start):
     run = start(rows(solved=20), algorithm={"dynamic_sampling": True}, more=INFORMATIVE)
-    before = run.source.state
-    run.source.generate(1)
-    run.source.score()
+    before, run.fails_after = run.source.state, 1
+    with pytest.raises(ConnectionError):
+        run.go()
     assert run.source.state == before and all(run.record.is_new(0, row) for row in range(20))
 
 

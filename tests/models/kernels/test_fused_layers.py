@@ -29,14 +29,14 @@ from tests.support.runs import (
     write_recipe,
     write_rows,
 )
-from tests.support.samples import sample
+from tests.support.samples import sequence
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def network_of(folder, dtype=torch.float32):
-    return language_model(open_pretrained(str(folder), "model.name"), dtype, 0.8, entropy_gradient=True)
+    return language_model(open_pretrained(str(folder), "model.name"), dtype, 0.8)
 
 
 def compiled_run(tiny, folder):
@@ -118,7 +118,7 @@ def test_fused_layers_give_the_gradients_of_transformers(tiny, architecture, con
     network, plain = network_of(folder, torch.float64), load(folder)
     fused_layers.fuse_layers(network.model)
     speed_up_linear_layers(network)
-    batch = pack([sample(prompt=tokens[:1], response_tokens=tokens[1:]).sequence], 0, 1, CPU)
+    batch = pack([sequence(prompt=tokens[:1], response_tokens=tokens[1:])], 0, 1, CPU)
     network(batch)[:, 0].sum().backward()
     (plain(torch.tensor([tokens])).logits[0] / 0.8).log_softmax(1)[range(11), tokens[1:]].sum().backward()
     ours, theirs = ({name: p.grad for name, p in model.named_parameters()} for model in (network, plain))
@@ -127,7 +127,7 @@ def test_fused_layers_give_the_gradients_of_transformers(tiny, architecture, con
 
 def kept_and_estimated(tiny, architecture, layer_type=None, dtype=torch.float32, **sizes):
     """The numbers that a third layer adds for each token."""
-    batch = pack([sample(prompt=[5] * 201, response_tokens=[token] * 250).sequence for token in (6, 7)], 0, 1, CPU)
+    batch = pack([sequence(prompt=[5] * 201, response_tokens=[token] * 250) for token in (6, 7)], 0, 1, CPU)
 
     def kept(layers):
         kinds = {"layer_types": ["full_attention"] + [layer_type] * (layers - 1)} if layer_type else {}

@@ -1,7 +1,7 @@
 import pytest
 
 import rlhf
-from rlhf.trainer import unlisted
+from rlhf.trainer import packing_check
 from tests.support.models import update_error
 from tests.support.oracle import Oracle
 from tests.support.runs import live_settings, make_rollouts, merge, replay_settings, train, write_rows
@@ -15,7 +15,7 @@ def replay(model, folder, rows):
 
 
 def test_one_that_matches_eager_attention_gets_the_oracles_update(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(unlisted, "TOKENS_AT_ONCE", 7)
+    monkeypatch.setattr(packing_check, "TOKENS_AT_ONCE", 7)
     model, rows = tiny("starcoder2", sliding_window=5, **SIZES), make_rollouts(shared=True)
     train(settings := replay(model, tmp_path, rows))
     assert update_error(model, Oracle(settings).run(rows).policy, tmp_path / "run/model") < 1e-4

@@ -23,9 +23,10 @@ def weighted(lengths, advantages, reduction, budget):
 
 
 def loss_and_gradient(batch, config):
-    outputs = torch.full((sum(t.length for t in batch), 2), -1.0, dtype=torch.float64, requires_grad=True)
+    logprobs = torch.full((sum(t.length for t in batch),), -1.0, dtype=torch.float64, requires_grad=True)
+    outputs = {"logprobs": logprobs, "entropy": -logprobs.detach()}
     loss = sum(policy_loss(PolicyInputs.of(batch), outputs, config, fixed_band(config)).terms.values())
-    return loss.item(), torch.autograd.grad(loss, outputs)[0][:, 0]
+    return loss.item(), torch.autograd.grad(loss, logprobs)[0]
 
 
 @pytest.mark.parametrize(

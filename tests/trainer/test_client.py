@@ -1,4 +1,4 @@
-"""What the ranks that do not lead are sent, and how they end when the lead fails."""
+"""What the other ranks are sent, and how they end when rank 0 fails."""
 
 import json
 import random
@@ -51,7 +51,7 @@ def test_a_rank_is_sent_only_the_tokens_that_it_trains(tiny, tmp_path, ranks):
         pytest.param("raising", 1, "ZeroDivisionError", marks=pytest.mark.slow),
     ],
 )
-def test_an_error_in_the_leads_work_ends_every_rank_and_is_told_once(tiny, tmp_path, name, expected, words):
+def test_an_error_on_rank_0_ends_every_rank_and_is_told_once(tiny, tmp_path, name, expected, words):
     algorithm = {"plugin": str(ROOT / "tests/trainer/broken_plugins.py"), "name": name}
     rollouts = write_rows(tmp_path / "rows.jsonl", make_rollouts())
     path = write_recipe(
