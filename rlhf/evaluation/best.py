@@ -41,8 +41,8 @@ def require_held_out_rows(recipe: AnyRecipe) -> None:
     """Raise InputError if `train.keep_best` is set and the run would evaluate nothing."""
     is_replay = isinstance(recipe, Recipe) and recipe.rollout.engine == "replay"
     if recipe.train.keep_best and (is_replay or not recipe.data.eval):
-        lack = "rollout.engine=replay evaluates nothing" if is_replay else "data.eval is missing"
-        raise InputError(f"train.keep_best=true chooses by held-out results, and {lack}. Change one of them.")
+        reason = "rollout.engine=replay evaluates nothing" if is_replay else "data.eval is missing"
+        raise InputError(f"train.keep_best=true chooses by held-out results, and {reason}. Change one of them.")
 
 
 def read_bests(folder: RunFolder) -> dict[Path, Best]:

@@ -60,7 +60,7 @@ def encode_group(step: int, name: str, row: int, greedy: bool, prompt: Prompt, g
 
 
 class PassRates:
-    """The builder of `pass_rates.jsonl`: each held-out row with how often it was solved, to filter and train on.
+    """Builds `pass_rates.jsonl`: each held-out row with how often it was solved, to filter and train on.
 
     It reads the held-out files when it is constructed, so that an edit during a long evaluation cannot shift the rows.
     """

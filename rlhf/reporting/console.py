@@ -15,7 +15,7 @@ from rich.console import Console as Terminal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 from reward_server.secrets import redact
-from rlhf.evaluation.figures import MODES, interval_of, is_offline, why_no_headline, with_common_floor
+from rlhf.evaluation.figures import MODES, Results, interval_of, is_offline, why_no_headline, with_common_floor
 from rlhf.runtime.text import printable
 from rlhf.types import Message, Sample, by_group
 
@@ -55,7 +55,7 @@ class _UnbreakableStream:
 
 
 class Console:
-    """The printer of a run's messages, step lines, progress bar and evaluations, on standard output."""
+    """Prints a run's messages, step lines, progress bar and evaluations to standard output."""
 
     def __init__(self) -> None:
         output: Any = _UnbreakableStream(sys.stdout)
@@ -107,7 +107,7 @@ class Console:
             cut = ", cut off" if sample.truncated else ""
             self.say(f"    {describe_reward(sample.reward)}{cut}: {one_line(sample.response)}", "dim")
 
-    def evaluation(self, title: str, results: dict[str, dict[str, Any]], metric: str = "accuracy") -> None:
+    def evaluation(self, title: str, results: Results, metric: str = "accuracy") -> None:
         """Print one line for each held-out set of an evaluation, and warn if too little of a set was scored."""
         for name, result in results.items():
             if is_offline(result):
@@ -118,9 +118,7 @@ class Console:
             if reason := result.get("no_headline"):
                 self.warn(f"This evaluation has no headline, and cannot be the best: in {name}, {reason}.")
 
-    def before_and_after(
-        self, before: dict[str, dict[str, Any]], after: dict[str, dict[str, Any]], metric: str = "accuracy"
-    ) -> None:
+    def before_and_after(self, before: Results, after: Results, metric: str = "accuracy") -> None:
         """Print each held-out set's loss or `metric` before and after training, or why they are not compared."""
         for name in (name for name in after if name in before):
             start, end = before[name], after[name]

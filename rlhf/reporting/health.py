@@ -4,10 +4,9 @@ import textwrap
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Any
 
 from rlhf.config.recipe import AnyRecipe, Recipe
-from rlhf.evaluation.figures import interval_of
+from rlhf.evaluation.figures import Results, interval_of
 from rlhf.reporting.console import format_metric
 from rlhf.types import Sample, by_group
 
@@ -21,7 +20,7 @@ _HACK_ADVICE = "Read rollouts.jsonl, and run `rlhf verify RECIPE --audit`."
 
 
 class HealthMonitor:
-    """A watcher of the step metrics that warns, once for each kind of problem, when a run cannot learn."""
+    """Watches the step metrics and warns, once for each kind of problem, when a run cannot learn."""
 
     def __init__(self, recipe: AnyRecipe) -> None:
         self._recipe = recipe
@@ -120,7 +119,7 @@ class HealthMonitor:
 
 
 class RewardHackMonitor:
-    """A watcher of training samples and evaluations that warns, once for each, of two signs of reward hacking."""
+    """Watches training samples and evaluations and warns, once for each, of two signs of reward hacking."""
 
     def __init__(self) -> None:
         # For each step: the hashes of each highest-rewarded response and of its task.
@@ -151,7 +150,7 @@ class RewardHackMonitor:
                 )
 
     def after_evaluation(
-        self, results: Mapping[int, dict[str, Any]], rewards: Mapping[int, float], metric: str = "accuracy"
+        self, results: Mapping[int, Results], rewards: Mapping[int, float], metric: str = "accuracy"
     ) -> Iterator[str]:
         """Yield a warning if the training reward has risen while the held-out `metric` has fallen.
 

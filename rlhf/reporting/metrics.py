@@ -44,9 +44,9 @@ def sample_metrics(step: int, samples: Sequence[Sample], has_rewards: bool) -> d
 def _episode_metrics(samples: Sequence[Sample]) -> dict[str, float]:
     """Return the metrics of multi-turn episodes: turns, tool calls and errors, and the wait for the environment."""
     metrics: dict[str, float] = {}
-    if dialogues := [sample.sequences for sample in samples if sample.messages]:
-        turns = [sum(len(part.turns) for part in parts) for parts in dialogues]
-        metrics |= {"turns/mean": fmean(turns), "turns/max": max(turns), "sequences/mean": fmean(map(len, dialogues))}
+    if dialogues := [sample for sample in samples if sample.messages]:
+        turns, sequences = [len(each.turns) for each in dialogues], [len(each.sequences) for each in dialogues]
+        metrics |= {"turns/mean": fmean(turns), "turns/max": max(turns), "sequences/mean": fmean(sequences)}
     if activities := [sample.activity for sample in samples if sample.activity]:
         calls, errors = sum(each.tool_calls for each in activities), sum(each.tool_errors for each in activities)
         waits = [each.waited for each in activities]
@@ -59,7 +59,7 @@ def _episode_metrics(samples: Sequence[Sample]) -> dict[str, float]:
 
 
 class Throughput:
-    """The calculator of a step's `perf/` metrics. Constructing it measures the device's peak FLOP/s."""
+    """Computes a step's `perf/` metrics. Constructing it measures the device's peak FLOP/s."""
 
     def __init__(self, shape: ModelShape, lora: bool, dtype: torch.dtype, device: torch.device, ranks: int) -> None:
         products = 2 if lora else 3  # forward, input gradient and, unless the weights are frozen, weight gradient

@@ -51,7 +51,7 @@ def list_checkpoints(folder: RunFolder) -> list[Path]:
 
 def find_checkpoint(path: Path) -> Path:
     """Return the newest checkpoint if `path` is a run folder, and else `path` itself."""
-    return (list_checkpoints(RunFolder(str(path))) or [path])[-1]
+    return (list_checkpoints(RunFolder(path)) or [path])[-1]
 
 
 # Writing

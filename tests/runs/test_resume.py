@@ -171,9 +171,9 @@ def test_another_engine_is_announced_and_recorded_even_if_auto_chose_it(tiny, tm
 
 
 def test_a_released_checkpoints_engine_is_known_from_its_recipe(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released/format-4", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released/format-2", tmp_path / "copy"))
     rows = write_rows(tmp_path / "rows.jsonl", [*(logged := read_rows("run/rollouts.jsonl")), logged[0] | {"step": 3}])
-    replay = ["train.steps=3", "train.keep_best=false", "rollout.engine=replay", f"rollout.replay_path={rows}"]
+    replay = ["train.steps=3", "rollout.engine=replay", f"rollout.replay_path={rows}"]
     [change] = read_rows(rlhf.train(rlhf.load_recipe("run/config.yaml", replay)) / "changes.jsonl")
     assert (change["step"], change["description"]) == (3, "rollout.engine was local, and is now replay")
 
