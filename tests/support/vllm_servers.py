@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import json
 import os
 import random
@@ -20,6 +21,7 @@ from rlhf.config import load_recipe
 from rlhf.runtime.network import free_ports
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Request
+from rlhf.samplers.vllm import VllmEngine
 from rlhf.samplers.vllm.launch import ServerProcess, still_starting
 from rlhf.samplers.vllm.serve_command import find_program, serve_environment
 from tests.support.engines import generate
@@ -85,8 +87,50 @@ def is_gone(pid):
         return True
 
 
-def one_rank(device="cpu"):
-    return Topology(0, 1, 1, torch.device(device), None, None)
+class PretendedRanks:
+    """`Ranks` in one process, for work with no collective. `places` has each rank's node and device: "a:cuda:0 b:cpu".
+
+    The ranks make their calls in turn, and all but rank 0 get copies of the arguments, as real ranks do.
+    """
+
+    node = None  # of the rank whose call is running
+
+    def __init__(self, places, cleanup):
+        self.cleanup, self._places = cleanup, [word.split(":", 1) for word in places.split()]
+        self._own_objects = [{} for _ in self._places]  # of each rank, by the id of rank 0's
+        devices = [torch.device(device) for _, device in self._places]
+        self.topology = self.register([Topology(r, len(self), 1, 1, d, None, None) for r, d in enumerate(devices)])
+
+    def __len__(self):
+        return len(self._places)
+
+    def register(self, instances):
+        for own, instance in zip(self._own_objects, instances, strict=True):
+            own[id(instances[0])] = instance
+            if hasattr(instance, "close"):
+                self.cleanup.callback(instance.close)
+        return instances[0]
+
+    def create(self, factory, *arguments):
+        return self.register(self.run(factory, *arguments))
+
+    def run(self, function, *arguments):
+        return self.run_each([functools.partial(function, *arguments)] * len(self))
+
+    def run_each(self, calls, independent=False):
+        results = []
+        for rank, (call, (node, _)) in enumerate(zip(calls, self._places, strict=True)):
+            PretendedRanks.node = node
+            results.append((copy.deepcopy(call, dict(self._own_objects[rank])) if rank else call)())
+        return results
+
+
+@contextlib.contextmanager
+def vllm_engine(recipe, weights, places="a:cpu"):
+    """The engine for the length of a job. `weights` also has the trainer's `predict`."""
+    with contextlib.ExitStack() as cleanup:
+        ranks = PretendedRanks(places, cleanup)
+        yield VllmEngine(recipe, ranks, ranks.register([weights] * len(ranks)), weights and weights.predict)
 
 
 def request(group=0, tokens=LONG_PROMPT, **changes):
@@ -136,9 +180,9 @@ class PlainWeights:
         logits = self.model(torch.tensor([prompt + response], device=self.device)).logits[0, len(prompt) - 1 : -1]
         return (logits.float().cpu() / self.temperature).log_softmax(-1)[range(len(response)), response]
 
-    def predict(self, samples):
+    def predict(self, sequences):
         self.calls.append("predict")
-        return [self.logprobs(sample.prompt.token_ids.tolist(), sample.response_tokens.tolist()) for sample in samples]
+        return [self.logprobs(one.prompt.tolist(), one.response.tolist()) for one in sequences]
 
     def offload(self, keep_weights=False):
         self.calls.append("offload optimizer" if keep_weights else "offload")

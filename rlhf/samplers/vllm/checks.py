@@ -12,7 +12,7 @@ from rlhf.config.recipe import Recipe
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop
-from rlhf.runtime.urls import is_http
+from rlhf.runtime.network import is_http
 from rlhf.samplers.interface import Request
 from rlhf.samplers.vllm.http_client import Server, ServerFault, ServerInfo, open_session
 from rlhf.samplers.vllm.launch import place

@@ -15,7 +15,6 @@ from rlhf.config.recipe import Recipe
 from rlhf.memory import vllm_budget
 from rlhf.memory.vllm_budget import BUCKET_BYTES
 from rlhf.models.weight_io import buckets
-from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology
@@ -50,7 +49,7 @@ class VllmEngine:
             self._give_up_gpus()
             self._own.start(self._dtype, self._folder)
         except BaseException:  # a Policy outlives this failure, and must still be able to save
-            with suppress(RunError):
+            with suppress(Exception):  # a full or broken GPU would hide why the servers failed
                 self._take_back_gpus()
             raise
         self._connect(ranks.cleanup)

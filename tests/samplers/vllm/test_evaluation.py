@@ -11,12 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rlhf
 from rlhf.runtime.errors import InputError
-from rlhf.samplers.vllm import VllmEngine
-from tests.samplers.test_top_tokens import warped
-from tests.support.engines import generate
+from tests.support.engines import generate, warped
 from tests.support.models import WORDS, write_model
 from tests.support.runs import merge, write_rows
-from tests.support.vllm_servers import PlainWeights, ask, forget_weights, one_rank, recipe_for, request
+from tests.support.vllm_servers import PlainWeights, ask, forget_weights, recipe_for, request, vllm_engine
 
 pytestmark = pytest.mark.vllm
 PROMPTS = ["1 2 3", "9", "40 41 7 7"]
@@ -146,7 +144,7 @@ def test_top_k_and_top_p_keep_the_tokens_that_transformers_does(model, plain, tm
     weights, cuts = PlainWeights(recipe), [(4, 1.0), (None, 0.3), (8, 0.6)]
     fields = {"tokens": prompt, "max_tokens": 1, "temperature": 1.5}
     requests = [request(seed=150 * at, top_k=k, top_p=p, **fields) for at, (k, p) in enumerate(cuts)]
-    with VllmEngine(recipe, one_rank(), weights) as engine:
+    with vllm_engine(recipe, weights) as engine:
         engine.load(0)
         drawn = [int(one.tokens[0]) for one in generate(engine, *requests, count=150)]  # their seeds run on unbroken
     logits = weights.model(torch.tensor([prompt])).logits[:, -1].detach()

@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rlhf.runtime.errors import RunError
-from rlhf.samplers.vllm import VllmEngine
 from rlhf.samplers.vllm import engine as engine_module
 from tests.support.engines import generate
-from tests.support.vllm_servers import PlainWeights, forget_weights, one_rank, recipe_for, request, wait_for
+from tests.support.vllm_servers import PlainWeights, forget_weights, recipe_for, request, vllm_engine, wait_for
 
 pytestmark = pytest.mark.vllm
 
@@ -21,7 +20,7 @@ def pair(model, streaming, plain, proxy, tmp_path, monkeypatch):
     proxies = proxy(streaming), proxy(plain)
     recipe = recipe_for(model, tmp_path, [each.url for each in proxies], vllm={"timeout": 20})
     weights = PlainWeights(recipe)
-    with VllmEngine(recipe, one_rank(), weights) as engine:
+    with vllm_engine(recipe, weights) as engine:
         engine.load(0)
         for each in proxies:
             each.seen.clear()
@@ -143,7 +142,7 @@ def test_leaving_the_engine_unblocks_every_thread(model, plain, proxy, tmp_path)
     stalled, end = proxy(plain), threading.Event()
     recipe = recipe_for(model, tmp_path, [stalled.url])
     with ThreadPoolExecutor() as threads:
-        with VllmEngine(recipe, one_rank(), PlainWeights(recipe)) as engine:
+        with vllm_engine(recipe, PlainWeights(recipe)) as engine:
             engine.load(0)
             stalled.seen.clear()
             stalled.fault = lambda path, body: end.wait() and "cut" if path == "/v1/completions" else None

@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 
 from rlhf.memory import vllm_budget
 from rlhf.memory.vllm_budget import GpuMemory
-from rlhf.samplers.vllm import VllmEngine, ipc, placement
 from rlhf.samplers.vllm import engine as engine_module
-from rlhf.samplers.vllm.channels import NcclChannel
-from rlhf.samplers.vllm.fleet import find_program, serve_command, serve_environment
-from rlhf.samplers.vllm.placement import Placement
-from rlhf.samplers.vllm.server import Server
-from rlhf.samplers.vllm.update import describe
+from rlhf.samplers.vllm import launch, transports
+from rlhf.samplers.vllm.http_client import Server
+from rlhf.samplers.vllm.launch import Placement
+from rlhf.samplers.vllm.serve_command import find_program, serve_command, serve_environment
+from rlhf.samplers.vllm.transports import NcclChannel
+from rlhf.samplers.vllm.weight_update import describe
 from rlhf.trainer.weights import PolicyWeights
 from tests.support.runs import REWARDS, live_settings, merge, train
-from tests.support.vllm_servers import PROGRAM, SMALL, PlainWeights, is_asleep, one_rank, recipe_for, write_model
+from tests.support.vllm_servers import PROGRAM, SMALL, PlainWeights, is_asleep, recipe_for, vllm_engine, write_model
 from tests.trainer.test_offload import bytes_on_device
 
 pytestmark = pytest.mark.vllm
@@ -62,8 +62,8 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
         shapes = torch.randint(1, 9, (count, 2)).tolist()
         tensors = {str(index): torch.randn(shapes[index]).to(dtypes[index]).T for index in range(count)}
         fields = describe(list(tensors.items()))
-        fields |= ipc.update_fields(list(tensors.values()), [ipc.Handle("uuid", (0,) * 15)])
-        buckets.append((ipc.pack(list(tensors.values()), torch.device("cpu")), fields, tensors))
+        fields |= transports.ipc_update_fields(list(tensors.values()), [transports.IpcHandle("uuid", (0,) * 15)])
+        buckets.append((transports.pack_for_ipc(list(tensors.values()), torch.device("cpu")), fields, tensors))
     recipe = recipe_for("model", tmp_path, lora={"rank": 20}, vllm={"program": PROGRAM, "tensor_parallel": 2})
     commands = [serve_command(recipe, "bfloat16", True, *shared)[1:] for shared in ([False], [True, 0.7])]
     (tmp_path / "own.yaml").write_text("max_model_len: 300\ngpu-memory-utilization: 0.3\n")
@@ -92,31 +92,32 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
 
 def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypatch):
     """The order of the calls on shared GPUs. A CPU server keeps track of sleep, though it frees nothing."""
-    monkeypatch.setattr(placement, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    monkeypatch.setattr(launch, "place", lambda recipe, trainer: Placement([[]], shared=True))
     model = write_model(tmp_path / "model", "qwen2", tie_word_embeddings=False)
     recipe = recipe_for(model, tmp_path, lora={"rank": 4}, vllm={"program": PROGRAM, "args": SMALL})
 
     def asleep():
-        return is_asleep(engine._cluster.servers[0].url, engine._cluster.key)
+        return is_asleep(urls[0], "key")
 
     class Watched(list):
         def append(self, call):
             assert self == [] or asleep()  # the first offload comes before the server starts
             super().append(call)
 
-    post, levels = Server.post, []
+    post, levels, urls = Server.post, [], []
 
     async def noting_levels(server, route, **body):
         if route.startswith("/sleep?level="):
             levels.append(int(route[-1]))
+            urls.append(server.url)
         await post(server, route, **body)
 
     monkeypatch.setattr(Server, "post", noting_levels)
+    monkeypatch.setenv("VLLM_API_KEY", "key")
     weights = PlainWeights(recipe)
     weights.calls = Watched()
     children = psutil.Process().children(recursive=True)
-    engine = VllmEngine(recipe, one_rank(), weights)
-    with engine:
+    with vllm_engine(recipe, weights) as engine:
         for version in range(3):
             engine.load(version)
             assert not asleep()
@@ -133,7 +134,7 @@ def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypat
 
 def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_do_not_fit(model, tmp_path, monkeypatch):
     """A real trainer shares a pretended GPU, which another process fills after the first step."""
-    monkeypatch.setattr(placement, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    monkeypatch.setattr(launch, "place", lambda recipe, trainer: Placement([[]], shared=True))
     trainers, held = [], []
     create, post = PolicyWeights.__init__, Server.post
 
@@ -177,10 +178,10 @@ def test_logprobs_match_on_gpus(tmp_path, monkeypatch, gpus, settings):
         pytest.skip("RLHF_VLLM names the CPU build of scripts/build-cpu-vllm.sh")
     monkeypatch.setattr(engine_module, "BUCKET_BYTES", 20_000)
     model = write_model(tmp_path / "model", num_key_value_heads=2, head_dim=64)
-    fleet = {"program": PROGRAM, "gpus": gpus, "tensor_parallel": len(gpus), "args": [*SMALL, "--enforce-eager"]}
-    recipe = recipe_for(model, tmp_path, dtype="bfloat16", vllm=fleet, **settings)
+    servers = {"program": PROGRAM, "gpus": gpus, "tensor_parallel": len(gpus), "args": [*SMALL, "--enforce-eager"]}
+    recipe = recipe_for(model, tmp_path, dtype="bfloat16", vllm=servers, **settings)
     weights = PlainWeights(recipe, "cuda:0")
-    with VllmEngine(recipe, one_rank("cuda:0"), weights) as engine:
+    with vllm_engine(recipe, weights, "a:cuda:0") as engine:
         for version in range(3):
             engine.load(version)
             assert weights.worst_gap(engine) < 0.15

@@ -8,13 +8,13 @@ import sys
 import pytest
 import torch
 
-from rlhf.samplers.vllm import ipc
+from rlhf.samplers.vllm import transports
 
 EXPANDABLE = "max_split_size_mb:512,expandable_segments:True"
 
 TRAINER = """
 import json, os, subprocess, sys, torch
-from rlhf.samplers.vllm import ipc
+from rlhf.samplers.vllm import transports
 
 def is_expandable(tensor):
     segments = torch.cuda.memory_snapshot()
@@ -24,9 +24,9 @@ def is_expandable(tensor):
 device = torch.device("cuda", 0)
 tensors = [torch.arange(7, dtype=torch.bfloat16, device=device), torch.arange(2.0**20, device=device)]
 torch.empty(2**26, dtype=torch.uint8, device=device)  # leaves a free expandable block that would hold the buffer
-buffer = ipc.pack(tensors, device)
-handles = ipc.update_fields(tensors, [ipc.share(buffer)])["ipc_handles_pickled"]
-as_a_server = {name: value for name, value in os.environ.items() if name not in ipc.ALLOCATOR_VARIABLES}
+buffer = transports.pack_for_ipc(tensors, device)
+handles = transports.ipc_update_fields(tensors, [transports.ipc_handle(buffer)])["ipc_handles_pickled"]
+as_a_server = {name: value for name, value in os.environ.items() if name not in transports.ALLOCATOR_VARIABLES}
 subprocess.run([sys.executable, "-c", sys.argv[1], handles], env=as_a_server, check=True)
 later = torch.empty(2**27, dtype=torch.uint8, device=device)
 split_size = torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"]
@@ -45,9 +45,9 @@ assert torch.equal(received[16:].view(torch.float32), torch.arange(2.0**20))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variable", ipc.ALLOCATOR_VARIABLES)
+@pytest.mark.parametrize("variable", transports.ALLOCATOR_VARIABLES)
 def test_another_process_reads_the_buffer_under_expandable_segments(variable):
-    plain = {name: value for name, value in os.environ.items() if name not in ipc.ALLOCATOR_VARIABLES}
+    plain = {name: value for name, value in os.environ.items() if name not in transports.ALLOCATOR_VARIABLES}
     result = subprocess.run(
         [sys.executable, "-c", TRAINER, WORKER],
         env=plain | {variable: EXPANDABLE},
@@ -81,8 +81,8 @@ def test_only_the_buffer_is_allocated_without_expandable_segments(monkeypatch, s
         return allocate(*arguments, **options)
 
     monkeypatch.setattr(torch, "empty", out_of_memory_the_second_time)
-    ipc.pack([torch.ones(3)], torch.device("cpu"))
+    transports.pack_for_ipc([torch.ones(3)], torch.device("cpu"))
     assert current[-1] == settings
     with pytest.raises(torch.OutOfMemoryError):
-        ipc.pack([torch.ones(3)], torch.device("cpu"))
+        transports.pack_for_ipc([torch.ones(3)], torch.device("cpu"))
     assert (seen, current[-1]) == ([during, during], settings)

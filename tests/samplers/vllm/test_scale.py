@@ -1,26 +1,27 @@
 """Many episodes on a server that answers as vLLM does, with tokens that follow from the seed. No vLLM is needed."""
 
-import numpy as np
 import asyncio
 import contextlib
 import resource
 import threading
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from aiohttp import web
 
 import rlhf
-from rlhf.episodes import runner as episodes
-from rlhf.episodes.runner import EpisodeRunner
+from rlhf.episodes import rollouts as episodes
+from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.models.pretrained import open_pretrained
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.event_loop import EventLoop
-from rlhf.samplers.vllm import VllmEngine, dispatch
+from rlhf.samplers.vllm import engine as engine_module
+from rlhf.samplers.vllm import router
 from rlhf.types import Prompt, Task
 from tests.support.engines import generate
-from tests.support.vllm_servers import END, one_rank, recipe_for, request, wait_for
+from tests.support.vllm_servers import END, recipe_for, request, vllm_engine, wait_for
 
 LOGPROB = -0.5
 WEIGHTS = SimpleNamespace(
@@ -88,7 +89,7 @@ def connect(model, server, tmp_path):
 
         def start(url=server.url, **rollout):
             recipe = recipe_for(model, tmp_path, [url], **rollout)
-            engine = stack.enter_context(VllmEngine(recipe, one_rank(), WEIGHTS))
+            engine = stack.enter_context(vllm_engine(recipe, WEIGHTS))
             engine.load(0)
             server.asked.clear()
             return engine, EpisodeRunner(recipe, open_pretrained(str(model), "model"))
@@ -121,7 +122,7 @@ def test_a_group_is_one_request_and_each_member_gets_the_sample_of_its_own_seed(
     assert [sample.group for sample in samples] == [group for group in range(9) for _ in range(4)]
     assert [asked["n"] for asked in server.asked] == [4] * 9
     expected = [[[*tokens_of(asked["seed"] + member, 2), END] for member in range(4)] for asked in server.asked]
-    got = [sample.response_tokens.tolist() for sample in samples]
+    got = [sample.sequences[0].response.tolist() for sample in samples]
     assert sorted(got[start : start + 4] for start in range(0, 36, 4)) == sorted(expected)
 
 
@@ -140,16 +141,16 @@ def test_two_rounds_of_dialogues_keep_within_their_descriptors_and_threads(conne
 
 
 def test_episodes_start_in_order_and_a_bounded_number_at_once(connect, monkeypatch):
-    monkeypatch.setattr(dispatch, "EPISODES_A_SERVER", 5)
+    monkeypatch.setattr(router, "EPISODES_PER_SERVER", 5)
     engine, _ = connect()
     started, live = [], set()
 
     def episode(number):
-        async def play(complete):
+        async def play(sampler):
             started.append(number)
             live.add(number)
             others = len(live)
-            await complete(request(seed=10 * number))
+            await sampler.sample(request(seed=10 * number))
             live.remove(number)
             return others
 
@@ -158,6 +159,27 @@ def test_episodes_start_in_order_and_a_bounded_number_at_once(connect, monkeypat
     rounds = [engine.play([episode(number) for number in range(start, start + 20)]) for start in (0, 20)]
     assert max(most for wait in rounds for most in wait()) == 5
     assert started == list(range(40))
+
+
+def test_ctrl_c_ends_the_episodes_that_were_waited_for(connect, monkeypatch):
+    engine, _ = connect()
+    began, ended = threading.Event(), threading.Event()
+
+    async def endless(sampler):
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+
+    def interrupted(future):
+        began.wait()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine_module, "wait_for", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.play([endless])()
+    wait_for(ended.is_set)
 
 
 def test_the_trainers_own_lack_of_descriptors_is_not_the_servers_fault(connect, caplog):

@@ -1,4 +1,4 @@
-"""Mistakes in the set-up, and the fleet's care of its processes. No vLLM is needed."""
+"""Mistakes in the set-up, and a run's care of its servers' processes. No vLLM is needed."""
 
 import json
 import os
@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 from rlhf.memory.vllm_budget import GpuMemory, bytes_to_stream, shared_utilization
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.samplers.vllm import VllmEngine, is_installed, preflight
-from rlhf.samplers.vllm.fleet import serve_command, serve_environment
-from rlhf.samplers.vllm.placement import Placement, place
-from tests.support.vllm_servers import is_gone, one_rank, recipe_for, stand_in, wait_for
+from rlhf.samplers.vllm import is_installed, preflight
+from rlhf.samplers.vllm.launch import Placement, place
+from rlhf.samplers.vllm.serve_command import serve_command, serve_environment
+from tests.support.vllm_servers import is_gone, recipe_for, stand_in, vllm_engine, wait_for
 
 # Stands in for a server that never comes up, and whose worker ignores a polite request to end.
 STUCK = "(trap '' TERM; exec sleep 600) & echo $$ $! > {0}.tmp; mv {0}.tmp {0}; echo still loading; wait"
@@ -105,7 +105,7 @@ def test_impossible_placements_are_refused(rollout, message):
 
 @settings(derandomize=True, max_examples=20, deadline=None)
 @given(st.integers(1, 600))
-def test_the_fleet_takes_any_adapter_that_vllm_can(rank):
+def test_own_servers_take_any_adapter_that_vllm_can(rank):
     recipe = recipe_for("model", "run", lora={"rank": rank}, vllm={"program": sys.executable})
     command = serve_command(recipe, "bfloat16", on_gpu=True, shared=False)
     limits = [int(word.split("=")[1]) for word in command if word.startswith("--max-lora-rank=")]
@@ -177,7 +177,7 @@ def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
     recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, script), "servers": 2})
     children = psutil.Process().children()
     message = r"(?s)exited with status 3.*vllm/server-\d.log.*no memory for the cache.*50.*engine=local"
-    with pytest.raises(RunError, match=message), VllmEngine(recipe, one_rank(), None):
+    with pytest.raises(RunError, match=message), vllm_engine(recipe, None):
         pass
     assert psutil.Process().children() == children
 
@@ -185,7 +185,7 @@ def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
 def test_a_server_that_never_starts_is_stopped_with_its_workers(tmp_path):
     pids = tmp_path / "pids"
     recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, STUCK.format(pids)), "start_timeout": 2})
-    with pytest.raises(RunError, match=r"(?s)start_timeout=2 .*still loading"), VllmEngine(recipe, one_rank(), None):
+    with pytest.raises(RunError, match=r"(?s)start_timeout=2 .*still loading"), vllm_engine(recipe, None):
         pass
     wait_for(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()))
 
@@ -194,15 +194,17 @@ def test_a_killed_trainer_leaves_no_process_and_never_imported_vllm(tmp_path):
     pids = tmp_path / "pids"
     recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, STUCK.format(pids))})
     trainer = """
-import json, sys, torch
+import json, sys
 from rlhf.config import load_recipe
 from rlhf.samplers.vllm import VllmEngine
-from rlhf.runtime.topology import Topology
+from rlhf.runtime.ranks import run_job
 assert "vllm" not in sys.modules
-VllmEngine(load_recipe(json.loads(sys.argv[1])), Topology(0, 1, 1, torch.device("cpu"), None, None), None).__enter__()
+run_job(lambda ranks: VllmEngine(load_recipe(json.loads(sys.argv[1])), ranks, None, None))
 """
     arguments = json.dumps(recipe.model_dump(mode="json", exclude_defaults=True))
-    with subprocess.Popen([sys.executable, "-c", trainer, arguments]) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", trainer, arguments], env=os.environ | {"DS_ACCELERATOR": "cpu"}
+    ) as process:
         while not pids.exists():
             assert process.poll() is None
             time.sleep(0.05)

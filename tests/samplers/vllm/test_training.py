@@ -23,11 +23,11 @@ from rlhf.cli import main
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.network import free_ports
 from rlhf.samplers.vllm import preflight
-from rlhf.samplers.vllm.fleet import ServerProcess, still_starting
-from rlhf.samplers.vllm.update import Updater
+from rlhf.samplers.vllm.launch import ServerProcess, still_starting
+from rlhf.samplers.vllm.weight_update import Updater
 from tests.support.environments import CALL
 from tests.support.episodes import agent_settings, assert_trains_on_what_it_sampled
-from tests.support.runs import live_settings, read_rows, train, write_rows
+from tests.support.runs import ROOT, live_settings, read_rows, train, write_recipe, write_rows
 from tests.support.vllm_servers import (
     GLOO,
     LONG_PROMPT,
@@ -178,9 +178,9 @@ def test_each_transport_at_a_temperature_and_after_a_resume(start, streaming, we
 
 
 @pytest.mark.slow
-def test_a_fleet_outlives_a_server_killed_in_mid_step_and_leaves_no_process(start):
-    fleet = {"program": PROGRAM, "servers": 2, "args": SMALL}
-    run = start("train.steps=4", rows=4 * PROMPTS, vllm=fleet, max_new_tokens=128)
+def test_a_run_outlives_a_server_killed_in_mid_step_and_leaves_no_process(start):
+    servers = {"program": PROGRAM, "servers": 2, "args": SMALL}
+    run = start("train.steps=4", rows=4 * PROMPTS, vllm=servers, max_new_tokens=128)
     run.wait_for_step(1)
     family, (victim, _) = run.process.children(recursive=True), run.servers()
     url = f"http://127.0.0.1:{victim.cmdline()[-1].removeprefix('--port=')}"
@@ -194,7 +194,7 @@ def test_a_fleet_outlives_a_server_killed_in_mid_step_and_leaves_no_process(star
 
 
 @pytest.mark.slow
-def test_a_killed_trainer_takes_its_fleet_along(start):
+def test_a_killed_trainer_takes_its_servers_along(start):
     run = start("train.steps=1000", vllm={"program": PROGRAM, "args": SMALL})
     run.wait_for_step(1)
     family = run.process.children(recursive=True)
@@ -223,15 +223,14 @@ def test_a_restarted_server_rejoins_with_the_current_weights(start, model, strea
         assert all(row["max_seq_mult_prob_error"] < 1.001 for row in run.rows("metrics"))
 
 
-@pytest.mark.slow
 def test_the_manuals_command_starts_a_guarded_server_that_a_run_can_use(start, model, tmp_path, monkeypatch):
-    blocks = re.findall(
-        r"```bash\n(.*?)```", (Path(__file__).parents[3] / "docs/guides/vllm.md").read_text(), re.DOTALL
-    )
-    on_gpus, on_a_cpu = (block for block in blocks if "vllm serve" in block)
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/guides/vllm.md").read_text(), re.DOTALL)
+    [(export, serve)] = [block.splitlines() for block in blocks if block.startswith("export VLLM_API_KEY")]
     port, key = free_ports(1)[0], tmp_path / "key"
-    script = [*(line for line in on_gpus.splitlines() if line.startswith("export")), f"printenv VLLM_API_KEY > {key}"]
-    script += [on_a_cpu.replace("8000", str(port)).replace("vllm serve MODEL", f"{PROGRAM} serve {model}")]
+    settings = live_settings(model, tmp_path, rollout={"vllm": {"program": PROGRAM, "args": SMALL}})
+    serve = serve.replace("recipe.yaml", write_recipe(tmp_path / "served.yaml", settings))
+    serve = serve.replace("8000", str(port)).replace("0.0.0.0", "127.0.0.1")
+    script = [export, f"printenv VLLM_API_KEY > {key}", f"DS_ACCELERATOR=cpu exec {serve}"]
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     server = ServerProcess(["bash", "-ec", "\n".join(script)], os.environ | {"PATH": path}, tmp_path / "log", port)
     try:
@@ -308,8 +307,8 @@ def test_a_function_that_uses_math_verify_gives_the_local_engines_rewards(model,
 @pytest.mark.slow
 def test_long_episodes_end_as_truncated_on_a_server_whose_cache_holds_less_than_the_models_context(start):
     """The model has 1,024 positions, and a token takes 512 bytes of cache."""
-    fleet = {"program": PROGRAM, "args": ["--kv-cache-memory-bytes=330000"]}
-    run = start("train.steps=2", vllm=fleet, max_new_tokens=800, environment={"factory": f"{USER_CODE}:Talkative"})
+    servers = {"program": PROGRAM, "args": ["--kv-cache-memory-bytes=330000"]}
+    run = start("train.steps=2", vllm=servers, max_new_tokens=800, environment={"factory": f"{USER_CODE}:Talkative"})
     run.assert_matched_at_every_step(2)
     assert [row["truncated_fraction"] for row in run.rows("metrics")] == [1, 1]
     [context] = map(int, re.findall(r"holds (\d+) tokens", run.log.read_text()))

@@ -6,18 +6,18 @@ import pytest
 import torch
 
 from rlhf.runtime.errors import InputError, RunError
-from rlhf.samplers.vllm import VllmEngine, preflight
 from rlhf.samplers.vllm import engine as engine_module
+from rlhf.samplers.vllm import preflight
 from tests.support.engines import generate
 from tests.support.vllm_servers import (
     END,
     LONG_PROMPT,
     VOCABULARY,
     PlainWeights,
-    one_rank,
     recipe_for,
     request,
     requests_running,
+    vllm_engine,
     wait_for,
     write_model,
 )
@@ -53,7 +53,7 @@ def test_logprobs_match_after_every_update(request, model, tmp_path, servers, se
     recipe = recipe_for(model, tmp_path, map(request.getfixturevalue, servers.split()), **settings)
     preflight(recipe)
     weights = PlainWeights(recipe)
-    with VllmEngine(recipe, one_rank(), weights) as engine:
+    with vllm_engine(recipe, weights) as engine:
         for version in (5, 6, 7):
             weights.calls.clear()
             engine.load(version)
@@ -70,7 +70,7 @@ def test_a_request_in_flight_goes_on_with_the_new_weights(request, model, tmp_pa
     url = request.getfixturevalue(server)
     recipe = recipe_for(model, tmp_path, [url], lora=lora, max_staleness=1)
     weights = PlainWeights(recipe)
-    with VllmEngine(recipe, one_rank(), weights) as engine, ThreadPoolExecutor() as threads:
+    with vllm_engine(recipe, weights) as engine, ThreadPoolExecutor() as threads:
         engine.load(0)
         old = PlainWeights(recipe)
         old.model.load_state_dict(weights.model.state_dict())
@@ -98,7 +98,7 @@ def test_sampling_follows_the_request_alone(model, streaming, tmp_path):
     def draw(count, **changes):
         return generate(engine, request(tokens=LONG_PROMPT[:9], **changes), count=count)
 
-    with VllmEngine(recipe, one_rank(), weights) as engine:
+    with vllm_engine(recipe, weights) as engine:
         engine.load(0)
         many = draw(count=16, max_tokens=40)
         greedy = draw(count=3, temperature=0)
@@ -122,7 +122,7 @@ def test_sampling_follows_the_request_alone(model, streaming, tmp_path):
 def test_a_sample_is_truncated_where_the_servers_context_ends(model, streaming, tmp_path, caplog):
     recipe = recipe_for(model, tmp_path, [streaming])
     weights = PlainWeights(recipe)
-    with VllmEngine(recipe, one_rank(), weights) as engine:
+    with vllm_engine(recipe, weights) as engine:
         engine.load(0)
         for length, room in ((482, 30), (483, 29), (511, 1), (512, 0), (600, 0)):  # the server holds 512
             drawn = generate(engine, request(tokens=[3] * length, max_tokens=30), count=2)
@@ -137,7 +137,7 @@ def test_raw_logprobs_are_caught_at_another_temperature(model, streaming, plain,
     with pytest.raises(InputError, match=f"{plain}.*--logprobs-mode processed_logprobs"):
         preflight(recipe)
     caught = pytest.raises(RunError, match=f"{plain}.*differ from the trainer's.*--logprobs-mode")
-    with VllmEngine(recipe, one_rank(), PlainWeights(recipe)) as engine, caught:
+    with vllm_engine(recipe, PlainWeights(recipe)) as engine, caught:
         engine.load(0)
 
 
@@ -162,11 +162,11 @@ OTHER_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 def test_another_architecture_is_caught_and_the_next_run_works(request, model, tmp_path, server, difference, message):
     url = request.getfixturevalue(server)
     wrong = recipe_for(write_model(tmp_path / "other", **difference), tmp_path, [url])
-    with VllmEngine(wrong, one_rank(), PlainWeights(wrong)) as engine, pytest.raises(RunError, match=message):
+    with vllm_engine(wrong, PlainWeights(wrong)) as engine, pytest.raises(RunError, match=message):
         engine.load(0)
     right = recipe_for(model, tmp_path, [url])
     weights = PlainWeights(right)
-    with VllmEngine(right, one_rank(), weights) as engine:
+    with vllm_engine(right, weights) as engine:
         engine.load(0)
         assert weights.worst_gap(engine) < 1e-3
 
@@ -176,7 +176,7 @@ def test_a_server_that_skips_tensors_is_caught_though_it_started_with_the_same_w
     """vLLM answers 200 to a folder whose MLPs it does not load, as it does for gpt-oss's experts."""
     recipe = recipe_for(model, tmp_path, [plain], dtype=dtype)
     weights = PlainWeights(recipe)
-    with VllmEngine(recipe, one_rank(), weights) as engine:
+    with vllm_engine(recipe, weights) as engine:
         engine.load(0)
 
     def save_without_mlps(folder, merge_adapter):
@@ -185,7 +185,7 @@ def test_a_server_that_skips_tensors_is_caught_though_it_started_with_the_same_w
 
     weights.save = save_without_mlps
     with (
-        VllmEngine(recipe, one_rank(), weights) as engine,
+        vllm_engine(recipe, weights) as engine,
         pytest.raises(RunError, match="skipped some of the weights"),
     ):
         engine.load(0)

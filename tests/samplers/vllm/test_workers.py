@@ -3,8 +3,7 @@
 import pytest
 
 from rlhf.runtime.errors import RunError
-from rlhf.samplers.vllm import VllmEngine
-from tests.support.vllm_servers import GLOO, PROCESSED, PlainWeights, one_rank, real_server, recipe_for
+from tests.support.vllm_servers import GLOO, PROCESSED, PlainWeights, real_server, recipe_for, vllm_engine
 
 pytestmark = pytest.mark.vllm
 
@@ -14,7 +13,7 @@ def test_two_workers_take_every_update_until_a_call_fails_in_them(model, plain, 
         for weight_sync in ("stream", "folder"):
             recipe = recipe_for(model, tmp_path, [server.url], weight_sync=weight_sync)
             weights = PlainWeights(recipe)
-            with VllmEngine(recipe, one_rank(), weights) as engine:
+            with vllm_engine(recipe, weights) as engine:
                 for version in range(2):
                     weights.update()
                     engine.load(version)
@@ -24,7 +23,7 @@ def test_two_workers_take_every_update_until_a_call_fails_in_them(model, plain, 
         parallel = proxy(server.url)
         recipe = recipe_for(model, tmp_path, [parallel.url, plain], weight_sync="folder")
         weights = PlainWeights(recipe)
-        with VllmEngine(recipe, one_rank(), weights) as engine:
+        with vllm_engine(recipe, weights) as engine:
 
             def serves_after_an_update(fault=lambda path, body: None):
                 parallel.fault = fault
@@ -47,5 +46,5 @@ def test_two_workers_take_every_update_until_a_call_fails_in_them(model, plain, 
             assert not serves_after_an_update(fail_in_the_workers)
             assert [serves_after_an_update() for _ in range(3)] == [False] * 3
 
-        with VllmEngine(recipe, one_rank(), weights) as engine, pytest.raises(RunError, match="Restart it"):
+        with vllm_engine(recipe, weights) as engine, pytest.raises(RunError, match="Restart it"):
             engine.load(0)

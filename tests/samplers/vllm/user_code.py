@@ -20,7 +20,7 @@ class Talkative:
     """Never ends, and its replies soon fill a context. Half its openings do so at once."""
 
     def reset(self, prompt):
-        return "7 " * 600 if len(prompt.tokens) % 2 else None
+        return "7 " * 600 if len(prompt.token_ids) % 2 else None
 
     def step(self, message):
         return Reply("7 " * 150, reward=len(message) % 3)
