@@ -1,4 +1,4 @@
-"""`rlhf doctor`: proves on this machine, with no download, that training is right."""
+"""`rlhf doctor`: checks on this machine, with no download, that training is numerically correct."""
 
 from rlhf.doctor.monitor import run_doctor
 

@@ -1,63 +1,112 @@
-"""The parts, in the order in which they run."""
+"""The doctor's list of parts, what each part's check is given, and the finding that it returns."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
 
-_OTHER_BUILD = "Install the versions in requirements/pinned.txt. If it still fails, report this output."
-_EAGER = "Run `rlhf doctor quickstart train.compile=false`, and keep that key if it passes. " + _OTHER_BUILD
+from rlhf.config.recipe import AnyRecipe
 
 
 @dataclass(frozen=True)
 class Part:
+    """One line of the doctor's report. Its check takes a `PartContext` on every rank, and returns a `Finding`."""
+
     name: str
-    check: str  # `module:function` of this package. A name, so that a failed import is this part's failure alone.
-    way_out: str
+    check: str  # `module:function` in this package. It is a name so that a failed import fails only this part.
+    advice: str  # shown if it fails
     needs_recipe: bool = False
     needs_devices: bool = True
-    seconds: float = 600  # after which it counts as hung
+    is_job: bool = False  # the check runs on rank 0 alone, and also takes the job's `Ranks`
+    timeout_seconds: float = 600
 
+
+@dataclass(frozen=True)
+class PartContext:
+    """The user's recipe, if any, and the path of a scratch folder for one part that all ranks share."""
+
+    recipe: AnyRecipe | None
+    folder: Path
+
+
+class Status(IntEnum):
+    """How a part ended, from best to worst."""
+
+    SKIPPED = 0
+    OK = 1
+    WARNING = 2
+    FAILED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The result of one part on one rank."""
+
+    status: Status
+    text: str
+    advice: str | None = None  # if None, a failure gets its part's advice
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The error of one computed value against its expected value, and the largest error that passes."""
+
+    kind: str  # such as a dtype; the report shows the largest error of each kind
+    subject: str  # what was compared
+    error: float
+    limit: float
+
+
+def summarize(title: str, comparisons: Iterable[Comparison]) -> Finding:
+    """Return a failure that names the worst comparison over its limit, or else OK with the largest errors."""
+    comparisons = list(comparisons)
+    if failed := [each for each in comparisons if math.isnan(each.error) or each.error > each.limit]:
+        worst = max(failed, key=lambda each: math.inf if math.isnan(each.error) else each.error)
+        return Finding(
+            Status.FAILED,
+            f"{worst.kind}: {worst.subject} is off by {worst.error:.1e}, and the limit is {worst.limit:.0e} "
+            f"({len(failed)} of {len(comparisons)} comparisons fail)",
+        )
+    largest: dict[str, float] = {}
+    for each in comparisons:
+        largest[each.kind] = max(each.error, largest.get(each.kind, 0.0))
+    return Finding(Status.OK, f"{title}: " + ", ".join(f"{kind} {error:.1e}" for kind, error in largest.items()))
+
+
+_PIN_VERSIONS = "Install the versions in requirements/pinned.txt. If it still fails, report this output."
+_TRY_EAGER = f"Run `rlhf doctor quickstart train.compile=false`, and keep that key if it passes. {_PIN_VERSIONS}"
 
 PARTS = [
-    Part("versions", "versions:check_versions", "Install rlhf again, in a fresh environment.", needs_devices=False),
-    Part(
-        "devices",
-        "devices:check_devices",
-        "Check that `nvidia-smi` shows every GPU, that PyTorch's CUDA is no newer than the driver's, and that "
-        "machines reach each other. NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network.",
-        seconds=300,
-    ),
-    Part(
-        "collectives",
-        "devices:check_collectives",
-        "NCCL_DEBUG=INFO shows the links in use. Try NCCL_P2P_DISABLE=1, or NCCL_IB_DISABLE=1 between machines. "
-        "A container needs --ipc=host or a larger --shm-size.",
-        seconds=180,
-    ),
-    Part("attention", "attention:check_attention", f"On a GPU, kernels need a C compiler to build. {_OTHER_BUILD}"),
-    Part("head", "head:check_head", _EAGER),
-    Part("update-dp", "update:check_data_parallel", _EAGER),
-    Part("update-sp", "update:check_sequence_parallel", f"Keep train.sequence_parallel=1. {_OTHER_BUILD}"),
-    Part("checkpoint", "checkpoint:check_round_trip", f"Point TMPDIR at a sound disk with room. {_OTHER_BUILD}"),
-    Part(
-        "sandbox",
-        "sandbox:check_sandbox",
-        "It needs Linux 6.2 or later with Landlock enabled, and libseccomp. Or serve the code verifier on another "
-        "machine, and give its url.",
-        needs_devices=False,
-    ),
-    Part("family", "update:check_family", _EAGER, needs_recipe=True),
-    Part(
-        "weight-sync",
-        "weight_sync:check_weight_sync",
-        "With vLLM, try rollout.weight_sync=folder, and check that its version is the one that the `vllm` extra pins.",
-        needs_recipe=True,
-        seconds=1800,
-    ),
-    Part("disk", "resources:check_disk", "Choose another output_dir.", needs_recipe=True, needs_devices=False),
-    Part(
-        "descriptors",
-        "resources:check_descriptors",
-        "Raise `ulimit -n`, or lower rollout.prompts_per_step.",
-        needs_recipe=True,
-        needs_devices=False,
-    ),
-]
+    Part("versions", "installation_checks:check_versions", "Install rlhf again, in a fresh environment.",
+         needs_devices=False),
+    Part("devices", "device_checks:check_devices",
+         "Check that `nvidia-smi` shows every GPU, that PyTorch's CUDA is no newer than the driver's, and that "
+         "machines reach each other. NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME choose the network.",
+         timeout_seconds=300),
+    Part("collectives", "device_checks:check_collectives",
+         "NCCL_DEBUG=INFO shows the links in use. Try NCCL_P2P_DISABLE=1, or NCCL_IB_DISABLE=1 between machines. "
+         "A container needs --ipc=host or a larger --shm-size.",
+         timeout_seconds=180),
+    Part("attention", "kernel_checks:check_attention",
+         f"On a GPU, kernels need a C compiler to build. {_PIN_VERSIONS}"),
+    Part("head", "kernel_checks:check_head", _TRY_EAGER),
+    Part("update-dp", "training_checks:check_data_parallel", _TRY_EAGER, is_job=True),
+    Part("update-sp", "training_checks:check_sequence_parallel", f"Keep train.sequence_parallel=1. {_PIN_VERSIONS}",
+         is_job=True),
+    Part("checkpoint", "training_checks:check_resume",
+         f"Point TMPDIR at a working disk with free space. {_PIN_VERSIONS}",
+         is_job=True),
+    Part("sandbox", "installation_checks:check_sandbox",
+         "It needs Linux 6.2 or later with Landlock enabled, and libseccomp. Or serve the code verifier on another "
+         "machine, and give its url.",
+         needs_devices=False),
+    Part("family", "training_checks:check_family", _TRY_EAGER, needs_recipe=True, is_job=True),
+    Part("weight-sync", "training_checks:check_weight_sync",
+         "With vLLM, try rollout.weight_sync=folder, and check that its version is the one that the `vllm` extra pins.",
+         needs_recipe=True, is_job=True, timeout_seconds=1800),
+    Part("disk", "resource_checks:check_disk", "Choose another output_dir.", needs_recipe=True, needs_devices=False),
+    Part("descriptors", "resource_checks:check_descriptors", "Raise `ulimit -n`, or lower rollout.prompts_per_step.",
+         needs_recipe=True, needs_devices=False),
+]  # fmt: skip

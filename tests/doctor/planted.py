@@ -1,6 +1,6 @@
 """`python -m tests.doctor.planted FAULTS PARTS [RECIPE ...]`: some of the doctor's parts, on a product with faults.
 
-The doctor's workers import this module again, as `__mp_main__`, and that is where the faults are planted.
+The doctor's child processes import this module again, as `__mp_main__`, and that is where the faults are planted.
 """
 
 import dataclasses
@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -75,7 +76,7 @@ def wrong_scale_across_ranks():
 def no_entropy_gradient():
     from rlhf.models.heads import LogprobHead
 
-    wrap(LogprobHead, "__init__", lambda original, head, weight, heat, _: original(head, weight, heat, False))
+    wrap(LogprobHead, "forward", lambda original, head, hidden, targets, options: original(head, hidden, targets))
 
 
 def one_wrong_gradient():
@@ -131,8 +132,27 @@ def accidents():
         raise ZeroDivisionError("planted \x1b[2J")
 
     if IS_SECOND_RANK:
-        dist.all_to_all_single = ShardedModel.update = fail
+        dist.all_to_all_single = ShardedModel.forward_backward = fail
         alter_attention(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def failure_beside_a_stuck_rank():
+    """The second rank raises while the first is in a collective that never returns, as NCCL's may not."""
+    from rlhf.trainer.engine import ShardedModel
+
+    def fail_or_block(*_):
+        if IS_SECOND_RANK:
+            raise ZeroDivisionError("planted")
+        threading.Event().wait()
+
+    ShardedModel.forward_backward = fail_or_block
+
+
+def killed_in_a_job():
+    from rlhf.trainer.engine import ShardedModel
+
+    if IS_SECOND_RANK:
+        ShardedModel.forward_backward = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 def no_memory():
@@ -163,7 +183,7 @@ elif __name__ == "__main__":
     # `NAME:SECONDS` shortens a part's time limit.
     limits = dict(word.partition(":")[::2] for word in PARTS.split(","))
     parts.PARTS[:] = [
-        dataclasses.replace(part, seconds=float(limits[part.name] or part.seconds))
+        dataclasses.replace(part, timeout_seconds=float(limits[part.name] or part.timeout_seconds))
         for part in parts.PARTS
         if part.name in limits
     ]

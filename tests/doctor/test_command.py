@@ -11,8 +11,8 @@ import time
 import psutil
 import pytest
 
-from rlhf.doctor.models import tiny_config, write_model
 from rlhf.doctor.parts import PARTS
+from rlhf.doctor.tiny_runs import tiny_config, write_model
 from tests.support.runs import command, finish, launcher, start
 
 pytestmark = pytest.mark.integration
@@ -60,7 +60,7 @@ class Report:
         self.texts = {name: text for _, name, text in found}
 
     def assert_fails(self, causes):
-        """Exactly these parts, each for its cause, and with a way out."""
+        """Exactly these parts, each for its cause, and with advice."""
         assert self.status == 1, self.output
         assert [name for name, label in self.labels.items() if label == "FAILED"] == list(causes), self.output
         assert f"Failed: {', '.join(causes)}." in self.output
@@ -89,6 +89,8 @@ def test_a_sound_machine_passes_on_two_ranks(recipe, scratch, tmp_path):
         pytest.param("no_entropy_gradient", "head", 1, "gradient", marks=slow),
         ("one_wrong_gradient", "update-dp", 1, "float32: the update of model.layers.1.self_attn.k_norm.weight"),
         pytest.param("wrong_scale_across_ranks", "update-dp,update-sp", 2, "float32: the update of", marks=slow),
+        pytest.param("failure_beside_a_stuck_rank", "update-dp", 2, "ZeroDivisionError: planted", marks=slow),
+        pytest.param("killed_in_a_job", "update-dp", 2, "on rank 1, .*SIGKILL", marks=slow),
         pytest.param("forgotten_moment", "checkpoint", 1, "next update", marks=slow),
         ("no_confinement", "sandbox", 1, "read a file.*write.*connection.*start a process.*memory"),
         pytest.param("wide_window", "update-dp,family", 1, "the update of", marks=slow),

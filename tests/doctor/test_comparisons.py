@@ -1,31 +1,30 @@
 """The doctor's comparisons notice small faults, and its cases and tiny models cover what they should."""
 
-import functools
 import re
 
 import pytest
 import torch
 from transformers import AutoConfig
 
-from rlhf.doctor import attention, decoding, head
-from rlhf.doctor.findings import Status, judge
-from rlhf.doctor.models import WINDOW, shrink, write_model
-from rlhf.doctor.side_by_side import side_by_side
-from rlhf.doctor.versions import SUPPORTED
-from rlhf.models.heads import soft_capped
+from rlhf.doctor import kernel_checks as checks
+from rlhf.doctor.installation_checks import SUPPORTED
+from rlhf.doctor.parts import Status, summarize
+from rlhf.doctor.tiny_runs import WINDOW, shrink, write_model
+from rlhf.models.heads import HeadOptions, LogprobHead, soft_capped
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.local import cache, prefill
 from tests.support.runs import ROOT
 
 CPU = torch.device("cpu")
+GPU_CASES = checks.ATTENTION_CASES["cuda"]
 
 
 def test_the_gpu_cases_cover_every_length_and_ratio():
-    assert {case.tokens for case in attention.GPU_CASES} >= {1, 33, 127, 128, 129}
-    assert {case.ratio for case in attention.GPU_CASES if case.tokens > 1} == {1, 2, 3, 4, 7, 8}
-    assert all(len(attention.tree_of(layout)) == tokens for tokens, layout in attention.LAYOUTS.items())
-    assert min(attention.LAYOUTS[attention.LONG][1]) > 4096
-    assert {case.window for case in attention.GPU_CASES if case.tokens == attention.LONG} == {None, 4096}
+    assert {case.tokens for case in GPU_CASES} >= {1, 33, 127, 128, 129}
+    assert {case.ratio for case in GPU_CASES if case.tokens > 1} == {1, 2, 3, 4, 7, 8}
+    assert all(len(checks.tree_of(layout)) == tokens for tokens, layout in checks.LAYOUTS.items())
+    assert min(checks.LAYOUTS[checks.LONG][1]) > 4096
+    assert {case.window for case in GPU_CASES if case.tokens == checks.LONG} == {None, 4096}
 
 
 def spoil_one_token(output):
@@ -47,47 +46,48 @@ def spoil_one_token(output):
     ids=["window", "default scale", "key heads", "key gradient", "one token", "nan", "branches see each other"],
 )
 def test_faults_in_attention_show(monkeypatch, fault, dtype):
-    real = attention.packed_attention
+    real = checks.packed_attention
 
     def packed_attention(tree, device):
         if fault is None:
-            return real(attention.tree_of([(0, len(tree))]), device)
+            return real(checks.tree_of([(0, len(tree))]), device)
         return lambda q, k, v, layer, scale, window, *_: fault(real(tree, device), q, k, v, scale, window)
 
-    case = attention.Case(512, 3, attention.WINDOW, dtype)
-    assert judge("", attention.compare(case, CPU)).status == Status.OK
-    monkeypatch.setattr(attention, "packed_attention", packed_attention)
-    assert judge("", attention.compare(case, CPU)).status == Status.FAILED
+    case = checks.AttentionCase(512, 3, checks.WINDOW, dtype)
+    assert summarize("", checks.compare_attention(case, CPU)).status == Status.OK
+    monkeypatch.setattr(checks, "packed_attention", packed_attention)
+    assert summarize("", checks.compare_attention(case, CPU)).status == Status.FAILED
 
 
-@pytest.mark.parametrize("case", [case for case in attention.CPU_CASES if case.large], ids=str)
+@pytest.mark.parametrize("case", [case for case in checks.ATTENTION_CASES["cpu"] if case.large], ids=str)
 def test_the_trainers_attention_is_right_on_keys_of_qwen25s_size(case):
-    finding = judge("", attention.compare(case, CPU))
+    finding = summarize("", checks.compare_attention(case, CPU))
     assert finding.status == Status.OK, finding.text
 
 
 @pytest.mark.parametrize(("module", "stage"), [(cache, "decoding"), (prefill, "prefill")])
 def test_scores_in_bfloat16_show_in_the_local_engine(monkeypatch, module, stage):
-    assert judge("", decoding.compare_decoding(CPU, 3e-2)).status == Status.OK
+    assert summarize("", checks.compare_decoding(CPU)).status == Status.OK
     monkeypatch.setattr(module, "attention_scores", lambda q, k, scale, cap: soft_capped(q * scale @ k.mT, cap))
-    finding = judge("", decoding.compare_decoding(CPU, 3e-2))
+    finding = summarize("", checks.compare_decoding(CPU))
     assert finding.status == Status.FAILED and stage in finding.text
 
 
 @pytest.mark.slow
 @pytest.mark.integration
-def test_cases_give_the_same_distances_in_processes_of_their_own():
-    groups = [[attention.Case(33, ratio, None, "float32")] for ratio in (1, 2, 3)]
-    compare = functools.partial(attention.compare_each, device=CPU)
-    assert side_by_side(compare, groups, 2) == side_by_side(compare, groups, 1)
+def test_cases_give_the_same_errors_in_processes_of_their_own():
+    cases = [checks.AttentionCase(33, ratio, None, "float32") for ratio in (1, 2, 3)]
+    assert checks.compare_attention_cases(cases, CPU, 2) == checks.compare_attention_cases(cases, CPU, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("temperature", "entropy_gradient"), [(1.0, True), (head.TEMPERATURE, False)])
+@pytest.mark.parametrize(("temperature", "entropy_gradient"), [(1.0, True), (checks.TEMPERATURE, False)])
 def test_faults_in_the_head_show(monkeypatch, temperature, entropy_gradient, dtype):
-    real = head.LogprobHead
-    monkeypatch.setattr(head, "LogprobHead", lambda weight, *_: real(weight, temperature, entropy_gradient))
-    assert judge("", head.compare(head.Case(33, head.SMALL, True, dtype), CPU)).status == Status.FAILED
+    case = checks.HeadCase(33, checks.SMALL_VOCABULARY, True, dtype)
+    assert summarize("", checks.compare_head(case, CPU)).status == Status.OK
+    monkeypatch.setattr(checks, "LogprobHead", lambda weight, _: LogprobHead(weight, temperature))
+    monkeypatch.setattr(checks, "HeadOptions", lambda **_: HeadOptions(entropy_gradient=entropy_gradient))
+    assert summarize("", checks.compare_head(case, CPU)).status == Status.FAILED
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen2", "qwen3"])

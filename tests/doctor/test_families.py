@@ -4,9 +4,10 @@ import pytest
 from transformers import AutoConfig
 
 import rlhf
-from rlhf.doctor.findings import Status, Visit
-from rlhf.doctor.models import shrink, write_model
-from rlhf.doctor.update import check_family
+from rlhf.doctor.parts import PartContext, Status
+from rlhf.doctor.tiny_runs import shrink, write_model
+from rlhf.doctor.training_checks import check_family
+from rlhf.runtime.ranks import run_job
 from tests.support.families import FAMILIES
 
 
@@ -20,7 +21,6 @@ def test_the_update_of_a_shrunk_model_is_right(tmp_path, family):
     text = AutoConfig.for_model(family).get_text_config().to_dict() | heads
     text |= {"hidden_size": 256, "vocab_size": 200_000}
     real = write_model(tmp_path / "real", shrink(AutoConfig.for_model(**text)))
-    (tmp_path / "visit").mkdir()
     recipe = rlhf.load_recipe("quickstart", [f"model.name={real}"])
-    finding = check_family(Visit(folder=tmp_path / "visit", recipe=recipe))
+    finding = run_job(lambda ranks: check_family(PartContext(recipe, tmp_path / "part"), ranks))
     assert finding.status == Status.OK, finding

@@ -1,17 +1,19 @@
-"""What a recipe needs of the system: room on the disk, and file descriptors."""
+"""Checks that the system has the disk space and the file descriptors that a recipe needs."""
 
 import fcntl
 import os
 import resource
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from rlhf.config.recipe import Recipe
-from rlhf.doctor.cached import not_downloaded
-from rlhf.doctor.findings import Finding, Status, Visit
+from rlhf.doctor.monitor import nearest_existing
+from rlhf.doctor.parts import Finding, PartContext, Status
 from rlhf.evaluation.evaluator import PROMPTS_PER_ROUND
+from rlhf.models.hub import local_folder
 from rlhf.models.precision import compute_dtype
 from rlhf.plan import prefers_vllm
 from rlhf.runs import disk_space
@@ -22,21 +24,22 @@ from rlhf.samplers.vllm.router import max_requests
 from rlhf.trainer.recipe_models import open_sources
 
 _BASE_DESCRIPTORS = 256  # libraries, devices, logs and data files
-_DESCRIPTORS_A_RANK = 8  # rank 0 has a socket to each other rank in every process group
+_DESCRIPTORS_PER_RANK = 8  # rank 0 has a socket to each other rank in every process group
 
 
-def check_disk(visit: Visit) -> Finding:
-    recipe = visit.recipe
+def check_disk(context: PartContext) -> Finding:
+    """Check that `output_dir` can be written and locked, and has space for the run's checkpoints and model."""
+    recipe = context.recipe
     assert recipe
     if os.environ.get("RANK", "0") != "0":
         return Finding(Status.SKIPPED, "rank 0 measures it")
     folder = RunFolder(recipe.output_dir)
     try:
-        _try_writing(folder.path.absolute())
+        _try_writing(folder.path)
     except OSError as error:
         return Finding(Status.FAILED, f"output_dir={folder.path} cannot be written and locked: {error.strerror}")
     for name in base_names(recipe.model_dump(mode="json")).values():
-        if warning := not_downloaded(name):
+        if warning := warn_if_not_downloaded(name):
             return warning
     sources = open_sources(recipe)
     width = compute_dtype(recipe, torch.device("cuda" if ON_GPU else "cpu")).itemsize
@@ -46,19 +49,31 @@ def check_disk(visit: Visit) -> Finding:
     total, checkpoint = disk_space.format_bytes(needed), disk_space.format_bytes(each)
     need = f"the run needs {total}, with checkpoints of {checkpoint}"
     if free is None:
-        return Finding(Status.WARNING, f"{folder.path} does not tell its free room; {need}", "Check its quota.")
+        return Finding(Status.WARNING, f"{folder.path} does not report its free space; {need}", "Check its quota.")
     return Finding(Status.OK, f"{folder.path} has {disk_space.format_bytes(free)} free; {need}")
 
 
-def check_descriptors(visit: Visit) -> Finding:
-    if not isinstance(visit.recipe, Recipe):
+def warn_if_not_downloaded(name: str) -> Finding | None:
+    """Return a warning if the model `name` is neither a folder nor in the Hugging Face cache."""
+    try:
+        with suppress(ValueError):  # a name that no hub model can have is left for the trainer to refuse
+            local_folder(name)
+    except FileNotFoundError:
+        text = f"{name} is not a folder or in the Hugging Face cache, and the doctor downloads nothing"
+        return Finding(Status.WARNING, text, f"Run `hf download {name}`, and then the doctor again.")
+    return None
+
+
+def check_descriptors(context: PartContext) -> Finding:
+    """Compare `ulimit -n` with an estimate of the files and connections that the run holds open at once."""
+    if not isinstance(context.recipe, Recipe):
         return Finding(Status.SKIPPED, "this method samples nothing")
-    limit, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
-    requests, others = _requests_to_vllm(visit.recipe), _other_descriptors(visit.recipe)
+    limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    requests, others = _requests_to_vllm(context.recipe), _other_descriptors(context.recipe)
     needed = others + min(requests, max_requests())
     text = f"the run may hold about {needed:,} open at once, and the limit is {limit:,}"
-    can_raise = max(needed, limit + 1) <= ceiling
-    more = f"Run `ulimit -n {ceiling}` first" if can_raise else f"Have the hard limit, {ceiling:,}, raised"
+    can_raise = max(needed, limit + 1) <= hard_limit
+    more = f"Run `ulimit -n {hard_limit}` first" if can_raise else f"Have the hard limit, {hard_limit:,}, raised"
     if needed > limit:
         return Finding(Status.FAILED, text, f"{more}, or lower the rewards' concurrency.")
     if requests > max_requests():
@@ -68,24 +83,26 @@ def check_descriptors(visit: Visit) -> Finding:
 
 
 def _requests_to_vllm(recipe: Recipe) -> int:
+    """Count the most requests that the recipe would have in flight to vLLM, if nothing limited them."""
     rollout = recipe.rollout
     if rollout.engine != "vllm" and not (rollout.engine == "auto" and prefers_vllm(recipe, ON_GPU)):
         return 0
     rounds = [(rollout.prompts_per_step * (rollout.max_staleness + 1), rollout.samples_per_prompt)]
-    rounds += [(PROMPTS_PER_ROUND, max(1, recipe.eval.samples_per_prompt))] if recipe.data.eval else []
+    if recipe.data.eval:
+        rounds.append((PROMPTS_PER_ROUND, max(1, recipe.eval.samples_per_prompt)))
     # A group is one request, until its samples' later turns set them apart.
     return max(groups * (samples if rollout.environment else 1) for groups, samples in rounds)
 
 
 def _other_descriptors(recipe: Recipe) -> int:
-    """On rank 0, where every request in flight has a connection of its own."""
+    """Estimate rank 0's descriptors other than those to vLLM. Each request to a verifier has its own connection."""
     requests = sum(reward.concurrency * max(1, len(reward.url)) for reward in recipe.rewards if reward.verifier)
-    return _BASE_DESCRIPTORS + _DESCRIPTORS_A_RANK * int(os.environ.get("WORLD_SIZE", "1")) + requests
+    return _BASE_DESCRIPTORS + _DESCRIPTORS_PER_RANK * int(os.environ.get("WORLD_SIZE", "1")) + requests
 
 
 def _try_writing(folder: Path) -> None:
-    """Leaves nothing behind, not even the folder."""
-    with tempfile.TemporaryFile(dir=next(place for place in (folder, *folder.parents) if place.exists())) as file:
+    """Write and lock a temporary file on the disk that `folder` will be on, without creating `folder`."""
+    with tempfile.TemporaryFile(dir=nearest_existing(folder)) as file:
         file.write(bytes(2**20))
         file.flush()
         os.fsync(file.fileno())

@@ -1,4 +1,4 @@
-"""The ranks' devices, and the collectives between them."""
+"""Checks the ranks' devices, and the collectives between them."""
 
 import os
 import platform
@@ -12,18 +12,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rlhf.doctor.findings import Finding, Status, Visit
-from rlhf.doctor.versions import installed
+from rlhf.doctor.installation_checks import installed_versions
+from rlhf.doctor.parts import Finding, PartContext, Status
 from rlhf.runtime.topology import connect
 
 MESSAGE_BYTES = {"cpu": 2**24, "cuda": 2**28}
 _REPEATS = 3
 
 
-def check_devices(visit: Visit) -> Finding:
+def check_devices(context: PartContext) -> Finding:
+    """Connect the ranks, list their devices, and check that all have the same library versions."""
     topology = connect(1)
     hosts, names, versions = zip(
-        *topology.gather((socket.gethostname(), _describe(topology.device), installed())), strict=True
+        *topology.gather((socket.gethostname(), _describe_device(topology.device), installed_versions())), strict=True
     )
     for rank, theirs in enumerate(versions):
         if differing := [name for name in theirs | versions[0] if theirs.get(name) != versions[0].get(name)]:
@@ -36,18 +37,20 @@ def check_devices(visit: Visit) -> Finding:
     if topology.device.type == "cuda":
         nccl = ".".join(map(str, torch.cuda.nccl.version()))
         return Finding(Status.OK, f"{text}; CUDA {torch.version.cuda}, NCCL {nccl}")
-    if shutil.which("nvidia-smi") and not torch.cuda.is_available() and "-1" not in _visible_gpus():
+    are_hidden = "-1" in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    if shutil.which("nvidia-smi") and not torch.cuda.is_available() and not are_hidden:
         build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is a CPU build"
-        way_out = f"This PyTorch {build}. Install one for the CUDA version that `nvidia-smi` shows, or an older one."
-        return Finding(Status.WARNING, f"{text}: NVIDIA's driver is installed, but PyTorch sees no GPU", way_out)
+        advice = f"This PyTorch {build}. Install one for the CUDA version that `nvidia-smi` shows, or an older one."
+        return Finding(Status.WARNING, f"{text}: NVIDIA's driver is installed, but PyTorch sees no GPU", advice)
     return Finding(Status.OK, text)
 
 
-def check_collectives(visit: Visit) -> Finding:
-    """Those that ZeRO and Ulysses use. Entry j of rank r's message is (r + 1) × (j's shard + 1), so sums are exact."""
+def check_collectives(context: PartContext) -> Finding:
+    """Check the results of the four collectives that ZeRO and Ulysses use, and time them."""
     topology = connect(1)
     device, ranks, own = topology.device, topology.world_size, topology.rank + 1
     shard = MESSAGE_BYTES[device.type] // 4 // ranks
+    # Every entry of shard s of rank r's message is (r + 1) × (s + 1), so that sums are exact.
     steps = torch.arange(1.0, ranks + 1, device=device).repeat_interleave(shard)
     message, total = steps * own, ranks * (ranks + 1) / 2
     collectives: dict[str, tuple[Callable[[Tensor], object], Tensor]] = {
@@ -60,9 +63,10 @@ def check_collectives(visit: Visit) -> Finding:
     for name, (exchange, expected) in collectives.items():
         result = torch.zeros_like(expected)
         exchange(result)  # the first call also opens the connections
-        seconds = min(_timed(exchange, result) for _ in range(_REPEATS))
+        seconds = min(_seconds_of(exchange, result) for _ in range(_REPEATS))
         speeds.append(f"{name} {message.nbytes / seconds / 1e9:.2f}")
-        wrong += [] if torch.equal(result, expected) else [name]
+        if not torch.equal(result, expected):
+            wrong.append(name)
     if wrong:
         return Finding(Status.FAILED, f"wrong values came out of {' and '.join(wrong)}")
     if ranks == 1:
@@ -70,7 +74,7 @@ def check_collectives(visit: Visit) -> Finding:
     return Finding(Status.OK, f"{dist.get_backend()}, {message.nbytes / 2**20:.0f} MiB, in GB/s: {', '.join(speeds)}")
 
 
-def _timed(exchange: Callable[[Tensor], object], result: Tensor) -> float:
+def _seconds_of(exchange: Callable[[Tensor], object], result: Tensor) -> float:
     result[0].item()  # waits for the device
     started = time.perf_counter()
     exchange(result)
@@ -78,13 +82,9 @@ def _timed(exchange: Callable[[Tensor], object], result: Tensor) -> float:
     return time.perf_counter() - started
 
 
-def _describe(device: torch.device) -> str:
+def _describe_device(device: torch.device) -> str:
     if device.type == "cpu":
         threads = torch.get_num_threads()
-        return f"CPU ({platform.machine()}, {threads} thread{'s' * (threads > 1)})"
+        return f"CPU ({platform.machine()}, {threads} {'thread' if threads == 1 else 'threads'})"
     free, total = torch.cuda.mem_get_info(device)
     return f"{torch.cuda.get_device_name(device)} ({free / 2**30:.0f} of {total / 2**30:.0f} GiB free)"
-
-
-def _visible_gpus() -> list[str]:
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
