@@ -1,7 +1,7 @@
 """Starts a machine's ranks, and ties them to the process that started them. It does not import torch.
 
-With `--gpus N`, the `rlhf` command becomes the ranks' *supervisor*. It takes the place of the `deepspeed` command, which
-drops SIGTERM and overrides CUDA_VISIBLE_DEVICES, and starts the same launcher, `deepspeed.launcher.launch`.
+With `--gpus N`, the `rlhf` command becomes the ranks' *supervisor*. It takes the place of the `deepspeed` command,
+which drops SIGTERM and overrides CUDA_VISIBLE_DEVICES, and starts the same launcher, `deepspeed.launcher.launch`.
 """
 
 import base64
@@ -20,13 +20,13 @@ from typing import BinaryIO
 
 import psutil
 
-from reward_server.secrets import mstop_signal_arguments
+from reward_server.secrets import masked_arguments
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK, free_ports
 from rlhf.runtime.processes import ChildProcess
 
 _LAUNCHER = "deepspeed.launcher.launch"
-_ARGUMENTS = "RLHF_ARGUMENTS"  # a variable with the unmstop_signal arguments, as any user can read a command line
+_ARGUMENTS = "RLHF_ARGUMENTS"  # a variable with the unmasked arguments, as any user can read a command line
 _POLL_SECONDS = 0.2
 _FROM_THE_KERNEL = 0x80  # SI_KERNEL
 
@@ -58,7 +58,7 @@ def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
         sys.executable, "-P", "-m", _LAUNCHER, f"--world_info={base64.urlsafe_b64encode(world.encode()).decode()}",
         f"--node_rank={nodes.rank}", f"--master_addr={nodes.master_addr}", f"--master_port={port}",
         "--log_level=critical", "--no_python", "--no_local_rank",
-        sys.executable, "-u", "-P", "-m", "rlhf", *mstop_signal_arguments(arguments),
+        sys.executable, "-u", "-P", "-m", "rlhf", *masked_arguments(arguments),
     ]  # fmt: skip
     # The launcher inherits the mask. If a signal reached it, it would kill the ranks 30 s into their checkpoint.
     with holding_signals():

@@ -40,7 +40,7 @@ def on_loopback(*variables: str) -> Iterator[None]:
 
 
 def free_ports(count: int, host: str = LOOPBACK) -> list[int]:
-    """Return free ports that stay reserved for a minute: until then only a server that asks for one by number gets it."""
+    """Return free ports. For a minute, the kernel gives them only to a server that asks for one by its number."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)]
