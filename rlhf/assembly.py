@@ -35,7 +35,7 @@ from rlhf.runs.checkpoints import checkpoint_path, load_records, load_weights, v
 from rlhf.runs.disk_space import require_disk_space
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import confirm_bases, fingerprint, input_fingerprints, weights_checksum
-from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_changes, state_to_resume
+from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_changes, state_to_resume, update_engine
 from rlhf.runs.starts import saved_lora
 from rlhf.runs.state import RunState
 from rlhf.runtime.errors import InputError
@@ -93,6 +93,7 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
         load_records(checkpoint, state)
     plan = make_plan(ranks, recipe, folder.base, state if state.step else None)
     recipe, state.micro_batch_tokens = plan.recipe, plan.chosen_micro_batch
+    changes += update_engine(state, saved, plan.resolved)
 
     method = _open_method(ranks, plan, state)
     last_step = method.source.last_step(state.step)

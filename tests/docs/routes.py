@@ -8,7 +8,7 @@ from tests.support.manual import PAGES, examples
 ELSEWHERE = {
     r"rlhf doctor|deepspeed .* doctor": "tests/doctor/test_command.py::test_a_sound_machine_passes_on_two_ranks",
     r"deepspeed --hostfile .*--module": "tests/end_to_end/test_two_nodes.py::test_two_nodes_give_the_weights_of_one",
-    r"export (PYTHONPATH|VLLM_API_KEY)=|VLLM_TARGET_DEVICE=cpu .* vllm serve": (
+    r"export VLLM_API_KEY=|rlhf vllm ": (
         "tests/samplers/vllm/test_training.py::test_the_manuals_command_starts_a_guarded_server_that_a_run_can_use"
     ),
     r"python benchmarks/gpu.py": (
@@ -26,7 +26,7 @@ ELSEWHERE = {
 # These cannot run in a test. test_commands.py checks their recipes, flags, targets, extras, services and files.
 CANNOT_RUN = {
     r"rlhf train cluster/|python benchmarks/grpo_vs_dr_grpo.py comparison/paper": "needs 80 GB GPUs and a download",
-    r"rlhf .*gpus: \[|.*vllm serve (.*nccl|runs/)|make test-gpu|.*pytest -m gpu": "needs GPUs",
+    r"rlhf .*gpus: \[|.*vllm serve runs/|make test-gpu|.*pytest -m gpu": "needs GPUs",
     r"""(\w+=("[^"]*"|\S+) )*docker """: "needs a Docker engine; tests/docker runs the services",
     r"sbatch ": "needs Slurm; tests/runtime/test_nodes.py runs slurm.sbatch with stand-ins for it",
     r"pip install |make install$|hf download ": "needs a download",
@@ -43,7 +43,7 @@ RUN = {
 }
 # In a sentence, a command without its required arguments only names a subcommand or a flag.
 MENTION = re.compile(
-    r"rlhf (train|eval|check|verify|export|report|compare)( --\S+( [A-Z0-9]\S*)?)*$"
+    r"rlhf (train|eval|check|verify|export|report|compare|vllm)( --\S+( [A-Z0-9]\S*)?)*$"
     r"|deepspeed( --hostfile| --module rlhf\.train)$|vllm serve$"
 )
 

@@ -236,6 +236,7 @@ def test_vllm(line, desk, request):
 # What makes each script small, and a part of what it prints at its end.
 SCRIPTS = {
     "examples/pipeline/run.py": ("", "Held-out notes that meet the rule"),
+    "examples/loops/grpo.py": ("train.steps=2", "The model is in"),
     "benchmarks/episodes.py": ("--episodes 16", "16 episodes"),
     "benchmarks/grpo_vs_dr_grpo.py": (f"comparison/laptop {' '.join(SMALL)} --seeds 1", "over seeds"),
     "benchmarks/large_data.py": ("100", "parquet:"),
@@ -248,7 +249,7 @@ SCRIPTS = {
     "benchmarks/training.py": ("--repeats 1", "half the groups flat"),
     "benchmarks/verifiers.py": ("--rounds 1", "100.0% agree"),
 }
-SEQUENCES = ("examples/pipeline/run.py", "benchmarks/grpo_vs_dr_grpo.py")  # of `rlhf` commands
+IN_THIS_PROCESS = ("examples/pipeline/run.py", "examples/loops/grpo.py", "benchmarks/grpo_vs_dr_grpo.py")
 
 
 def script_lines():
@@ -268,7 +269,7 @@ def test_script(script, desk, tiny, monkeypatch, capsys):
     verdicts = [{"verifier": "math", "prompt": "?", "response": "7", "reference": "7", "correct": True}]
     write_rows(desk / "FILE.jsonl", verdicts)
     command = [str(ROOT / script), *split(script_lines()[script])[1][2:], *shlex.split(flags)]
-    if script in SEQUENCES:
+    if script in IN_THIS_PROCESS:
         monkeypatch.setattr(sys, "argv", command)
         monkeypatch.syspath_prepend((ROOT / script).parent)
         monkeypatch.setattr(subprocess, "run", rlhf_in_this_process)
