@@ -30,11 +30,12 @@ def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
     with ThreadPoolExecutor(1) as writer:
         writing: Future[str] | None = None
         for number, bucket in enumerate(buckets(_whole_tensors(model), FILE_BYTES)):
-            if number % topology.world_size == topology.rank:
-                if writing:
-                    writing.result()
+            # `exception` waits for the last file. After a failed write this rank writes no more, but it
+            # still joins the gathers, or the others would hang.
+            if number % topology.world_size == topology.rank and not (writing and writing.exception()):
                 name = f"state-{number:05}.safetensors"
                 writing = files[name] = writer.submit(_write, dict(bucket), folder / name)
+    topology.gather(None)  # once one rank has raised, another that is still writing would be taken for stuck
     return {name: written.result() for name, written in files.items()}
 
 

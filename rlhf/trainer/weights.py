@@ -55,16 +55,22 @@ class NetworkWeights:
     def save(self, folder: Path, merge_adapter: bool = True) -> None:
         """Write the weights, config and tokenizer to `folder`, as a Hugging Face model."""
         weights = self.named_weights(merge_adapter)
-        if self._writes:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._network.source.save_description(folder, self._dtype, self._is_untied)
-            write_weights(self._network.layout.completed(weights), folder)
-        else:
-            for _ in weights:  # joins the gathers
+        try:
+            if self._writes:
+                folder.mkdir(parents=True, exist_ok=True)
+                self._network.source.save_description(folder, self._dtype, self._is_untied)
+                write_weights(self._network.layout.completed(weights), folder)
+        finally:
+            for _ in weights:  # every rank joins every gather, also one that does not write or has failed to
                 pass
 
     def save_adapter(self, folder: Path) -> None:
         """Write the LoRA weights to `folder`, as a PEFT adapter."""
+        adapter = self._gather_adapter()
+        if self._writes:
+            adapter.write(folder, self._network.source.base_name)
+
+    def _gather_adapter(self) -> Adapter:
         assert self._lora
         network, whole = self._network, self._network.layout.whole_name
         factors = {whole(name): pair for name, pair in self._factors().items()}
@@ -80,16 +86,16 @@ class NetworkWeights:
         adapter = Adapter(factors, Targets(linear, experts), lora.rank, lora.effective_alpha, ids, rows, replaced)
         if start := network.starting_adapter:
             adapter = adapter.including(start, self._weights_within(list(start.replaced)))
-        if self._writes:
-            adapter.write(folder, network.source.base_name)
+        return adapter
 
     def export(self, folder: Path) -> None:
         """Write the merged model to `folder`, and any LoRA adapter to its `adapter/`."""
+        # The adapter is gathered first, so that no rank waits in a gather after a write has failed.
+        adapter = self._gather_adapter() if self._lora and self._network.has_portable_adapter else None
         self.save(folder)
-        if self._lora and self._network.has_portable_adapter:
-            self.save_adapter(folder / "adapter")
-            if self._writes:
-                self._network.source.save_beside_adapter(folder / "adapter")
+        if adapter and self._writes:
+            adapter.write(folder / "adapter", self._network.source.base_name)
+            self._network.source.save_beside_adapter(folder / "adapter")
 
     @property
     def _is_untied(self) -> bool:

@@ -1,9 +1,7 @@
-"""Two network namespaces joined by a veth pair stand for two machines."""
+"""Runs on two nodes, for which two network namespaces stand."""
 
 import json
-import os
 import re
-import shutil
 import subprocess
 import sys
 import time
@@ -14,9 +12,8 @@ import pytest
 
 from tests.support import vllm_servers as rig
 from tests.support.models import update_error
+from tests.support.namespaces import ADDRESSES, nodes  # noqa: F401
 from tests.support.runs import PROGRAMS, finish, live_settings, merge, read_rows, start, train, write_recipe
-
-ADDRESSES = ("10.213.0.1", "10.213.0.2")  # they exist only inside the namespaces
 
 # Holds the run in its last step until the test has looked at its servers.
 REWARD = """
@@ -36,27 +33,7 @@ print(json.dumps([[reply.status_code, reply.text] for reply in replies]))
 """
 
 
-@pytest.fixture
-def nodes():
-    if os.geteuid() != 0 or not shutil.which("ip"):
-        pytest.skip("needs root and iproute2")
-    names = [f"rlhf{os.getpid()}-{index}" for index in range(2)]
-    commands = [f"netns add {name}" for name in names]
-    commands.append(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-    for name, address in zip(names, ADDRESSES, strict=True):
-        commands += [
-            f"-n {name} {words}" for words in (f"addr add {address}/24 dev wire", "link set wire up", "link set lo up")
-        ]
-    try:
-        for command in commands:
-            subprocess.run(["ip", *command.split()], check=True)
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], check=False)
-
-
-def launch(nodes, recipe):
+def launch(namespaces, recipe):
     hostfile = Path(recipe).with_name("hostfile")
     hostfile.write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
     launcher = [str(PROGRAMS / "deepspeed"), f"--hostfile={hostfile}", "--no_ssh", f"--master_addr={ADDRESSES[0]}"]
@@ -65,12 +42,12 @@ def launch(nodes, recipe):
             ["ip", "netns", "exec", name, *launcher, f"--node_rank={rank}", "--module", "rlhf.train", recipe],
             env={"HF_HUB_OFFLINE": "1", "DS_ACCELERATOR": "cpu"},
         )
-        for rank, name in enumerate(nodes)
+        for rank, name in enumerate(namespaces)
     ]
 
 
 @pytest.mark.slow
-def test_two_nodes_give_the_weights_of_one(tiny, tmp_path, nodes):
+def test_two_nodes_give_the_weights_of_one(tiny, tmp_path, nodes):  # noqa: F811
     rewards = [{"function": "tests.support.rewards:low_words"}, {"verifier": "math"}]
     settings = live_settings(
         tiny(), tmp_path, rewards=rewards, optimizer={"name": "sgd", "lr": 0.1}, train={"steps": 3}
@@ -91,7 +68,7 @@ def ask_from(node, url, routes, key=None):
 
 @pytest.mark.slow
 @pytest.mark.vllm
-def test_each_node_generates_on_a_server_that_only_the_run_can_use(tmp_path, nodes):
+def test_each_node_generates_on_a_server_that_only_the_run_can_use(tmp_path, nodes):  # noqa: F811
     (tmp_path / "reward.py").write_text(REWARD.format(folder=str(tmp_path)))
     settings = live_settings(
         rig.write_model(tmp_path / "model"),

@@ -9,8 +9,8 @@ import pytest
 
 from rlhf import InputError
 from rlhf.runtime.topology import collective_timeout
-from tests.end_to_end.test_two_nodes import ADDRESSES, nodes  # noqa: F401
 from tests.support.checkpoints import assert_all_gone, saved_steps, start_stalled
+from tests.support.namespaces import ADDRESSES, nodes  # noqa: F401
 from tests.support.runs import PROGRAMS, ROOT, finish, free_port, read_rows, start
 
 SCONTROL = """#!/bin/bash

@@ -50,7 +50,7 @@ def learner_of():
 
 
 def weights_of(learner):
-    return {name: w.cpu() for name, w in PolicyWeights(learner.models.policy.shard, None).named_weights()}
+    return {name: w.cpu().clone() for name, w in PolicyWeights(learner.models.policy.shard, None).named_weights()}
 
 
 def logprob_loss(_, outputs):

@@ -1,31 +1,12 @@
-import gc
-
 import pytest
 import torch
 
 from rlhf.methods.rl.learner import RLLearner
 from rlhf.trainer.offload import offload, reload
 from rlhf.trainer.weights import PolicyWeights
+from tests.support.device_memory import bytes_on_device
 from tests.support.models import weights_of
 from tests.support.runs import live_settings, merge, train
-
-
-def bytes_on_device(model):
-    """Count the storages that a model's parameters and optimizer reach through DeepSpeed's objects and containers."""
-    parameters = list(model.network.parameters())
-    waiting = [model.engine.optimizer, *parameters, *(getattr(each, "ds_tensor", None) for each in parameters)]
-    seen, sizes = {}, {}
-    while waiting:
-        if id(value := waiting.pop()) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, torch.Tensor):
-            waiting.append(value.grad if value.is_leaf else None)
-            if value.device.type == model.engine.device.type:
-                sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
-        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith("deepspeed"):
-            waiting += gc.get_referents(value)
-    return sum(sizes.values())
 
 
 def elements(model, trained=False):

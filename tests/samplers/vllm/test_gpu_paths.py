@@ -18,9 +18,9 @@ from rlhf.samplers.vllm.serve_command import find_program, serve_command, serve_
 from rlhf.samplers.vllm.transports import NcclChannel
 from rlhf.samplers.vllm.weight_update import describe
 from rlhf.trainer.weights import PolicyWeights
+from tests.support.device_memory import bytes_on_device
 from tests.support.runs import REWARDS, live_settings, merge, train
 from tests.support.vllm_servers import PROGRAM, SMALL, PlainWeights, is_asleep, recipe_for, vllm_engine, write_model
-from tests.trainer.test_offload import bytes_on_device
 
 pytestmark = pytest.mark.vllm
 
