@@ -20,7 +20,7 @@ from rlhf.config.data import DataConfig, OfflineDataConfig
 from rlhf.config.rewards import RewardConfig
 from rlhf.config.section import Section, as_list
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.urls import is_http
+from rlhf.runtime.network import is_http
 
 LinearLayer = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 Tracker = Literal["tensorboard", "wandb"]
@@ -191,7 +191,7 @@ class OptimizerConfig(Section):
 
 
 class EngineConfig(Section):
-    """The keys of `train` that every method has."""
+    """The keys of `train` that every method has: the DeepSpeed engine's, and those for checkpoints."""
 
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """Tokens per micro-batch, in each sequence-parallel group. `auto` is 4,096 on a CPU, and fits a GPU's memory."""

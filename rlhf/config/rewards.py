@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_serializer, field_validator, model_validator
 
 from rlhf.config.section import FreeForm, Section, as_list
-from rlhf.runtime.urls import is_http
+from rlhf.runtime.network import is_http
 from rlhf.runtime.user_code import PASSED
 
 

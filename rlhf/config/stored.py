@@ -152,10 +152,12 @@ def _without_secrets(recipe: AnyRecipe) -> Settings:
 
 
 def _digest(value: Any) -> str:
+    """Return a short hash that a stored recipe holds in place of a value that may be secret."""
     return "sha256:" + hashlib.sha256(json.dumps(_without_masked_login(value)).encode()).hexdigest()[:16]
 
 
 def _without_masked_login(value: Any) -> Any:
+    """Remove the `***@` that masking leaves in a URL that had a user and password."""
     return value.replace(f"://{MASK}@", "://") if isinstance(value, str) else value
 
 
@@ -206,7 +208,7 @@ def _has_keys(settings: Settings, keys: set[str]) -> bool:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """Compare two scalars, either of which may still be text as it was typed."""
+    """Return whether two scalars are equal and not null. Either may still be the text that was typed."""
     if first is None:
         return False
     try:
