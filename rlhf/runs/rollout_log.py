@@ -134,6 +134,7 @@ def encode_rows(step: int, samples: Sequence[Sample], teacher_key: str, with_tok
     """
     if not with_tokens:
         for sample in (sample for group in by_group(samples)[:TEXT_GROUPS] for sample in group):
+            sample.encoded_tokens = None
             turns = _turns(sorted(sample.turns, key=lambda turn: turn.order or 0))
             yield _joined(_fields(step, sample, teacher_key) | turns, b'"length":%d}' % sample.length)
         return

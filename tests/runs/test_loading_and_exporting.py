@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 import rlhf
 from rlhf.cli import main
 from rlhf.models.pretrained import open_pretrained
+from tests.support.adapters import with_sft_adapter
 from tests.support.models import load, update_error, weights_of
 from tests.support.oracle import Oracle
 from tests.support.runs import live_settings, make_rollouts, merge, read_rows, replay_settings, train, write_rows
@@ -26,20 +27,6 @@ def edited(model, folder, tensors=None, **config):
     if tensors:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
-
-
-def with_sft_adapter(model, folder, with_model=True, **options):
-    """Also returns a folder of the two merged."""
-    if with_model:
-        shutil.copytree(model, folder)
-    torch.manual_seed(1)
-    config = peft.LoraConfig(
-        r=3, lora_alpha=5, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **options
-    )
-    adapted = peft.get_peft_model(load(model).float(), config)
-    adapted.save_pretrained(folder)
-    adapted.merge_and_unload().save_pretrained(merged := shutil.copytree(model, folder.with_name("merged")))
-    return folder, merged
 
 
 @pytest.mark.parametrize("with_model", [True, False], ids=["beside its model", "alone"])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runs.test_loading_and_exporting import with_sft_adapter
+from tests.support.adapters import with_sft_adapter
 from tests.support.models import update_error
 from tests.support.runs import REWARDS, live_settings, merge, train
 from tests.support.vllm_servers import PROGRAM, SMALL
