@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.families import family_of, modules_of_class
+from rlhf.models.families import family_of
 from rlhf.models.heads import HeadOptions, LogprobHead
 from rlhf.models.kernels.compiling import warn_eager_fallback
-from rlhf.models.kernels.fused_layers import fuse_layers
+from rlhf.models.kernels.fused_layers import NORM_BEFORE, fuse_layers
 from rlhf.models.networks import Network
 from rlhf.runtime.errors import first_line
 
@@ -32,7 +32,7 @@ def compiled_matches_eager(network: Network, dtype: torch.dtype, device: torch.d
         fault = f"does not run: {first_line(error)}"
     else:
         pairs = zip(actual, expected, strict=True)
-        distances = [((ours - theirs).norm() / theirs.norm().clamp(min=1e-20)).item() for ours, theirs in pairs]
+        distances = [_relative_error(ours.float(), theirs.float()) for ours, theirs in pairs]
         distance = torch.tensor([0.0, *distances]).max()
         if distance <= TOLERANCE[dtype]:
             return True
@@ -51,23 +51,29 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
 
     def with_gradients(output: Tensor, *inputs: Tensor) -> Iterator[Tensor]:
         gradients = torch.autograd.grad(output, inputs, noise(*output.shape).to(output.dtype))
-        return (tensor.detach().float() for tensor in (output, *gradients))
+        return (tensor.detach() for tensor in (output, *gradients))
 
     family = family_of(config)
     for kind in (family.norm, family.mlp, family.attention):
-        for original in modules_of_class(network.model, kind)[:1]:
-            module = copy.deepcopy(original).to(device, dtype).requires_grad_(False)
-            norms = [weight.requires_grad_() for weight in module.parameters() if weight.dim() == 1]
-            hidden = noise(1, tokens, len(norms[0]) if kind == family.norm else config.hidden_size).requires_grad_()
-            if compile:
-                fuse_layers(module, compile=True, config=config)
-            if kind == family.attention:
-                angles = noise(1, tokens, module.head_dim // 2).repeat(1, 1, 2)
-                rotation = angles.cos(), angles.sin()
-                output = module(hidden, position_embeddings=rotation, attention_mask=None, attention=_mock_attention)[0]
-            else:
-                output = module(hidden)
-            yield from with_gradients(output, hidden, *norms)
+        if (copies := _copy_with_its_norm(network.model, kind, family.norm)) is None:
+            continue
+        copies.to(device, dtype)
+        trained = [weight for weight in copies.parameters() if weight.requires_grad]
+        for weight in trained:
+            if not weight.any():  # LoRA starts with such a factor, which would hide the other's gradient
+                weight.data = noise(*weight.shape) / weight.shape[-1]
+        *norms, module = copies.values()
+        hidden = noise(1, tokens, len(module.weight) if kind == family.norm else config.hidden_size).requires_grad_()
+        if compile:
+            fuse_layers(copies, compile=True, config=config)
+        normed = norms[0](hidden) if norms else hidden
+        if kind == family.attention:
+            angles = noise(1, tokens, module.head_dim // 2).repeat(1, 1, 2)
+            rotation = angles.cos(), angles.sin()
+            output = module(normed, position_embeddings=rotation, attention_mask=None, attention=_mock_attention)[0]
+        else:
+            output = module(normed)
+        yield from with_gradients(output, hidden, *trained)
 
     if isinstance(network_head := network.lm_head, LogprobHead):
         weight = nn.Parameter(noise(config.vocab_size, HEAD_WIDTH) / HEAD_WIDTH**0.5)
@@ -77,6 +83,22 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
         targets = torch.randint(config.vocab_size, (HEAD_TOKENS,), generator=generator, device=device)
         for entropy_gradient in (False, True):
             yield from with_gradients(head(hidden, targets, HeadOptions(entropy_gradient)), hidden, weight)
+
+
+def _copy_with_its_norm(model: nn.Module, kind: str | None, norm_kind: str | None) -> Any:
+    """Copy the last module of class `kind`, after any norm that is fused with it, into a `ModuleDict`, or return None."""
+    for name, module in reversed(list(model.named_modules())):
+        if type(module).__name__ == kind:
+            parent, _, own_name = name.rpartition(".")
+            norm_name = NORM_BEFORE.get(own_name, "")
+            norm = getattr(model.get_submodule(parent), norm_name, None)
+            before = {norm_name: norm} if type(norm).__name__ == norm_kind else {}
+            return copy.deepcopy(nn.ModuleDict(before | {own_name: module}))
+    return None
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-20)).item()
 
 
 def _mock_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:

@@ -18,8 +18,8 @@ _build_failures: list[str] = []  # after the first, nothing more is tried
 def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
     """Return `function` compiled for any number of tokens if `enabled`, and otherwise unchanged.
 
-    The compiled function runs without autograd. Its matrix arguments must have a row per token, and its vectors are
-    weights.
+    The compiled function runs without autograd. Its tensor arguments must have a row per token. Weights go inside
+    a list or a tuple.
     """
     return _compiled_with_fallback(function) if enabled else function
 
@@ -53,9 +53,7 @@ def _compiled_with_fallback(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` for any number of rows. Once any build has failed, call it uncompiled."""
 
     def prepare(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        return mark_dynamic(value.data.contiguous(), 0) if value.dim() > 1 else value.data
+        return mark_dynamic(value.data.contiguous(), 0) if isinstance(value, Tensor) else value
 
     def call(*arguments: Any) -> Any:
         if not _build_failures:

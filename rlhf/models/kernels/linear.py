@@ -1,10 +1,12 @@
-"""Linear layers that save little for the backward pass, and on a CPU use the faster of MKL and oneDNN.
+"""Linear layers, with or without LoRA, that save little for the backward pass.
 
-The library is chosen by the CPU's model and not by timing, so that a resumed run rounds as the first one did.
+On a CPU they use the faster of MKL and oneDNN. That is chosen by the CPU's model and not by timing, so that a resumed
+run rounds as the first one did.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +22,8 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     """Return inputs · weightᵀ + bias from the fastest library for this device and dtype, without autograd."""
     if _is_emulated(inputs):
         return product(inputs.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
-    if _suits_onednn(inputs) and (weight.is_mkldnn or _MKL_IS_SLOW or inputs.dtype == torch.bfloat16):
+    prefers_onednn = (_MKL_IS_SLOW or inputs.dtype == torch.bfloat16) and not torch.compiler.is_compiling()
+    if _suits_onednn(inputs) and (prefers_onednn or weight.is_mkldnn):
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return nn.functional.linear(inputs, weight, bias)
 
@@ -37,17 +40,61 @@ def _suits_onednn(tensor: Tensor) -> bool:
     return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
 
 
-def mark_recomputable(tensor: Tensor, recompute: Callable[..., Tensor], *sources: Tensor) -> Tensor:
-    """Tag `tensor` so that a linear layer saves `sources` instead, and calls `recompute(*sources)` in backward."""
-    tensor.recompute = recompute, sources  # type: ignore[attr-defined]
-    return tensor
+def _add_product(total: Tensor | None, inputs: Tensor, weight: Tensor) -> Tensor:
+    """Add inputs · weightᵀ to `total` in place, and return that. Without a `total`, return the product."""
+    if total is None:
+        return product(inputs, weight)
+    return total.addmm_(inputs, weight.t()) if total.is_cuda else total.add_(product(inputs, weight))
 
 
-def speed_up_linear_layers(model: nn.Module) -> None:
-    """Switch every plain `nn.Linear` in `model`, in place, to use `product` and to honour `mark_recomputable`."""
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = _Linear
+class Projection(NamedTuple):
+    """The weights of a linear layer and of its LoRA adapter, with their formulas on [tokens, width] matrices.
+
+    It holds the parameters themselves and no views of them, so ZeRO-3 can release and gather them between the passes.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    lora_a: Any = None
+    lora_b: Any = None
+    lora_scale: float = 1.0
+
+    @classmethod
+    def of(cls, layer: Any) -> "Projection":
+        """Read the current weights of a layer that `is_plain_linear` accepts."""
+        if "base_layer" not in layer._modules:
+            return cls(layer.weight, layer.bias)
+        base = layer.base_layer
+        if layer.disable_adapters:
+            return cls(base.weight, base.bias)
+        factors = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+        return cls(base.weight, base.bias, *factors, layer.scaling["default"])
+
+    def parameters(self) -> tuple[Tensor | None, ...]:
+        return self.weight, self.bias, self.lora_a, self.lora_b
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = product(inputs, self.weight, self.bias)
+        return outputs if self.lora_a is None else _add_product(outputs, self._low_rank(inputs), self.lora_b)
+
+    def backward(
+        self, gradient: Tensor, inputs: Any, input_grad: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """Return the gradients of the inputs and of `parameters()`. The first is added to `input_grad` if given.
+
+        `inputs` may be None if no parameter is trained.
+        """
+        input_grad = _add_product(input_grad, gradient, self.weight.t())
+        weight_grad = product(gradient.t(), inputs.t()) if self.weight.requires_grad else None
+        bias_grad = gradient.sum(0) if self.bias is not None and self.bias.requires_grad else None
+        if self.lora_a is None:
+            return input_grad, (weight_grad, bias_grad, None, None)
+        low_rank_grad = product(gradient, self.lora_b.t()).mul_(self.lora_scale)
+        lora_grads = product(low_rank_grad.t(), inputs.t()), product(gradient.t(), self._low_rank(inputs).t())
+        return _add_product(input_grad, low_rank_grad, self.lora_a.t()), (weight_grad, bias_grad, *lora_grads)
+
+    def _low_rank(self, inputs: Tensor) -> Tensor:
+        return product(inputs, self.lora_a).mul_(self.lora_scale)
 
 
 class FrozenLinear(nn.Module):
@@ -57,35 +104,51 @@ class FrozenLinear(nn.Module):
         super().__init__()
         if _is_emulated(weight):
             weight = weight.float()
-        self.matrix = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if _suits_onednn(weight) else weight
-        self.offset = bias
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, 64) if _suits_onednn(weight) else weight
+        self.bias = bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return product(inputs, self.matrix, self.offset)
+        return product(inputs, self.weight, self.bias)
 
 
-class _Linear(nn.Linear):
-    def forward(self, inputs: Tensor) -> Tensor:
-        return _Product.apply(inputs, self.weight, self.bias)
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Return True for PyTorch's own linear layer, bare or under PEFT's LoRA, and for a `FrozenLinear`."""
+    if hasattr(layer, "lora_A") and not hasattr(layer, "parameter_name"):  # with that, it adapts experts' weights
+        layer = layer.get_submodule("base_layer")
+    return type(layer) in (nn.Linear, FrozenLinear)
 
 
-class _Product(torch.autograd.Function):
+def mark_recomputable(tensor: Tensor, recompute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    """Tag `tensor` so that a linear layer saves `source` instead, and calls `recompute(source)` in backward."""
+    tensor.recompute = recompute, source  # type: ignore[attr-defined]
+    return tensor
+
+
+def speed_up_linear_layers(model: nn.Module) -> None:
+    """Switch every plain linear layer in `model`, in place, to `Projection`'s formulas."""
+    for layer in filter(is_plain_linear, model.modules()):
+        layer.forward = functools.partial(_run_linear, layer)
+
+
+def _run_linear(layer: nn.Module, inputs: Tensor) -> Tensor:
+    projection = Projection.of(layer)
+    return _Linear.apply(projection, inputs, *projection.parameters())
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.recompute, sources = getattr(inputs, "recompute", (None, [inputs]))
-        # The parameter itself is saved, not a view of it, so that ZeRO-3 can release and gather it in between.
-        ctx.save_for_backward(weight, *(sources if weight.requires_grad else ()))
-        return product(inputs, weight, bias)
+    def forward(ctx: Any, projection: Projection, inputs: Tensor, *parameters: Tensor | None) -> Tensor:
+        ctx.projection = projection
+        ctx.recompute, source = getattr(inputs, "recompute", (None, inputs))
+        ctx.save_for_backward(source if any(ctx.needs_input_grad[2:]) else None)
+        outputs = projection.forward(inputs.reshape(-1, inputs.shape[-1]))
+        # Autograd refuses an in-place change, such as an activation's, to a view that a Function returns.
+        return torch.ops.aten._unsafe_view(outputs, (*inputs.shape[:-1], outputs.shape[1]))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *sources = ctx.saved_tensors
-        needs_input_grad, needs_weight_grad, needs_bias_grad = ctx.needs_input_grad
-        if ctx.recompute and needs_weight_grad:
-            sources = [ctx.recompute(*sources)]
-        rows = gradient.flatten(0, -2)
-        return (
-            product(gradient, weight.t()) if needs_input_grad else None,
-            product(rows.t(), sources[0].flatten(0, -2).contiguous().t()) if needs_weight_grad else None,
-            rows.sum(0) if needs_bias_grad else None,
-        )
+        [inputs] = ctx.saved_tensors
+        if inputs is not None:
+            inputs = (ctx.recompute(inputs) if ctx.recompute else inputs).flatten(0, -2).contiguous()
+        input_grad, parameter_grads = ctx.projection.backward(gradient.flatten(0, -2), inputs)
+        return None, input_grad.view(*gradient.shape[:-1], input_grad.shape[1]), *parameter_grads

@@ -21,7 +21,7 @@ from rlhf.config.recipe import Recipe
 from rlhf.models.backbones import kernels, skeleton
 from rlhf.models.families import family_of
 from rlhf.models.heads import soft_capped
-from rlhf.models.kernels.fused_layers import fuse_attention
+from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import FrozenLinear
 from rlhf.models.kernels.recurrence import accept_recurrence
 from rlhf.runtime.event_loop import EventLoop, wait_for
@@ -96,7 +96,7 @@ class LocalEngine:
                 module.register_buffer(buffer, weights.pop(f"{name}.{buffer}".lstrip(".")), persistent=False)
         backbone.load_state_dict(weights, assign=True)
         accept_recurrence(backbone)
-        fuse_attention(backbone, self._config, compile=False)
+        fuse_layers(backbone, config=self._config)
         self._backbone, self._head = backbone.eval(), FrozenLinear(head, None)
 
     def release(self) -> None:
