@@ -27,9 +27,9 @@ from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import input_fingerprints
 from rlhf.runs.logs import EVAL_FIGURES, EVAL_SAMPLES, PASS_RATES, EvaluationRow
 from rlhf.runtime.errors import InputError, RunError
+from rlhf.runtime.network import is_http
 from rlhf.runtime.ranks import Ranks, run_job
-from rlhf.runtime.urls import is_http
-from rlhf.samplers.openai.engine import EndpointEngine
+from rlhf.samplers.openai import EndpointEngine
 from rlhf.trainer.process_memory import free_memory_at_exit
 from rlhf.trainer.recipe_models import Models, load_frozen, open_policy
 

@@ -100,7 +100,7 @@ def test_a_notebook_outlives_a_dead_rank_and_leaves_none(tiny, tmp_path, monkeyp
         )
         assert cell("scale = 0\ndef mine(sequence, outputs): return scale * outputs.logprobs.sum()") == succeeds
         assert cell("policy.forward_backward(make_items(0)[0], mine); interleaved_loop(policy, folder)") == succeeds
-        assert cell("psutil.Process().children()[0].kill()") == succeeds
+        assert cell("max(psutil.Process().children(), key=lambda child: child.memory_info().rss).kill()") == succeeds
         error, message = cell("policy.forward(make_items(0)[0])")
         assert error == "RunError" and "rank 1 (process" in message and "died" in message
         assert (
