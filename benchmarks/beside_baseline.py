@@ -1,4 +1,4 @@
-"""What large_step.py and many_episodes.py share: the commits that they compare, and a watched step on each."""
+"""Helpers for large_step.py and many_episodes.py, which time one step of this tree and of an earlier commit."""
 
 import argparse
 import json
@@ -13,10 +13,11 @@ THIS = "this tree"
 
 
 def add_baseline_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--baseline", default="bf1c227", help="a commit, or none")
+    parser.add_argument("--baseline", default="3647354", help="the commit to compare with, or none")
 
 
-def trees(work: Path, baseline: str) -> dict[str, Path]:
+def source_trees(work: Path, baseline: str) -> dict[str, Path]:
+    """Unpack the commit `baseline` into `work`, and return the root of each tree to time, by its name."""
     if baseline == "none":
         return {THIS: ROOT}
     archive = subprocess.run(["git", "archive", baseline], cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
@@ -26,11 +27,12 @@ def trees(work: Path, baseline: str) -> dict[str, Path]:
 
 
 def environment_for(tree: Path) -> dict[str, str]:
+    """Return the variables under which a process imports rlhf from `tree`, and runs on one CPU thread."""
     return {"PYTHONPATH": str(tree), "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 
 
-def watched_step(run: Path, model: str, samples: int, rollout: dict, **train: int) -> list[str]:
-    """The arguments for Python that take a step of `samples` in `run`, after a small one that warms up."""
+def prepare_step(run: Path, model: str, samples: int, rollout: dict, **train: int) -> list[str]:
+    """Write the recipes of a small warm-up step and of a step of `samples`, and return the script that runs both."""
     groups = samples // GROUP
     rows = [{"prompt": f"Problem {index}. " + "Think it through, step by step. " * 8} for index in range(groups + 2)]
     recipes = [
@@ -49,9 +51,10 @@ def watched_step(run: Path, model: str, samples: int, rollout: dict, **train: in
     return [str(Path(__file__).with_name("watched_rank.py")), str(run.with_suffix(".json"))]
 
 
-def seen_by_ranks(run: Path, tree: Path, ranks: int, tokens: int) -> list[dict]:
-    """Fails unless the step ran the code of `tree`, and trained on all its `tokens`."""
-    seen = [json.loads((run / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
-    assert (tree / "rlhf" / "__init__.py").samefile(seen[0]["package"]), seen[0]["package"]
-    assert (trained := sum(rank["trained_tokens"] for rank in seen)) == tokens, f"{trained} of {tokens} tokens trained"
-    return seen
+def read_measurements(run: Path, tree: Path, ranks: int, tokens: int) -> list[dict]:
+    """Return each rank's measurements. Fail unless the step ran the code of `tree`, and trained on all `tokens`."""
+    measured = [json.loads((run / f"rank-{rank}.json").read_text()) for rank in range(ranks)]
+    assert (tree / "rlhf" / "__init__.py").samefile(measured[0]["package"]), measured[0]["package"]
+    trained = sum(rank["trained_tokens"] for rank in measured)
+    assert trained == tokens, f"{trained} of {tokens} tokens trained"
+    return measured

@@ -1,4 +1,4 @@
-"""Whether episodes wait for their tools together: 2,048 of four turns, whose `async` tool sleeps a second after each.
+"""Measures whether episodes wait for their tools concurrently: 2,048 of four turns, with a tool that sleeps a second.
 
 The time is a step's `time/generate`, on a stand-in vLLM server. The bound is 1.5 times an episode that is played
 alone, plus the CPU time that the server itself spends on the step. The trainer makes no update.
@@ -33,6 +33,7 @@ async def wait() -> str:
 
 
 def play(work: Path, model: str, urls: list[str], episodes: int, tokens: int) -> dict[str, float]:
+    """Run one step of this many episodes, and return its metrics."""
     group = min(GROUP, episodes)
     rows = [
         {"prompt": f"Problem {index}. " + "Think it through, step by step. " * 8} for index in range(episodes // group)

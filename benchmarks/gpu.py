@@ -6,6 +6,7 @@ the rate of a large matrix product on this device.
 """
 
 import argparse
+import functools
 import gc
 import random
 import tempfile
@@ -20,14 +21,14 @@ import transformers
 from workloads import hardware, random_model
 
 import rlhf
-from rlhf.methods import Learner
+from rlhf.methods.rl.learner import RLLearner
 from rlhf.models.planning import plan_micro_batches
 from rlhf.models.shape import ModelShape
 from rlhf.reporting.console import silenced_libraries
 from rlhf.reporting.metrics import measure_peak
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runs.state import LearnerState
-from rlhf.runtime.topology import connect
+from rlhf.runtime.ranks import Ranks, run_job
 from rlhf.trainer.recipe_models import load_models, open_sources
 from rlhf.types import Sample, by_group
 
@@ -50,7 +51,7 @@ Group = list[Sample]
 
 
 def make_step(rng: random.Random, groups: int, size: int, prompt: int, response: int) -> list[Group]:
-    """A group's responses are of one length, so the plain loop pads nothing. No two steps have the same lengths."""
+    """Make a step's random samples. Lengths vary between groups but not within one, so the plain loop pads nothing."""
     step = []
     for group in range(groups):
         shared, length = rng.choices(range(2, 2000), k=prompt), response - rng.randrange(response // 32 + 1)
@@ -64,13 +65,15 @@ def make_step(rng: random.Random, groups: int, size: int, prompt: int, response:
 
 
 def plain_loop(folder: str, dtype: torch.dtype, device: torch.device, budget: int) -> tuple[Callable, torch.nn.Module]:
+    """Load the model with transformers, and return a function that takes one GRPO step on it, and the model."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
 
     def step(groups: list[Group]) -> None:
         optimizer.zero_grad()
         for group in groups:
-            tokens = torch.tensor([s.prompt.token_ids.tolist() + s.response_tokens.tolist() for s in group], device=device)
+            sequences = [sample.sequences[0] for sample in group]
+            tokens = torch.tensor([one.prompt.tolist() + one.response.tolist() for one in sequences], device=device)
             rewards, length = torch.tensor([s.reward for s in group], device=device), group[0].length
             rows = max(1, budget // tokens.shape[1])
             for batch, advantages in zip(tokens.split(rows), (rewards - rewards.mean()).split(rows), strict=True):
@@ -87,7 +90,7 @@ def plain_loop(folder: str, dtype: torch.dtype, device: torch.device, budget: in
 
 
 def needed_flops(shape: ModelShape, pieces: list[Group]) -> float:
-    """Each piece computes its prompt once."""
+    """Count the FLOPs of a forward and backward pass, if the samples of each piece compute their prompt once."""
     tokens = predicted = pairs = 0.0
     for piece in pieces:
         prompt, lengths = len(piece[0].prompt.token_ids) - 1, [sample.length for sample in piece]
@@ -98,7 +101,7 @@ def needed_flops(shape: ModelShape, pieces: list[Group]) -> float:
 
 
 def measure(step: Callable, steps: list[list[Group]], device: torch.device) -> tuple[list[float], float]:
-    """The seconds of each step, and the peak memory in GiB."""
+    """Run the steps, and return the seconds of each and the peak memory in GiB."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
@@ -112,16 +115,25 @@ def measure(step: Callable, steps: list[list[Group]], device: torch.device) -> t
     return seconds, torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else float("nan")
 
 
-@silenced_libraries()
-def main() -> None:
+def load_learner(ranks: Ranks, recipe: rlhf.Recipe) -> RLLearner:
+    """Load the recipe's models, and return a learner that takes samples as they are."""
+    models = load_models(ranks, recipe, open_sources(recipe, ranks))
+    return RLLearner(recipe, models, LearnerState(), lambda _: recipe.train.steps)
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--small", action="store_true", help="a tiny model and a 32nd of the tokens, for a CPU")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that warms up")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels of a quarter step")
     parser.add_argument("--no-plain", action="store_true", help="leave out the plain loop")
     parser.add_argument("overrides", nargs="*", help="recipe keys, such as train.compile=false")
-    options = parser.parse_args()
-    device, shrink = connect(1).device, 32 if options.small else 1
+    return parser.parse_args()
+
+
+@silenced_libraries()
+def compare(options: argparse.Namespace, ranks: Ranks) -> None:
+    device, shrink = ranks.topology.device, 32 if options.small else 1
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     config = transformers.Qwen3Config(**SMALL if options.small else QWEN3_06B, eos_token_id=1, dtype=dtype)
     shape, rng, peak = ModelShape.of(config), random.Random(0), measure_peak(dtype, device)
@@ -158,20 +170,20 @@ def main() -> None:
             {"model": {"name": folder}, "data": {"train": "unused"}, "train": {"micro_batch_tokens": budget}},
             options.overrides,
         )
-        learner = Learner(
-            recipe, load_models(recipe, open_sources(recipe), connect(1)), LearnerState(), lambda _: recipe.train.steps
-        )
+        learner = load_learner(ranks, recipe)
 
         def learn(groups: list[Group]) -> None:
             assert learner.learn(1, [*chain(*groups)])["grad_norm"] > 0
 
         def pieces(samples: list[Sample]) -> list[Group]:
-            batches = plan_micro_batches([sample.sequence for sample in samples], recipe.train.micro_batch_budget, 1)
+            sequences = [sample.sequences[0] for sample in samples]
+            batches = plan_micro_batches(sequences, recipe.train.micro_batch_budget, 1)
             return [piece for batch in batches for piece in by_group(samples[index] for index in batch)]
 
         for name, steps in workloads.items():
             result = measure(learn, steps, device)
-            report(name, f"rlhf, recomputing {learner.models.policy.recomputation.layers} layers", pieces, *result)
+            recomputed = learner.models.policy.shard.recomputation.layers
+            report(name, f"rlhf, recomputing {recomputed} layers", pieces, *result)
             if options.profile:
                 with torch.profiler.profile() as profile:
                     measure(learn, [steps[-1][: len(steps[-1]) // 4]], device)
@@ -182,4 +194,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_job(functools.partial(compare, parse_options()))

@@ -17,6 +17,7 @@ LATE_METRICS = ("reward/mean", "response_len/Correct/mean", "response_len/Incorr
 
 
 def figures(run: Path) -> dict[str, float]:
+    """Return a run's held-out accuracy before and after training, and its mean metrics over the last quarter."""
     rows, evaluations = read_rows(run / "metrics.jsonl"), read_rows(run / "eval.jsonl")
     late = rows[-max(1, len(rows) // 4) :]
     held_out = {

@@ -1,4 +1,4 @@
-"""Time and memory to the first prompts of a million-row file, beside a bare pass over the same file.
+"""Measures the time and memory to the first prompts of a million-row file, beside only parsing that file.
 
 python benchmarks/large_data.py [ROWS]
 """

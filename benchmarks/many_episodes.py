@@ -1,7 +1,7 @@
-"""How the trainer's CPU time grows with the number of two-turn samples, at 1,024 descriptors, beside an earlier commit.
+"""Measures how CPU time grows with the number of two-turn episodes, at 1,024 descriptors, beside an earlier commit.
 
 One rank plays an environment against stand-in vLLM servers. CPU time is that of all its threads, from the servers'
-start-up probe until the reward function is called. Threads and descriptors are the most seen in 50 looks per second.
+start-up probe until the reward function is called. Threads and descriptors are the most seen in 50 polls a second.
 """
 
 import argparse
@@ -15,7 +15,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from beside_baseline import GROUP, THIS, add_baseline_option, environment_for, seen_by_ranks, trees, watched_step
+from beside_baseline import (
+    GROUP,
+    THIS,
+    add_baseline_option,
+    environment_for,
+    prepare_step,
+    read_measurements,
+    source_trees,
+)
 from stand_in_vllm import stand_ins, uniform_model
 from workloads import hardware
 
@@ -34,7 +42,7 @@ class TwoTurns:
 
 
 def run_limited(arguments: list[str], tree: Path, log: Path) -> tuple[int, int, int]:
-    """The exit status, and the most threads and descriptors."""
+    """Run Python under the limit on descriptors, and return its exit status and its peak threads and descriptors."""
     with log.open("w") as output:
         process = psutil.Popen(
             [sys.executable, *arguments], env=os.environ | environment_for(tree), stdout=output,
@@ -64,17 +72,18 @@ def main() -> None:
         with stand_ins(model, options.tokens) as urls:
             environment = {"factory": f"{Path(__file__).resolve()}:TwoTurns"}
             rollout = {"urls": urls, "max_new_tokens": 3 * options.tokens, "environment": environment}
-            for index, (name, tree) in enumerate(trees(work, options.baseline).items()):
+            for index, (name, tree) in enumerate(source_trees(work, options.baseline).items()):
                 seconds = []
                 for samples in (options.samples, 4 * options.samples):
                     run, log = work / f"run-{index}-{samples}", work / "log"
-                    status, threads, descriptors = run_limited(watched_step(run, model, samples, rollout), tree, log)
+                    status, threads, descriptors = run_limited(prepare_step(run, model, samples, rollout), tree, log)
                     if status and name == THIS:
                         sys.exit(log.read_text()[-3000:])
                     if status:
                         outcome = f"failed ({log.read_text().strip().splitlines()[-1].strip()})"
                     else:
-                        seconds.append(seen_by_ranks(run, tree, 1, samples * 2 * options.tokens)[0]["receiving_cpu"])
+                        [measured] = read_measurements(run, tree, 1, samples * 2 * options.tokens)
+                        seconds.append(measured["receiving_cpu"])
                         outcome = f"{seconds[-1]:.2f} CPU seconds"
                     print(f"{name}, {samples:,} samples: {outcome}, {threads} threads, {descriptors} descriptors")
                 if len(seconds) == 2:

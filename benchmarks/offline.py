@@ -5,6 +5,7 @@ reference and every step, and not loading or saving the model. TRL's fastest of 
 """
 
 import argparse
+import math
 import random
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from workloads import MODEL, hardware, read_rows, run_alone, train, write_rows
 import rlhf
 
 ON_GPU = torch.cuda.is_available()
-TOKENS_A_ROW = 350  # about, so that a packed step has as many rows as any other
+TOKENS_PER_ROW = 350  # about, so that a packed step has as many rows as any other
 # By method: rows or packed sequences a pass, and further settings.
 TRL_SETTINGS = {
     "sft": [
@@ -32,15 +33,17 @@ TRL_SETTINGS = {
 
 
 def make_rows(method: str, count: int) -> list[dict]:
-    """Prompts of about 250 tokens that share only the system prompt, and completions of about 100."""
+    """Make rows with prompts of about 250 tokens, which share only the system prompt, and completions of about 100."""
     rng, rows = random.Random(0), []
 
-    def said(role: str, parts: list[str]) -> list[dict]:
+    def message(role: str, parts: list[str]) -> list[dict]:
         return [{"role": role, "content": " ".join(parts)}]
 
     for number in range(count):
-        prompt = said("user", [f"{number}.", *(word_problem(rng)[0] for _ in range(rng.randint(3, 5)))])
-        chosen, rejected = (said("assistant", [word_problem(rng)[1] for _ in range(rng.randint(2, 4))]) for _ in "ab")
+        prompt = message("user", [f"{number}.", *(word_problem(rng)[0] for _ in range(rng.randint(3, 5)))])
+        chosen, rejected = (
+            message("assistant", [word_problem(rng)[1] for _ in range(rng.randint(2, 4))]) for _ in "ab"
+        )
         rows.append(
             {"prompt": prompt}
             | ({"completion": chosen} if method == "sft" else {"chosen": chosen, "rejected": rejected})
@@ -54,11 +57,11 @@ def time_trl(work: Path, method: str, setting: int, options: argparse.Namespace)
     from datasets import Dataset
 
     kind, (size, keys) = {"sft": "SFT", "reward_model": "Reward", "dpo": "DPO"}[method], TRL_SETTINGS[method][setting]
-    rows_a_pass = size * keys.get("max_length", TOKENS_A_ROW) / TOKENS_A_ROW
+    rows_per_pass = size * keys.get("max_length", TOKENS_PER_ROW) / TOKENS_PER_ROW
     config = getattr(trl, f"{kind}Config")(
         output_dir=str(work / "trl"), use_cpu=not ON_GPU, bf16=ON_GPU, activation_checkpointing=False,
         num_train_epochs=1, per_device_train_batch_size=size,
-        gradient_accumulation_steps=-int(-options.batch // rows_a_pass),
+        gradient_accumulation_steps=math.ceil(options.batch / rows_per_pass),
         report_to="none", logging_strategy="no", save_strategy="no", disable_tqdm=True, **keys,
     )  # fmt: skip
     if method == "reward_model":
@@ -76,7 +79,7 @@ def time_trl(work: Path, method: str, setting: int, options: argparse.Namespace)
 
 
 def time_reading(settings: dict) -> float:
-    """What a run spends on its rows before the first step: all are read, and up to 200 are tokenized on trial."""
+    """Return the seconds that a run spends on its rows before step 1: it reads all, and tokenizes up to 200."""
     from rlhf.data.examples import ExampleTable
     from rlhf.methods.offline import encoder_for
     from rlhf.trainer.recipe_models import open_policy
@@ -144,7 +147,10 @@ def main() -> None:
     print(hardware())
     for part in options.parts:
         with tempfile.TemporaryDirectory() as folder:
-            time_start(Path(folder), options) if part == "start" else compare(Path(folder), part, options)
+            if part == "start":
+                time_start(Path(folder), options)
+            else:
+                compare(Path(folder), part, options)
 
 
 if __name__ == "__main__":

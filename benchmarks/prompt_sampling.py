@@ -59,7 +59,7 @@ def pass_rates(folder: Path, model: Path, rows: str) -> dict[int, float]:
 
 
 def prepare(work: Path) -> None:
-    """Writes the model that RL starts from, train.jsonl and eval.jsonl."""
+    """Write the model that RL starts from, train.jsonl and eval.jsonl."""
     rng = random.Random(0)
     meanings = {word: rng.sample(TRANSLATIONS, 2) for word in (*TAUGHT, *AMBIGUOUS, *UNTAUGHT)}
     model = warm_start(work, meanings, rng)

@@ -1,4 +1,4 @@
-"""How long the report of a long run takes to write and to open, beside that of a run a hundredth as long.
+"""Measures how long the report of a long run takes to write and to open, beside that of a run a hundredth as long.
 
     python benchmarks/report_page.py [--steps 1000] [--tokens 256]
 
@@ -84,7 +84,7 @@ def make_sample(rng: random.Random, group: int, tokens: int) -> dict[str, object
 
 
 def write(run: Path, page: Path) -> tuple[float, float]:
-    """The whole command's seconds and peak megabytes."""
+    """Run `rlhf report`, and return its seconds and its peak megabytes."""
     started = time.perf_counter()
     command = [sys.executable, "-m", "rlhf", "report", str(run), "--out", str(page)]
     _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
@@ -94,7 +94,7 @@ def write(run: Path, page: Path) -> tuple[float, float]:
 
 
 def seconds_to_open(browser: Browser, page: Path) -> tuple[float, float]:
-    """In a new tab, until the frame after all is drawn: by the clock, and of CPU time in the tab's process."""
+    """Open the page in a new tab, and return the wall-clock and CPU seconds until it is fully drawn."""
     with browser.new_context(viewport={"width": 1440, "height": 1000}) as context:
         tab = context.new_page()
         devtools = context.new_cdp_session(tab)

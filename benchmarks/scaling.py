@@ -1,4 +1,4 @@
-"""How time and memory change with ranks, sequence length and batch size, on small random models and CPU ranks."""
+"""Measures how time and memory scale with ranks, sequence length and batch size, on small random models and CPUs."""
 
 import argparse
 import json
@@ -51,7 +51,7 @@ def ranks(work: Path) -> None:
 
 
 def length(work: Path) -> None:
-    """Activation memory is a rank's peak with one long sample, less its peak with a short one."""
+    """Measure activation memory under sequence parallelism: a rank's peak with a long sample, less with a short one."""
     model, megabytes = small_model(work / "model", 128, 2), {}
     for shards in (1, 2, 4):
         rows = {tokens: rollouts(1, 1, 2, 8, tokens - 8) for tokens in (64, 32_768)}

@@ -42,9 +42,8 @@ def main() -> None:
                 env=os.environ | {"OMP_NUM_THREADS": "1"},
                 preexec_fn=lambda: os.sched_setaffinity(0, {trainer_core}),
             )
-            seconds.append(
-                fmean(row["time/step"] for row in read_rows(run / "metrics.jsonl")[2:-1])
-            )  # the pipeline is full
+            overlapped = read_rows(run / "metrics.jsonl")[2:-1]  # the steps in which the pipeline is full
+            seconds.append(fmean(row["time/step"] for row in overlapped))
             phases = (f"{phase} {typical(run, f'time/{phase}'):.2f} s" for phase in ("generate", "train", "sync"))
             print(f"staleness {staleness}: {seconds[-1]:.2f} s per step ({', '.join(phases)})")
     print(f"{seconds[0] / seconds[1]:.2f}x the steps per second, on {hardware()}")

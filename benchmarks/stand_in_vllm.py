@@ -22,7 +22,7 @@ FIRST_WORD = 300  # lower ids are control tokens and single bytes
 
 
 def uniform_model(folder: Path) -> str:
-    """A real tokenizer, and a Llama whose head is zero, so that all tokens are equally likely."""
+    """Save a tiny Llama with a real tokenizer. Its head is zero, so all tokens are equally likely."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer), hidden_size=2, intermediate_size=2, num_hidden_layers=1, num_attention_heads=1,
@@ -37,12 +37,12 @@ def uniform_model(folder: Path) -> str:
 
 
 def fields(**values: object) -> bytes:
-    """The inside of a JSON object."""
+    """Encode `values` as a JSON object without its braces."""
     return json.dumps(values, ensure_ascii=False, separators=(",", ":"))[1:-1].encode()
 
 
 class StandIn:
-    """A sample stops by itself after `tokens` tokens, unless its request allows no more. It ends with `ending`."""
+    """A server of canned samples. Each stops after `tokens` tokens and ends with `ending`, if its request allows."""
 
     def __init__(self, model: str, tokens: int, ending: str = "") -> None:
         self.tokenizer, self.tokens = transformers.AutoTokenizer.from_pretrained(model), tokens
@@ -55,7 +55,7 @@ class StandIn:
     def answer(self, index: int, length: int, stops: bool) -> bytes:
         rng, vocabulary, end = np.random.default_rng(index), len(self.tokenizer), self.tokenizer.eos_token_id
         ids = np.exp(rng.uniform(math.log(FIRST_WORD), math.log(vocabulary), length)).astype(int).tolist()  # Zipf's law
-        last = [*self.ending, end] * stops
+        last = [*self.ending, end] if stops else []
         ids = [FIRST_WORD + index, *ids[1 : length - len(last)], *last]
         logprobs = rng.normal(-math.log(vocabulary), 1e-3, len(ids)).astype(np.float32).tolist()
         names = [f"token_id:{token}" for token in ids]
@@ -94,7 +94,7 @@ class StandIn:
         return response
 
     async def manage(self, request: web.Request) -> web.Response:
-        """Routes that pause, resume or load weights have nothing to do."""
+        """Answer every route but completions. Those that pause, resume or load weights do nothing."""
         if request.path == "/update_weight_version":
             self.version = (await request.json())["new_version"]
         model = {"dtype": "torch.float32", "logprobs_mode": "processed_logprobs", "max_model_len": CONTEXT}
@@ -115,7 +115,7 @@ class StandIn:
 
 @contextmanager
 def stand_ins(model: str, tokens: int, count: int = 2, ending: str = "") -> Iterator[list[str]]:
-    """The URLs of `count` servers, each in a process of its own."""
+    """Start `count` servers, each in a process of its own, and yield their URLs."""
     server, urls = StandIn(model, tokens, ending), []
     with ExitStack() as stack:
         for _ in range(count):

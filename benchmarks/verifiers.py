@@ -32,7 +32,7 @@ Row = dict[str, Any]
 
 
 def baseline() -> Any:
-    """The route is async because math-verify's time limits work only on the main thread."""
+    """Build an app that scores with math-verify. Its route is async, as the time limits need the main thread."""
     from fastapi import FastAPI
     from math_verify import parse, verify
 
@@ -77,7 +77,7 @@ def rewards(client: httpx.Client, verifier: str, rows: list[Row]) -> list[float 
 
 
 def measure(arguments: list[str], verifier: str, rows: list[Row]) -> tuple[float, float]:
-    """Verdicts per second, and the share that agree with the labels."""
+    """Start a server, and return its verdicts per second and the share of them that agree with the labels."""
     with serving(arguments) as client:
         rewards(client, verifier, [WARM_UP.get(verifier, rows[0])] * BATCH * CONNECTIONS)
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A rank that trains each one-step recipe of a JSON list, and leaves what it saw in the run's `rank-N.json`.
+"""A rank that trains each one-step recipe of a JSON list, and writes its measurements to the run's `rank-N.json`.
 
 It watches from outside, through DeepSpeed's engine, the reward function and /proc, so it can run any commit. The
 model's own work is left out: the layers are skipped, and the head computes one row and repeats it, which is exact for
@@ -25,21 +25,22 @@ import torch
 import transformers
 from deepspeed import DeepSpeedEngine
 
-seen: dict = {}
+measured: dict = {}
 
 
-def resident(field: str) -> int:
+def resident_bytes(field: str) -> int:
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def other_threads_cpu() -> float:
-    """Of Python's threads but this one, even those that have ended. `~id << 3 | 6` is a thread's clock on Linux."""
-    native = sum(time.clock_gettime(~thread << 3 | 6) for thread in seen["native_threads"])
+    """Return the CPU seconds of all Python threads but this one, including those that have ended."""
+    # On Linux, `~id << 3 | 6` is the id of a thread's CPU clock.
+    native = sum(time.clock_gettime(~thread << 3 | 6) for thread in measured["native_threads"])
     return time.process_time() - time.thread_time() - native
 
 
 def watch(method: str) -> Callable:
-    """Puts a function in the place of an engine's method. It gets the engine, and the call to make."""
+    """Return a decorator that replaces a DeepSpeedEngine method. The function gets the engine and the original call."""
     original = getattr(DeepSpeedEngine, method)
 
     def install(watcher: Callable) -> None:
@@ -52,13 +53,15 @@ def watch(method: str) -> Callable:
 
 
 @watch("__init__")
-def begin(engine: DeepSpeedEngine, call: Callable) -> None:
+def start_measuring(engine: DeepSpeedEngine, call: Callable) -> None:
+    """Build the engine, cut its head down to one row, and note the threads and the memory at this point."""
     call()
     head = engine.module.lm_head.forward
 
-    def one_row(*rows: torch.Tensor) -> torch.Tensor:
-        seen["trained_tokens"] += len(rows[0]) * torch.is_grad_enabled()
-        return head(*(tensor[:1] for tensor in rows)).repeat(len(rows[0]), 1)
+    def one_row(hidden: torch.Tensor, targets: torch.Tensor, *options: object) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            measured["trained_tokens"] += len(hidden)
+        return head(hidden[:1], targets[:1], *options).repeat(len(hidden), 1)
 
     engine.module.lm_head.forward = one_row
     gc.collect()
@@ -66,40 +69,41 @@ def begin(engine: DeepSpeedEngine, call: Callable) -> None:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     threads = {int(task.name) for task in Path("/proc/self/task").iterdir()}
     native = threads - {thread.native_id for thread in threading.enumerate()}
-    seen.update(native_threads=list(native), memory_before=resident("VmRSS"), trained_tokens=0, passes=[])
+    measured.update(native_threads=list(native), memory_before=resident_bytes("VmRSS"), trained_tokens=0, passes=[])
 
 
-@watch("forward")
 def open_pass(engine: DeepSpeedEngine, call: Callable) -> object:
-    seen["passes"].append({"start": time.monotonic(), "others_cpu": [other_threads_cpu(), None]})
+    measured["passes"].append({"start": time.monotonic(), "others_cpu": [other_threads_cpu(), None]})
     return extend_pass(engine, call)
 
 
 def extend_pass(_: DeepSpeedEngine, call: Callable) -> object:
-    result, current = call(), seen["passes"][-1]
+    result, current = call(), measured["passes"][-1]
     current["others_cpu"][1] = other_threads_cpu()
     current.update(cpu=time.process_time(), end=time.monotonic())
     return result
 
 
-watch("step")(extend_pass)
+watch("forward")(open_pass)
+watch("backward")(extend_pass)
+watch("step")(open_pass)
 
 
-def end(parameter: torch.Tensor, read: Callable = deepspeed.utils.safe_get_full_fp32_param) -> torch.Tensor:
-    """A checkpoint begins by reading the master weights."""
-    if "ended" not in seen:
-        seen.update(ended=time.monotonic(), memory=resident("VmHWM") - seen["memory_before"])
+def stop_measuring(parameter: torch.Tensor, read: Callable = deepspeed.utils.safe_get_full_fp32_param) -> torch.Tensor:
+    """Note the time and the peak memory at the first read of the master weights, which begins the checkpoint."""
+    if "ended" not in measured:
+        measured.update(ended=time.monotonic(), memory=resident_bytes("VmHWM") - measured["memory_before"])
     return read(parameter)
 
 
-deepspeed.utils.safe_get_full_fp32_param = end
+deepspeed.utils.safe_get_full_fp32_param = stop_measuring
 
 
-def alternate(completions: list, **_: object) -> list[float]:
-    """Gives every sample an advantage. The last pass before it was the servers' start-up probe."""
-    probe = seen["passes"][-1]
-    seen.update(scored=time.monotonic(), receiving_cpu=time.process_time() - probe["cpu"])
-    seen["receiving"] = seen["scored"] - probe["end"]
+def alternating_reward(completions: list, **_: object) -> list[float]:
+    """Score 0 and 1 in turn, so that every sample has an advantage, and note the time since the servers' probe."""
+    probe = measured["passes"][-1]
+    measured.update(scored=time.monotonic(), receiving_cpu=time.process_time() - probe["cpu"])
+    measured["receiving"] = measured["scored"] - probe["end"]
     return [float(index % 2) for index in range(len(completions))]
 
 
@@ -110,6 +114,6 @@ def skip_layers(model: transformers.LlamaModel, input_ids: torch.Tensor, **_: ob
 if __name__ == "__main__":
     transformers.LlamaModel.forward = skip_layers
     for settings in json.loads(Path(sys.argv[-1]).read_text()):
-        run = rlhf.train(rlhf.load_recipe(settings), [alternate])
-        (run / f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(seen | {"package": rlhf.__file__}))
-        seen.clear()
+        run = rlhf.train(rlhf.load_recipe(settings), [alternating_reward])
+        (run / f"rank-{os.environ.get('RANK', 0)}.json").write_text(json.dumps(measured | {"package": rlhf.__file__}))
+        measured.clear()

@@ -1,4 +1,4 @@
-"""What the trainer's benchmarks share: made-up work of a chosen size, and running it."""
+"""Helpers for the trainer's benchmarks: synthetic models and data of a chosen size, and ways to run them."""
 
 import json
 import os
@@ -28,7 +28,7 @@ def hardware() -> str:
 
 
 def parity(completion_ids: list[list[int]], **_: object) -> list[float]:
-    """A reward that leaves nearly every group something to learn, so that no trainer gains by skipping."""
+    """Score 0 or 1 by a hash of the tokens. Nearly every group then has advantages, so no trainer gains by skipping."""
     return [float(zlib.crc32(str(tokens).encode()) % 2) for tokens in completion_ids]
 
 
@@ -42,12 +42,12 @@ def read_rows(path: Path) -> list[dict]:
 
 
 def typical(run: Path, metric: str) -> float:
-    """The median over all steps but the first, which warms up."""
+    """Return a metric's median over all of a run's steps but the first, which warms up."""
     return median(row[metric] for row in read_rows(run / "metrics.jsonl")[1:])
 
 
 def small_model(folder: Path, hidden: int, layers: int, vocabulary: int = 2048) -> str:
-    """A random Llama with heads of 32 that seldom stops early, and whose words are w0, w1 and so on."""
+    """Save a random Llama with heads of size 32. It seldom stops early."""
     import transformers
 
     config = transformers.LlamaConfig(
@@ -58,6 +58,7 @@ def small_model(folder: Path, hidden: int, layers: int, vocabulary: int = 2048) 
 
 
 def random_model(folder: Path, config: object, device: str = "cpu") -> str:
+    """Save a model of `config` with random weights, and a tokenizer whose words are w0, w1 and so on."""
     import torch
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -80,11 +81,13 @@ def word_prompts(path: Path, count: int, length: int) -> str:
 
 
 def rollouts(steps: int, groups: int, group_size: int, prompt: int, response: int, flat_groups: int = 0) -> list[dict]:
+    """Make rows of a rollout log, of random tokens. In each step's first `flat_groups` groups all rewards are 0."""
     rng = random.Random(0)
     return [
         {
             "step": step, "group": group, "prompt_tokens": prompt_tokens, "finish_reason": "length",
-            "response_tokens": rng.choices(range(2, 2000), k=response), "reward": member % 2 * (group >= flat_groups),
+            "response_tokens": rng.choices(range(2, 2000), k=response),
+            "reward": 0 if group < flat_groups else member % 2,
         }
         for step in range(1, steps + 1)
         for group in range(groups)
@@ -94,6 +97,7 @@ def rollouts(steps: int, groups: int, group_size: int, prompt: int, response: in
 
 
 def launch(ranks: int, target: list[str], threads: int | None = None) -> None:
+    """Run a script and its arguments on this many ranks, under the `deepspeed` launcher."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = ["--master_addr", "127.0.0.1", "--master_port", str(probe.getsockname()[1])]
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
@@ -104,7 +108,7 @@ def launch(ranks: int, target: list[str], threads: int | None = None) -> None:
 
 
 def run_alone(command: list[str], **options: object) -> float:
-    """Returns the process's peak resident memory in GB."""
+    """Run a command, and return its peak resident memory in GB."""
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, **options)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -113,7 +117,7 @@ def run_alone(command: list[str], **options: object) -> float:
 
 
 def train(recipe: dict, **options: object) -> float:
-    """Runs `rlhf train`, and returns its peak resident memory in GB."""
+    """Run `rlhf train`, and return its peak resident memory in GB."""
     path = Path(recipe["output_dir"]).with_suffix(".yaml")
     path.write_text(yaml.safe_dump(recipe))
     return run_alone([str(PROGRAMS / "rlhf"), "train", str(path)], **options)

@@ -6,13 +6,13 @@ import rlhf
 
 
 def best_of_group(trajectory, group, config):
-    """One advantage for the sample, or one for each of its tokens."""
+    """Return one advantage for the sample. It could also be one for each of its tokens."""
     rewards = [member.reward for member in group]
     return float(trajectory.reward == max(rewards) > min(rewards))
 
 
 def soft_bound(tokens, config):
-    """Each token's loss, and whether it counts as clipped."""
+    """Return each token's loss, and whether it counts as clipped."""
     bounded = 1 + config.clip_high * torch.tanh((tokens.ratio - 1) / config.clip_high)
     return -tokens.advantages * bounded, tokens.ratio > 1 + config.clip_high
 

@@ -19,7 +19,7 @@ HELD_OUT = 8  # the last names and gifts, which no stage trains on
 
 
 def rule(completions: list[str], name: list[str], gift: list[str], **_: object) -> list[float]:
-    """1 for a note that names the person and the gift, and ends with good wishes. It judges, and never trains."""
+    """Score 1 for a note that names the person and the gift, and ends with good wishes. Only evaluation uses it."""
     return [float(all(_parts(*one))) for one in zip(completions, name, gift, strict=True)]
 
 
@@ -46,7 +46,7 @@ def write_data(folder: Path) -> None:
         return {"prompt": row["prompt"], "completion": note(row, tuple(rng.random() < CARE for _ in range(3)))}
 
     def pair(row: dict[str, str]) -> dict[str, str]:
-        """Of two notes, the one with more care is chosen."""
+        """Make a preference pair, whose chosen note gets more of the three parts right."""
         kinds = itertools.permutations(itertools.product([True, False], repeat=3), 2)
         better, worse = rng.choice([(one, other) for one, other in kinds if sum(one) > sum(other)])
         return {"prompt": row["prompt"], "chosen": note(row, better), "rejected": note(row, worse)}
