@@ -60,15 +60,31 @@ def forwarding_signals(wakeup: socket.socket) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def ignoring_sigterm_if(condition: Callable[[], bool]) -> Iterator[None]:
+    """Let SIGTERM end the process inside the block only while `condition()` is false. A program's own handler stays."""
+
+    def end_or_ignore(number: int, frame: FrameType | None) -> None:
+        if not condition():
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+
+    is_unhandled = _on_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    with handling_signals([signal.SIGTERM] if is_unhandled else [], end_or_ignore):
+        yield
+
+
 def interruptibly(work: Callable[[], T]) -> T:
     """Call `work`, and abandon it at a stop signal or an `interrupt`. It must not take part in a collective."""
+    on_main_thread = _on_main_thread()  # no other can be interrupted
     try:
-        try:
-            _state.is_interruptible = _on_main_thread()
-            raise_if_interrupted()
-            result = work()
-        finally:
-            _state.is_interruptible = False
+        with handling_signals([_WAKE_UP] if on_main_thread else [], _abandon_work):
+            try:
+                _state.is_interruptible = on_main_thread
+                raise_if_interrupted()
+                result = work()
+            finally:
+                _state.is_interruptible = False
     except (Exception, _Abandon):
         raise_if_interrupted()  # first, as a scheduler's signal also ends the servers that `work` waited for
         raise
@@ -102,7 +118,7 @@ def request_stop(number: int) -> None:
 
 @contextmanager
 def _handling(handler: Callable[[int, FrameType | None], None], wakeup: socket.socket | None = None) -> Iterator[None]:
-    with handling_signals(stop_signals(), handler, wakeup), handling_signals([_WAKE_UP], _abandon_work):
+    with handling_signals(stop_signals(), handler, wakeup):
         _state.is_catching = True
         try:
             yield
@@ -126,7 +142,7 @@ def _abandon_work(number: int, frame: FrameType | None) -> None:
 
 
 def _wake_main_thread() -> None:
-    if _state.is_catching:
+    if _state.is_interruptible:
         signal.pthread_kill(threading.main_thread().ident or 0, _WAKE_UP)
 
 

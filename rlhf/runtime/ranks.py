@@ -12,7 +12,7 @@ import io
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
@@ -21,7 +21,7 @@ import torch
 from rlhf.runtime.accelerator import ON_GPU
 from rlhf.runtime.command_loop import Controller, Worker, join_ranks
 from rlhf.runtime.errors import InputError
-from rlhf.runtime.interrupts import interruptibly
+from rlhf.runtime.interrupts import ignoring_sigterm_if, interruptibly
 from rlhf.runtime.launcher import WorkerProcesses, follow_launcher, setting_variables
 from rlhf.runtime.network import GLOO_INTERFACE, on_loopback
 from rlhf.runtime.topology import Topology, connect, disconnect, require_divisible, restoring_local_rank
@@ -109,7 +109,9 @@ def run_job(job: Callable[[Ranks], T], sequence_parallel: int = 1) -> T:
         if isinstance(loop, Worker):
             return loop.serve_one_job()
         outcome: list[T] = []
-        with _controlling(loop, sequence_parallel, outcome) as ranks:
+        # A launcher terminates every rank once one has died, and rank 0 has yet to say which.
+        surviving = ignoring_sigterm_if(lambda: not loop.has_workers) if loop else nullcontext()
+        with surviving, _controlling(loop, sequence_parallel, outcome) as ranks:
             outcome.append(job(ranks))
         return outcome[0]
 
