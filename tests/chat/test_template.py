@@ -1,8 +1,8 @@
 """ChatFormat probes a template only when asked, only once, and again for a row's own template arguments."""
 
-import numpy as np
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from reward_server import protocol
