@@ -121,6 +121,12 @@ def disconnect() -> None:
         dist.destroy_process_group()
     deepspeed.utils.groups._release_process_group_references()
     deepspeed.comm.comm.cdb = None  # its backend remembers the old world's size
+    # ZeRO-3 numbers parameters and modules for the whole process, and new ranks, which count from 0, must agree.
+    deepspeed.zero.Init.param_id = 0
+    [module_count] = (
+        deepspeed.runtime.zero.parameter_offload.DeepSpeedZeRoOffload._register_deepspeed_module.__defaults__
+    )
+    module_count[0] = 0
     connect.cache_clear()
     _start_deepspeed.cache_clear()
     _undo_at_disconnect.close()

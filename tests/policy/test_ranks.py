@@ -43,6 +43,8 @@ def test_gpus_starts_the_other_rank_and_ends_it(tiny, tmp_path):
     def fails_on_rank_1(sequence, outputs):
         return 1 / (1 - torch.distributed.get_rank()) * single_loss(sequence, outputs)
 
+    with rlhf.Policy(settings, ["train.zero_stage=3"]) as alone:  # this process has a past, and the other none
+        alone.forward(make_items(0)[0])
     with rlhf.Policy(settings, ["optimizer.name=adamw", "optimizer.lr=0.01"], gpus=2) as first:
         for keys in ("zero_stage=1", "zero_stage=2", "zero_stage=3", "sequence_parallel=2"):
             with rlhf.Policy(settings, [f"train.{keys}"], gpus=2) as policy:
