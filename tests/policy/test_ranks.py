@@ -43,6 +43,8 @@ def test_gpus_starts_the_other_rank_and_ends_it(tiny, tmp_path):
     def fails_on_rank_1(sequence, outputs):
         return 1 / (1 - torch.distributed.get_rank()) * single_loss(sequence, outputs)
 
+    with rlhf.Policy(settings, ["train.zero_stage=3"]) as alone:  # this process has a past, and the other none
+        alone.forward(make_items(0)[0])
     with rlhf.Policy(settings, ["optimizer.name=adamw", "optimizer.lr=0.01"], gpus=2) as first:
         for keys in ("zero_stage=1", "zero_stage=2", "zero_stage=3", "sequence_parallel=2"):
             with rlhf.Policy(settings, [f"train.{keys}"], gpus=2) as policy:
@@ -100,7 +102,7 @@ def test_a_notebook_outlives_a_dead_rank_and_leaves_none(tiny, tmp_path, monkeyp
         )
         assert cell("scale = 0\ndef mine(sequence, outputs): return scale * outputs.logprobs.sum()") == succeeds
         assert cell("policy.forward_backward(make_items(0)[0], mine); interleaved_loop(policy, folder)") == succeeds
-        assert cell("psutil.Process().children()[0].kill()") == succeeds
+        assert cell("max(psutil.Process().children(), key=lambda child: child.memory_info().rss).kill()") == succeeds
         error, message = cell("policy.forward(make_items(0)[0])")
         assert error == "RunError" and "rank 1 (process" in message and "died" in message
         assert (
