@@ -228,7 +228,7 @@ def _announce(console: Console, ranks: Ranks, plan: Plan[AnyRecipe], method: _Me
     recipe, count = plan.recipe, len(ranks)
     console.say(
         f"{recipe.algorithm.name} on {recipe.model.name}: {count} {ranks.topology.device.type} "
-        f"{'rank' if count == 1 else 'ranks'}, ZeRO-{recipe.train.zero_stage}, {method.description}, "
+        f"{'rank' if count == 1 else 'ranks'}, ZeRO-{recipe.train.zero_stage_on(count)}, {method.description}, "
         f"micro-batches of {plan.resolved.train.micro_batch_budget:,} tokens, in {folder.path}"
     )
     if isinstance(recipe, Recipe) and recipe.has_rewards and not recipe.algorithm.spec.reads_rewards:

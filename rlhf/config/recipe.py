@@ -195,14 +195,14 @@ class EngineConfig(Section):
 
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
     """Tokens per micro-batch, in each sequence-parallel group. `auto` is 4,096 on a CPU, and fits a GPU's memory."""
-    zero_stage: int = Field(default=3, ge=0, le=3)
-    """DeepSpeed's ZeRO stage."""
+    zero_stage: Annotated[int, Field(ge=0, le=3)] | Literal["auto"] = "auto"
+    """DeepSpeed's ZeRO stage. `auto` is 3, or 0 on one rank without offload, where there is nothing to partition."""
     sequence_parallel: int = Field(default=1, ge=1)
     """Ranks that share each micro-batch, by Ulysses attention."""
     activation_checkpointing: bool | None = None
     """Recompute every layer in the backward pass, or none; if null, as many as a GPU's free memory demands."""
     compile: bool | None = None
-    """Compile the layers' norms, rotary embedding and gate, and the head; if null, on a GPU only."""
+    """Compile the layers, except attention, and the head; if null, on a GPU only."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in host memory: the optimizer's state, or the weights too."""
     checkpoint_every: int = Field(default=50, ge=1)
@@ -229,6 +229,12 @@ class EngineConfig(Section):
             return validate(value)
         except ValidationError:
             raise ValueError("should be `auto` or a whole number of at least 1") from None
+
+    def zero_stage_on(self, ranks: int) -> int:
+        """Return the ZeRO stage of a job with this many ranks."""
+        if self.zero_stage != "auto":
+            return self.zero_stage
+        return 0 if ranks == 1 and self.offload == "none" else 3
 
     @property
     def micro_batch_budget(self) -> int:

@@ -10,10 +10,6 @@ from rlhf.config.algorithm import METHODS, OfflineAlgorithmConfig
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe, VllmConfig, split_credentials
 from rlhf.config.rewards import by_name
 
-BFLOAT16_NEEDS_ZERO = (
-    "train.zero_stage=0 with model.dtype={}: without ZeRO, DeepSpeed adds up bfloat16 gradients in bfloat16. "
-    "Set train.zero_stage=1, or model.dtype=float32."
-)
 # Flags of `vllm serve` that a run sets itself, and whose values it relies on.
 _FIXED_FLAGS = ("--host", "--port", "--uds", "--model", "--tensor-parallel-size", "-tp", "--weight-transfer-config")
 
@@ -214,10 +210,8 @@ def _optimizer_and_zero_settings_agree(recipe: AnyRecipe) -> Iterator[str]:
         if not recipe.optimizer.has_default(key):
             yield f"{_shown(recipe, f'optimizer.{key}')} has no effect with optimizer.name=sgd. Remove the key."
     least_stage = {"none": 0, "optimizer": 1, "all": 3}[recipe.train.offload]
-    if recipe.train.zero_stage < least_stage:
+    if recipe.train.zero_stage_on(1) < least_stage:
         yield f"{_shown(recipe, 'train.offload')} with {_shown(recipe, 'train.zero_stage')}: use stage {least_stage}."
-    if recipe.train.zero_stage == 0 and recipe.model.dtype == "bfloat16":
-        yield BFLOAT16_NEEDS_ZERO.format("bfloat16")
 
 
 def _vllm_servers_can_start(recipe: Recipe) -> Iterator[str]:

@@ -243,9 +243,10 @@ def _beside_local_cache(job: Job, recipe: Recipe, trains: bool) -> dict[str, flo
     size = shape.parameters * job.itemsize
     parts = {"weights": 0.0 if train.offload == "all" else size * zero_share(train, job.ranks, from_stage=3)}
     if trains:
-        parts = trainer.resident | {"communication buffers": gradient_bucket_bytes(trainer.trained)}
+        parts = trainer.resident | {"communication buffers": gradient_bucket_bytes(train, job.ranks, trainer.trained)}
     # The engine uses the trainer's own tensors, unless they are partitioned, offloaded or merged with an adapter.
-    copies = train.offload == "all" or (train.zero_stage == 3 and job.ranks > 1) or bool(trains and recipe.model.lora)
+    is_partitioned = zero_share(train, job.ranks, from_stage=3) < 1
+    copies = train.offload == "all" or is_partitioned or bool(trains and recipe.model.lora)
     prefill = trainer.activations(job.micro_batch_tokens * train.sequence_parallel, shape.layers)
     logits = recipe.rollout.local_batch_size * shape.head_parameters / shape.hidden * LOCAL_BYTES_PER_LOGIT
     own = {"the local engine's weights": size if copies else 0, "the local engine's workspace": prefill + logits}

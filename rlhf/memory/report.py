@@ -157,7 +157,7 @@ def _memory_settings(job: Job) -> Iterator[tuple[str, Sequence[object]]]:
     recipe, train = job.recipe, job.recipe.train
     if train.activation_checkpointing is False:
         yield "train.activation_checkpointing", ["null"]
-    if train.zero_stage < 3:
+    if train.zero_stage != "auto" and train.zero_stage < 3:
         yield "train.zero_stage", range(train.zero_stage + 1, 4)
     smaller = (2**power for power in range(16, 0, -1) if MIN_MICRO_BATCH_TOKENS <= 2**power < job.micro_batch_tokens)
     yield "train.micro_batch_tokens", list(smaller)

@@ -84,7 +84,7 @@ class TrainerMemory:
         train = self.recipe.train
         parts = pass_bytes(self.shape, train, self.itemsize, self.ranks, self.trained, train.compile is not False)
         if has_critic(self.recipe):  # it has a bucket of its own
-            parts["communication buffers"] += gradient_bucket_bytes(self.trained)
+            parts["communication buffers"] += gradient_bucket_bytes(train, self.ranks, self.trained)
         sleeping = SLEEPING_VLLM_BYTES if shares_gpus_with_vllm(self.recipe, self.ranks) else 0
         return self.resident | parts | self.overhead | {"vLLM, asleep": sleeping}
 
@@ -169,7 +169,7 @@ def resident_bytes(recipe: AnyRecipe, shape: ModelShape, ranks: int, itemsize: i
 
 def zero_share(train: EngineConfig, ranks: int, from_stage: int) -> float:
     """Return the fraction that one rank holds of a state that ZeRO partitions at stage `from_stage` and above."""
-    return 1 / ranks if train.zero_stage >= from_stage else 1.0
+    return 1 / ranks if train.zero_stage_on(ranks) >= from_stage else 1.0
 
 
 def saved_per_layer(shape: ModelShape, train: EngineConfig, itemsize: int) -> float:
@@ -200,9 +200,9 @@ def layers_to_recompute(shape: ModelShape, train: EngineConfig, tokens: int, fre
     return min(shape.layers, max(0, math.ceil(excess / saving)))
 
 
-def gradient_bucket_bytes(trained: int) -> int:
+def gradient_bucket_bytes(train: EngineConfig, ranks: int, trained: int) -> int:
     """Return the size of the float32 buffer in which DeepSpeed reduces the gradients of `trained` parameters."""
-    return 4 * min(trained, GPU_BUCKET)
+    return 4 * min(trained, GPU_BUCKET) if train.zero_stage_on(ranks) else 0
 
 
 def pass_bytes(
@@ -216,14 +216,15 @@ def pass_bytes(
     logits = CHUNK_LOGITS["cuda"] * (2 * itemsize if compiled else itemsize + 12) if shape.has_logits else 0
     trains_head = trained >= shape.parameters
     gathered = 0.0
-    if train.zero_stage == 3 and (ranks > 1 or train.offload == "all"):  # a lone rank uses its partition in place
+    stage = train.zero_stage_on(ranks)
+    if stage == 3 and (ranks > 1 or train.offload == "all"):  # a lone rank uses its partition in place
         # A layer is gathered whole, with all its experts, while the next one arrives.
         gathered = min(shape.parameters, max(GATHERED_PARAMETERS, 2 * shape.largest_layer))
-    # A layer's gradient is whole until it is reduced, in float32. Below stage 2 so is the model's.
+    # A layer's gradient is whole until it is reduced, in float32. At stage 1 so is the model's.
     unreduced = min(trained, shape.largest_layer) * (itemsize + 4)
-    if train.zero_stage < 2 and itemsize < 4:
+    if stage == 1 and itemsize < 4:
         unreduced += trained * itemsize
     return {
         "logits and the head's gradient": logits + (shape.head_parameters * (itemsize + 4) if trains_head else 0),
-        "communication buffers": gathered * itemsize + unreduced + gradient_bucket_bytes(trained),
+        "communication buffers": gathered * itemsize + unreduced + gradient_bucket_bytes(train, ranks, trained),
     }

@@ -17,11 +17,11 @@ class Family:
     model_type: str
 
     # The names of the transformers classes that `fused_layers` may replace. Any other class keeps its own code.
+    # Name `norm` only if a layer normalizes the inputs of its attention and its MLP, and not their outputs.
     norm: str | None = None
     mlp: str | None = None
     attention: str | None = None
     window: Callable[[Any], int | None] = lambda _: None  # reads the sliding window from an attention module
-    normed_heads: bool = False  # queries and keys are normalized head by head
 
     logit_divisor: Callable[[Any], float] = lambda _: 1.0  # this and the cap are read from the text model's config
     logit_cap: Callable[[Any], float | None] = lambda _: None
@@ -63,7 +63,6 @@ QWEN3 = Family(
     mlp="Qwen3MLP",
     attention="Qwen3Attention",
     window=_MODULE_WINDOW,
-    normed_heads=True,
     vllm_adapters=True,
 )
 PHI3 = Family(
@@ -98,7 +97,6 @@ QWEN3_MOE = Family(
     norm="Qwen3MoeRMSNorm",
     attention="Qwen3MoeAttention",
     window=_MODULE_WINDOW,
-    normed_heads=True,
     router="Qwen3MoeTopKRouter",
 )
 GLM4_MOE = Family(

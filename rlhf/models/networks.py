@@ -68,6 +68,18 @@ class Network(nn.Module):
         balancing = self.routing.count(routed, batch.predicting)
         return rows if balancing is None else torch.cat([rows, balancing], dim=1)
 
+    def cast_and_move(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Put the parameters on `device` in `dtype`, one at a time, and the buffers too."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(device, dtype)
+        self.move_buffers(device)
+
+    def move_buffers(self, device: torch.device) -> None:
+        """Put the buffers on `device`. They keep their dtype, which RoPE's frequencies and a router's bias need."""
+        for module in self.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(device))
+
     def add_adapters(self, lora: LoraConfig) -> None:
         """Freeze the network and add LoRA adapters. A value head, and the rows of `lora.train_tokens`, train too."""
         from peft import inject_adapter_in_model

@@ -14,18 +14,14 @@ import torch
 from torch import Tensor
 
 from rlhf.config.recipe import AnyRecipe
-from rlhf.config.refusals import BFLOAT16_NEEDS_ZERO
-from rlhf.runtime.errors import InputError
 
 _BLOCK = 2**16  # elements that share one multiplier of the hash
 _CHUNK = {"cpu": 2**18, "cuda": 2**24}  # elements at a time: few enough for a CPU's cache, enough to fill a GPU
 
 
 def compute_dtype(recipe: AnyRecipe, device: torch.device) -> torch.dtype:
-    """Resolve `model.dtype` for `device`. Raise InputError for bfloat16 with `train.zero_stage=0`."""
+    """Resolve `model.dtype` for `device`."""
     bfloat16 = recipe.model.dtype == "bfloat16" or (recipe.model.dtype == "auto" and device.type == "cuda")
-    if bfloat16 and recipe.train.zero_stage == 0:
-        raise InputError(BFLOAT16_NEEDS_ZERO.format(recipe.model.dtype))
     return torch.bfloat16 if bfloat16 else torch.float32
 
 

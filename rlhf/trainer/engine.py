@@ -1,7 +1,7 @@
-"""One rank's part of a model under DeepSpeed. `client.Model` calls its methods on every rank at once."""
+"""One rank's part of a model in training. `client.Model` calls its methods on every rank at once."""
 
+import functools
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -15,8 +15,6 @@ from torch import Tensor, nn
 
 from rlhf.algorithms.losses import Loss, Outputs
 from rlhf.config.recipe import EngineConfig, OptimizerConfig
-from rlhf.memory.training import CPU_BUCKET, GPU_BUCKET
-from rlhf.models.backbones import layers_of
 from rlhf.models.compile_check import compiled_matches_eager
 from rlhf.models.experts import BalanceCoefficients, Counts
 from rlhf.models.heads import PLAIN, HeadOptions
@@ -24,12 +22,12 @@ from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import Network
 from rlhf.models.packing import MicroBatch, pack
-from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.errors import RunError
 from rlhf.runtime.topology import Topology
-from rlhf.trainer.master_weights import MasterWeights
 from rlhf.trainer.process_memory import keep_freed_heap, limit_heap_blocks
 from rlhf.trainer.recomputation import Recomputation
+from rlhf.trainer.replicated import Replicated
+from rlhf.trainer.zero import Zero
 from rlhf.types import TokenSequence
 
 LossFunction = Callable[[Any, Outputs], Loss]  # of a micro-batch's `loss_inputs` and its outputs
@@ -66,7 +64,7 @@ class ReplicaResult:
 
 
 class ShardedModel:
-    """A network and its optimizer on one rank, partitioned by ZeRO. Without an `optimizer` the network is frozen."""
+    """A network and its optimizer on one rank, whole or partitioned by ZeRO. Without an `optimizer` the network is frozen."""
 
     def __init__(
         self,
@@ -76,7 +74,6 @@ class ShardedModel:
         optimizer: OptimizerConfig | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed reads it even in a world of one
         self.network, self.topology, self.config = network, topology, config
         self.dtype: torch.dtype = dtype or network.model.dtype
         self.has_gradient = False  # accumulated, and not yet applied
@@ -92,21 +89,15 @@ class ShardedModel:
         speed_up_linear_layers(network)
         self.recomputation = Recomputation(network, config, topology, self.dtype)
 
-        trained = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        elements = sum(parameter.numel() for parameter in trained)
-        settings = deepspeed_settings(
-            config, topology, self.dtype, optimizer.max_grad_norm if optimizer else None, elements
-        )
-        if config.zero_stage == 3:
-            # One gather and one set of hooks a layer, not one for each of its parts.
-            deepspeed.utils.set_z3_leaf_modules(network, list({type(layer) for layer in layers_of(network.model)}))
-        elif optimizer is None:
-            settings["zero_optimization"] = {"stage": 0}
-        self._partition(settings)
-        self.optimizer = make_optimizer(trained, optimizer) if optimizer else None
-        self.engine: Any = deepspeed.initialize(model=network, optimizer=self.optimizer, config=settings)[0]
-        self.engine.set_gradient_accumulation_boundary(False)
-        self._master_weights = MasterWeights(self.engine) if optimizer and self.dtype == torch.bfloat16 else None
+        make = functools.partial(make_optimizer, config=optimizer) if optimizer else None
+        max_grad_norm = optimizer.max_grad_norm if optimizer else None
+        self.backend: Replicated | Zero
+        stage = config.zero_stage_on(topology.world_size)
+        if stage == 3 or (stage > 0 and optimizer):  # the lower stages partition nothing of a frozen model
+            self.backend = Zero(network, topology, config, self.dtype, make, max_grad_norm)
+        else:
+            self.backend = Replicated(network, topology, self.dtype, make, max_grad_norm)
+        self.optimizer = self.backend.optimizer
         if topology.device.type == "cpu":
             keep_freed_heap()
 
@@ -132,9 +123,7 @@ class ShardedModel:
                 loss = self._compute_loss(work, batch, rows, settings, totals)
                 # Every rank must run the backward pass, even if it has no loss, or one that ignores the outputs.
                 zero = rows[:0].sum()
-                loss = zero if loss is None else zero + loss.to(rows.dtype)
-                # The only scaling anywhere: it undoes DeepSpeed's mean over ranks.
-                self.engine.backward(loss * self.topology.world_size, scale_wrt_gas=False)
+                self.backend.backward(zero if loss is None else zero + loss.to(rows.dtype))
         return self._result(totals)
 
     def optim_step(self, lr: float) -> float:
@@ -143,16 +132,7 @@ class ShardedModel:
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         with self._running(PassSettings()):
-            # DeepSpeed wants to know which backward pass is the last, and the caller decides that only afterwards. So
-            # none is marked, and these calls end the accumulation. `managed_gradient_accumulation: false` makes the
-            # same ones, but DeepSpeed does not promise to accept it together with ZeRO-3's `overlap_comm`.
-            self.engine.set_gradient_accumulation_boundary(True)
-            if self.config.zero_stage >= 2:
-                self.engine.optimizer.finalize_gradient_accumulation_boundary()
-            else:
-                self.engine.allreduce_gradients()
-            grad_norm = self._step()
-            self.engine.set_gradient_accumulation_boundary(False)
+            grad_norm = self.backend.step()
         self.has_gradient = False
         return grad_norm
 
@@ -171,7 +151,7 @@ class ShardedModel:
         Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
         """
         group = self.topology.sequence_group
-        own = self.engine(batch, group, options)
+        own = self.backend.run(batch, group, options)
         if group is None or not batch.outputs:
             return own
         rows = own.new_zeros(batch.outputs, own.shape[1]).index_copy_(0, batch.rows, own.detach())
@@ -200,24 +180,6 @@ class ShardedModel:
         totals.add_loss(loss)
         return torch.stack(list(loss.terms.values())).sum()
 
-    def _step(self) -> float:
-        """Clip the reduced gradient and step the optimizer, unless the gradient's norm is not finite. Return it."""
-        if self.config.zero_stage > 0:
-            self.engine.step()
-            if not self.engine.was_step_applied():
-                return math.inf
-            if self._master_weights:
-                self._master_weights.after_step()
-            return float(self.engine.get_global_grad_norm())
-        # Without ZeRO, DeepSpeed neither reports the norm nor checks it.
-        gradients = [parameter.grad for parameter in self.network.parameters() if parameter.grad is not None]
-        grad_norm = torch.nn.utils.get_total_norm(gradients).item()
-        if math.isfinite(grad_norm):
-            self.engine.step()
-        else:
-            self.engine.zero_grad()
-        return grad_norm
-
     def discard_gradient(self) -> None:
         """Clear the accumulated gradient without a step.
 
@@ -230,34 +192,14 @@ class ShardedModel:
 
     def close(self) -> None:
         """Free the weights, the optimizer's state and DeepSpeed's buffers."""
-        engine = self.engine
-        engine.destroy()  # removes the gradient hooks, which hold the engine from C++, where the collector cannot look
+        self.backend.close()
         # A traceback that a notebook keeps can still reach the objects, so they are emptied too.
-        for parameter in engine.module.parameters():
+        for parameter in self.network.parameters():
             parameter.data, parameter.grad = parameter.data.new_empty(0), None
             vars(parameter).clear()
         if self.optimizer:
             self.optimizer.state.clear()
             self.optimizer.param_groups.clear()
-        if engine.zero_optimization():
-            vars(engine.optimizer).clear()
-
-    def release_prefetched(self) -> None:
-        """Drop the weights that ZeRO-3 has prefetched for a pass that never came. A new gather would fail on them."""
-        if self.config.zero_stage == 3:
-            self.engine.optimizer.empty_partition_cache()
-
-    def _partition(self, settings: dict[str, Any]) -> None:
-        """Cast and partition the network a layer at a time, so that no copy of the whole model is ever made."""
-        network, device, partitioned = self.network, self.topology.device, self.config.zero_stage == 3
-        for part in (network.model.get_input_embeddings(), *layers_of(network.model), network):
-            for parameter in (parameter for parameter in part.parameters() if not hasattr(parameter, "ds_id")):
-                parameter.data = parameter.data.to(None if partitioned else device, self.dtype)
-            if partitioned:
-                deepspeed.zero.Init(module=part, config_dict_or_path=settings, dtype=self.dtype)
-        for buffer_owner in network.modules():  # in their own dtype: RoPE's frequencies and a router's bias need theirs
-            for name, buffer in list(buffer_owner.named_buffers(recurse=False)):
-                setattr(buffer_owner, name, buffer.to(device))
 
     @contextmanager
     def _running(self, settings: PassSettings) -> Iterator[None]:
@@ -319,38 +261,6 @@ class _Totals:
 def _nan_loss(inputs: None, outputs: Outputs) -> Loss:
     """Return a loss whose gradient is NaN."""
     return Loss({"loss": next(iter(outputs.values())).sum() * math.nan}, {})
-
-
-def deepspeed_settings(
-    config: EngineConfig, topology: Topology, dtype: torch.dtype, max_grad_norm: float | None, trained_elements: int
-) -> dict[str, Any]:
-    """Translate the recipe's `train` section into DeepSpeed's config."""
-    on_gpu = topology.device.type == "cuda"
-    host = {"device": "cpu", "pin_memory": on_gpu}
-    # Stage 1 reduces its gradients only in `optim_step`, where there is no backward pass left to overlap.
-    zero: dict[str, Any] = {"stage": config.zero_stage, "overlap_comm": on_gpu and config.zero_stage >= 2}
-    # DeepSpeed allocates the whole bucket, however small the model is.
-    zero["reduce_bucket_size"] = min(GPU_BUCKET if on_gpu else CPU_BUCKET, max(trained_elements, 1))
-    if not on_gpu:
-        # Small buckets stay in the cache, and gloo gains nothing from large ones.
-        zero |= {"allgather_bucket_size": 2**24, "sub_group_size": 2**24}
-    if config.offload != "none":
-        zero["offload_optimizer"] = host
-    if config.offload == "all":
-        zero["offload_param"] = host
-    return {
-        # Micro-batches are counted by the caller, so DeepSpeed's batch sizes mean nothing here.
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": max_grad_norm or 0.0,
-        "bf16": {"enabled": dtype == torch.bfloat16},
-        "data_types": {"grad_accum_dtype": "fp32"},
-        "communication_data_type": "fp32",
-        "zero_optimization": zero,
-        "timers": {"throughput": {"enabled": False}},  # it would wait for the GPU twice a micro-batch
-        "zero_allow_untested_optimizer": True,
-        "zero_force_ds_cpu_optimizer": False,  # PyTorch's fused AdamW needs no compiler
-    }
 
 
 def make_optimizer(parameters: list[nn.Parameter], config: OptimizerConfig) -> torch.optim.Optimizer:

@@ -14,7 +14,6 @@ from rlhf.trainer.engine import ShardedModel
 
 # Torch rounds each pinned block up to a power of two and keeps it, so storages share blocks of one such size.
 CHUNK_BYTES = 2**26
-_GRADIENT_BUFFERS = ("grad_partitions_flat_buffer", "fp32_groups_gradients_flat")  # of ZeRO-3 and of BF16_Optimizer
 
 Offloaded = list[tuple[UntypedStorage, list[Tensor] | int]]  # with its contents, or just its size if it held gradients
 
@@ -28,7 +27,7 @@ def offload(models: Sequence[ShardedModel], keep: ShardedModel | None = None) ->
     device = models[0].topology.device
     on_gpu = device.type == "cuda"
     for model in models:
-        model.release_prefetched()
+        model.backend.release_prefetched()
     if on_gpu:
         torch.cuda.synchronize(device)  # DeepSpeed's streams too
     offloaded: Offloaded = []
@@ -84,20 +83,15 @@ def _state(model: ShardedModel) -> Iterator[Tensor]:
     """Yield the tensors whose contents must be kept: weights, optimizer state, and any gradient not yet applied."""
     yield from _weights(model)
     if model.optimizer:
-        yield from _tensors_in([model.optimizer.state, vars(model.engine.optimizer)])
+        yield from _tensors_in([model.optimizer.state, model.backend.master_state()])
     if model.has_gradient:
         yield from _gradients(model)
 
 
 def _gradients(model: ShardedModel) -> Iterator[Tensor]:
-    """Yield the gradient buffers that outlive an update: ZeRO-3's, and those of ZeRO-1 in bfloat16."""
-    if not model.optimizer:
-        return
-    optimizer = model.engine.optimizer
-    yield from _tensors_in([parameter.grad for parameter in model.network.parameters()])
-    yield from _tensors_in([value for name, value in vars(optimizer).items() if name in _GRADIENT_BUFFERS])
-    if model.config.zero_stage == 3:
-        yield from _tensors_in([bucket.buffer for bucket in optimizer.ipg_buckets.values()])
+    """Yield the tensors that hold gradients. ZeRO-3's outlive an update, as do those of ZeRO-1 in bfloat16."""
+    if model.optimizer:
+        yield from _tensors_in(list(model.backend.gradient_buffers()))
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:

@@ -35,7 +35,7 @@ def check_on_loading(model: Model) -> None:
         raise
     except Exception as error:  # code that expects a mask or a cache can fail in any way
         raise InputError(f"{_subject(model)} does not run on packed samples: {first_line(error)}") from error
-    model.ranks.run(model.shard.release_prefetched)
+    model.ranks.run(lambda shard: shard.backend.release_prefetched(), model.shard)
 
 
 def check_on_samples(model: Model, sequences: Sequence[TokenSequence]) -> None:

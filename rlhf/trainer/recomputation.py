@@ -22,8 +22,8 @@ class Recomputation:
         self._shape = network.shape
         self._config, self._topology, self._itemsize = config, topology, dtype.itemsize
         trained = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
-        # Below stage 3, DeepSpeed makes its gradient accumulators anew in each update.
-        accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage, 4)
+        # Below stage 3, the gradient accumulators are made anew in each update.
+        accumulator = {3: 0, 2: 4 / topology.world_size}.get(config.zero_stage_on(topology.world_size), 4)
         compiled = bool(network.lm_head.compiled)
         parts = pass_bytes(self._shape, config, self._itemsize, topology.world_size, trained, compiled)
         self._reserved = trained * accumulator + sum(parts.values())

@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from rlhf.models.weight_io import buckets, default_permissions
-from rlhf.runtime.accelerator import deepspeed
 from rlhf.runtime.fingerprints import file_checksum
 from rlhf.trainer.engine import PassSettings, ShardedModel, Work
 
@@ -45,16 +44,16 @@ def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
     files = open_snapshot(folder)
     model.discard_gradient()
     for name, parameter in _trained(model):
-        _assign(model, parameter, None, files[f"weight/{name}"].get_tensor(f"weight/{name}"))
-    # An update that changes nothing makes DeepSpeed spread the master weights and AdamW allocate its state.
+        model.backend.write(parameter, None, files[f"weight/{name}"].get_tensor(f"weight/{name}"))
+    # An update that changes nothing spreads the master weights to the network, and makes AdamW allocate its state.
     model.forward_backward([Work()], PassSettings())
     model.optim_step(0.0)
     for name, parameter in _trained(model):
         for moment in MOMENTS:
             if (key := f"{moment}/{name}") in files:
-                _assign(model, parameter, moment, files[key].get_tensor(key))
+                model.backend.write(parameter, moment, files[key].get_tensor(key))
             elif _has_moments(model):  # it was saved before its first update
-                _assign(model, parameter, moment, torch.zeros(_whole_shape(parameter)))
+                model.backend.write(parameter, moment, torch.zeros(_whole_shape(parameter)))
     for state in model.optimizer.state.values():
         if "step" in state:
             state["step"].fill_(updates)
@@ -91,37 +90,11 @@ def _whole_shape(parameter: Any) -> list[int]:
 
 def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
     """Gather and yield each trained parameter's float32 weight and moments, with their keys in a snapshot."""
-    assert model.optimizer is not None
     has_moments = _has_moments(model)
-    partitioned = model.config.zero_stage > 0
     for name, parameter in _trained(model):
-        yield f"weight/{name}", deepspeed.utils.safe_get_full_fp32_param(parameter) if partitioned else parameter.data
+        yield f"weight/{name}", model.backend.read(parameter, None)
         for moment in MOMENTS if has_moments else ():
-            if partitioned:
-                yield f"{moment}/{name}", deepspeed.utils.safe_get_full_optimizer_state(parameter, moment)
-            else:
-                yield f"{moment}/{name}", model.optimizer.state[parameter][moment]
-
-
-def _assign(model: ShardedModel, parameter: Any, moment: str | None, whole: Tensor) -> None:
-    """Set this rank's part of a parameter's master weight, or of one of its AdamW moments, from the whole tensor."""
-    assert model.optimizer is not None
-    match model.config.zero_stage:
-        case 0:
-            (model.optimizer.state[parameter][moment] if moment else parameter.data).copy_(whole)
-        case 3:
-            # DeepSpeed's setters for whole tensors fail on a size that the ranks do not divide.
-            size = parameter.partition_numel()
-            own = whole.flatten()[model.topology.rank * size :][:size]
-            own = torch.nn.functional.pad(own, (0, size - len(own)))
-            if moment:
-                deepspeed.utils.safe_set_local_optimizer_state(parameter, own, moment)
-            else:
-                deepspeed.utils.safe_set_local_fp32_param(parameter, own)
-        case _ if moment:
-            deepspeed.utils.safe_set_full_optimizer_state(parameter, whole, moment)
-        case _:
-            deepspeed.utils.safe_set_full_fp32_param(parameter, whole)
+            yield f"{moment}/{name}", model.backend.read(parameter, moment)
 
 
 def _write(tensors: dict[str, Tensor], path: Path) -> str:

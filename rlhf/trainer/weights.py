@@ -175,7 +175,7 @@ class PolicyWeights(NetworkWeights):
         self._offloaded = []
 
     def _gathered(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Iterator[NamedTensor]:
-        self._model.release_prefetched()
+        self._model.backend.release_prefetched()
         return super()._gathered(parameters)
 
 

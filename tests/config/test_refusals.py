@@ -89,7 +89,6 @@ optimizer.name=sgd optimizer.eps=0.1
 rollout.engine=replay
 rollout.replay_path=saved.jsonl
 train.zero_stage=2 train.offload=all
-train.zero_stage=0 model.dtype=bfloat16
 algorithm.overlong_penalty=2.0
 algorithm.dynamic_sampling_max_rounds=3
 """

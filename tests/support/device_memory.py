@@ -8,7 +8,7 @@ import torch
 def bytes_on_device(model):
     """Count the storages that a model's parameters and optimizer reach through DeepSpeed's objects and containers."""
     parameters = list(model.network.parameters())
-    waiting = [model.engine.optimizer, *parameters, *(getattr(each, "ds_tensor", None) for each in parameters)]
+    waiting = [model.backend, *parameters, *(getattr(each, "ds_tensor", None) for each in parameters)]
     seen, sizes = {}, {}
     while waiting:
         if id(value := waiting.pop()) in seen:
@@ -16,8 +16,8 @@ def bytes_on_device(model):
         seen[id(value)] = value
         if isinstance(value, torch.Tensor):
             waiting.append(value.grad if value.is_leaf else None)
-            if value.device.type == model.engine.device.type:
+            if value.device.type == model.topology.device.type:
                 sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
-        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith("deepspeed"):
+        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith(("deepspeed", "torch.optim", "rlhf.trainer")):
             waiting += gc.get_referents(value)
     return sum(sizes.values())

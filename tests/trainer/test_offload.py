@@ -18,8 +18,8 @@ def elements(model, trained=False):
     "sections",
     [
         {"train": {"zero_stage": 3}},
-        {"model": {"lora": {"rank": 2}}},
-        *({"train": {"zero_stage": stage}, "model": {"dtype": "bfloat16"}} for stage in (1, 2, 3)),
+        *({"model": {"lora": {"rank": 2}}, "train": {"zero_stage": stage}} for stage in (0, 3)),
+        *({"train": {"zero_stage": stage}, "model": {"dtype": "bfloat16"}} for stage in (0, 1, 2, 3)),
     ],
 )
 def test_models_that_leave_the_device_between_steps_train_as_if_they_had_stayed(tiny, tmp_path, monkeypatch, sections):

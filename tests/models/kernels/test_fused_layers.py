@@ -4,6 +4,7 @@ import logging
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from rlhf.config.recipe import TrainConfig
 from rlhf.memory.training import saved_per_layer
@@ -62,13 +63,14 @@ def test_a_compiled_update_equals_the_oracles(tiny, tmp_path, caplog, monkeypatc
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(fused_layers, "_rotated"), (fused_layers, "_norm_gradients"), (fused_layers, "_gated"), (heads, "_summarize")],
+    [(fused_layers, f"_{block}_{way}") for block in ("norm", "mlp", "qkv") for way in ("forward", "backward")]
+    + [(heads, "_summarize")],
 )
 def test_compiled_code_that_differs_falls_back_to_eager_with_a_warning(tiny, monkeypatch, caplog, module, name):
     def miscompile(function, enabled):
         def wrong(*arguments):
             result = function(*arguments)
-            return (result[0], result[1] * 1.01) if isinstance(result, tuple) else result * 1.01
+            return tree_map_only(torch.Tensor, lambda tensor: tensor * 1.01, result)
 
         return wrong if enabled and function is getattr(module, name) else function
 

@@ -54,8 +54,9 @@ def write_judge(folder):
 @pytest.mark.slow
 @pytest.mark.vllm
 def test_vllm_judges_greedily_within_its_context(serve, refusal, tmp_path):
-    from rlhf.runtime.network import free_ports
     from rlhf.samplers.vllm.fleet import ServerProcess, find_program, serve_environment, still_starting
+
+    from rlhf.runtime.network import free_ports
     from tests.support.vllm_servers import PROGRAM
 
     program = str(find_program(PROGRAM))
