@@ -116,11 +116,6 @@ def run_job(job: Callable[[Ranks], T], sequence_parallel: int = 1) -> T:
         return outcome[0]
 
 
-def on_rank_0(function: Callable[[], T]) -> T:
-    """Call `function` on rank 0 alone. Every rank calls this, and returns that result or raises that error."""
-    return run_job(lambda _: function())
-
-
 @contextmanager
 def open_ranks(sequence_parallel: int = 1, gpus: int | None = None) -> Iterator[Ranks]:
     """Give rank 0 a job for the length of a block. The other ranks never enter it: they serve rank 0, and then exit.
