@@ -46,8 +46,8 @@ PROMPT_WORDS = (1, 30, 60, 150)
 
 
 def check_data_parallel(context: PartContext, ranks: Ranks) -> Finding:
-    """Compare one update under ZeRO-3 with the oracle's, in both dtypes."""
-    title = f"ZeRO-3 on {len(ranks)} {'rank' if len(ranks) == 1 else 'ranks'}"
+    """Compare one update with the oracle's, in both dtypes, under ZeRO-3 if there are several ranks."""
+    title = "one rank" if len(ranks) == 1 else f"ZeRO-3 on {len(ranks)} ranks"
     return _check_updates(title, context, ranks, tiny_config(), _in_both_dtypes(context, sequence_parallel=1))
 
 

@@ -86,7 +86,7 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
 
 
 def _copy_with_its_norm(model: nn.Module, kind: str | None, norm_kind: str | None) -> Any:
-    """Copy the last module of class `kind`, after any norm that is fused with it, into a `ModuleDict`, or return None."""
+    """Copy the last module of class `kind`, if any, into a `ModuleDict`, after the norm that is fused with it."""
     for name, module in reversed(list(model.named_modules())):
         if type(module).__name__ == kind:
             parent, _, own_name = name.rpartition(".")

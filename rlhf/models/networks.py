@@ -71,7 +71,8 @@ class Network(nn.Module):
     def cast_and_move(self, dtype: torch.dtype, device: torch.device) -> None:
         """Put the parameters on `device` in `dtype`, one at a time, and the buffers too."""
         for parameter in self.parameters():
-            parameter.data = parameter.data.to(device, dtype)
+            # A copy on a CPU too, or the weights would change with the file that they are mapped from.
+            parameter.data = parameter.data.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
         self.move_buffers(device)
 
     def move_buffers(self, device: torch.device) -> None:

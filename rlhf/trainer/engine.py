@@ -64,7 +64,7 @@ class ReplicaResult:
 
 
 class ShardedModel:
-    """A network and its optimizer on one rank, whole or partitioned by ZeRO. Without an `optimizer` the network is frozen."""
+    """A network and its optimizer on one rank, whole or partitioned by ZeRO. Without an `optimizer` it is frozen."""
 
     def __init__(
         self,

@@ -33,7 +33,6 @@ class Replicated:
         self._masters: dict[nn.Parameter, nn.Parameter] = {}
         self._hooks = []
         for parameter in (parameter for parameter in network.parameters() if parameter.requires_grad):
-            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # out of its mapped file
             if self._has_peers:
                 dist.broadcast(parameter.data, 0)  # LoRA starts at random
             if dtype == torch.float32:
@@ -49,7 +48,7 @@ class Replicated:
 
     @torch.no_grad()
     def step(self) -> float:
-        """Reduce, clip, apply and clear the gradient, and return its norm. If that is not finite, nothing is applied."""
+        """Reduce, clip, apply and clear the gradient. Return its norm. If that is not finite, no weight changes."""
         assert self.optimizer is not None
         gradients = []
         for master in self._masters.values():

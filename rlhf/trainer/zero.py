@@ -104,7 +104,7 @@ class Zero:
             self._zero.empty_partition_cache()
 
     def close(self) -> None:
-        self._engine.destroy()  # removes the gradient hooks, which hold the engine from C++, out of the collector's sight
+        self._engine.destroy()  # removes the gradient hooks, which hold the engine from C++, unseen by the collector
         vars(self._zero).clear()
 
     def _partition_weights(self, settings: dict[str, Any], dtype: torch.dtype) -> None:

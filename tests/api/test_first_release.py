@@ -78,7 +78,9 @@ def test_every_recipe_key_keeps_its_default(released):
     changed = {key: now[key] for key, value in released["defaults"].items() if now[key] != value}
     assert changed.pop("train.activation_checkpointing", None) is None  # null gives the same update
     # Each has its upgrade step. The rate is that of LoRA.
-    assert changed == {"rollout.engine": "auto", "train.micro_batch_tokens": "auto", "optimizer.lr": 1e-5}
+    assert changed == dict.fromkeys(("rollout.engine", "train.micro_batch_tokens", "train.zero_stage"), "auto") | {
+        "optimizer.lr": 1e-5
+    }
 
 
 def test_users_code_gets_the_same_types_and_the_logs_keep_their_fields(tiny, tmp_path, released):

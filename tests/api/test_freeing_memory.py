@@ -38,8 +38,8 @@ def settings(tiny, tmp_path):
     [
         PPO,
         merge(PPO, {"model": {"lora": {"rank": 2}}}),
-        *({"train": {"zero_stage": stage}} for stage in (0, 1)),
-        *({"model": {"dtype": "bfloat16"}, "train": {"zero_stage": stage}} for stage in (1, 2, 3)),
+        *({"train": {"zero_stage": stage}} for stage in (0, 1, 3)),
+        *({"model": {"dtype": "bfloat16"}, "train": {"zero_stage": stage}} for stage in (0, 1, 2, 3)),
         {"train": {"offload": "all", "activation_checkpointing": True}},
     ],
     ids=json.dumps,

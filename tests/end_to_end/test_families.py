@@ -154,7 +154,7 @@ def test_it_learns_a_toy_task_and_resumes_bit_for_bit(tiny, tmp_path, family):
     assert weights_of(tmp_path / "halves/model").equal(weights_of(tmp_path / "whole/model"))
 
 
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("stage", [0, 1, 3])
 @pytest.mark.parametrize("family", each(["glm4_moe"]))
 def test_in_bfloat16_it_trains_and_a_routers_bias_keeps_every_bit(tiny, tmp_path, family, stage):
     keys = {"model": {"dtype": "bfloat16"}, "train": {"steps": 1, "zero_stage": stage}}

@@ -18,6 +18,8 @@ def bytes_on_device(model):
             waiting.append(value.grad if value.is_leaf else None)
             if value.device.type == model.topology.device.type:
                 sizes[value.untyped_storage().data_ptr()] = value.untyped_storage().nbytes()
-        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith(("deepspeed", "torch.optim", "rlhf.trainer")):
+        elif isinstance(value, dict | list | tuple) or type(value).__module__.startswith(
+            ("deepspeed", "torch.optim", "rlhf.trainer")
+        ):
             waiting += gc.get_referents(value)
     return sum(sizes.values())

@@ -98,7 +98,7 @@ def kept(start, wanted, got):
     return (wanted @ got / (wanted @ wanted)).item()
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
 def test_a_small_update_reaches_the_model_and_its_export(base, tmp_path, stage):
     keys = {"optimizer": {"lr": 1e-5}, "train": {"steps": 2, "zero_stage": stage}}
     train(merge(live_settings(base, tmp_path, **keys), BFLOAT16))
@@ -152,7 +152,7 @@ def test_one_rank_and_three_round_the_same_master_weights_alike(base, tmp_path):
     """Each layout resumes one checkpoint and takes a step at a rate of 0, so its export is its own rounding of that."""
     rollouts = write_rows(tmp_path / "rows.jsonl", make_rollouts(steps=2))
     layouts = [{"zero_stage": stage, "offload": where} for stage in (1, 2, 3) for where in ("none", "optimizer")]
-    layouts.append({"offload": "all"})
+    layouts += [{"offload": "all"}, {"zero_stage": 0}]
     cases = {1: [], 3: []}
     for name, sections in (("full", BFLOAT16), ("lora", merge(BFLOAT16, LORA))):
         first = merge(replay_settings(base, rollouts, tmp_path / name, optimizer={"lr": 1e-2}), sections)
