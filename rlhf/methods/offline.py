@@ -32,6 +32,9 @@ from rlhf.trainer.recipe_models import Models
 from rlhf.trainer.schedule import share_of_peak
 from rlhf.types import Example, TokenSequence
 
+# SFT logs whether each token was the likeliest. The other methods read neither that nor the entropy, which costs more.
+_HEAD = HeadOptions(marks_likeliest=True)
+
 
 def encoder_for(recipe: OfflineRecipe, policy: Pretrained) -> Encoder:
     """Return the encoder that turns the recipe's rows into tokens for this model."""
@@ -151,7 +154,7 @@ class OfflineLoss:
         tokens = np.array([[sum(one.length for one in own) for own in example.completions] for example in examples])
         if not self._config.spec.reads_pairs:
             all_tokens = int(tokens.sum())
-            return Batch(sequences, sft_loss, lambda _: all_tokens, head=HeadOptions(marks_likeliest=True))
+            return Batch(sequences, sft_loss, lambda _: all_tokens, head=_HEAD)
         reference = self._reference_of(examples) if self._config.needs_reference else np.zeros(tokens.shape)
         margins = np.array([example.margin for example in examples])
 
@@ -168,16 +171,17 @@ class OfflineLoss:
             )
 
         loss = functools.partial(reward_model_loss if self._config.spec.scores else dpo_loss, config=self._config)
-        # Marking the likeliest token costs less than the entropy, and neither is read.
-        return Batch(sequences, loss, loss_inputs, (completions // 2).tolist(), head=HeadOptions(marks_likeliest=True))
+        return Batch(sequences, loss, loss_inputs, (completions // 2).tolist(), head=_HEAD)
 
     def _reference_of(self, examples: Sequence[Example]) -> NDArray[np.float64]:
         """Return the reference model's total logprob of each chosen and rejected completion, as [examples, 2]."""
         missing = {example.key: example for example in examples if np.isnan(self._known(example)).any()}
         sequences, completions = _flatten(list(missing.values()))
         reference = self._models.reference  # with none, it is the policy without its adapters
-        units = (completions // 2).tolist()  # as in the policy's pass, so that the two round alike
-        outputs = (reference or self._models.policy).predict(sequences, adapters=bool(reference), units=units)
+        units = (completions // 2).tolist()  # these and the head are as in the policy's pass, so that both round alike
+        outputs = (reference or self._models.policy).predict(
+            sequences, adapters=bool(reference), units=units, head=_HEAD
+        )
         sums = np.bincount(completions, [output.sum().item() for output in outputs])
         for example, pair in zip(missing.values(), sums.reshape(-1, 2), strict=True):
             self._known(example)[:] = pair

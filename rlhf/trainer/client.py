@@ -56,12 +56,16 @@ class Model:
         return self._run(self.shard.forward, batch, PassSettings(returns=returns, adapters=adapters))
 
     def predict(
-        self, sequences: Sequence[TokenSequence], adapters: bool = True, units: Sequence[Hashable] | None = None
+        self,
+        sequences: Sequence[TokenSequence],
+        adapters: bool = True,
+        units: Sequence[Hashable] | None = None,
+        head: HeadOptions = PLAIN,
     ) -> list[Tensor]:
         """Return the logprobs of each sequence's sampled tokens, or a critic's values, in float64."""
         if not sequences:
             return []
-        result = self.forward(Batch(sequences, units=units), {self.main_output: ()}, adapters=adapters)
+        result = self.forward(Batch(sequences, units=units, head=head), {self.main_output: ()}, adapters=adapters)
         return [output.double() for output in result.outputs[self.main_output]]
 
     def forward_backward(
