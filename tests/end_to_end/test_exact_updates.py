@@ -179,9 +179,10 @@ def test_every_shipped_algorithm_has_a_case():
     assert set(ALGORITHM_CASES) == set(PAPERS) == set(list(ALGORITHMS)[: len(PAPERS)])
 
 
+@pytest.mark.parametrize("stage", ["auto", 3])
 @pytest.mark.parametrize("case", CASES)
-def test_one_rank(bench, case):
-    settings = bench.settings(case)
+def test_one_rank(bench, case, stage):
+    settings = bench.settings(case, {"zero_stage": stage})
     train(settings)
     metrics = bench.assert_matches(case, settings)
     if case in ALGORITHM_CASES and case != "rloo":

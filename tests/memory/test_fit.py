@@ -56,7 +56,7 @@ def test_there_is_no_verdict_without_the_gpus_size(check):
     ("model", "keys", "measured"), [(SMALL, "", 28.8), ("Qwen/Qwen3-4B", "model.lora.rank=16", 55.3)]
 )
 def test_the_estimate_is_close_to_the_peak_on_an_h100(check, model, keys, measured):
-    report = check("quickstart", f"{H100} train.micro_batch_tokens=16384 {keys}", model)
+    report = check("quickstart", f"{H100} train.micro_batch_tokens=16384 train.zero_stage=3 {keys}", model)
     parts = report.tables["training"]
     allocated = parts["total"] - parts["CUDA and NCCL"] - parts["vLLM, asleep"]
     assert "recomputes 0 of" in report.text and measured <= allocated <= 1.1 * measured

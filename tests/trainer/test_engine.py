@@ -21,7 +21,7 @@ from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runs.state import LearnerState
 from rlhf.runtime.ranks import open_ranks
 from rlhf.runtime.topology import connect
-from rlhf.trainer import engine, recomputation
+from rlhf.trainer import engine, recomputation, zero
 from rlhf.trainer.client import Batch
 from rlhf.trainer.offload import offload, reload
 from rlhf.trainer.recipe_models import load_models, open_sources
@@ -60,7 +60,7 @@ def logprob_loss(_, outputs):
 @pytest.mark.parametrize(
     ("dtype", "stage", "offloaded"),
     [
-        ("float32", 0, "none"),
+        *((dtype, 0, "none") for dtype in ("float32", "bfloat16")),
         *itertools.product(("float32", "bfloat16"), (1, 2, 3), ("none", "optimizer")),
         ("float32", 3, "all"),
     ],
@@ -102,7 +102,7 @@ def test_less_memory_recomputes_more_layers_and_makes_the_same_update(tiny, lear
 
     def step(free, **train):
         monkeypatch.setattr(recomputation, "free_bytes", lambda device: free)
-        learner, calls = learner_of(tiny(num_hidden_layers=4), compile=False, **train), []
+        learner, calls = learner_of(tiny(num_hidden_layers=4), compile=False, zero_stage=3, **train), []
         for layer in learner.models.policy.shard.network.model.layers:
             layer.mlp.register_forward_pre_hook(lambda *_: calls.append(1))
         learner.models.policy.forward_backward(Batch(SEQUENCES, logprob_loss))
@@ -127,7 +127,7 @@ def test_less_memory_recomputes_more_layers_and_makes_the_same_update(tiny, lear
 
 def test_weights_can_be_gathered_after_forward_passes_with_no_update(tiny, learner_of, monkeypatch):
     shrink_thresholds(monkeypatch.setattr)
-    learner = learner_of(tiny(num_hidden_layers=4), compile=False)
+    learner = learner_of(tiny(num_hidden_layers=4), compile=False, zero_stage=3)
     policy = learner.models.policy
     learner.learn(1, SAMPLES)
     expected = weights_of(learner)
@@ -144,7 +144,7 @@ def test_weights_can_be_gathered_after_forward_passes_with_no_update(tiny, learn
 
 def test_a_float32_checkpoint_is_narrowed_a_layer_at_a_time(tiny, learner_of, monkeypatch):
     folder, whole_copies = tiny(num_hidden_layers=4, tie_word_embeddings=False), []
-    partition, build = engine.deepspeed.zero.Init, engine.ShardedModel.__init__
+    partition, build = zero.deepspeed.zero.Init, engine.ShardedModel.__init__
 
     def remember(self, network, *arguments, **keywords):
         remember.network = network
@@ -156,8 +156,8 @@ def test_a_float32_checkpoint_is_narrowed_a_layer_at_a_time(tiny, learner_of, mo
         return partition(**keywords)
 
     monkeypatch.setattr(engine.ShardedModel, "__init__", remember)
-    monkeypatch.setattr(engine.deepspeed.zero, "Init", count_then_partition)
-    learner, stored = learner_of(folder, "bfloat16", compile=False), load(folder)
+    monkeypatch.setattr(zero.deepspeed.zero, "Init", count_then_partition)
+    learner, stored = learner_of(folder, "bfloat16", compile=False, zero_stage=3), load(folder)
     assert max(whole_copies) == sum(p.numel() for p in stored.model.layers[0].parameters())
     expected = {name: weight.detach().bfloat16() for name, weight in stored.named_parameters()}
     torch.testing.assert_close(weights_of(learner), expected, atol=0, rtol=0)

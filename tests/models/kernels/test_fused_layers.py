@@ -4,8 +4,10 @@ import logging
 
 import pytest
 import torch
+from peft import PeftModel
 from torch.utils._pytree import tree_map_only
 
+import rlhf
 from rlhf.config.recipe import TrainConfig
 from rlhf.memory.training import saved_per_layer
 from rlhf.models import heads
@@ -19,6 +21,7 @@ from rlhf.models.shape import ModelShape
 from rlhf.trainer import engine
 from tests.support.models import load, update_error
 from tests.support.oracle import Oracle
+from tests.support.own_loop import make_items, pair_loss, plain_outputs, policy_settings
 from tests.support.runs import (
     command,
     finish,
@@ -31,6 +34,7 @@ from tests.support.runs import (
     write_rows,
 )
 from tests.support.samples import sequence
+from tests.support.small_zero import shrink_thresholds
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -125,6 +129,30 @@ def test_fused_layers_give_the_gradients_of_transformers(tiny, architecture, con
     (plain(torch.tensor([tokens])).logits[0] / 0.8).log_softmax(1)[range(11), tokens[1:]].sum().backward()
     ours, theirs = ({name: p.grad for name, p in model.named_parameters()} for model in (network, plain))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize(
+    ("architecture", "compile"),
+    [("qwen2", False), ("qwen3", False), ("phi3", False), pytest.param("qwen3", True, marks=pytest.mark.integration)],
+)
+def test_with_lora_the_update_is_pefts(tiny, tmp_path, monkeypatch, caplog, architecture, compile, stage):
+    """The second step is the one that counts, since LoRA's first has a factor of 0."""
+    shrink_thresholds(monkeypatch.setattr)
+    folder, pairs = tiny(architecture), make_items(0)[1]
+    settings = policy_settings(folder, tmp_path, zero_stage=stage, compile=compile)
+    with rlhf.Policy(settings, ["model.lora={rank: 3, alpha: 7}"]) as policy:
+        for name in ("first", "second"):
+            policy.forward_backward(pairs, pair_loss)
+            policy.optim_step(0.1)
+            policy.export(tmp_path / name)
+    model = PeftModel.from_pretrained(load(folder), tmp_path / "first/adapter", is_trainable=True).eval()
+    sum(pair_loss(pair, [plain_outputs(model, one) for one in pair]) for pair in pairs).backward()
+    ours = dict(PeftModel.from_pretrained(load(folder), tmp_path / "second/adapter").named_parameters())
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    for name, weight in trained.items():
+        assert ((weight - ours[name]) / 0.1 - weight.grad).norm() < 1e-3 * weight.grad.norm(), name
+    assert trained and "without compiled layers" not in caplog.text
 
 
 def kept_and_estimated(tiny, architecture, layer_type=None, dtype=torch.float32, **sizes):
