@@ -10,9 +10,9 @@ unexport PYTHONDONTWRITEBYTECODE
 WORKERS ?= logical
 PARALLEL = --numprocesses $(WORKERS) $(if $(filter logical,$(WORKERS)),--maxprocesses 4) --dist loadgroup
 EXACT := tests/end_to_end/test_exact_updates.py
-GPU_TESTS := tests/models tests/trainer tests/samplers/local/test_sampler.py tests/samplers/vllm/test_ipc.py tests/runs/test_resume.py \
+GPU_TESTS := tests/models tests/trainer tests/samplers/local tests/samplers/vllm/test_ipc.py tests/runs/test_resume.py \
 	tests/api/test_freeing_memory.py $(EXACT)
-VERSION_TESTS := $(EXACT) tests/models tests/trainer tests/samplers/local/test_sampler.py tests/api/test_freeing_memory.py \
+VERSION_TESTS := $(EXACT) tests/models tests/trainer tests/samplers/local tests/api/test_freeing_memory.py \
 	$(addprefix tests/reward_server/,sandbox/test_confine.py sandbox/test_shortage.py verifiers/code/test_verifier.py test_workers.py)
 
 .PHONY: install quickstart pipeline comparison test test-integration test-vllm test-docker test-gpu test-slow test-versions lint docs

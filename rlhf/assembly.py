@@ -92,7 +92,8 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     if state.step:
         load_records(checkpoint, state)
     plan = make_plan(ranks, recipe, folder.base, state if state.step else None)
-    recipe, state.micro_batch_tokens = plan.recipe, plan.chosen_micro_batch
+    recipe = plan.recipe
+    state.micro_batch_tokens, state.local_batch_size = plan.chosen_micro_batch, plan.chosen_local_batch
     changes += update_engine(state, saved, plan.resolved)
 
     method = _open_method(ranks, plan, state)

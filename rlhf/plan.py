@@ -13,6 +13,7 @@ import torch
 
 from rlhf.config import frozen, with_values
 from rlhf.config.recipe import AnyRecipe, Recipe, VllmConfig
+from rlhf.memory.job import Job, auto_local_batch_size
 from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
 from rlhf.models.precision import compute_dtype
 from rlhf.models.shape import ModelShape
@@ -38,6 +39,7 @@ class Plan(Generic[Kind]):
     sources: ModelSources
     dtype: torch.dtype
     chosen_micro_batch: int | None  # the tokens that `train.micro_batch_tokens: auto` resolved to on a GPU
+    chosen_local_batch: int | None  # the rows that `rollout.local_batch_size: auto` resolved to on a GPU
     note: str | None  # tells the user which LoRA was chosen
 
 
@@ -65,7 +67,10 @@ def make_plan(
     tokens = choose_micro_batch(ranks, resolved, shape_of(sources.policy), recorded)
     if tokens:
         resolved = with_values(resolved, {"train.micro_batch_tokens": tokens})
-    return Plan(recipe, resolved, sources, dtype, tokens, note)
+    rows = choose_local_batch(ranks, resolved, shape_of(sources.policy), resumed.local_batch_size if resumed else None)
+    if rows:
+        resolved = with_values(resolved, {"rollout.local_batch_size": rows})
+    return Plan(recipe, resolved, sources, dtype, tokens, rows, note)
 
 
 def with_engine(recipe: Kind, device: torch.device) -> Kind:
@@ -90,6 +95,17 @@ def choose_micro_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recor
     memory = min(ranks.run(_own_gpu_memory, ranks.topology))
     job = recipe, shape, len(ranks), compute_dtype(recipe, device).itemsize, memory
     return recorded if recorded and micro_batch_fits(*job, recorded) else auto_micro_batch_tokens(*job)
+
+
+def choose_local_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recorded: int | None = None) -> int | None:
+    """Return the rows that `rollout.local_batch_size: auto` means on these GPUs, or None if there is no choice."""
+    device = ranks.topology.device
+    if not isinstance(recipe, Recipe) or recipe.rollout.engine != "local":
+        return None
+    if recipe.rollout.local_batch_size != "auto" or gpu_memory(device) is None:
+        return None
+    memory = min(ranks.run(_own_gpu_memory, ranks.topology))
+    return auto_local_batch_size(Job(recipe, shape, len(ranks), 1, memory, device.type), recipe, recorded)
 
 
 def _own_gpu_memory(topology: Topology) -> float:

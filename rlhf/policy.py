@@ -128,7 +128,7 @@ class Policy:
         self._model = load_policy(self._ranks, self._settings, self._source)
         self._models = Models(self._model)
         self._weights = self._models.policy_weights(self._settings.model.lora)
-        self._state = RunState(micro_batch_tokens=plan.chosen_micro_batch)
+        self._state = RunState(micro_batch_tokens=plan.chosen_micro_batch, local_batch_size=plan.chosen_local_batch)
         identify_bases(self._only_the_policy(), self._state, self._models)
         self._rollouts: Rollouts | None = None
         self._scorer: Scorer | None = None

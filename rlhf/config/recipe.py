@@ -11,6 +11,7 @@ from pydantic import (
     PrivateAttr,
     ValidationError,
     ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -29,6 +30,18 @@ DEFAULT_STEPS = 100
 LORA_RATE_FACTOR = 10  # LoRA's default learning rate over that of full fine-tuning
 OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}  # setting one of these keys of `train` clears the other
 CPU_MICRO_BATCH_TOKENS = 4096
+CPU_LOCAL_BATCH_SIZE = 64
+
+
+def _auto_or_count(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Validate a key that is `auto` or a count, with one message in place of one for each of the two."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("should be `auto` or a whole number of at least 1") from None
+
+
+AutoOrCount = Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], WrapValidator(_auto_or_count)]
 _CREDENTIAL_VARIABLES = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
 
@@ -151,12 +164,17 @@ class RolloutConfig(Section):
     """Steps that generation on vLLM may lag behind training. The local engine never lags."""
     weight_sync: Literal["auto", "stream", "folder"] = "auto"
     """How vLLM gets the weights. `auto` streams where the servers offer it, and else uses a shared folder."""
-    local_batch_size: int = Field(default=64, ge=1)
-    """Samples that the local engine decodes at once on a rank."""
+    local_batch_size: AutoOrCount = "auto"
+    """Samples that the local engine decodes at once on a rank. `auto` is 64 on a CPU, and up to 512 on a GPU."""
     vllm: VllmConfig = Field(default_factory=VllmConfig)
     """The servers that a run starts, and how it talks to any. Other engines ignore it."""
     environment: EnvironmentConfig | None = None
     """Makes responses multi-turn."""
+
+    @property
+    def local_rows(self) -> int:
+        """`local_batch_size` as a number. On a GPU, the plan replaces `auto` before a model loads."""
+        return CPU_LOCAL_BATCH_SIZE if self.local_batch_size == "auto" else self.local_batch_size
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -193,7 +211,7 @@ class OptimizerConfig(Section):
 class EngineConfig(Section):
     """The keys of `train` that every method has: the DeepSpeed engine's, and those for checkpoints."""
 
-    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    micro_batch_tokens: AutoOrCount = "auto"
     """Tokens per micro-batch, in each sequence-parallel group. `auto` is 4,096 on a CPU, and fits a GPU's memory."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] | Literal["auto"] = "auto"
     """DeepSpeed's ZeRO stage. `auto` is 3, or 0 on one rank without offload, where there is nothing to partition."""
@@ -203,6 +221,8 @@ class EngineConfig(Section):
     """Recompute every layer in the backward pass, or none; if null, as many as a GPU's free memory demands."""
     compile: bool | None = None
     """Compile the layers, except attention, and the head; if null, on a GPU only."""
+    deterministic: bool = True
+    """If false, long samples may use cuDNN's faster attention, with which a run does not repeat bit for bit."""
     offload: Literal["none", "optimizer", "all"] = "none"
     """What is kept in host memory: the optimizer's state, or the weights too."""
     checkpoint_every: int = Field(default=50, ge=1)
@@ -221,14 +241,6 @@ class EngineConfig(Section):
             self._assigned |= {name}
             if OTHER_LENGTH[name] not in self._assigned:
                 self.set_default(OTHER_LENGTH[name], None)
-
-    @field_validator("micro_batch_tokens", mode="wrap")
-    @classmethod
-    def _is_auto_or_a_count(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return validate(value)
-        except ValidationError:
-            raise ValueError("should be `auto` or a whole number of at least 1") from None
 
     def zero_stage_on(self, ranks: int) -> int:
         """Return the ZeRO stage of a job with this many ranks."""

@@ -272,13 +272,17 @@ def compare_decoding(device: torch.device, steps: int = 8) -> Iterator[Compariso
     """Yield the errors of the local engine's prefill and decoding in bfloat16, with keys as large as Qwen2.5's."""
     for with_sinks in (False, True):
         model, rows = _OneLayer(device, with_sinks), [list(range(33)), list(range(33)), list(range(40, 45))]
-        cache, rng = SharedPromptCache(model, prefill_tokens=64), np.random.default_rng(0)
+        cache, rng = (
+            SharedPromptCache(model, prefill_tokens=64, bucketed=device.type == "cuda"),
+            np.random.default_rng(0),
+        )
         output = cache.add([np.array(row, np.int32) for row in rows], steps)
         for step in range(steps):
             if step:
                 for row in rows:
                     row.append(int(rng.integers(model.VOCABULARY)))
-                output = cache.advance([row[-1] for row in rows])
+                cache.feed(torch.tensor([row[-1] for row in rows], device=device))
+                output = cache.advance().hidden_states(model)[: len(rows)]
             error = _worst_row_error(output, torch.stack([model.exact_output(row) for row in rows]))
             stage, sinks = "decoding" if step else "prefill", "with sinks" if with_sinks else "without sinks"
             yield Comparison("bfloat16", f"the local engine's {stage} {sinks}", error, ATTENTION_LIMITS["bfloat16"])

@@ -92,6 +92,7 @@ PARTS = [
     Part("attention", "kernel_checks:check_attention",
          f"On a GPU, kernels need a C compiler to build. {_PIN_VERSIONS}"),
     Part("head", "kernel_checks:check_head", _TRY_EAGER),
+    Part("decoding", "decoding_check:check_decoding", _TRY_EAGER),
     Part("update-dp", "training_checks:check_data_parallel", _TRY_EAGER, is_job=True),
     Part("update-sp", "training_checks:check_sequence_parallel", f"Keep train.sequence_parallel=1. {_PIN_VERSIONS}",
          is_job=True),

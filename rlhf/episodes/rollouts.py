@@ -36,6 +36,7 @@ from rlhf.samplers import vllm
 from rlhf.samplers.interface import Engine, Sampler, Weights
 from rlhf.samplers.local.sampler import LocalEngine
 from rlhf.trainer.client import Model
+from rlhf.trainer.engine import ShardedModel
 from rlhf.types import Sample, Task
 
 OnFinished = Callable[[Sample], None]
@@ -74,8 +75,8 @@ class Rollouts:
     def start_engine(self, model: Model, weights: Weights, trains: bool = True) -> None:
         """Start the engine on the policy's weights. `trains` says that an optimizer is in memory beside them."""
         if self._is_local:
-            arguments = self._recipe, self._policy, self._runner.max_episodes, trains
-            self._engine = self._ranks.create(_local_engine, *arguments, weights, self._ranks.topology)
+            arguments = self._recipe, self._policy, self._runner.max_episodes, trains, model.shard
+            self._engine = self._ranks.create(_local_engine, *arguments, weights)
         else:
             recipe = vllm.recipe_for_servers(self._recipe, self._policy)
             self._engine = vllm.VllmEngine(recipe, self._ranks, weights, model.predict)
@@ -226,13 +227,16 @@ def _play(
 
 
 def _local_engine(
-    recipe: Recipe, policy: Pretrained, max_episodes: int | None, trains: bool, weights: Weights, topology: Topology
+    recipe: Recipe, policy: Pretrained, max_episodes: int | None, trains: bool, shard: ShardedModel, weights: Weights
 ) -> LocalEngine:
     """Build one rank's local engine, whose key-value cache may take the memory that the job leaves free."""
+    topology = shard.topology
     memory = _memory_of_a_rank(topology)
     job = Job(recipe, ModelShape.of(policy.config), topology.world_size, 1, memory, topology.device.type)
-    cache_bytes = max(local_cache_bytes(job, recipe, trains), MIN_CACHE_SHARE * memory)
-    return LocalEngine(recipe, policy.config, weights, topology.device, max_episodes, cache_bytes)
+    cache_bytes = max(local_cache_bytes(job, recipe, recipe.rollout.local_rows, trains), MIN_CACHE_SHARE * memory)
+    return LocalEngine(
+        recipe, policy.config, weights, topology.device, max_episodes, cache_bytes, compile=shard.compiled
+    )
 
 
 def _memory_of_a_rank(topology: Topology) -> float:

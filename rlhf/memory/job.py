@@ -36,6 +36,7 @@ GPUS_PER_NODE = 8
 
 VLLM_WORKSPACE_BYTES = 2 * GIB  # an allowance for a batch's activations, the sampler's logits and CUDA graphs
 LOCAL_BYTES_PER_LOGIT = 24  # the local engine samples from float32 logprobs and their float64 running sum
+AUTO_LOCAL_BATCH_SIZES = (64, 128, 256, 512)
 
 PROCESS_BYTES = 3 * GIB  # an allowance for Python with PyTorch and CUDA's libraries
 
@@ -221,23 +222,42 @@ def _vllm_generation_phase(job: Job, recipe: Recipe) -> Phase:
 
 def _local_generation_phase(job: Job, recipe: Recipe) -> Phase:
     """Estimate a GPU's memory while the local engine generates. Its cache must hold the longest sequence."""
-    shape, tokens = job.shape, job.longest_generated
-    parts = _beside_local_cache(job, recipe, trains=True)
-    cache = local_cache_bytes(job, recipe, trains=True)
-    sequence = shape.layers * (tokens * 2 * shape.key_width * job.itemsize + 4 * shape.recurrent_state)
-    parts["the local engine's cache"] = max(sequence, min(cache, recipe.rollout.local_batch_size * sequence))
-    return Phase("generation", parts, cache - sequence, _describe_capacity(cache, sequence, tokens))
+    rows = (
+        auto_local_batch_size(job, recipe) if recipe.rollout.local_batch_size == "auto" else recipe.rollout.local_rows
+    )
+    parts = _beside_local_cache(job, recipe, rows, trains=True)
+    cache, sequence = local_cache_bytes(job, recipe, rows), _local_sequence_bytes(job)
+    parts["the local engine's cache"] = max(sequence, min(cache, rows * sequence))
+    return Phase("generation", parts, cache - sequence, _describe_capacity(cache, sequence, job.longest_generated))
 
 
-def local_cache_bytes(job: Job, recipe: Recipe, trains: bool) -> float:
-    """Return the most bytes that the local engine's key-value cache may take. `trains` is False for `rlhf eval`.
+def auto_local_batch_size(job: Job, recipe: Recipe, recorded: int | None = None) -> int:
+    """Choose `rollout.local_batch_size` for a GPU: the most rows that fit at their full length, or else the fewest.
 
-    The limit is estimated and not measured, so that a resumed run gets the same one.
+    A resumed run keeps the `recorded` number while it fits, since another would change how the logits round.
     """
-    return USABLE * (job.gpu_bytes - sum(_beside_local_cache(job, recipe, trains).values()))
+    sequence = _local_sequence_bytes(job)
+    fitting = [rows for rows in AUTO_LOCAL_BATCH_SIZES if rows * sequence <= local_cache_bytes(job, recipe, rows)]
+    if recorded and recorded in (*fitting, AUTO_LOCAL_BATCH_SIZES[0]):
+        return recorded
+    return max(fitting, default=AUTO_LOCAL_BATCH_SIZES[0])
 
 
-def _beside_local_cache(job: Job, recipe: Recipe, trains: bool) -> dict[str, float]:
+def _local_sequence_bytes(job: Job) -> float:
+    """Return the bytes that the longest sequence takes in the local engine's cache."""
+    shape = job.shape
+    return shape.layers * (job.longest_generated * 2 * shape.key_width * job.itemsize + 4 * shape.recurrent_state)
+
+
+def local_cache_bytes(job: Job, recipe: Recipe, rows: int, trains: bool = True) -> float:
+    """Return the most bytes that the local engine's key-value cache may take with a batch of `rows`.
+
+    `trains` is False for `rlhf eval`. The limit is estimated and not measured, so that a resumed run gets the same one.
+    """
+    return USABLE * (job.gpu_bytes - sum(_beside_local_cache(job, recipe, rows, trains).values()))
+
+
+def _beside_local_cache(job: Job, recipe: Recipe, rows: int, trains: bool) -> dict[str, float]:
     """Return the GPU bytes, by part, of everything but the cache while the local engine generates."""
     trainer, shape, train = job.trainer, job.shape, recipe.train
     size = shape.parameters * job.itemsize
@@ -248,7 +268,7 @@ def _beside_local_cache(job: Job, recipe: Recipe, trains: bool) -> dict[str, flo
     is_partitioned = zero_share(train, job.ranks, from_stage=3) < 1
     copies = train.offload == "all" or is_partitioned or bool(trains and recipe.model.lora)
     prefill = trainer.activations(job.micro_batch_tokens * train.sequence_parallel, shape.layers)
-    logits = recipe.rollout.local_batch_size * shape.head_parameters / shape.hidden * LOCAL_BYTES_PER_LOGIT
+    logits = rows * shape.head_parameters / shape.hidden * LOCAL_BYTES_PER_LOGIT
     own = {"the local engine's weights": size if copies else 0, "the local engine's workspace": prefill + logits}
     return parts | trainer.overhead | own
 

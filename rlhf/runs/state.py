@@ -68,6 +68,7 @@ class RunState:
     inputs: Inputs = field(default_factory=dict)  # the fingerprints of the code and files that the recipe names
     rounding_key: str | None = None  # of float32 weights to bfloat16; formats 1 and 2 have none
     micro_batch_tokens: int | None = None  # what `auto` chose on a GPU, which a resume keeps
+    local_batch_size: int | None = None  # the same, for the local engine
     engine: str | None = None  # the `rollout.engine` in use, never `auto`; older releases did not record it
 
     def __post_init__(self) -> None:

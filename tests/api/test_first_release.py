@@ -78,9 +78,8 @@ def test_every_recipe_key_keeps_its_default(released):
     changed = {key: now[key] for key, value in released["defaults"].items() if now[key] != value}
     assert changed.pop("train.activation_checkpointing", None) is None  # null gives the same update
     # Each has its upgrade step. The rate is that of LoRA.
-    assert changed == dict.fromkeys(("rollout.engine", "train.micro_batch_tokens", "train.zero_stage"), "auto") | {
-        "optimizer.lr": 1e-5
-    }
+    now_auto = "rollout.engine", "rollout.local_batch_size", "train.micro_batch_tokens", "train.zero_stage"
+    assert changed == dict.fromkeys(now_auto, "auto") | {"optimizer.lr": 1e-5}
 
 
 def test_users_code_gets_the_same_types_and_the_logs_keep_their_fields(tiny, tmp_path, released):

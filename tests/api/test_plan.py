@@ -10,6 +10,7 @@ import yaml
 import rlhf
 from rlhf import jobs, plan
 from rlhf.runtime.ranks import run_job
+from rlhf.samplers.local import sampler
 from tests.support.runs import live_settings, merge, train
 
 GIB = 2**30
@@ -87,11 +88,33 @@ def test_the_micro_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu
     assert rlhf.load_recipe(tmp_path / "run/config.yaml").train.micro_batch_tokens == "auto"
 
 
+def test_the_local_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu, tiny, tmp_path, monkeypatch):
+    model = tiny(max_position_embeddings=2**16)  # a sample of that length takes 48 MiB
+    settings = live_settings(model, tmp_path, data={"max_prompt_tokens": 65_000}, train={"micro_batch_tokens": 64})
+    used, start = [], sampler._Scheduler.__init__
+    monkeypatch.setattr(sampler._Scheduler, "__init__", lambda *given: used.append(given[2]) or start(*given))
+
+    def size_of_step(step, memory, **keys):
+        gpu(memory)
+        train(merge(settings, {"train": {"steps": step}, "rollout": {"engine": "local", **keys}}))
+        recorded = json.loads((tmp_path / f"run/checkpoints/step-{step:06}/state.json").read_text())
+        return recorded["local_batch_size"], used[-1]
+
+    assert size_of_step(1, None) == (None, 64)
+    assert size_of_step(2, 20) == (256, 256)
+    assert size_of_step(3, 140) == (256, 256)
+    assert size_of_step(4, 4) == (64, 64)
+    assert size_of_step(5, 140, local_batch_size=5) == (None, 5)
+    assert size_of_step(6, 140) == (512, 512)
+    assert rlhf.load_recipe(tmp_path / "run/config.yaml").rollout.local_batch_size == "auto"
+
+
+@pytest.mark.parametrize("key", ["train.micro_batch_tokens", "rollout.local_batch_size"])
 @pytest.mark.parametrize("value", ["0", "many", "1.5", "null"])
-def test_a_wrong_micro_batch_size_gets_one_message(value):
+def test_a_wrong_batch_size_gets_one_message(key, value):
     with pytest.raises(rlhf.InputError) as raised:
-        rlhf.load_recipe("quickstart", [f"train.micro_batch_tokens={value}"])
-    assert str(raised.value) == f"train.micro_batch_tokens={value}: should be `auto` or a whole number of at least 1."
+        rlhf.load_recipe("quickstart", [f"{key}={value}"])
+    assert str(raised.value) == f"{key}={value}: should be `auto` or a whole number of at least 1."
 
 
 def test_the_plan_is_frozen_and_the_users_recipe_is_not(tiny, tmp_path):

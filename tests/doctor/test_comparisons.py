@@ -1,18 +1,23 @@
 """The doctor's comparisons notice small faults, and its cases and tiny models cover what they should."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoConfig
 
+from rlhf.config import load_recipe
+from rlhf.doctor import decoding_check
 from rlhf.doctor import kernel_checks as checks
 from rlhf.doctor.installation_checks import SUPPORTED
-from rlhf.doctor.parts import Status, summarize
+from rlhf.doctor.parts import PartContext, Status, summarize
 from rlhf.doctor.tiny_runs import WINDOW, shrink, write_model
 from rlhf.models.heads import HeadOptions, LogprobHead, soft_capped
 from rlhf.models.pretrained import open_pretrained
-from rlhf.samplers.local import cache, prefill
+from rlhf.samplers.local import attention, prefill
+from rlhf.samplers.local.graphs import StepGraphs
+from tests.support.recording import OperatorRecorder
 from tests.support.runs import ROOT
 
 CPU = torch.device("cpu")
@@ -65,12 +70,34 @@ def test_the_trainers_attention_is_right_on_keys_of_qwen25s_size(case):
     assert finding.status == Status.OK, finding.text
 
 
-@pytest.mark.parametrize(("module", "stage"), [(cache, "decoding"), (prefill, "prefill")])
+@pytest.mark.parametrize(("module", "stage"), [(attention, "decoding"), (prefill, "prefill")])
 def test_scores_in_bfloat16_show_in_the_local_engine(monkeypatch, module, stage):
     assert summarize("", checks.compare_decoding(CPU)).status == Status.OK
     monkeypatch.setattr(module, "attention_scores", lambda q, k, scale, cap: soft_capped(q * scale @ k.mT, cap))
     finding = summarize("", checks.compare_decoding(CPU))
     assert finding.status == Status.FAILED and stage in finding.text
+
+
+def test_the_decoding_check_fails_on_wrong_logprobs_and_warns_without_graphs(monkeypatch, tmp_path):
+    def finding_with(recorder):
+        monkeypatch.setattr(decoding_check, "graphs_for", lambda device: StepGraphs(recorder))
+        return decoding_check.check_decoding(PartContext(load_recipe("quickstart", ["train.compile=false"]), tmp_path))
+
+    class Refusing(OperatorRecorder):
+        def record(self, function):
+            raise RuntimeError("no capture here")
+
+    class Forgetful(OperatorRecorder):
+        def replay(self):  # it passes the engine's own check, and then repeats its tokens
+            result = super().replay()
+            self.calls = []
+            return result
+
+    monkeypatch.setattr(decoding_check, "connect", lambda _: SimpleNamespace(device=CPU, rank=0))
+    assert finding_with(OperatorRecorder()).status == Status.OK
+    assert finding_with(Forgetful()).status == Status.FAILED
+    finding = finding_with(Refusing())
+    assert finding.status == Status.WARNING and "no capture here" in finding.text
 
 
 @pytest.mark.slow

@@ -163,7 +163,8 @@ def test_an_evaluation_gives_the_local_engine_the_memory_that_an_optimizer_would
     published_config(MEDIUM).save_pretrained(tmp_path)
     recipe = rlhf.load_recipe("quickstart", [f"model.name={tmp_path}", "rollout.engine=local"])
     job = Job.of(recipe, 1, 1, 79 * GIB)
-    assert local_cache_bytes(job, recipe, trains=True) < 0 < 45 * GIB < local_cache_bytes(job, recipe, trains=False)
+    training, evaluating = (local_cache_bytes(job, recipe, 64, trains) for trains in (True, False))
+    assert training < 0 < 45 * GIB < evaluating
 
 
 @pytest.mark.parametrize(

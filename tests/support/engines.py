@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
@@ -14,11 +13,11 @@ from rlhf.trainer.weights import NetworkWeights
 from tests.support.samples import recipe
 
 
-def engine_of(folder, batch_size=64, device="cpu", cache_bytes=math.inf):
+def engine_of(folder, batch_size=64, device="cpu", dtype=torch.float32, **options):
     source = open_pretrained(str(folder), "model.name")
-    weights = NetworkWeights(language_model(source, torch.float32).to(device), None, torch.float32)
+    weights = NetworkWeights(language_model(source, dtype).to(device), None, dtype)
     settings = recipe(rollout={"local_batch_size": batch_size}, train={"micro_batch_tokens": 13})
-    engine = LocalEngine(settings, source.config, weights, torch.device(device), cache_bytes=cache_bytes)
+    engine = LocalEngine(settings, source.config, weights, torch.device(device), **options)
     engine.load(0)
     return engine
 

@@ -54,7 +54,7 @@ class OpenEnv(Environment):
         self._max_wait = max(GIVE_UP_SECONDS, 2 * self.timeout)
         self._warn_once = WarnOnce(log)
         self._is_local, self._players = rollout.engine == "local", players
-        self._wanted = config.concurrency or (rollout.local_batch_size if self._is_local else SERVER_SESSIONS)
+        self._wanted = config.concurrency or (rollout.local_rows if self._is_local else SERVER_SESSIONS)
         self.is_mcp = False
         with closing(EventLoop("openenv")) as loop:
             try:

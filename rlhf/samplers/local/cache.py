@@ -4,19 +4,20 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.models.kernels.recurrence import Convolution, DeltaRule
 from rlhf.models.packing import to_device
-from rlhf.samplers.local.prefill import CachedPrompt, RecurrentState, attention_scores, hidden_states, prefill
+from rlhf.samplers.local.attention import CacheView
+from rlhf.samplers.local.prefill import CachedPrompt, prefill
 from rlhf.types import TokenIds
 
 GROWTH_TOKENS = 256  # growing copies the cache, which costs about what two tokens' attention does
-MASKED = -1e30  # finite, so that a prompt wholly outside a sliding window gets weight 0 and not NaN
+ALIGNED_TOKENS = 8  # cuBLAS's fast kernels need rows of a multiple of 16 bytes
+SPARE_BYTES = 2**31  # a refill keeps this much padding to keep its CUDA graph; an H100 reads it in under 1 ms
 
 
 @dataclass
@@ -28,26 +29,41 @@ class _Row:
     length: int = 0  # tokens after the prompt
 
 
+class _Sizes(NamedTuple):
+    """What the cache has allocated."""
+
+    slots: int = 0  # for rows
+    capacity: int = 0  # tokens in each slot
+    prompts: int = 0
+    prompt_capacity: int = 0
+    group_size: int = 0  # the most rows of one prompt
+
+
 class SharedPromptCache:
     """The key-value cache of the rows (sequences) that are being decoded, which stores each distinct prompt once.
 
     Rows join and leave between steps. Every row has as many columns as the longest one needs, and every prompt as many
     as the longest prompt. The caller keeps the whole within `max_bytes` by asking `can_add` and `can_advance`, whose
     answers depend only on token counts.
+
+    If `bucketed`, sizes are rounded up and a step covers the padding too. Tensors then keep their shapes and addresses
+    for many steps, as a CUDA graph needs.
     """
 
-    def __init__(self, backbone: Any, prefill_tokens: int, max_bytes: float = math.inf) -> None:
+    def __init__(self, backbone: Any, prefill_tokens: int, max_bytes: float = math.inf, bucketed: bool = False) -> None:
         self._backbone, self._device, self._prefill_tokens = backbone, backbone.device, prefill_tokens
         probe = CachedPrompt(np.zeros(1, np.int32))  # shows which layers keep what, and in what shape
         prefill(backbone, [probe], [], prefill_tokens)
         # By layer, each [key or value, rows or prompts, key heads, tokens, head size].
         self._own = {layer: _allocate(states, 0, 0) for layer, states in probe.states.items()}
         self._shared: dict[int, Tensor] = {}
-        self._recurrence = _DecodeRecurrence(probe.recurrent_state)
+        self._recurrent = {key: state.new_zeros(0, *state.shape) for key, state in probe.recurrent_state.items()}
+        self._tokens = self._places = self._members = torch.zeros(0, dtype=torch.int64, device=self._device)
         self._token_bytes = sum(states.nbytes for states in probe.states.values())
         self._state_bytes = sum(state.nbytes for state in probe.recurrent_state.values())
-        self._max_bytes = max_bytes
-        self._slots = self._capacity = self._prompt_capacity = 0
+        if bucketed:  # a new graph is checked against a step from a copy of the states
+            self._state_bytes *= 2
+        self._max_bytes, self._bucketed, self._sizes = max_bytes, bucketed, _Sizes()
         self._max_tokens = 0  # the most that any row has been allowed
         self._prompts: list[CachedPrompt] = []
         self._rows: list[_Row] = []
@@ -60,18 +76,17 @@ class SharedPromptCache:
         for count, tokens in enumerate(prompts):
             distinct.add(tokens.tobytes())
             longest = max(longest, len(tokens))
-            # The new prompts' cache is filled from the old one, and must leave as much memory for the next refill.
-            shared = self._bytes(len(distinct), longest)
-            needed = self._bytes(len(self._rows) + count + 1, capacity) + shared + max(shared, self._shared_bytes)
-            if needed > self._max_bytes:
+            if not self._can_refill(
+                self._rounded(_Sizes(len(self._rows) + count + 1, capacity, len(distinct), longest))
+            ):
                 return count if self._rows else max(count, 1)
         return len(prompts)
 
     def can_advance(self) -> bool:
         """Return True if every row's next token fits within `max_bytes`, or if there is only one row."""
-        if len(self._rows) <= 1 or (capacity := self._next_capacity(self._max_tokens)) <= self._capacity:
+        if len(self._rows) <= 1 or (grown := self._grown()) is None:
             return True
-        return self._bytes(len(self._rows), capacity) + self._shared_bytes <= self._max_bytes
+        return sum(self._bytes(grown)) <= self._max_bytes
 
     def shortest_row(self) -> int:
         """Return the index of the row with the fewest tokens after its prompt."""
@@ -80,37 +95,46 @@ class SharedPromptCache:
     def add(self, prompts: Sequence[TokenIds], max_tokens: int) -> Tensor:
         """Prefill `prompts`, append a row for each, and return their last hidden states.
 
-        `max_tokens` is the most tokens that these rows may generate.
+        `max_tokens` is the most tokens that these rows may generate. Give them their first ones with `feed`.
         """
         self._max_tokens = max(self._max_tokens, max_tokens)
-        self._resize(len(self._rows) + len(prompts), self._next_capacity(self._max_tokens))
         all_prompts = [*(self._prompts[row.prompt].tokens for row in self._rows), *prompts]
+        self._resize(self._sizes_for(all_prompts))
         indices = self._rebuild_prompts(all_prompts)
         self._rows += [_Row(0) for _ in prompts]
         group_sizes: Counter[int] = Counter()
         for row, index in zip(self._rows, indices, strict=True):
             row.prompt, row.index_in_group = index, group_sizes[index]
             group_sizes[index] += 1
-        self._group_size = max(group_sizes.values())
-        for slot in range(len(self._rows) - len(prompts), len(self._rows)):
-            self._recurrence.start(slot, self._prompts[indices[slot]].recurrent_state)
+        for key, states in self._recurrent.items():
+            for slot in range(len(self._rows) - len(prompts), len(self._rows)):
+                states[slot] = self._prompts[indices[slot]].recurrent_state[key]
         hidden: list[Any] = [self._prompts[index].last_hidden for index in indices[-len(prompts) :]]
         return torch.stack(hidden)
 
-    def advance(self, tokens: list[int]) -> Tensor:
-        """Decode one step: feed each row its next token, and return hidden states of [rows, hidden]."""
-        if (capacity := self._next_capacity(self._max_tokens)) > self._capacity:
-            self._resize(len(self._rows), capacity)
-        columns = [(index, row.prompt, row.index_in_group, row.length) for index, row in enumerate(self._rows)]
-        self._row_index, self._prompt_index, self._index_in_group, self._column = (
-            to_device(column, self._device) for column in zip(*columns, strict=True)
-        )
+    def feed(self, tokens: Tensor) -> None:
+        """Set the tokens that the last `len(tokens)` rows read in the next step."""
+        self._tokens[len(self._rows) - len(tokens) : len(self._rows)] = tokens
+
+    def advance(self) -> CacheView:
+        """Give every row one more column, and return the tensors of the step that must fill it."""
+        if grown := self._grown():
+            self._resize(grown)
+        sizes, live = self._sizes, len(self._rows)
+        # A row of padding has a prompt of no tokens, and sees only the key that it writes to its own slot.
+        places = np.zeros((4, sizes.slots if self._bucketed else live), np.int64)
+        places.T[:live] = [
+            (row.prompt, row.index_in_group, len(self._prompts[row.prompt].tokens), row.length) for row in self._rows
+        ]
+        prompt, index_in_group, _, column = places[:, :live]
+        members = np.zeros((sizes.prompts, sizes.group_size), np.int64)
+        members[prompt, index_in_group] = range(live)
+        self._places, self._members = upload(places, self._places), upload(members, self._members)
         for row in self._rows:
             row.length += 1
-        self._shortest, self._longest = min(row.length for row in self._rows), max(row.length for row in self._rows)
-        self._biases: dict[int | None, tuple[Tensor, Tensor]] = {}
-        positions = self._prompt_lengths[self._prompt_index] + self._column
-        return hidden_states(self._backbone, to_device(tokens, self._device), positions, self._attend, self._recurrence)
+        columns = range(sizes.capacity) if self._bucketed else range(column.min(), column.max() + 1)
+        tokens = self._tokens[: places.shape[1]]
+        return CacheView(tokens, self._places, self._members, self._own, self._shared, self._recurrent, columns)
 
     def replace_with_last(self, row: int) -> None:
         """Remove the row at index `row` by moving the last row into its slot."""
@@ -118,7 +142,8 @@ class SharedPromptCache:
         if row < len(self._rows):
             for states in self._own.values():
                 states[:, row, :, : last.length] = states[:, len(self._rows), :, : last.length]
-            self._recurrence.move(len(self._rows), row)
+            for states in (self._tokens, *self._recurrent.values()):
+                states[row] = states[len(self._rows)]
             self._rows[row] = last
 
     def _next_capacity(self, max_tokens: int) -> int:
@@ -126,23 +151,49 @@ class SharedPromptCache:
         longest = max((row.length for row in self._rows), default=0)
         return min((longest // GROWTH_TOKENS + 1) * GROWTH_TOKENS, max_tokens)
 
-    def _bytes(self, entries: int, tokens: int) -> int:
-        return entries * (tokens * self._token_bytes + self._state_bytes)
+    def _grown(self) -> _Sizes | None:
+        """Return the sizes that the next step needs, or None if the present ones will do."""
+        if (capacity := self._next_capacity(self._max_tokens)) <= self._sizes.capacity:
+            return None
+        return self._rounded(self._sizes._replace(slots=len(self._rows), capacity=capacity))
 
-    @property
-    def _shared_bytes(self) -> int:
-        return self._bytes(len(self._prompts), self._prompt_capacity)
+    def _sizes_for(self, prompts: Sequence[TokenIds]) -> _Sizes:
+        """Return the sizes to allocate for rows with these prompts."""
+        groups, capacity = Counter(tokens.tobytes() for tokens in prompts), self._next_capacity(self._max_tokens)
+        least = self._rounded(_Sizes(len(prompts), capacity, len(groups), max(map(len, prompts)), max(groups.values())))
+        kept = _Sizes(*map(max, least, self._sizes))
+        is_cheap = sum(self._bytes(kept)) - sum(self._bytes(least)) <= SPARE_BYTES
+        return kept if self._bucketed and is_cheap and self._can_refill(kept) else least
 
-    def _resize(self, slots: int, capacity: int) -> None:
-        """Reallocate the rows' cache one layer at a time, so that only one layer exists twice."""
-        if (slots, capacity) == (self._slots, self._capacity):
-            return
-        live = slice(None), slice(len(self._rows)), slice(None), slice(min(capacity, self._capacity))
-        for layer, before in self._own.items():
-            self._own[layer] = _allocate(before, slots, capacity)
-            self._own[layer][live] = before[live]
-        self._recurrence.resize(slots, len(self._rows))
-        self._slots, self._capacity = slots, capacity
+    def _rounded(self, sizes: _Sizes) -> _Sizes:
+        if not self._bucketed:
+            return sizes
+        slots, capacity, prompts, prompt_capacity, group_size = sizes
+        capacity, prompt_capacity = (_round_up(size, ALIGNED_TOKENS) for size in (capacity, _bucket(prompt_capacity)))
+        return _Sizes(_bucket(slots), capacity, _bucket(prompts), prompt_capacity, _bucket(group_size))
+
+    def _bytes(self, sizes: _Sizes) -> tuple[int, int]:
+        """Return the bytes of the rows' cache and of the prompts'."""
+        own = sizes.slots * (sizes.capacity * self._token_bytes + self._state_bytes)
+        return own, sizes.prompts * (sizes.prompt_capacity * self._token_bytes + self._state_bytes)
+
+    def _can_refill(self, sizes: _Sizes) -> bool:
+        # The new prompts' cache is filled from the old one, and must leave as much memory for the next refill.
+        own, shared = self._bytes(sizes)
+        return own + shared + max(shared, self._bytes(self._sizes)[1]) <= self._max_bytes
+
+    def _resize(self, sizes: _Sizes) -> None:
+        """Take on `sizes`, and reallocate the rows' cache one layer at a time, so that only one layer exists twice."""
+        old, self._sizes, rows = self._sizes, sizes, len(self._rows)
+        if (sizes.slots, sizes.capacity) != (old.slots, old.capacity):
+            live = slice(None), slice(rows), slice(None), slice(min(sizes.capacity, old.capacity))
+            for layer, before in self._own.items():
+                self._own[layer] = _allocate(before, sizes.slots, sizes.capacity)
+                self._own[layer][live] = before[live]
+        if sizes.slots != old.slots:
+            self._tokens = _with_slots(self._tokens[:rows], sizes.slots)
+            for key, before in self._recurrent.items():
+                self._recurrent[key] = _with_slots(before[:rows], sizes.slots)
 
     def _rebuild_prompts(self, prompts: Sequence[TokenIds]) -> list[int]:
         """Rebuild the prompt cache to hold just `prompts`, prefilling the new ones, and return each one's index.
@@ -151,71 +202,42 @@ class SharedPromptCache:
         """
         keys = [tokens.tobytes() for tokens in prompts]
         distinct = dict(zip(keys, prompts, strict=True))
-        known = {prompt.tokens.tobytes(): prompt for prompt in self._prompts}
-        lengths = [len(tokens) for tokens in distinct.values()]
-        self._prompt_capacity = max(lengths)
-        self._shared = {layer: _allocate(own, len(lengths), max(lengths)) for layer, own in self._own.items()}
-        self._prompt_lengths, self._prompts = to_device(lengths, self._device), []
-        for index, (key, tokens) in enumerate(distinct.items()):
-            views = {layer: states[:, index, :, : len(tokens)] for layer, states in self._shared.items()}
-            self._prompts.append(prompt := CachedPrompt(tokens, views))
+        known, before = {prompt.tokens.tobytes(): prompt for prompt in self._prompts}, self._shared
+        self._prompts = [CachedPrompt(tokens) for tokens in distinct.values()]
+        shape = self._sizes.prompts, self._sizes.prompt_capacity
+        self._keep_prompts_in({layer: _allocate(own, *shape) for layer, own in self._own.items()})
+        for key, prompt in zip(distinct, self._prompts, strict=True):
             if key in known:
-                for layer, view in views.items():
+                for layer, view in prompt.states.items():
                     view.copy_(known[key].states[layer])
                 prompt.recurrent_state, prompt.last_hidden = known[key].recurrent_state, known[key].last_hidden
         fresh = [prompt for prompt in self._prompts if prompt.last_hidden is None]
         prefill(self._backbone, fresh, list(known.values()), self._prefill_tokens)
+        if self._bucketed and before and all(before[layer].shape == new.shape for layer, new in self._shared.items()):
+            # A CUDA graph reads the old addresses.
+            self._keep_prompts_in({layer: before[layer].copy_(new) for layer, new in self._shared.items()})
         indices = {key: index for index, key in enumerate(distinct)}
         return [indices[key] for key in keys]
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None,
-        softcap: float | None = None, sinks: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
-        """Store each row's new key and value, and attend over its prompt and its own tokens, for one layer."""
-        _, rows, heads, size = key.shape
-        if window not in self._biases:
-            self._biases[window] = self._prompt_bias(window), self._own_bias(window)
-        prompt_bias, own_bias = self._biases[window]
-        own_keys, own_values = self._own[layer]
-        own_keys[self._row_index, :, self._column], own_values[self._row_index, :, self._column] = key[0], value[0]
-        own_keys, own_values = self._own[layer][:, :rows, :, self._longest - own_bias.shape[-1] : self._longest]
-        queries = query[0].unflatten(1, (heads, -1))  # rows, key heads, query heads of each, size
+    def _keep_prompts_in(self, shared: dict[int, Tensor]) -> None:
+        self._shared = shared
+        for index, prompt in enumerate(self._prompts):
+            prompt.states = {layer: states[:, index, :, : len(prompt.tokens)] for layer, states in shared.items()}
 
-        # A prompt's rows read its keys in one product.
-        prompt_keys, prompt_values = self._shared[layer]
-        grouped = queries.new_zeros(len(prompt_keys), heads, self._group_size, *queries.shape[2:])
-        places = self._prompt_index, slice(None), self._index_in_group
-        grouped[places] = queries
-        scores = attention_scores(grouped.flatten(2, 3), prompt_keys, scale, softcap)
-        scores = scores.view(*grouped.shape[:-1], -1).add_(prompt_bias)
-        weights = scores.softmax(-1)
-        from_prompt = (weights.to(key.dtype).flatten(2, 3) @ prompt_values).view_as(grouped)[places]
-        prompt_lse = (scores.amax(-1) - weights.amax(-1).log())[places]
 
-        # The prompt then counts as one more key, whose score is the log-sum-exp of its own.
-        columns = [prompt_lse[..., None], attention_scores(queries, own_keys, scale, softcap).add_(own_bias)]
-        if sinks is not None:
-            columns.insert(0, sinks.view(heads, -1, 1).expand(rows, -1, -1, -1))
-        shares = torch.cat(columns, dim=-1).softmax(-1).to(key.dtype)[..., len(columns) - 2 :]
-        return (shares[..., 1:] @ own_values).addcmul_(shares[..., :1], from_prompt).view(1, rows, -1, size)
+def upload(values: np.ndarray, buffer: Tensor) -> Tensor:
+    """Copy `values` to the device without waiting for it, into `buffer` if that has their shape. Return the copy."""
+    uploaded = to_device(values, buffer.device, values.dtype)
+    return buffer.copy_(uploaded) if buffer.shape == uploaded.shape else uploaded
 
-    def _prompt_bias(self, window: int | None) -> Tensor:
-        """Return the additive mask over the prompts' keys, as [prompts, 1, group size or 1, 1, tokens]."""
-        behind_end = (self._prompt_lengths[:, None] - torch.arange(self._prompt_capacity, device=self._device))[:, None]
-        visible = behind_end > 0
-        if window:
-            columns = self._column.new_zeros(len(self._prompts), self._group_size, 1)
-            columns[self._prompt_index, self._index_in_group, 0] = self._column
-            visible = visible & (behind_end + columns < window)
-        return torch.where(visible, 0.0, MASKED)[:, None, :, None]
 
-    def _own_bias(self, window: int | None) -> Tensor:
-        """Return the additive mask over the rows' own keys, as [rows, 1, 1, tokens] from the first visible column."""
-        first = max(0, self._shortest - window) if window else 0
-        behind = self._column[:, None] - torch.arange(first, self._longest, device=self._device)
-        visible = (behind >= 0) & (behind < window) if window else behind >= 0
-        return torch.where(visible, 0.0, MASKED)[:, None, None]
+def _bucket(size: int) -> int:
+    """Round `size` up by less than a quarter, to one of four sizes between two powers of two."""
+    return _round_up(size, 1 << max(0, size.bit_length() - 3))
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def _allocate(states: Tensor, entries: int, tokens: int) -> Tensor:
@@ -223,37 +245,8 @@ def _allocate(states: Tensor, entries: int, tokens: int) -> Tensor:
     return states.new_zeros(2, entries, states.shape[-3], tokens, states.shape[-1])
 
 
-class _DecodeRecurrence:
-    """The `Recurrence` of decoding: it keeps a recurrent state for each row, and token i of a call advances row i."""
-
-    def __init__(self, example: RecurrentState) -> None:
-        self._rows = {key: tensor.new_empty(0, *tensor.shape) for key, tensor in example.items()}
-
-    def resize(self, slots: int, live: int) -> None:
-        """Reallocate the states for `slots` rows, keeping those of the first `live`."""
-        for key, before in self._rows.items():
-            if len(before) != slots:
-                self._rows[key] = before.new_empty(slots, *before.shape[1:])
-                self._rows[key][:live] = before[:live]
-
-    def start(self, row: int, recurrent_state: RecurrentState) -> None:
-        """Set a row's state to the one that its prompt ended with."""
-        for key, rows in self._rows.items():
-            rows[row] = recurrent_state[key]
-
-    def move(self, source: int, target: int) -> None:
-        """Copy the state of row `source` to row `target`."""
-        for rows in self._rows.values():
-            rows[target] = rows[source]
-
-    def convolve(self, inputs: Tensor, weight: Tensor, convolution: Convolution, layer: int) -> Tensor:
-        before = self._rows[layer, "inputs"][: len(inputs)]
-        read = torch.cat([before, inputs[:, None]], dim=1)
-        before.copy_(read[:, 1:])
-        return convolution(read, weight)[:, -1]
-
-    def scan(self, inputs: Sequence[Tensor], rule: DeltaRule, layer: int) -> Tensor:
-        states = self._rows[layer, "state"][: len(inputs[0])]
-        output, after = rule([tensor[:, None] for tensor in inputs], states)
-        states.copy_(after)
-        return output[:, 0]
+def _with_slots(rows: Tensor, slots: int) -> Tensor:
+    """Return a copy of `rows` that is padded with zeros to `slots` rows."""
+    padded = rows.new_zeros(slots, *rows.shape[1:])
+    padded[: len(rows)] = rows
+    return padded

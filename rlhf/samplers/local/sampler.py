@@ -7,47 +7,32 @@ import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import closing
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModel
 
 from rlhf.config.recipe import Recipe
 from rlhf.models.backbones import kernels, skeleton
 from rlhf.models.families import family_of
-from rlhf.models.heads import soft_capped
 from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import FrozenLinear
 from rlhf.models.kernels.recurrence import accept_recurrence
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.samplers.interface import Completion, Episode, Request, Weights
+from rlhf.samplers.local.batch import Batch, Row
 from rlhf.samplers.local.cache import SharedPromptCache
-from rlhf.types import FinishReason, TokenIds
+from rlhf.samplers.local.graphs import StepGraphs, graphs_for
+from rlhf.samplers.local.prefill import CachedPrompt, prefill
+from rlhf.samplers.local.step import Decoder
 
 T = TypeVar("T")
 
-_UNFILTERED = (None, 1.0)  # the top-k and top-p that keep every token
-
-
-@dataclass
-class _Row:
-    """A continuation that is being decoded."""
-
-    request: Request
-    episode: "_RunningEpisode[Any]"
-    rng: random.Random  # one for each row, so that the rest of the batch does not change its draws
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-    @property
-    def context(self) -> TokenIds:
-        """The prompt, and for a preempted row the tokens that it has sampled so far."""
-        return np.concatenate([self.request.tokens, np.array(self.tokens, self.request.tokens.dtype)])
+WARM_UP_TOKENS = 200  # about a batch's rows, and unlike any width of a model
 
 
 class LocalEngine:
@@ -64,19 +49,27 @@ class LocalEngine:
         device: torch.device,
         max_episodes: int | None = None,
         cache_bytes: float = math.inf,
+        graphs: StepGraphs | None = None,
+        compile: bool = False,
     ) -> None:
         """Set the engine up without a model, which `load` makes. At most `max_episodes` episodes run at once.
 
         `cache_bytes` bounds the key-value cache, and so decides which rows share a batch and how their logits round.
         It must not be measured from the free memory, or a resumed run would sample other tokens.
+
+        `graphs` runs the steps, in padded shapes and ahead of the host. By default only a GPU has them. With
+        them, `compile` fuses many of a step's kernels. Set it only if such layers passed the trainer's check.
         """
         self._weights, self._device, self._cache_bytes = weights, device, cache_bytes
-        self._batch_size = min(recipe.rollout.local_batch_size, max_episodes or recipe.rollout.local_batch_size)
+        self._batch_size = min(recipe.rollout.local_rows, max_episodes or recipe.rollout.local_rows)
         self._prefill_tokens = recipe.train.micro_batch_budget
         self._config, family = model_config.get_text_config(), family_of(model_config)
         self._logit_divisor, self._logit_cap = family.logit_divisor(self._config), family.logit_cap(self._config)
         self._backbone: Any = None
         self._head: Any = None
+        self._graphs = graphs or graphs_for(device)
+        self._compile = compile and self._graphs is not None
+        self._is_warm = not self._compile
         self._loop = EventLoop("episodes")
 
     def close(self) -> None:
@@ -96,8 +89,13 @@ class LocalEngine:
                 module.register_buffer(buffer, weights.pop(f"{name}.{buffer}".lstrip(".")), persistent=False)
         backbone.load_state_dict(weights, assign=True)
         accept_recurrence(backbone)
-        fuse_layers(backbone, config=self._config)
+        fuse_layers(backbone, self._compile, self._config)
         self._backbone, self._head = backbone.eval(), FrozenLinear(head, None)
+        if not self._is_warm:
+            # Compiled kernels are chosen for the first size that they see, which a resume must not change.
+            with torch.inference_mode():
+                prefill(backbone, [CachedPrompt(np.zeros(WARM_UP_TOKENS, np.int32))], [], WARM_UP_TOKENS)
+            self._is_warm = True
 
     def release(self) -> None:
         """Free the gathered copy of the weights."""
@@ -110,83 +108,24 @@ class LocalEngine:
     @torch.inference_mode()
     def _play(self, episodes: Sequence[Episode[T]]) -> list[T]:
         """Decode one token for every row of the batch at a time, and refill it with the episodes' next requests."""
-        cache = SharedPromptCache(self._backbone, self._prefill_tokens, self._cache_bytes)
-        rows: list[_Row] = []
-        waiting: list[_Row] = []  # for memory in the cache
-        with closing(_Scheduler(episodes, self._batch_size, self._loop)) as scheduler:
+        cache = SharedPromptCache(self._backbone, self._prefill_tokens, self._cache_bytes, bucketed=bool(self._graphs))
+        batch = Batch(Decoder(self._backbone, self._head, self._logit_divisor, self._logit_cap), cache, self._graphs)
+        waiting: list[Row] = []  # for memory in the cache
+        with closing(_Scheduler(episodes, self._batch_size, self._loop)) as scheduler, ExitStack() as cleanup:
+            if self._graphs:  # a graph ends with its cache, whose memory the trainer needs
+                cleanup.callback(self._graphs.clear)
             while True:
-                while not cache.can_advance():  # preempt the row that is cheapest to compute again
-                    waiting.insert(0, _remove(rows, cache, cache.shortest_row()))
-                hidden = [cache.advance([row.tokens[-1] for row in rows])] if rows else []
+                waiting = batch.preempt() + waiting
+                if batch:
+                    batch.advance()
                 # A refill waits for environments and lays the prompts out anew, so it is put off until many can join.
-                if len(scheduler.idle) >= min(len(rows), (self._batch_size - len(waiting)) / 4):
+                if len(scheduler.idle) >= min(len(batch), (self._batch_size - len(waiting)) / 4):
                     waiting += scheduler.take_requests()
                     if waiting:
-                        prompts = [row.context for row in waiting]
-                        max_tokens = max(row.request.max_tokens for row in waiting)
-                        if count := cache.can_add(prompts, max_tokens):
-                            hidden.append(cache.add(prompts[:count], max_tokens))
-                            rows, waiting = rows + waiting[:count], waiting[count:]
-                if not rows:
+                        del waiting[: batch.add(waiting)]
+                if not batch:
                     return scheduler.results()
-                logits = soft_capped(self._head(torch.cat(hidden)), self._logit_cap)
-                for slot, completion in reversed(_append_tokens(rows, logits, self._logit_divisor)):
-                    scheduler.answer(_remove(rows, cache, slot).episode, completion)
-
-
-def _remove(rows: list[_Row], cache: SharedPromptCache, slot: int) -> _Row:
-    """Take a row out of the batch and the cache. The last row moves into its slot."""
-    removed, rows[slot] = rows[slot], rows[-1]
-    rows.pop()
-    cache.replace_with_last(slot)
-    return removed
-
-
-def _append_tokens(rows: list[_Row], logits: Tensor, divisor: float) -> list[tuple[int, Completion]]:
-    """Sample the next token of each row and append it. Return the slot and the completion of each row that ends."""
-    ended = []
-    for slot, (row, token, logprob) in enumerate(zip(rows, *_draw_tokens(logits, rows, divisor), strict=True)):
-        row.tokens.append(token)
-        row.logprobs.append(logprob)
-        stopped = row.request.is_stopped_by(row.tokens)
-        if stopped or len(row.tokens) == row.request.max_tokens:
-            tokens, logprobs = np.array(row.tokens, np.int32), np.array(row.logprobs, np.float32)
-            reason: FinishReason = "stop" if stopped else "length"
-            ended.append((slot, Completion(tokens=tokens, logprobs=logprobs, finish_reason=reason)))
-    return ended
-
-
-def _draw_tokens(logits: Tensor, rows: list[_Row], divisor: float) -> tuple[list[int], list[float]]:
-    """Draw a token for each row from `logits`, [rows, vocabulary], and return the tokens and their logprobs.
-
-    Each row has its own temperature, top-k and top-p. `divisor` is the model's own scale of its logits.
-    """
-    temperatures = [row.request.temperature for row in rows]
-    scale = torch.tensor([divisor * (temperature or 1.0) for temperature in temperatures], device=logits.device)
-    logprobs = (logits / scale[:, None]).log_softmax(1)
-    filters = [(row.request.top_k, row.request.top_p) if row.request.temperature else _UNFILTERED for row in rows]
-    for setting in set(filters) - {_UNFILTERED}:
-        slots = [slot for slot, own in enumerate(filters) if own == setting]
-        logprobs[slots] = apply_top_k_top_p(logprobs[slots], *setting)
-    cumulative = logprobs.exp().cumsum(1, dtype=torch.float64)
-    draws = torch.tensor([[row.rng.random()] for row in rows], dtype=torch.float64, device=logits.device)
-    tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:], right=True).clamp(max=logits.shape[1] - 1)
-    if not all(temperatures):
-        greedy = torch.tensor([[temperature == 0] for temperature in temperatures], device=logits.device)
-        tokens = torch.where(greedy, logprobs.argmax(1, keepdim=True), tokens)
-    return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
-
-
-def apply_top_k_top_p(logprobs: Tensor, top_k: int | None, top_p: float) -> Tensor:
-    """Filter `logprobs`, [rows, vocabulary], by top-k and then top-p, and renormalize. Ties with the k-th stay."""
-    if top_k and top_k < logprobs.shape[1]:
-        logprobs = logprobs.masked_fill(logprobs < logprobs.topk(top_k).values[:, -1:], -math.inf)
-    if top_p < 1:
-        ranked, order = logprobs.sort(descending=True, stable=True)
-        probabilities = ranked.softmax(1, dtype=torch.float64)
-        is_beyond = probabilities.cumsum(1) - probabilities >= top_p  # the likelier tokens reach top_p without it
-        logprobs = logprobs.scatter(1, order, ranked.masked_fill(is_beyond, -math.inf))
-    return logprobs.log_softmax(1)
+                batch.collect()
 
 
 class _RunningEpisode(Generic[T]):
@@ -217,7 +156,7 @@ class _Scheduler(Generic[T]):
         for _ in range(min(max_running, len(episodes))):
             self._start_next()
 
-    def take_requests(self) -> list[_Row]:
+    def take_requests(self) -> list[Row]:
         """Wait for every idle episode's next request, and return a row for each. A new one replaces one that ends."""
         rows = []
         while self.idle:
@@ -225,7 +164,7 @@ class _Scheduler(Generic[T]):
             if queued := episode.requests.get():
                 request, episode.completion = queued
                 if episode.completion.set_running_or_notify_cancel():
-                    rows.append(_Row(request, episode, random.Random(request.seed)))
+                    rows.append(Row(request, functools.partial(self._answer, episode), random.Random(request.seed)))
                 else:  # its agent has cancelled the request
                     self.idle.appendleft(episode)
             else:
@@ -233,7 +172,7 @@ class _Scheduler(Generic[T]):
                 self._start_next()
         return rows
 
-    def answer(self, episode: _RunningEpisode[T], completion: Completion) -> None:
+    def _answer(self, episode: _RunningEpisode[T], completion: Completion) -> None:
         """Resume `episode` with the completion of its request."""
         episode.completion.set_result(completion)
         self.idle.append(episode)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rlhf.samplers.interface import Request
-from rlhf.samplers.local import cache, prefill
+from rlhf.samplers.local import attention, cache, prefill
 from tests.support import engines
 from tests.support.engines import engine_of
 from tests.support.families import FAMILIES
@@ -123,9 +123,9 @@ def cache_sizes(monkeypatch):
         prefill.hidden_states,
     )
 
-    def building(self, *arguments):
+    def building(self, *arguments, **options):
         caches.clear()
-        build(self, *arguments)
+        build(self, *arguments, **options)
         caches.append(self)
 
     def refilling(self, prompts):
@@ -136,13 +136,13 @@ def cache_sizes(monkeypatch):
 
     def measuring(*arguments):
         for one in caches:
-            held = (one._own, one._shared, one._recurrence._rows, before)
+            held = (one._own, one._shared, one._recurrent, before)
             sizes.append(sum(tensor.nbytes for tensors in held for tensor in tensors.values()))
         return hidden_states(*arguments)
 
     monkeypatch.setattr(cache.SharedPromptCache, "__init__", building)
     monkeypatch.setattr(cache.SharedPromptCache, "_rebuild_prompts", refilling)
-    for module in (cache, prefill):
+    for module in (attention, prefill):
         monkeypatch.setattr(module, "hidden_states", measuring)
     return sizes
 

@@ -13,7 +13,7 @@ import rlhf
 from rlhf.episodes.rollouts import EpisodeRunner
 from rlhf.models.pretrained import open_pretrained
 from rlhf.samplers.interface import Request
-from rlhf.samplers.local.sampler import apply_top_k_top_p
+from rlhf.samplers.local.step import apply_top_k_top_p
 from rlhf.types import SAMPLER_LOGPROBS, Prompt, Task
 from tests.support.engines import engine_of, generate, warped
 from tests.support.models import load
