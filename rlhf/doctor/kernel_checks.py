@@ -272,10 +272,8 @@ def compare_decoding(device: torch.device, steps: int = 8) -> Iterator[Compariso
     """Yield the errors of the local engine's prefill and decoding in bfloat16, with keys as large as Qwen2.5's."""
     for with_sinks in (False, True):
         model, rows = _OneLayer(device, with_sinks), [list(range(33)), list(range(33)), list(range(40, 45))]
-        cache, rng = (
-            SharedPromptCache(model, prefill_tokens=64, bucketed=device.type == "cuda"),
-            np.random.default_rng(0),
-        )
+        cache = SharedPromptCache(model, prefill_tokens=64, bucketed=device.type == "cuda")
+        rng = np.random.default_rng(0)
         output = cache.add([np.array(row, np.int32) for row in rows], steps)
         for step in range(steps):
             if step:

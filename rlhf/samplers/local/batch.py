@@ -60,7 +60,8 @@ class Batch:
 
     def __init__(self, decoder: Decoder, cache: SharedPromptCache, graphs: StepGraphs | None) -> None:
         self._decoder, self._cache = decoder, cache
-        self._run, self._lag = (graphs.run, LAG_STEPS) if graphs else (Step.run, 0)
+        self._run: Callable[[Step], Tensor] = graphs.run if graphs else Step.run
+        self._lag = LAG_STEPS if graphs else 0
         self._table = torch.zeros(0, dtype=torch.float64, device=decoder.backbone.device)
         self._rules: tuple[Rule, ...] = ()
         self._rows: list[Row] = []
@@ -117,7 +118,7 @@ class Batch:
 
     def _read(self, lag: int) -> None:
         """Read all but the last `lag` downloads, and answer and remove the rows that have ended."""
-        ended = []
+        ended: list[tuple[Row, FinishReason]] = []
         while len(self._unread) > lag:
             for row, token, logprob in self._unread.popleft().wait():
                 if not row.finish_reason:

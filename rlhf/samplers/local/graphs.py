@@ -81,7 +81,8 @@ class CudaRecorder:
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)  # the default stream cannot be captured
-        self.clear()
+        self._graph: Any = None
+        self._result: Any = None
 
     def record(self, function: Callable[[], Tensor]) -> None:
         self._result = None
@@ -103,8 +104,7 @@ class CudaRecorder:
         return self._result
 
     def clear(self) -> None:
-        self._result: Any = None
-        self._graph: Any = None
+        self._result = self._graph = None
 
     def _capture(self, function: Callable[[], Tensor], pool: Any) -> tuple[torch.cuda.CUDAGraph, Tensor]:
         """Capture `function`. Unlike `torch.cuda.graph`, this restores the current stream if the capture fails."""

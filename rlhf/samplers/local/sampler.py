@@ -5,15 +5,15 @@ import functools
 import math
 import random
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModel
 
 from rlhf.config.recipe import Recipe
@@ -23,7 +23,7 @@ from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import FrozenLinear
 from rlhf.models.kernels.recurrence import accept_recurrence
 from rlhf.runtime.event_loop import EventLoop, wait_for
-from rlhf.samplers.interface import Completion, Episode, Request, Weights
+from rlhf.samplers.interface import Completion, Episode, Request
 from rlhf.samplers.local.batch import Batch, Row
 from rlhf.samplers.local.cache import SharedPromptCache
 from rlhf.samplers.local.graphs import StepGraphs, graphs_for
@@ -33,6 +33,12 @@ from rlhf.samplers.local.step import Decoder
 T = TypeVar("T")
 
 WARM_UP_TOKENS = 200  # about a batch's rows, and unlike any width of a model
+
+
+class ModuleWeights(Protocol):
+    """The part of `Weights` that the local engine uses."""
+
+    def module_weights(self) -> Iterator[tuple[str, Tensor]]: ...
 
 
 class LocalEngine:
@@ -45,7 +51,7 @@ class LocalEngine:
         self,
         recipe: Recipe,
         model_config: Any,
-        weights: Weights,
+        weights: ModuleWeights,
         device: torch.device,
         max_episodes: int | None = None,
         cache_bytes: float = math.inf,
