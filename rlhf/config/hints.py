@@ -209,6 +209,7 @@ NAMES = {
     "train.sequence_parallel": "ulysses_sequence_parallel_size sequence_parallel_size ring_attn_size",
     "train.activation_checkpointing": "gradient_checkpointing enable_gradient_checkpointing",
     "train.compile": "torch_compile use_torch_compile",
+    "train.deterministic": "full_determinism deterministic_mode",
     "train.offload": "adam_offload optimizer_offload param_offload",
     "train.checkpoint_every": "save_steps save_freq save_every save_interval",
     "train.keep_checkpoints": "save_total_limit max_ckpt_num max_actor_ckpt_to_keep",

@@ -39,6 +39,7 @@ class Network(nn.Module):
     targets: Targets  # once it has adapters
     trained_tokens: TrainedTokens | None = None
     rounding_key = ""  # the run's, which decides how trained weights round to bfloat16
+    deterministic = True  # whether only kernels that add in a fixed order may run
 
     def __init__(self, backbone: Any, head: LogprobHead | ValueHead, source: Pretrained) -> None:
         super().__init__()
@@ -55,7 +56,7 @@ class Network(nn.Module):
     def forward(self, batch: MicroBatch, sequence_group: Any = None, options: HeadOptions = PLAIN) -> Tensor:
         """Return the head's row for each sampled token. With a load-balancing loss, that is one more column."""
         where = batch.tree, batch.tokens.device, sequence_group
-        mixers: dict[str, Any] = {"attention": packed_attention(*where)}
+        mixers: dict[str, Any] = {"attention": packed_attention(*where, self.deterministic)}
         if self.source.family.recurrent:
             mixers["recurrence"] = packed_recurrence(*where)
         with self.routing.recording() as routed:

@@ -32,7 +32,7 @@ _FREE = (
     "rollout.local_batch_size", "train.steps", "train.micro_batch_tokens", "train.zero_stage",
     "train.sequence_parallel", "train.activation_checkpointing", "train.offload", "train.checkpoint_every",
     "train.keep_checkpoints", "train.compile", "rollout.environment.concurrency", "model.unlisted",
-    "train.epochs", "train.keep_best", "rollout.environment.openenv",
+    "train.epochs", "train.keep_best", "rollout.environment.openenv", "train.deterministic",
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Attention over a prefix tree: the hook into transformers, Ulysses sequence parallelism, and the GPU kernel.
 
-On a GPU it is one FlexAttention kernel, which skips fully masked tiles. The CPU kernel is in `cpu_attention`.
+On a GPU it is one FlexAttention kernel, which skips fully masked tiles. The CPU's kernel is in `block_attention`, and
+`cudnn_attention` has a faster one for long segments on a GPU.
 """
 
 import re
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from transformers import AttentionInterface
 
+from rlhf.models.kernels.block_attention import BlockAttention
 from rlhf.models.kernels.compiling import compiled, mark_dynamic
-from rlhf.models.kernels.cpu_attention import BlockAttention
+from rlhf.models.kernels.cudnn_attention import CudnnAttention
 from rlhf.models.packing import GPU_TOKENS, to_device
 from rlhf.models.prefix_tree import PrefixTree
 from rlhf.runtime.errors import RunError, first_line
@@ -73,9 +75,20 @@ def _transformers_attention(
 AttentionInterface.register(IMPLEMENTATION, _transformers_attention)
 
 
-def packed_attention(tree: PrefixTree, device: torch.device, sequence_group: Any = None) -> Attention:
-    """Return the attention function for one micro-batch's prefix tree, sequence-parallel if given a process group."""
-    local = FlexAttention(tree, device) if device.type == "cuda" else BlockAttention(tree)
+def packed_attention(
+    tree: PrefixTree, device: torch.device, sequence_group: Any = None, deterministic: bool = True
+) -> Attention:
+    """Return the attention function for one micro-batch's prefix tree, sequence-parallel if given a process group.
+
+    Unless it must be `deterministic`, its gradients on a GPU may differ in their last bits from call to call.
+    """
+    local: Attention
+    if device.type != "cuda":
+        local = BlockAttention(tree)
+    elif deterministic:
+        local = FlexAttention(tree, device)
+    else:
+        local = CudnnAttention(tree, device, FlexAttention)
     return local if sequence_group is None else _ulysses(local, sequence_group)
 
 

@@ -3,11 +3,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import rlhf
 from rlhf.models.kernels import attention as attention_module
-from rlhf.models.kernels import cpu_attention
+from rlhf.models.kernels import block_attention, cudnn_attention
 from rlhf.models.kernels.attention import FlexAttention, key_head_copies, packed_attention
+from rlhf.models.kernels.block_attention import FLASH, BlockAttention, MergedBlocks, Tiling, tree_blocks
+from rlhf.models.kernels.cudnn_attention import CUDNN, TILING, CudnnAttention, cudnn_is_faster
 from rlhf.models.prefix_tree import PrefixTree
 from tests.support.trees import forests, grow
 
@@ -47,10 +51,10 @@ def seen_by_paths(tree, tokens, window):
     return seen
 
 
-def assert_same_with_gradients(tree, states, window, tolerance, cap=None, with_sinks=False):
+def assert_same_with_gradients(tree, states, window, tolerance, cap=None, with_sinks=False, make=packed_attention):
     device, wide = states[0].device, torch.promote_types(states[0].dtype, torch.float32)
     sinks = torch.linspace(-2, 3, 6, dtype=wide, device=device).requires_grad_() if with_sinks else None
-    actual = packed_attention(tree, device)(*states, 0, 0.3, window, cap, sinks).double()
+    actual = make(tree, device)(*states, 0, 0.3, window, cap, sinks).double()
     # The oracle has float64 leaves of its own. On bfloat16 ones, autograd would round the sum after every token.
     exact_states = [tensor.detach().double().requires_grad_() for tensor in states]
     expected = each_sequence_alone(tree, *exact_states, window, cap, sinks)
@@ -66,8 +70,8 @@ def assert_same_with_gradients(tree, states, window, tolerance, cap=None, with_s
 @given(shapes, windows, st.sampled_from([3, 512]), st.sampled_from([None, 1.5]), st.booleans())
 def test_the_cpu_kernel_equals_attention_on_each_sequence_alone(shape, window, queries, cap, with_sinks):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu_attention, "WINDOW_QUERIES", queries)
-        patch.setattr(cpu_attention, "SCORES_AT_ONCE", 100 * queries)
+        patch.setattr(block_attention, "WINDOW_QUERIES", queries)
+        patch.setattr(block_attention, "SCORES_AT_ONCE", 100 * queries)
         assert_same_with_gradients(*layout(shape), window, 1e-9, cap, with_sinks)
 
 
@@ -182,3 +186,177 @@ def test_the_kernel_in_a_models_dtype(device, window, cap, with_sinks, size, dty
 )
 def test_key_heads_are_repeated_only_where_that_spreads_the_work(heads, key_heads, ranks, copies):
     assert key_head_copies(heads, key_heads, ranks) == copies
+
+
+class CudnnOnACpu(TorchDispatchMode):
+    """Answers cuDNN's two operators with the CPU's kernel, and insists on the layouts that PyTorch's plans assume."""
+
+    def __init__(self, spoil_output=lambda output: output, spoil_gradient=lambda gradient: gradient):
+        super().__init__()
+        self.spoil_output, self.spoil_gradient, self.shapes = spoil_output, spoil_gradient, []
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if "cudnn_attention" not in operator.name():
+            return operator(*arguments, **keywords or {})
+        is_backward = "backward" in operator.name()
+        states = arguments[: 5 if is_backward else 3]
+        for tensor in states:
+            _, heads, tokens, size = tensor.shape
+            assert tensor.stride()[1:] == (size, heads * size, 1)
+            assert tokens == 1 or tensor.stride(0) == tokens * heads * size
+        if is_backward:
+            lse, causal = arguments[5], arguments[14]
+            assert lse.is_contiguous() and lse.shape == (*states[0].shape[:3], 1)
+            return tuple(map(self.spoil_gradient, FLASH.backward(*states, lse[..., 0], 0.0, causal, **keywords)))
+        causal = len(arguments) > 6 and arguments[6]
+        self.shapes.append((states[0].shape[2], states[1].shape[2], causal))
+        output, lse = FLASH.forward(*states, is_causal=causal, **keywords)
+        return self.spoil_output(output), lse.contiguous()[..., None], None, None, 0, 0, None, None, None
+
+
+def on_cudnn(tiling):
+    def make(tree, device):
+        blocks = tree_blocks(tree, tiling)
+        return lambda query, key, value, layer, scale, window, cap=None, sinks=None: MergedBlocks.apply(
+            query, key, value, sinks, blocks, CUDNN, scale
+        )
+
+    return make
+
+
+@given(shapes, st.sampled_from([0, 3, 1000]), st.integers(1, 8), st.integers(1, 3), st.booleans())
+def test_cudnns_rounded_blocks_equal_attention_on_each_sequence_alone(shape, row_cost, unit, units, with_sinks):
+    make = on_cudnn(Tiling(row_cost, unit, unit * units))
+    with CudnnOnACpu() as cudnn:
+        assert_same_with_gradients(*layout(shape), None, 1e-9, with_sinks=with_sinks, make=make)
+    assert cudnn.shapes
+    for rows, keys, causal in cudnn.shapes:
+        assert keys % unit == 0 and (rows == keys if causal else rows % (unit * units) == 0)
+
+
+@pytest.mark.parametrize("shape", [[(0, 0, 64)], [(0, 0, 60), (0, 0, 4)], [(0, 0, 60), (0, 45, 20), (0, 45, 9)]])
+def test_cudnns_blocks_in_bfloat16(shape):
+    with CudnnOnACpu():
+        assert_same_with_gradients(*layout(shape, torch.bfloat16), None, 0.1, make=on_cudnn(Tiling(3, 16, 32)))
+
+
+def test_cudnn_gets_dense_tensors_from_sliced_projections_and_the_gradient_of_a_sum():
+    tree, _ = layout([(0, 0, 20), (0, 10, 12)])
+    fused = torch.randn(1, len(tree), 10, 32, dtype=torch.float64, requires_grad=True)
+    with CudnnOnACpu():
+        actual = on_cudnn(Tiling(0, 4, 8))(tree, CPU)(*fused.split([6, 2, 2], 2), 0, 0.3, None)
+        [gradient] = torch.autograd.grad(actual.sum(), fused)
+    expected = each_sequence_alone(tree, *fused.split([6, 2, 2], 2), None)
+    torch.testing.assert_close((actual, gradient), (expected, *torch.autograd.grad(expected.sum(), fused)))
+
+
+def test_one_padded_sequence_gets_cudnns_own_results_with_no_copy():
+    tree = PrefixTree.build(grow([(0, 0, 250)])).padded(256)
+    states = [torch.randn(1, 256, 2, 64, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    results = []
+
+    def keep(tensor):
+        results.append(tensor)
+        return tensor
+
+    with CudnnOnACpu(keep, keep) as cudnn:
+        output = on_cudnn(Tiling(60, 8, 8))(tree, CPU)(*states, 0, 0.3, None)
+        gradients = torch.autograd.grad(output, states, output)
+    assert cudnn.shapes == [(256, 256, True), (8, 8, True)]
+    assert {tensor.data_ptr() for tensor in (output, *gradients)} < {tensor.data_ptr() for tensor in results}
+
+
+def groups_of(groups, size, prompt, response):
+    lengths = [prompt, response]
+    return PrefixTree.build([np.repeat([group, 100 + row], lengths) for group in range(groups) for row in range(size)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "is_faster"),
+    [((1, 1, 0, 16_384), True), ((1, 4, 256, 4032), True), ((2, 8, 1024, 896), False), ((8, 8, 128, 240), False)],
+)
+def test_the_cost_rule_chooses_the_kernel_that_was_faster_on_an_h100(shape, is_faster):
+    tree = groups_of(*shape)
+    assert cudnn_is_faster(tree, tree_blocks(tree, TILING)) == is_faster
+
+
+def test_the_start_up_check_has_every_kind_of_block():
+    tree = cudnn_attention._probe_tree()
+    kinds = {
+        (block.causal, block.real_rows.start > 0, block.real_rows.stop < block.rows.size)
+        for block in tree_blocks(tree, TILING)
+    }
+    assert kinds >= {(True, False, True), (True, True, True), (False, False, True)}
+
+
+def cpu_fallback(tree, device):
+    return BlockAttention(tree)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Lets a CPU choose cuDNN for a short tree, and returns a function that runs a checkpointed layer on it."""
+    monkeypatch.setattr(cudnn_attention, "_is_hopper_or_later", lambda device: True)
+    monkeypatch.setattr(cudnn_attention, "BLOCK_COST", 0)
+    monkeypatch.setattr(cudnn_attention, "TILING", Tiling(3, 4, 8))
+    monkeypatch.setattr(cudnn_attention, "PROBE", ((0, 41), (21, 11), (21, 9)))
+    cudnn_attention._passes_check.cache_clear()
+
+    def make(tree, device):
+        attention = CudnnAttention(tree, device, cpu_fallback)
+        return lambda *arguments: checkpoint(attention, *arguments, use_reentrant=False)
+
+    def run(dtype=torch.bfloat16, size=64, window=None, cap=None):
+        assert_same_with_gradients(*layout([(0, 0, 63)], dtype, size=size), window, 0.15, cap, make=make)
+
+    yield run
+    cudnn_attention._passes_check.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "layer", [{}, {"dtype": torch.float32}, {"size": 32}, {"window": 9}, {"cap": 1.5}], ids=lambda layer: str(*layer)
+)
+def test_cudnn_gets_only_the_layers_that_it_suits(hopper, caplog, layer):
+    with CudnnOnACpu() as cudnn:
+        hopper(**layer)
+    assert ((64, 64, True) in cudnn.shapes) == (not layer) and not caplog.text
+
+
+def refuse(tensor):
+    raise RuntimeError("No execution plans support the graph.")
+
+
+@pytest.mark.parametrize(
+    ("faults", "reason"),
+    [
+        ({"spoil_gradient": refuse}, "does not run here: No execution plans"),
+        ({"spoil_gradient": lambda gradient: gradient * 1.1}, "differs from it here by 10%"),
+        ({"spoil_gradient": lambda gradient: gradient * torch.nan}, "differs from it here by nan"),
+        ({"spoil_output": lambda output: output + torch.randn_like(output) / 1000}, "gives two outputs for one input"),
+    ],
+    ids=["no plan", "wrong gradients", "NaN", "not repeatable"],
+)
+def test_a_faulty_cudnn_is_left_out_with_one_warning(hopper, caplog, faults, reason):
+    with CudnnOnACpu(**faults) as cudnn:
+        hopper()
+        hopper()
+    assert caplog.text.count(f"cuDNN's {reason}") == 1 and (64, 64, True) not in cudnn.shapes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 1, 0, 16_300), (1, 4, 256, 4032), (1, 3, 4200, 4000)])
+def test_on_the_gpu_cudnn_runs_only_if_asked_for_and_agrees_with_the_default_which_repeats_itself(shape, caplog):
+    device, tree = torch.device("cuda", 0), groups_of(*shape)
+    tree = tree.padded(-(-len(tree) // 256) * 256)
+    upstream, *states = (
+        torch.randn(1, len(tree), heads, 128, device=device).bfloat16().requires_grad_() for heads in (16, 16, 8, 8)
+    )
+    results, used_cudnn = [], []
+    for deterministic in (True, True, False):
+        output = packed_attention(tree, device, None, deterministic)(*states, 0, 0.1, None)
+        used_cudnn.append("MergedBlocks" in output.grad_fn.name())
+        results.append([output, *torch.autograd.grad(output, states, upstream)])
+    assert used_cudnn == [False, False, torch.cuda.get_device_capability(device) >= (9, 0)]
+    assert "cuDNN" not in caplog.text
+    for default, again, fast in zip(*results, strict=True):
+        assert default.equal(again) and (fast.float() - default).norm() < 0.01 * default.float().norm()
