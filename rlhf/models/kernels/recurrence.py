@@ -1,7 +1,7 @@
 """Gated DeltaNet (linear attention) layers over a prefix tree, with Ulysses sequence parallelism.
 
 A branch's convolution reads its ancestors' last inputs, and its delta rule starts from its parent's last state. The
-delta rule uses flash-linear-attention's kernel where that works, and PyTorch otherwise. The convolution uses
+delta rule uses flash-linear-attention's kernel where that works, and `delta_rule` otherwise. The convolution uses
 causal-conv1d's kernel where that is installed.
 """
 
@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from rlhf.models.families import family_of, modules_of_class
+from rlhf.models.kernels.delta_rule import CHUNK, chunked_delta_rule
 from rlhf.models.packing import to_device
 from rlhf.models.prefix_tree import Indices, PrefixTree
 from rlhf.runtime.errors import first_line
@@ -33,7 +34,6 @@ Kernel = Callable[..., tuple[Tensor, Tensor]]
 PROBE_LENGTHS = (700, 324)  # the kernel tunes itself on its first input, so that has many chunks
 TOLERANCE = 0.05  # the relative error that the kernel may have, in bfloat16
 
-CHUNK = 64  # the kernels pad to a multiple of this
 MIN_FILL = 0.75  # a padded row in a batch of segments is at least this full
 
 
@@ -58,12 +58,9 @@ class DeltaRule:
     ...]. A token whose five inputs are 0 leaves the state as it is.
     """
 
-    def __init__(self, chunked: Kernel, stepwise: Kernel) -> None:
-        """Take transformers' chunked and token-by-token implementations of the rule.
-
-        The chunked one is unwrapped, or it could choose a kernel that fails on this machine.
-        """
-        self._plain, self._stepwise = plain_pytorch(chunked), stepwise
+    def __init__(self, stepwise: Kernel) -> None:
+        """Take transformers' token-by-token implementation of the rule, for decoding."""
+        self._stepwise = stepwise
 
     def accepts_packed(self, inputs: Sequence[Tensor]) -> bool:
         """Return True if the kernel for these inputs takes several sequences in one row, with `Boundaries`."""
@@ -74,13 +71,15 @@ class DeltaRule:
     ) -> tuple[Tensor, Tensor]:
         if boundaries is None and inputs[0].shape[1] == 1 and not torch.is_grad_enabled():
             return _run(self._stepwise, inputs, state)
-        return _run(self._kernel(inputs) or self._plain, inputs, state, boundaries)
+        if kernel := self._kernel(inputs):
+            return _run(kernel, inputs, state, boundaries)
+        return chunked_delta_rule(inputs, state)
 
     def _kernel(self, inputs: Sequence[Tensor]) -> Kernel | None:
         _, key, value, *_ = inputs
         if not _suits_kernel(key):
             return None
-        return _checked_kernel(self._plain, key.device, *key.shape[-2:], value.shape[-1])
+        return _checked_kernel(key.device, *key.shape[-2:], value.shape[-1])
 
 
 def plain_pytorch(function: Kernel) -> Kernel:
@@ -106,7 +105,7 @@ def _run(
 
 
 @functools.cache
-def _checked_kernel(plain: Kernel, device: torch.device, heads: int, key_size: int, value_size: int) -> Kernel | None:
+def _checked_kernel(device: torch.device, heads: int, key_size: int, value_size: int) -> Kernel | None:
     """Return flash-linear-attention's kernel if it matches PyTorch here, forward and backward. Warn if not.
 
     Trying it is surer than a list of versions: some releases refuse the backward pass on Hopper under Triton 3.4 to
@@ -115,7 +114,7 @@ def _checked_kernel(plain: Kernel, device: torch.device, heads: int, key_size: i
     try:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-        distance = _kernel_error(chunk_gated_delta_rule, plain, device, heads, key_size, value_size)
+        distance = _kernel_error(chunk_gated_delta_rule, device, heads, key_size, value_size)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a kernel may fail to import, build, load or launch
@@ -128,7 +127,7 @@ def _checked_kernel(plain: Kernel, device: torch.device, heads: int, key_size: i
             return chunk_gated_delta_rule
         fault = f"differs from PyTorch here by {distance:.0%}. Upgrade it and Triton"
     log.warning(
-        "Recurrent layers run in plain PyTorch, which is much slower and takes more memory, because "
+        "Recurrent layers run in plain PyTorch, which is slower and takes more memory, because "
         "flash-linear-attention %s",
         fault,
     )
@@ -138,10 +137,8 @@ def _checked_kernel(plain: Kernel, device: torch.device, heads: int, key_size: i
 # The caller may be decoding, or inside a checkpointed layer, which counts the tensors that are saved.
 @torch.inference_mode(False)
 @torch.enable_grad()
-def _kernel_error(
-    kernel: Kernel, plain: Kernel, device: torch.device, heads: int, key_size: int, value_size: int
-) -> float:
-    """Return the largest relative error of `kernel` against `plain`, in outputs and gradients, on random inputs."""
+def _kernel_error(kernel: Kernel, device: torch.device, heads: int, key_size: int, value_size: int) -> float:
+    """Return the largest relative error of `kernel` against PyTorch, in outputs and gradients, on random inputs."""
     generator, tokens = torch.Generator().manual_seed(0), sum(PROBE_LENGTHS)
 
     def noise(*shape: int) -> Tensor:
@@ -155,7 +152,7 @@ def _kernel_error(
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
         packed = _run(kernel, inputs, states, Boundaries.of(PROBE_LENGTHS, device))
         sequences = zip(*(tensor.split(PROBE_LENGTHS, 1) for tensor in inputs), strict=True)
-        alone = [_run(plain, sequence, state) for sequence, state in zip(sequences, states.split(1), strict=True)]
+        alone = list(map(chunked_delta_rule, sequences, states.split(1)))
         joined = torch.cat([output for output, _ in alone], 1), torch.cat([state for _, state in alone])
         actual, expected = ((*each, *torch.autograd.grad(each, leaves, upstream)) for each in (packed, joined))
     with torch.no_grad():
@@ -207,7 +204,7 @@ def _plain_on_a_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
 @functools.cache
 def _wrap_functions(source: Any) -> None:
     """Patch the convolution and delta rule in the transformers module `source` to call a given `recurrence`."""
-    rule = DeltaRule(source.torch_chunk_gated_delta_rule, _plain_on_a_cpu(source.torch_recurrent_gated_delta_rule))
+    rule = DeltaRule(_plain_on_a_cpu(source.torch_recurrent_gated_delta_rule))
     convolve, chunked = _plain_on_a_cpu(source.causal_conv1d_fn), _plain_on_a_cpu(source.torch_chunk_gated_delta_rule)
 
     def causal_conv1d_fn(*arguments: Any, recurrence: Recurrence | None = None, **keywords: Any) -> Tensor:

@@ -67,7 +67,7 @@ def error_over_the_tree(dtype=torch.float32, device="cpu"):
     inputs = [torch.randn(*shape, size, generator=generator).to(dtype) for size in (16, 16, 32)]
     inputs += [-0.1 * torch.rand(shape, generator=generator), torch.rand(shape, generator=generator).to(dtype)]
     inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
-    tree, rule = TreeRecurrence(TREE, torch.device(device)), recurrence.DeltaRule(CHUNKED, STEPWISE)
+    tree, rule = TreeRecurrence(TREE, torch.device(device)), recurrence.DeltaRule(STEPWISE)
     actual = checkpoint(tree.scan, inputs, rule, 0, use_reentrant=False)
     expected = torch.zeros_like(actual)
     for path in (path.tolist() for path in TREE.paths):
@@ -77,7 +77,7 @@ def error_over_the_tree(dtype=torch.float32, device="cpu"):
     return max(((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(*results, strict=True))
 
 
-def test_the_fallback_is_the_models_own_code_and_cannot_choose_a_kernel():
+def test_an_unwrapped_function_is_the_models_own_code_and_cannot_choose_a_kernel():
     assert CHUNKED.__code__.co_filename == modeling_qwen3_5.__file__
 
 
@@ -111,7 +111,7 @@ def test_without_a_sound_kernel_it_warns_once_and_is_still_right(install, caplog
 def test_the_kernel_can_be_checked_while_sampling(install):
     install(packed_kernel)
     with torch.inference_mode():
-        assert recurrence.DeltaRule(CHUNKED, STEPWISE).accepts_packed([torch.zeros(1, 2, 16)] * 3)
+        assert recurrence.DeltaRule(STEPWISE).accepts_packed([torch.zeros(1, 2, 16)] * 3)
 
 
 def test_an_installed_kernel_never_gets_a_cpus_tensors():
