@@ -1,197 +1,199 @@
-"""The trainer on one device, beside a plain transformers loop, with random weights of Qwen3-0.6B's shape.
+"""rlhf on one GPU under default settings, beside a plain transformers loop and TRL, on random weights.
 
-A step is GRPO's update on given samples: forward, backward, clipping and AdamW. Tokens count every sample's prompt, as
-the plain loop computes them. MFU counts the products that a step needs, attention too and recomputation not, against
-the rate of a large matrix product on this device.
+Each side of a row runs in a process of its own, and one that fails does not stop the rest. Results are appended to a
+file as they come, and a second call measures only what is missing there.
 """
 
 import argparse
-import functools
-import gc
-import random
+import json
+import math
+import os
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
-from itertools import chain
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from statistics import median
 
-import torch
-import transformers
-from workloads import hardware, random_model
+from gpu_rows import ROWS
+from workloads import hardware, read_rows
 
 import rlhf
-from rlhf.methods.rl.learner import RLLearner
-from rlhf.models.planning import plan_micro_batches
-from rlhf.models.shape import ModelShape
-from rlhf.reporting.console import silenced_libraries
-from rlhf.reporting.metrics import measure_peak
-from rlhf.runs.rollout_log import RolloutRow
-from rlhf.runs.state import LearnerState
-from rlhf.runtime.ranks import Ranks, run_job
-from rlhf.trainer.recipe_models import load_models, open_sources
-from rlhf.types import Sample, by_group
+from rlhf.runtime.processes import ChildProcess
 
-QWEN3_06B = {
-    "vocab_size": 151_936, "hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28,
-    "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": True,
-}  # fmt: skip
-SMALL = QWEN3_06B | {
-    "vocab_size": 2048,
-    "hidden_size": 64,
-    "intermediate_size": 192,
-    "num_hidden_layers": 2,
-    "head_dim": 16,
-}
-# Groups, samples of each, and the tokens of a prompt and of a response.
-WORKLOADS = {"long samples": (4, 2, 128, 16_256), "shared prompts": (16, 8, 1024, 896)}
-MICRO_BATCH = 16_384
-
-Group = list[Sample]
+LIMIT, VLLM_LIMIT = 240, 360  # seconds for one side
 
 
-def make_step(rng: random.Random, groups: int, size: int, prompt: int, response: int) -> list[Group]:
-    """Make a step's random samples. Lengths vary between groups but not within one, so the plain loop pads nothing."""
-    step = []
-    for group in range(groups):
-        shared, length = rng.choices(range(2, 2000), k=prompt), response - rng.randrange(response // 32 + 1)
-        rows = [
-            RolloutRow(step=1, group=group, prompt_tokens=shared, response_tokens=rng.choices(range(2, 2000), k=length),
-                       finish_reason="length", reward=member % 2)
-            for member in range(size)
-        ]  # fmt: skip
-        step.append([row.to_sample("") for row in rows])
-    return step
+class SideProcess:
+    """A process that imports its libraries at once, and measures a job when `finish` is called."""
 
+    def __init__(self, job: dict, scratch: Path, options: argparse.Namespace) -> None:
+        self._work = Path(tempfile.mkdtemp(dir=scratch))
+        self._log = options.results.with_name(f"{options.results.stem}-{job['row']}-{job['side']}.log")
+        environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "PYTHONUNBUFFERED": "1"}
+        if job["side"] == "trl" and options.trl_path:
+            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [options.trl_path, os.environ.get("PYTHONPATH")]))
+        gate, self._gate = os.pipe()
+        script = Path(__file__).with_name("gpu_side.py")
+        command = [sys.executable, str(script), json.dumps(job), str(self._work), str(gate)]
+        with self._log.open("w") as log:
+            self._child = ChildProcess(command, env=environment, stdout=log, stderr=log, pass_fds=[gate])
+        os.close(gate)
 
-def plain_loop(folder: str, dtype: torch.dtype, device: torch.device, budget: int) -> tuple[Callable, torch.nn.Module]:
-    """Load the model with transformers, and return a function that takes one GRPO step on it, and the model."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+    def finish(self, limit: float) -> dict:
+        """Let the job run for at most `limit` seconds, and return its result, or why it `failed`."""
+        with suppress(BrokenPipeError):  # an import has failed, as the log will say
+            os.write(self._gate, b"\n")
+        with suppress(subprocess.TimeoutExpired):
+            self._child.process.wait(limit)
+        status = self._child.process.poll()
+        self._child.stop(grace_seconds=10)  # so that it ends its vLLM server before the next side starts
+        if (self._work / "result.json").exists():
+            return read_rows(self._work / "result.json")[0]
+        if status is None:
+            return {"failed": f"not done after {limit:.0f} s; see {self._log}"}
+        lines = self._log.read_text(errors="replace").splitlines()
+        cause = next((line for line in reversed(lines) if "Error: " in line), lines[-1] if lines else "")
+        return {"failed": f"exit status {status}, {cause[:300]}; see {self._log}"}
 
-    def step(groups: list[Group]) -> None:
-        optimizer.zero_grad()
-        for group in groups:
-            sequences = [sample.sequences[0] for sample in group]
-            tokens = torch.tensor([one.prompt.tolist() + one.response.tolist() for one in sequences], device=device)
-            rewards, length = torch.tensor([s.reward for s in group], device=device), group[0].length
-            rows = max(1, budget // tokens.shape[1])
-            for batch, advantages in zip(tokens.split(rows), (rewards - rewards.mean()).split(rows), strict=True):
-                logits = model(batch[:, :-1], use_cache=False, logits_to_keep=length).logits.flatten(0, 1)
-                losses = torch.nn.functional.cross_entropy(
-                    logits.float(), batch[:, -length:].flatten(), reduction="none"
-                )
-                del logits
-                (losses.view(len(batch), length).mean(1) * advantages).sum().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
-        optimizer.step()
-
-    return step, model
-
-
-def needed_flops(shape: ModelShape, pieces: list[Group]) -> float:
-    """Count the FLOPs of a forward and backward pass, if the samples of each piece compute their prompt once."""
-    tokens = predicted = pairs = 0.0
-    for piece in pieces:
-        prompt, lengths = len(piece[0].prompt.token_ids) - 1, [sample.length for sample in piece]
-        tokens, predicted = tokens + prompt + sum(lengths), predicted + sum(lengths)
-        pairs += prompt**2 / 2 + sum(length * (prompt + length / 2) for length in lengths)
-    layer = tokens * shape.layer_parameters + 2 * pairs * shape.query_width
-    return 6 * (shape.layers * layer + predicted * shape.head_parameters)
-
-
-def measure(step: Callable, steps: list[list[Group]], device: torch.device) -> tuple[list[float], float]:
-    """Run the steps, and return the seconds of each and the peak memory in GiB."""
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    seconds = []
-    for groups in steps:
-        started = time.perf_counter()
-        step(groups)
-        torch.get_device_module(device).synchronize()
-        seconds.append(time.perf_counter() - started)
-    return seconds, torch.cuda.max_memory_allocated() / 2**30 if device.type == "cuda" else float("nan")
-
-
-def load_learner(ranks: Ranks, recipe: rlhf.Recipe) -> RLLearner:
-    """Load the recipe's models, and return a learner that takes samples as they are."""
-    models = load_models(ranks, recipe, open_sources(recipe, ranks))
-    return RLLearner(recipe, models, LearnerState(), lambda _: recipe.train.steps)
+    def stop(self) -> None:
+        self._child.stop()
+        os.close(self._gate)
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="a tiny model and a 32nd of the tokens, for a CPU")
+    parser.add_argument("--rows", default=",".join(ROWS), help="joined by commas; all by default: %(default)s")
+    parser.add_argument("--results", type=Path, default=Path("runs/gpu-benchmark.jsonl"), help="logs go beside it")
+    parser.add_argument("--small", action="store_true", help="tiny models and a 32nd of the tokens, for a CPU")
     parser.add_argument("--steps", type=int, default=3, help="timed, after one that warms up")
-    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels of a quarter step")
-    parser.add_argument("--no-plain", action="store_true", help="leave out the plain loop")
-    parser.add_argument("overrides", nargs="*", help="recipe keys, such as train.compile=false")
-    return parser.parse_args()
+    parser.add_argument("--minutes", type=float, default=math.inf, help="end by then, and leave the rest for later")
+    parser.add_argument("--limit", type=float, help=f"seconds for one side; {LIMIT}, or {VLLM_LIMIT} with vLLM")
+    parser.add_argument("--again", action="store_true", help="measure rlhf even if the file has its result")
+    parser.add_argument("--no-baselines", action="store_true", help="measure only rlhf")
+    parser.add_argument("--profile", action="store_true", help="also list the costliest kernels of one more step")
+    parser.add_argument("--trl-path", help="a folder that TRL's side imports from first, such as one with vLLM")
+    parser.add_argument("overrides", nargs="*", help="recipe keys for rlhf's side, such as train.zero_stage=3")
+    options = parser.parse_intermixed_args()
+    options.rows = list(dict.fromkeys(options.rows.split(",")))
+    if unknown := [name for name in options.rows if name not in ROWS]:
+        parser.error(f"there is no row {unknown[0]!r}. The rows are {', '.join(ROWS)}.")
+    if options.steps < 1:
+        parser.error("--steps should be at least 1.")
+    try:
+        rlhf.load_recipe({"model": {"name": "unread"}, "data": {"train": "unread"}}, options.overrides)
+    except rlhf.InputError as error:
+        parser.error(str(error))
+    return options
 
 
-@silenced_libraries()
-def compare(options: argparse.Namespace, ranks: Ranks) -> None:
-    device, shrink = ranks.topology.device, 32 if options.small else 1
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    config = transformers.Qwen3Config(**SMALL if options.small else QWEN3_06B, eos_token_id=1, dtype=dtype)
-    shape, rng, peak = ModelShape.of(config), random.Random(0), measure_peak(dtype, device)
-    workloads = {
-        name: [make_step(rng, groups, size, prompt // shrink, response // shrink) for _ in range(options.steps + 1)]
-        for name, (groups, size, prompt, response) in WORKLOADS.items()
-    }
-    print(f"{hardware()}, torch {torch.__version__}; a large matrix product runs at {peak / 1e12:.3g} TFLOP/s")
-    print(f"{'':16}{'':34}{'tokens/s':>10}{'MFU':>6}{'peak GiB':>10}{'first step':>12}")
-    speeds: dict[str, list[float]] = {name: [] for name in workloads}
+def make_job(row: str, side: str, machine: str, options: argparse.Namespace) -> dict:
+    """Return all that a result depends on. A baseline's job has no overrides, so it serves every comparison."""
+    job = {"row": row, "side": side, "machine": machine, "small": options.small, "timed_steps": options.steps}
+    return job | {"overrides": options.overrides, "profiles": options.profile} if side == "rlhf" else job
 
-    def report(name: str, side: str, pieces: Callable, seconds: list[float], memory: float) -> None:
-        timed = list(zip(workloads[name], seconds, strict=True))[1:]
-        speed = median(sum(len(s.prompt.token_ids) + s.length for g in step for s in g) / took for step, took in timed)
-        mfu = median(needed_flops(shape, pieces([*chain(*step)])) / took for step, took in timed) / peak
-        speeds[name].append(speed)
-        print(f"{name:16}{side:34}{speed:10,.0f}{mfu:6.0%}{memory:10.1f}{seconds[0]:10.1f} s", flush=True)
 
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, budget = random_model(Path(scratch), config, device.type), MICRO_BATCH // shrink
-        for name, steps in workloads.items() if not options.no_plain else ():
-            step, model = plain_loop(folder, dtype, device, budget)
-            try:
-                side, result = "transformers", measure(step, steps, device)
-            except torch.OutOfMemoryError:
-                side, result = "transformers, recomputing", None
-            if result is None:  # outside the handler, whose traceback holds the failed pass
-                model.gradient_checkpointing_enable()
-                result = measure(step, steps, device)
-            report(name, side, lambda samples: [[sample] for sample in samples], *result)
-            del step, model
+def recorded(job: dict, path: Path) -> dict:
+    """Return the job's newest result in the file, or an empty one."""
+    return next((result for result in reversed(read_rows(path)) if result["job"] == job), {})
 
-        recipe = rlhf.load_recipe(
-            {"model": {"name": folder}, "data": {"train": "unused"}, "train": {"micro_batch_tokens": budget}},
-            options.overrides,
-        )
-        learner = load_learner(ranks, recipe)
 
-        def learn(groups: list[Group]) -> None:
-            assert learner.learn(1, [*chain(*groups)])["grad_norm"] > 0
+def pending(jobs: list[dict], options: argparse.Namespace) -> list[dict]:
+    """Return the jobs to measure. Those that have failed before come last, as they may well fail again."""
+    fresh, failed = [], []
+    for job in jobs:
+        result, is_ours = recorded(job, options.results), job["side"] == "rlhf"
+        if options.no_baselines and not is_ours:
+            continue
+        if not result or (options.again and is_ours):
+            fresh.append(job)
+        elif "failed" in result:
+            failed.append(job)
+    return fresh + failed
 
-        def pieces(samples: list[Sample]) -> list[Group]:
-            sequences = [sample.sequences[0] for sample in samples]
-            batches = plan_micro_batches(sequences, recipe.train.micro_batch_budget, 1)
-            return [piece for batch in batches for piece in by_group(samples[index] for index in batch)]
 
-        for name, steps in workloads.items():
-            result = measure(learn, steps, device)
-            recomputed = learner.models.policy.shard.recomputation.layers
-            report(name, f"rlhf, recomputing {recomputed} layers", pieces, *result)
-            if options.profile:
-                with torch.profiler.profile() as profile:
-                    measure(learn, [steps[-1][: len(steps[-1]) // 4]], device)
-                order = "self_device_time_total" if device.type == "cuda" else "self_cpu_time_total"
-                print(profile.key_averages().table(sort_by=order, row_limit=60, max_name_column_width=70))
-    for name, (plain, ours) in speeds.items() if not options.no_plain else ():
-        print(f"{name}: {ours / plain:.2f}x the plain loop")
+def measure(jobs: list[dict], options: argparse.Namespace, deadline: float) -> None:
+    """Run the jobs in turn, and record each result. The next job's process makes its imports meanwhile."""
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        processes: list[SideProcess] = []
+        for index, job in enumerate(jobs):
+            limit = options.limit or (VLLM_LIMIT if ROWS[job["row"]].engine == "vllm" else LIMIT)
+            started = time.monotonic()
+            if deadline - started < limit / 2:
+                print(f"Out of time, with {len(jobs) - index} sides left. The same command goes on.")
+                return
+            for upcoming in jobs[len(processes) : index + 2]:
+                processes.append(SideProcess(upcoming, Path(scratch), options))
+                stack.callback(processes[-1].stop)
+            result = processes[index].finish(min(limit, deadline - started))
+            result |= {"job": job, "process_seconds": time.monotonic() - started}
+            with options.results.open("a") as file:
+                print(json.dumps(result), file=file)
+            print(f"[{result['process_seconds']:3.0f} s] {describe(job, result)}", flush=True)
+            if "profile" in result:
+                print(result["profile"], flush=True)
+
+
+def speed(result: dict) -> float | None:
+    """Return the median tokens per second of the steps after the first, if the side has been measured."""
+    return median(step["tokens"] / step["seconds"] for step in result["steps"][1:]) if "steps" in result else None
+
+
+def describe(job: dict, result: dict) -> str:
+    """Return one side's line: its speed, memory and seconds, or why it has none."""
+    name = f"{job['row']:12}{job['side']:7}"
+    if "failed" in result:
+        return f"{name}failed: {result['failed']}"
+    if "steps" not in result:
+        return f"{name}not measured: {result.get('skipped', 'its turn has not come')}"
+    first, *timed = result["steps"]
+    typical = {key: median(step.get(key, 0.0) for step in timed) for key in timed[-1]}
+    parts = [f"{speed(result):9,.0f} tokens/s", f"peak {result['peak_gib']:.1f} GiB"]
+    parts.append(f"steps of ({first['seconds']:.1f}) {' '.join(format(step['seconds'], '.2f') for step in timed)} s")
+    parts += [f"{phase} {typical[phase]:.2f} s" for phase in ("generate", "train", "sync") if phase in typical]
+    if "mfu" in typical:
+        parts.append(f"MFU {typical['mfu']:.0%}")
+    if "note" in result:
+        parts.append(result["note"])
+    return name + ", ".join(parts)
+
+
+def compare(name: str, speeds: dict[str, float | None], is_full_size: bool) -> str:
+    """Return a row's line: rlhf's speed over its baseline's, or alone if it has none, beside the goal."""
+    row = ROWS[name]
+    if None in speeds.values():
+        return f"{name}: incomplete"
+    if row.baseline:
+        value, form = speeds["rlhf"] / speeds[row.baseline], "{:.2f}x"
+        line = f"{name}: {form.format(value)} {'TRL' if row.baseline == 'trl' else 'the plain loop'}"
+    else:
+        value, form = speeds["rlhf"], "{:,.0f}"
+        line = f"{name}: {form.format(value)} tokens/s"
+    if row.goal is None:
+        return line
+    line += f"; the goal on an H100 is {form.format(row.goal)}"
+    return f"{line}: {'met' if value >= row.goal else 'missed'}" if is_full_size else line
+
+
+def main() -> int:
+    options = parse_options()
+    deadline, machine = time.monotonic() + 60 * options.minutes, hardware()
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    options.results.touch()
+    jobs = [make_job(name, side, machine, options) for name in options.rows for side in ROWS[name].sides]
+    missing = pending(jobs, options)
+    print(f"{machine}: measuring {len(missing)} of {len(jobs)} sides, into {options.results}", flush=True)
+    measure(missing, options, deadline)
+
+    results = [(job, recorded(job, options.results)) for job in jobs]
+    print(f"\nrlhf has {' '.join(options.overrides) or 'default settings'}. The step in brackets warms up.")
+    print(*(describe(job, result) for job, result in results), "", sep="\n")
+    for name in options.rows:
+        speeds = {job["side"]: speed(result) for job, result in results if job["row"] == name}
+        print(compare(name, speeds, is_full_size=not options.small))
+    return int(any("failed" in result for _, result in results))
 
 
 if __name__ == "__main__":
-    run_job(functools.partial(compare, parse_options()))
+    sys.exit(main())

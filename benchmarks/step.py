@@ -36,7 +36,13 @@ def write_prompts(path: Path, count: int, examples: int) -> str:
     return write_rows(path, rows)
 
 
-def train_with_trl(work: Path, options: argparse.Namespace) -> None:
+def wait_for_device() -> None:
+    if ON_GPU:
+        torch.cuda.synchronize()
+
+
+def train_with_trl(model: str, prompts: str, output: Path, **settings: object) -> list[dict]:
+    """Run TRL's Dr.GRPO with more `settings` of its GRPOConfig, and return each step's metrics under our names."""
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -45,25 +51,36 @@ def train_with_trl(work: Path, options: argparse.Namespace) -> None:
 
     class Clock(TrainerCallback):
         def on_step_begin(self, *_: object, **__: object) -> None:
-            rows.append({"time/step": -time.perf_counter(), "tokens/response": 0})
+            self.began = time.perf_counter()
+            rows.append({"tokens/response": 0})
 
         def on_step_end(self, *_: object, **__: object) -> None:
-            rows[-1]["time/step"] += time.perf_counter()
+            wait_for_device()
+            seconds = time.perf_counter() - self.began
+            rows[-1] |= {"time/step": seconds, "time/train": seconds - rows[-1]["time/generate"]}
+
+    clock = Clock()
 
     def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
         rows[-1]["tokens/response"] += sum(map(len, completion_ids))
+        rows[-1]["time/generate"] = time.perf_counter() - clock.began
         return parity(completion_ids)
 
     config = GRPOConfig(
-        output_dir=str(work / "trl"), use_cpu=not ON_GPU, bf16=ON_GPU, use_vllm=WITH_VLLM,
-        model_init_kwargs={"dtype": "float32"}, activation_checkpointing=ON_GPU, pad_to_multiple_of=None,
-        loss_type="dr_grpo", scale_rewards="none", beta=0.0, learning_rate=1e-6, max_steps=options.steps,
-        num_generations=8, max_completion_length=options.tokens, per_device_train_batch_size=4,
-        gradient_accumulation_steps=2 * options.prompts, shuffle_dataset=False,
-        report_to="none", logging_strategy="no", save_strategy="no", disable_tqdm=True,
+        output_dir=str(output), use_cpu=not ON_GPU, bf16=ON_GPU, model_init_kwargs={"dtype": "float32"},
+        loss_type="dr_grpo", scale_rewards="none", beta=0.0, learning_rate=1e-6, shuffle_dataset=False,
+        report_to="none", logging_strategy="no", save_strategy="no", disable_tqdm=True, **settings,
     )  # fmt: skip
-    prompts = Dataset.from_list(read_rows(work / "prompts.jsonl"))
-    GRPOTrainer(options.model, reward, config, prompts, callbacks=[Clock()]).train()
+    GRPOTrainer(model, reward, config, Dataset.from_list(read_rows(Path(prompts))), callbacks=[clock]).train()
+    return rows
+
+
+def run_trl_side(work: Path, options: argparse.Namespace) -> None:
+    rows = train_with_trl(
+        options.model, str(work / "prompts.jsonl"), work / "trl", use_vllm=WITH_VLLM, activation_checkpointing=ON_GPU,
+        pad_to_multiple_of=None, max_steps=options.steps, num_generations=8, max_completion_length=options.tokens,
+        per_device_train_batch_size=4, gradient_accumulation_steps=2 * options.prompts,
+    )  # fmt: skip
     write_rows(work / "trl" / "metrics.jsonl", rows)
 
 
@@ -77,7 +94,7 @@ def main() -> None:
     parser.add_argument("--trl-in", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.trl_in:
-        return train_with_trl(options.trl_in, options)
+        return run_trl_side(options.trl_in, options)
 
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)

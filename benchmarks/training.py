@@ -1,6 +1,7 @@
 """The training phase on one rank: beside the matrix-product peak, a bare PyTorch loop, and with half its groups flat.
 
-The bare loop has the same packing, kernels and fused AdamW, so the difference is what ZeRO-3 costs.
+The bare loop has the same packing, kernels and fused AdamW, so the difference is what the trainer adds. One rank trains
+without ZeRO by default, and `--zero-stage 3` shows what ZeRO-3 costs.
 """
 
 import argparse
@@ -8,10 +9,10 @@ import time
 from statistics import median
 
 import torch
-from gpu import load_learner
 from workloads import MODEL, hardware, rollouts
 
 import rlhf
+from rlhf.methods.rl.learner import RLLearner
 from rlhf.models.kernels.fused_layers import fuse_layers
 from rlhf.models.kernels.linear import speed_up_linear_layers
 from rlhf.models.networks import language_model
@@ -20,8 +21,9 @@ from rlhf.models.planning import plan_micro_batches
 from rlhf.reporting.console import silenced_libraries
 from rlhf.reporting.metrics import Throughput
 from rlhf.runs.rollout_log import RolloutRow
+from rlhf.runs.state import LearnerState
 from rlhf.runtime.ranks import Ranks, run_job
-from rlhf.trainer.recipe_models import shape_of
+from rlhf.trainer.recipe_models import load_models, open_sources, shape_of
 from rlhf.types import Sample
 
 
@@ -31,10 +33,12 @@ def main(ranks: Ranks) -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--groups", type=int, default=4, help="each a prompt of 90 tokens and 8 responses of 64")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--zero-stage", default="auto", help="the recipe's train.zero_stage")
     options = parser.parse_args()
-    recipe = rlhf.load_recipe("quickstart", [f"model.name={options.model}", "rollout.max_new_tokens=64"])
-    learner = load_learner(ranks, recipe)
-    shard = learner.models.policy.shard
+    overrides = [f"model.name={options.model}", "rollout.max_new_tokens=64", f"train.zero_stage={options.zero_stage}"]
+    recipe = rlhf.load_recipe("quickstart", overrides)
+    models = load_models(ranks, recipe, open_sources(recipe, ranks))
+    learner, shard = RLLearner(recipe, models, LearnerState(), lambda _: recipe.train.steps), models.policy.shard
     device, dtype, source = ranks.topology.device, shard.dtype, shard.network.source
     network = language_model(source, dtype, 1.0).to(device)
     speed_up_linear_layers(network)
@@ -70,8 +74,9 @@ def main(ranks: Ranks) -> None:
     usual, bare, half_flat = (median(seconds[1:]) for seconds in timings.values())
     row = metrics["usual"] | {"time/train": usual, "time/step": usual, "tokens/response": 0}
     share = Throughput(shape_of(source), False, dtype, device, 1).metrics(row)["perf/mfu"]
-    print(f"{hardware()}\nZeRO-3: {usual:.2f} s per step, {share:.0%} of the matrix-product peak")
-    print(f"bare PyTorch: {bare:.2f} s; ZeRO-3 takes {usual / bare:.2f}x that")
+    trainer = f"ZeRO stage {recipe.train.zero_stage_on(1)}"
+    print(f"{hardware()}\n{trainer}: {usual:.2f} s per step, {share:.0%} of the matrix-product peak")
+    print(f"bare PyTorch: {bare:.2f} s; {trainer} takes {usual / bare:.2f}x that")
     print(f"half the groups flat: {half_flat:.2f} s, {half_flat / usual:.0%} of the usual time")
 
 

@@ -73,10 +73,11 @@ def random_model(folder: Path, config: object, device: str = "cpu") -> str:
     return str(folder)
 
 
-def word_prompts(path: Path, count: int, length: int) -> str:
+def word_prompts(path: Path, count: int, length: int, words: range = range(2, 2000)) -> str:
+    """Write prompts of `length` random words. A word that starts with w1, the end-of-text token, takes two tokens."""
     rng = random.Random(0)
     return write_rows(
-        path, [{"prompt": " ".join(f"w{rng.randrange(2, 2000)}" for _ in range(length))} for _ in range(count)]
+        path, [{"prompt": " ".join(f"w{rng.choice(words)}" for _ in range(length))} for _ in range(count)]
     )
 
 
