@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,7 @@ class SideProcess:
         self._child.stop(grace_seconds=10)  # so that it ends its vLLM server before the next side starts
         if (self._work / "result.json").exists():
             return read_rows(self._work / "result.json")[0]
+        shutil.rmtree(self._work, ignore_errors=True)  # a run that fails saves a checkpoint, which could fill the disk
         if status is None:
             return {"failed": f"not done after {limit:.0f} s; see {self._log}"}
         lines = self._log.read_text(errors="replace").splitlines()
@@ -121,7 +123,9 @@ def measure(jobs: list[dict], options: argparse.Namespace, deadline: float) -> N
             limit = options.limit or (VLLM_LIMIT if ROWS[job["row"]].engine == "vllm" else LIMIT)
             started = time.monotonic()
             if deadline - started < limit / 2:
-                print(f"Out of time, with {len(jobs) - index} sides left. The same command goes on.")
+                print(
+                    f"{len(jobs) - index} sides are left for another call: the next needs {limit / 2:.0f} s to spare."
+                )
                 return
             for upcoming in jobs[len(processes) : index + 2]:
                 processes.append(SideProcess(upcoming, Path(scratch), options))

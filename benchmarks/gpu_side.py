@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib
 import json
 import os
 import random
@@ -210,6 +211,8 @@ def measure(job: dict, work: Path) -> dict:
 
 if __name__ == "__main__":
     job, work, gate = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+    importlib.import_module("rlhf.policy" if job["side"] == "rlhf" else "transformers.modeling_utils")
     if os.read(gate, 1):  # waits until the side before this one has left the device
         write_rows(work / "result.draft", [measure(job, work)])
         (work / "result.draft").rename(work / "result.json")
+        os._exit(0)  # a process with NCCL or vLLM in it can hang as Python shuts down
