@@ -84,7 +84,7 @@ class ShardedModel:
         wanted = topology.device.type == "cuda" if config.compile is None else config.compile
         tokens = config.micro_batch_budget // topology.sequence_parallel
         self.compiled = wanted and compiled_matches_eager(network, self.dtype, topology.device, tokens)
-        network.lm_head.compiled = self.compiled
+        network.lm_head.compiled, network.deterministic = self.compiled, config.deterministic
         fuse_layers(network.model, self.compiled)
         speed_up_linear_layers(network)
         self.recomputation = Recomputation(network, config, topology, self.dtype)
