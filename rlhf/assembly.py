@@ -12,6 +12,7 @@ from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.best import require_held_out_rows
 from rlhf.evaluation.evaluator import Evaluator, OfflineEvaluator
 from rlhf.evaluation.held_out import HeldOutExamples, open_eval_sets
+from rlhf.memory.vllm_budget import BOTH_MOVE, Sharing
 from rlhf.methods import BatchSource, Learner
 from rlhf.methods.offline import (
     ExampleSource,
@@ -146,12 +147,12 @@ def _open_method(ranks: Ranks, plan: Plan[AnyRecipe], state: RunState) -> _Metho
     elif recipe.rollout.engine == "replay":
         method = _open_replay(recipe, policy, state)
     else:
-        method = _open_online(ranks, recipe, policy, state)
+        method = _open_online(ranks, recipe, policy, state, plan.sharing or BOTH_MOVE)
     state.data = method.source.state
     return method
 
 
-def _open_online(ranks: Ranks, recipe: Recipe, policy: Pretrained, state: RunState) -> _Method:
+def _open_online(ranks: Ranks, recipe: Recipe, policy: Pretrained, state: RunState, sharing: Sharing) -> _Method:
     require_rewards_for_informative_sampling(recipe)
     rollouts = Rollouts(ranks, recipe, policy)
     rollouts.check_engine()
@@ -167,7 +168,7 @@ def _open_online(ranks: Ranks, recipe: Recipe, policy: Pretrained, state: RunSta
     _require_teachers(recipe, stream.rows)
 
     def start(models: Models, weights: PolicyWeights) -> tuple[Learner, Evaluator | None]:
-        rollouts.start_engine(models.policy, weights)
+        rollouts.start_engine(models.policy, weights, sharing=sharing)
         evaluator = Evaluator(recipe, held_out, rollouts, scorer) if held_out else None
         return RLLearner(recipe, models, state.learner, source.last_step), evaluator
 
@@ -234,5 +235,7 @@ def _announce(console: Console, ranks: Ranks, plan: Plan[AnyRecipe], method: _Me
     )
     if isinstance(recipe, Recipe) and recipe.has_rewards and not recipe.algorithm.spec.reads_rewards:
         console.say(f"{recipe.algorithm.name} learns from its teacher alone. The rewards only measure.")
+    if plan.sharing:
+        console.say(plan.sharing.describe())
     if plan.note:
         console.say(plan.note)

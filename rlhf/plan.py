@@ -4,6 +4,7 @@ It is made once, as the job starts, and its recipes are frozen copies. The calle
 """
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -13,12 +14,15 @@ import torch
 
 from rlhf.config import frozen, with_values
 from rlhf.config.recipe import AnyRecipe, Recipe, VllmConfig
-from rlhf.memory.job import Job, auto_local_batch_size
-from rlhf.memory.training import auto_micro_batch_tokens, micro_batch_fits
+from rlhf.memory import vllm_budget
+from rlhf.memory.job import Job, auto_local_batch_size, choose_sharing
+from rlhf.memory.training import CONTEXT_BYTES, auto_micro_batch_tokens, micro_batch_fits, shares_gpus_with_vllm
+from rlhf.memory.vllm_budget import Sharing
 from rlhf.models.precision import compute_dtype
 from rlhf.models.shape import ModelShape
 from rlhf.runs.starts import export_starts, starting_lora
 from rlhf.runs.state import RunState
+from rlhf.runtime.errors import InputError
 from rlhf.runtime.ranks import Ranks
 from rlhf.runtime.topology import Topology, gpu_memory
 from rlhf.samplers import vllm
@@ -41,6 +45,7 @@ class Plan(Generic[Kind]):
     chosen_micro_batch: int | None  # the tokens that `train.micro_batch_tokens: auto` resolved to on a GPU
     chosen_local_batch: int | None  # the rows that `rollout.local_batch_size: auto` resolved to on a GPU
     note: str | None  # tells the user which LoRA was chosen
+    sharing: Sharing | None  # what moves, if a training run starts vLLM on the trainer's GPUs
 
 
 def make_plan(
@@ -70,7 +75,9 @@ def make_plan(
     rows = choose_local_batch(ranks, resolved, shape_of(sources.policy), resumed.local_batch_size if resumed else None)
     if rows:
         resolved = with_values(resolved, {"rollout.local_batch_size": rows})
-    return Plan(recipe, resolved, sources, dtype, tokens, rows, note)
+    # A `Policy` or an evaluation is not the job that the estimate describes.
+    sharing = None if policy_only else plan_sharing(ranks, resolved, shape_of(sources.policy))
+    return Plan(recipe, resolved, sources, dtype, tokens, rows, note, sharing)
 
 
 def with_engine(recipe: Kind, device: torch.device) -> Kind:
@@ -106,6 +113,30 @@ def choose_local_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recor
         return None
     memory = min(ranks.run(_own_gpu_memory, ranks.topology))
     return auto_local_batch_size(Job(recipe, shape, len(ranks), 1, memory, device.type), recipe, recorded)
+
+
+def plan_sharing(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape) -> Sharing | None:
+    """Return which of the trainer and vLLM give up their memory in turn, or None if they share no GPU.
+
+    The choice changes no update, so it may take account of other processes, and a resumed run makes it anew.
+    """
+    topology = ranks.topology
+    if gpu_memory(topology.device) is None or not shares_gpus_with_vllm(recipe, topology.local_size):
+        return None
+    assert isinstance(recipe, Recipe)
+    gpus = topology.local_size if len(ranks) % topology.local_size == 0 else len(ranks)
+    free, total = min(ranks.run(_unclaimed_gpu_memory, topology))
+    with suppress(InputError):  # a mistake in `rollout.vllm` is explained as the servers start
+        job = Job(recipe, shape, gpus, len(ranks) // gpus, total, topology.device.type)
+        return choose_sharing(job, recipe, taken=total - free)
+    return vllm_budget.BOTH_MOVE
+
+
+def _unclaimed_gpu_memory(topology: Topology) -> tuple[float, float]:
+    """Return the bytes of this rank's GPU that the job may use, its CUDA context among them, and the GPU's total."""
+    allowed = _own_gpu_memory(topology)
+    free, total = vllm_budget.measure(topology.device) or (allowed, allowed)
+    return min(allowed, free + CONTEXT_BYTES), total
 
 
 def _own_gpu_memory(topology: Topology) -> float:

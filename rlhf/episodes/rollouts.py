@@ -25,6 +25,7 @@ from rlhf.episodes.patches import patched_process
 from rlhf.episodes.user_calls import UserCode
 from rlhf.memory.job import Job, local_cache_bytes
 from rlhf.memory.training import GIB, resident_bytes
+from rlhf.memory.vllm_budget import BOTH_MOVE, Sharing
 from rlhf.models.precision import compute_dtype
 from rlhf.models.pretrained import Pretrained
 from rlhf.models.shape import ModelShape
@@ -72,14 +73,14 @@ class Rollouts:
         else:
             vllm.preflight(self._recipe)
 
-    def start_engine(self, model: Model, weights: Weights, trains: bool = True) -> None:
+    def start_engine(self, model: Model, weights: Weights, trains: bool = True, sharing: Sharing = BOTH_MOVE) -> None:
         """Start the engine on the policy's weights. `trains` says that an optimizer is in memory beside them."""
         if self._is_local:
             arguments = self._recipe, self._policy, self._runner.max_episodes, trains, model.shard
             self._engine = self._ranks.create(_local_engine, *arguments, weights)
         else:
             recipe = vllm.recipe_for_servers(self._recipe, self._policy)
-            self._engine = vllm.VllmEngine(recipe, self._ranks, weights, model.predict)
+            self._engine = vllm.VllmEngine(recipe, self._ranks, weights, model.predict, sharing)
 
     def use_served_weights(self, budget_key: str, budget: int) -> vllm.ServedEngine:
         """Sample from the weights that `rollout.urls` already hold, in place of `start_engine`."""

@@ -15,14 +15,21 @@ from rlhf.memory.training import (
     TrainerMemory,
     auto_micro_batch_tokens,
     gradient_bucket_bytes,
+    has_critic,
     model_state_bytes,
     shares_gpus_with_vllm,
     zero_share,
 )
 from rlhf.memory.vllm_budget import (
+    BOTH_MOVE,
     OWN_GPU_UTILIZATION,
+    SLEEP_MODE,
+    UNREAD_SIZE_FLAGS,
     GpuMemory,
+    Sharing,
     bytes_in_transit,
+    cache_bytes_flag,
+    has_flag,
     max_model_len_flag,
     shared_utilization,
     utilization_flag,
@@ -35,6 +42,9 @@ from rlhf.runtime.errors import InputError
 GPUS_PER_NODE = 8
 
 VLLM_WORKSPACE_BYTES = 2 * GIB  # an allowance for a batch's activations, the sampler's logits and CUDA graphs
+SATURATING_ROWS = 256  # with about this many sequences, decoding is bound by arithmetic and not by reading the weights
+ASSUMED_PROMPT_TOKENS = 1024  # for a round's cache without `data.max_prompt_tokens`; longer prompts wait their turn
+SHARING_MARGIN = 0.05  # of a GPU, which must be left over for the estimates' errors if nothing is to move
 LOCAL_BYTES_PER_LOGIT = 24  # the local engine samples from float32 logprobs and their float64 running sum
 AUTO_LOCAL_BATCH_SIZES = (64, 128, 256, 512)
 
@@ -105,6 +115,13 @@ class Job:
             return self.recipe.train.micro_batch_tokens
         return auto_micro_batch_tokens(self.recipe, self.shape, self.ranks, self.itemsize, self.gpu_bytes)
 
+    @cached_property
+    def sharing(self) -> Sharing:
+        """Which sides give up their memory, if vLLM runs on the trainer's GPUs."""
+        if isinstance(self.recipe, Recipe) and self.shares_gpus:
+            return choose_sharing(self, self.recipe)
+        return BOTH_MOVE
+
     @property
     def longest_trained(self) -> int:
         """The tokens in the longest training sample or pair, which runs alone if it exceeds a micro-batch."""
@@ -122,10 +139,14 @@ class Job:
         return self._sample_tokens(recipe, max(recipe.rollout.max_new_tokens, held_out or 0))
 
     def _sample_tokens(self, recipe: Recipe, new_tokens: int) -> int:
-        tokens = (recipe.data.max_prompt_tokens or 0) + new_tokens
-        if environment := recipe.rollout.environment:
-            tokens += (environment.max_turns - 1) * environment.max_reply_tokens
+        tokens = (recipe.data.max_prompt_tokens or 0) + _response_tokens(recipe, new_tokens)
         return min(tokens, context_length(self.shape.backbone.config))
+
+
+def _response_tokens(recipe: Recipe, new_tokens: int) -> int:
+    """Return the most tokens that follow a prompt: `new_tokens` sampled ones, and any environment's replies."""
+    environment = recipe.rollout.environment
+    return new_tokens + ((environment.max_turns - 1) * environment.max_reply_tokens if environment else 0)
 
 
 def _gpus_per_shared_server(recipe: AnyRecipe) -> int:
@@ -163,9 +184,11 @@ def _training_phase(job: Job) -> Phase:
     trainer, tokens = job.trainer, max(job.micro_batch_tokens, job.longest_trained)
     recomputed = trainer.recomputed(tokens, job.gpu_bytes)
     parts = trainer.fixed | {"activations": trainer.activations(tokens, recomputed)}
+    if not job.sharing.vllm_sleeps:
+        parts |= {"vLLM, asleep": 0, "vLLM, awake": _awake_vllm_bytes(job)}
     note = f"A pass of {tokens:,} tokens recomputes {recomputed} of {job.shape.layers} layers."
     if recomputed < trainer.max_recomputed:
-        least = sum(trainer.fixed.values()) + trainer.activations(tokens, trainer.max_recomputed)
+        least = sum(parts.values()) - parts["activations"] + trainer.activations(tokens, trainer.max_recomputed)
         note += f" Recomputing all, the total is {least / GIB:.1f} GiB."
     return Phase("training", parts, job.gpu_bytes - trainer.needed(tokens, trainer.max_recomputed), note)
 
@@ -175,12 +198,15 @@ def _weight_sync_phase(job: Job, recipe: Recipe) -> Phase:
 
     A stream needs the policy's weights on the GPU beside vLLM's. Going through a folder needs only vLLM's.
     """
-    shape, size = job.shape, job.shape.parameters * job.itemsize
-    tensor_parallel = recipe.rollout.vllm.tensor_parallel
-    by_folder = job.trainer.overhead | {"vLLM's process": SLEEPING_VLLM_BYTES, "vLLM's weights": size / tensor_parallel}
-    in_transit = bytes_in_transit(size, max(shape.head_parameters, shape.largest_layer) * job.itemsize)
-    policy = 0 if recipe.train.offload == "all" else size * zero_share(recipe.train, job.ranks, from_stage=3)
-    parts = {"the policy's weights": policy} | by_folder | {"weights in transit": in_transit}
+    size = job.shape.parameters * job.itemsize
+    server = {"vLLM's process": SLEEPING_VLLM_BYTES, "vLLM's weights": size / recipe.rollout.vllm.tensor_parallel}
+    if not job.sharing.vllm_sleeps:
+        server = {"vLLM, awake": _awake_vllm_bytes(job)}
+    by_folder = _beside_vllm(job, job.sharing.trainer_offloads) | server
+    policy = 0.0
+    if job.sharing.trainer_offloads and recipe.train.offload != "all":
+        policy = size * zero_share(recipe.train, job.ranks, from_stage=3)
+    parts = {"the policy's weights": policy} | by_folder | {"weights in transit": _transit_bytes(job)}
     note = ""
     if recipe.rollout.weight_sync == "folder":
         parts = by_folder
@@ -195,29 +221,128 @@ def _vllm_generation_phase(job: Job, recipe: Recipe) -> Phase:
 
     vLLM fills its share of the GPU with its cache, which must hold one sequence of the longest length.
     """
-    config, shape = recipe.rollout.vllm, job.shape
-    parts = (job.trainer.overhead if job.shares_gpus else {}) | {"vLLM's process": CONTEXT_BYTES}
-    default = OWN_GPU_UTILIZATION
+    config, own = recipe.rollout.vllm, _vllm_without_cache(job, recipe)
+    trainer, default = {}, OWN_GPU_UTILIZATION * job.gpu_bytes
     if job.shares_gpus:
-        free = job.gpu_bytes - sum(job.trainer.overhead.values())
-        default = shared_utilization(GpuMemory(int(free), int(job.gpu_bytes)))
-    share = utilization_flag(config.args) or default
-    own = {
-        "vLLM's weights": shape.parameters * job.itemsize / config.tensor_parallel,
-        "vLLM's workspace": VLLM_WORKSPACE_BYTES,
-    }
-    cache = share * job.gpu_bytes - sum(own.values())
+        trainer = _beside_vllm(job, job.sharing.trainer_offloads)
+        default = job.sharing.server_bytes or _left_for_vllm(job, trainer)
+    server = _server_bytes_given(job, recipe) or default
+    share, cache = server / job.gpu_bytes, server - sum(own.values())
     tokens = max_model_len_flag(config.args) or job.longest_generated
-    # Workers beyond the number of key heads hold copies.
-    keys = tokens * shape.kv_cache_width * job.itemsize / min(config.tensor_parallel, shape.key_heads)
-    sequence = shape.layers * (keys + 4 * shape.recurrent_state / config.tensor_parallel)
-    parts |= own | {"vLLM's cache": max(cache, sequence)}
+    sequence = _vllm_cache_bytes(job, recipe, tokens, rows=1)
+    parts = trainer | {"vLLM's process": CONTEXT_BYTES} | own | {"vLLM's cache": max(cache, sequence)}
     note = f"A server takes {share:.0%} of {config.tensor_parallel} GPU{'s' if config.tensor_parallel > 1 else ''}. "
     note += _describe_capacity(cache, sequence, tokens)
     spare = cache - sequence
     if (left := job.gpu_bytes - sum(parts.values())) < 0:
         spare = min(spare, left)
     return Phase("generation" if job.shares_gpus else "generation on vLLM's own GPUs", parts, spare, note)
+
+
+def choose_sharing(job: Job, recipe: Recipe, taken: float = 0.0) -> Sharing:
+    """Return the least moving with which the trainer and vLLM both keep their speed, and their longest sequence.
+
+    The trainer comes first: to keep vLLM awake, no micro-batch is made smaller and no further layer is recomputed.
+    `taken` is the bytes of each GPU that the job cannot have, such as those of other processes.
+    """
+    args = recipe.rollout.vllm.args
+    if has_flag(args, *UNREAD_SIZE_FLAGS):
+        return BOTH_MOVE
+    given = _server_bytes_given(job, recipe)
+    needed = given or sum(_vllm_without_cache(job, recipe).values()) + _useful_cache_bytes(job, recipe)
+    spare = job.gpu_bytes - taken - _trainer_peak_bytes(job, recipe) - _transit_bytes(job) - CONTEXT_BYTES - needed
+    if spare >= SHARING_MARGIN * job.gpu_bytes and not has_flag(args, SLEEP_MODE):
+        # Either side may need more than its estimate, so each gets half of what is left.
+        return Sharing(vllm_sleeps=False, trainer_offloads=False, server_bytes=given or needed + spare / 2)
+    left = _left_for_vllm(job, _beside_vllm(job, offloaded=False) | {"other processes": taken})
+    if needed + _transit_bytes(job) <= left:
+        return Sharing(vllm_sleeps=True, trainer_offloads=False, server_bytes=given or left)
+    return BOTH_MOVE
+
+
+def _trainer_peak_bytes(job: Job, recipe: Recipe) -> float:
+    """Return the GPU bytes that the trainer needs for its micro-batches, and for the longest sample that may come."""
+    trainer, tokens = job.trainer, max(job.micro_batch_tokens, job.longest_trained)
+    longest = job.longest_trained if recipe.data.max_prompt_tokens else _vllm_context(job, recipe)
+    usual = trainer.needed(tokens, trainer.recomputed(tokens, job.gpu_bytes))
+    return max(usual, trainer.needed(longest, trainer.max_recomputed)) - trainer.fixed["vLLM, asleep"]
+
+
+def _useful_cache_bytes(job: Job, recipe: Recipe) -> float:
+    """Return the cache that holds a server's part of a round, or enough of it to keep the GPU busy.
+
+    It also holds one sequence of the whole context, since vLLM would shorten its context to fit a smaller cache.
+    """
+    rollout, context = recipe.rollout, _vllm_context(job, recipe)
+    prompt = min(recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS, context)
+    groups_on_a_server = math.ceil(rollout.prompts_per_step / (job.nodes * _servers_per_node(job, recipe)))
+    rounds = [(groups_on_a_server * rollout.samples_per_prompt, rollout.samples_per_prompt, rollout.max_new_tokens)]
+    if recipe.data.eval:  # a held-out set is usually large enough to saturate
+        new_tokens = recipe.eval.max_new_tokens or rollout.max_new_tokens
+        rounds.append((SATURATING_ROWS, max(recipe.eval.samples_per_prompt, 1), new_tokens))
+    sizes = [_vllm_cache_bytes(job, recipe, context, rows=1)]
+    for samples, group_size, new_tokens in rounds:
+        rows, response = min(samples, SATURATING_ROWS), min(_response_tokens(recipe, new_tokens), context)
+        prompts = math.ceil(rows / group_size) * prompt  # a group shares its prompt's blocks
+        sizes.append(_vllm_cache_bytes(job, recipe, prompts + rows * response, rows))
+    return max(sizes)
+
+
+def _vllm_context(job: Job, recipe: Recipe) -> int:
+    return max_model_len_flag(recipe.rollout.vllm.args) or context_length(job.shape.backbone.config)
+
+
+def _servers_per_node(job: Job, recipe: Recipe) -> int:
+    config = recipe.rollout.vllm
+    return config.servers or max((len(config.gpus) if config.gpus else job.gpus) // config.tensor_parallel, 1)
+
+
+def _vllm_cache_bytes(job: Job, recipe: Recipe, tokens: int, rows: int) -> float:
+    """Return the bytes on each of a server's GPUs that cache `tokens` in all, which belong to `rows` sequences."""
+    shape, workers = job.shape, recipe.rollout.vllm.tensor_parallel
+    # Workers beyond the number of key heads hold copies.
+    keys = tokens * shape.kv_cache_width * job.itemsize / min(workers, shape.key_heads)
+    return shape.layers * (keys + rows * 4 * shape.recurrent_state / workers)
+
+
+def _vllm_without_cache(job: Job, recipe: Recipe) -> dict[str, float]:
+    weights = job.shape.parameters * job.itemsize / recipe.rollout.vllm.tensor_parallel
+    return {"vLLM's weights": weights, "vLLM's workspace": VLLM_WORKSPACE_BYTES}
+
+
+def _server_bytes_given(job: Job, recipe: Recipe) -> float | None:
+    """Return the bytes that `rollout.vllm.args` give a server on each GPU, or None if they leave that to the run."""
+    share, cache = utilization_flag(recipe.rollout.vllm.args), cache_bytes_flag(recipe.rollout.vllm.args)
+    if cache:  # vLLM then sizes nothing by the share
+        return cache + sum(_vllm_without_cache(job, recipe).values())
+    return share * job.gpu_bytes if share else None
+
+
+def _awake_vllm_bytes(job: Job) -> float:
+    assert job.sharing.server_bytes
+    return CONTEXT_BYTES + job.sharing.server_bytes
+
+
+def _beside_vllm(job: Job, offloaded: bool) -> dict[str, float]:
+    """Return the GPU bytes, by part, that the trainer holds between its updates."""
+    trainer = job.trainer
+    if offloaded:
+        return trainer.overhead
+    buckets = (1 + has_critic(job.recipe)) * gradient_bucket_bytes(job.recipe.train, job.ranks, trainer.trained)
+    return {"the trainer's state": sum(trainer.resident.values()) + buckets} | trainer.overhead
+
+
+def _left_for_vllm(job: Job, held: dict[str, float]) -> float:
+    """Return the bytes that a server which sleeps may take on a GPU, beside what is `held` there."""
+    free = job.gpu_bytes - sum(held.values())
+    return shared_utilization(GpuMemory(int(free), int(job.gpu_bytes))) * job.gpu_bytes
+
+
+def _transit_bytes(job: Job) -> int:
+    """Return the GPU bytes that the copies of one bucket take while the policy's weights are streamed to vLLM."""
+    shape = job.shape
+    largest = max(shape.head_parameters, shape.largest_layer)
+    return bytes_in_transit(shape.parameters * job.itemsize, largest * job.itemsize)
 
 
 def _local_generation_phase(job: Job, recipe: Recipe) -> Phase:
@@ -283,14 +408,14 @@ def host_bytes(job: Job) -> dict[str, float]:
     recipe, shape = job.recipe, job.shape
     state = model_state_bytes(recipe, shape, job.ranks, job.itemsize)
     offloaded = sum(state.values()) - sum(job.trainer.resident.values())
-    if job.shares_gpus:  # gradients are dropped
+    if job.shares_gpus and job.sharing.trainer_offloads:  # gradients are dropped
         offloaded += job.trainer.resident["weights"] + job.trainer.resident["optimizer"]
     running = {"the trainer's offloaded state": job.gpus * offloaded, "processes": job.gpus * PROCESS_BYTES}
     if isinstance(recipe, Recipe) and recipe.rollout.engine in ("auto", "vllm") and not recipe.rollout.urls:
         config = recipe.rollout.vllm
-        servers = config.servers or (len(config.gpus) if config.gpus else job.gpus) // config.tensor_parallel
+        servers = _servers_per_node(job, recipe)
         running["processes"] += servers * (config.tensor_parallel + 1) * PROCESS_BYTES
-        if job.shares_gpus and recipe.model.lora:  # a server that takes adapters keeps its base while it sleeps
+        if job.shares_gpus and job.sharing.vllm_sleeps and recipe.model.lora:  # it keeps the adapters' base there
             running["vLLM's weights"] = servers * shape.parameters * job.itemsize
     # Files are mapped, and ranks share the pages. Each has its own copy only of what it converts.
     if job.itemsize == 4:

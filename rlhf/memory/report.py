@@ -10,7 +10,7 @@ from rlhf.config import load_recipe, settings_of
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.memory.job import GPUS_PER_NODE, Job, Phase, fits, host_bytes, phases_of
 from rlhf.memory.training import GIB
-from rlhf.memory.vllm_budget import MAX_MODEL_LEN, UTILIZATION, extract_flag
+from rlhf.memory.vllm_budget import CACHE_BYTES, MAX_MODEL_LEN, UTILIZATION, extract_flag
 from rlhf.rewards.embedded import is_reward_model, reward_models_on_gpus
 from rlhf.runtime.errors import InputError
 
@@ -62,6 +62,8 @@ def _remarks(job: Job) -> Iterator[str]:
         yield "Long prompts may need more. Set data.max_prompt_tokens to count them in."
     if recipe.rollout.engine == "auto":
         yield "rollout.engine=auto is planned as vLLM."
+    if job.shares_gpus:
+        yield job.sharing.describe()
     if recipe.rollout.urls:
         size = job.shape.parameters * job.itemsize / GIB
         yield f"The verdict leaves out the servers of rollout.urls. Each needs {size:.1f} GiB for weights, and a cache."
@@ -178,7 +180,9 @@ def _memory_settings(job: Job) -> Iterator[tuple[str, Sequence[object]]]:
 def _generation_settings(job: Job, recipe: Recipe) -> Iterator[tuple[str, Sequence[object]]]:
     rollout = recipe.rollout
     if rollout.engine != "replay" and not rollout.urls:
-        args = extract_flag(extract_flag(rollout.vllm.args, UTILIZATION)[1], MAX_MODEL_LEN)[1]
+        args = rollout.vllm.args
+        for flag in (UTILIZATION, CACHE_BYTES, MAX_MODEL_LEN):
+            args = extract_flag(args, flag)[1]
         if args != rollout.vllm.args:
             yield "rollout.vllm.args", [json.dumps(args)]
         if rollout.weight_sync == "stream":

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -12,11 +13,33 @@ OWN_GPU_UTILIZATION = 0.9  # on a GPU that the trainer does not use; NCCL and th
 # A shared GPU's headroom is the larger of these. It covers vLLM's CUDA context, and what the trainer's process gains
 # after the server has sized its cache: kernels, workspaces and NCCL's buffers.
 HEADROOM_BYTES, HEADROOM_SHARE = 3 * 2**29, 0.15
+AWAKE_HEADROOM_BYTES = 2**32  # kept free for a server that never sleeps: its copy of a bucket, and its workspace
 BUCKET_BYTES = 256 * 2**20  # weights are streamed in buckets of about this size
 BUCKET_COPIES = 3  # gathered by the trainer, packed for CUDA IPC, and copied out by the server
 
 UTILIZATION, MAX_MODEL_LEN = "--gpu-memory-utilization", "--max-model-len"
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # as vLLM reads them
+CACHE_BYTES, SLEEP_MODE = "--kv-cache-memory-bytes", "--enable-sleep-mode"
+UNREAD_SIZE_FLAGS = ("--config", "--device-memory-utilization", "--num-gpu-blocks-override")  # these may size it too
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as vLLM reads them
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Which sides give up their memory when the trainer and vLLM take turns on the same GPUs."""
+
+    vllm_sleeps: bool
+    trainer_offloads: bool
+    server_bytes: float | None = None  # a server's weights, workspace and cache on each GPU; None for all that is free
+
+    def describe(self) -> str:
+        if self.trainer_offloads:
+            return "vLLM sleeps while the trainer works, and the trainer moves to host memory while vLLM generates."
+        if self.vllm_sleeps:
+            return "vLLM sleeps while the trainer works, and the trainer stays on the GPU."
+        return "The trainer and vLLM fit on the GPU together, so neither moves."
+
+
+BOTH_MOVE = Sharing(vllm_sleeps=True, trainer_offloads=True)
 
 
 class GpuMemory(NamedTuple):
@@ -68,8 +91,23 @@ def max_model_len_flag(args: list[str]) -> int | None:
     """Return the `--max-model-len` in vLLM's arguments, in tokens, or None if it is absent or left to vLLM."""
     if (text := extract_flag(args, MAX_MODEL_LEN)[0]) in (None, "-1", "auto"):
         return None
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmKM]?)", text or "")):
-        raise InputError(f"rollout.vllm.args: {MAX_MODEL_LEN}={text} should be a number of tokens, or -1.")
+    return _parse_size(MAX_MODEL_LEN, text or "", "a number of tokens, or -1")
+
+
+def cache_bytes_flag(args: list[str]) -> int | None:
+    """Return the `--kv-cache-memory-bytes` in vLLM's arguments, or None. Raise InputError if it is invalid."""
+    text = extract_flag(args, CACHE_BYTES)[0]
+    return None if text is None else _parse_size(CACHE_BYTES, text, "a number of bytes")
+
+
+def has_flag(args: list[str], *flags: str) -> bool:
+    """Return True if vLLM's arguments have any of `flags`."""
+    return any(extract_flag(args, flag)[0] is not None for flag in flags)
+
+
+def _parse_size(flag: str, text: str, expected: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)):
+        raise InputError(f"rollout.vllm.args: {flag}={text} should be {expected}.")
     return int(float(match[1]) * _SUFFIXES[match[2]])
 
 

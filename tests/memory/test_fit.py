@@ -58,14 +58,14 @@ def test_there_is_no_verdict_without_the_gpus_size(check):
 def test_the_estimate_is_close_to_the_peak_on_an_h100(check, model, keys, measured):
     report = check("quickstart", f"{H100} train.micro_batch_tokens=16384 train.zero_stage=3 {keys}", model)
     parts = report.tables["training"]
-    allocated = parts["total"] - parts["CUDA and NCCL"] - parts["vLLM, asleep"]
+    allocated = parts["total"] - parts["CUDA and NCCL"] - sum(parts[name] for name in parts if "vLLM" in name)
     assert "recomputes 0 of" in report.text and measured <= allocated <= 1.1 * measured
 
 
 @pytest.mark.parametrize(
     ("recipe", "arguments", "training", "sync_beside_optimizer"),
     [
-        ("1.5b-1gpu", "train.micro_batch_tokens=16384", 45, 40),
+        ("1.5b-1gpu", "train.micro_batch_tokens=16384 rollout.vllm.args=[--gpu-memory-utilization=0.8]", 45, 40),
         ("7b-8gpu", "--gpus 4 train.micro_batch_tokens=16384", 57, None),
         ("32b-4node", "--gpus 24", 52, None),
         ("qwen3-30b-a3b", "--gpus 16", 60, 78),
@@ -134,8 +134,13 @@ def test_vllms_cache_is_counted_in_bytes_of_keys_and_values(check):
 
 
 def test_the_host_holds_what_is_offloaded_and_changes_no_verdict(check):
-    """gpt-oss-20b has 20.9B parameters. A shared GPU offloads 2 + 12 bytes of each, and train.offload 4 more."""
-    for keys, bytes_a_weight in (("", 14), ("train.offload=optimizer", 18), ("train.offload=all", 18)):
+    """gpt-oss-20b has 20.9B parameters. A shared GPU offloads 2 + 12 bytes of each, and train.offload 4 more.
+
+    Without the optimizer the 2 bytes of weights can stay, unless vLLM is told to take their memory.
+    """
+    optimizer, large_cache = "train.offload=optimizer", "rollout.vllm.args=[--gpu-memory-utilization=0.85]"
+    cases = {"": 14, optimizer: 16, f"{optimizer} {large_cache}": 18, "train.offload=all": 18}
+    for keys, bytes_a_weight in cases.items():
         report = check("cluster/gpt-oss-20b", f"--gpus 8 {H100} {keys}")
         assert report.status == 0
         assert report.tables["Host"]["the trainer's offloaded state"] * GIB == pytest.approx(

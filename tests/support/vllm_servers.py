@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from rlhf.config import load_recipe
+from rlhf.memory.vllm_budget import BOTH_MOVE
 from rlhf.runtime.network import free_ports
 from rlhf.runtime.topology import Topology
 from rlhf.samplers.interface import Request
@@ -126,11 +127,11 @@ class PretendedRanks:
 
 
 @contextlib.contextmanager
-def vllm_engine(recipe, weights, places="a:cpu"):
+def vllm_engine(recipe, weights, places="a:cpu", sharing=BOTH_MOVE):
     """The engine for the length of a job. `weights` also has the trainer's `predict`."""
     with contextlib.ExitStack() as cleanup:
         ranks = PretendedRanks(places, cleanup)
-        yield VllmEngine(recipe, ranks, ranks.register([weights] * len(ranks)), weights and weights.predict)
+        yield VllmEngine(recipe, ranks, ranks.register([weights] * len(ranks)), weights and weights.predict, sharing)
 
 
 def request(group=0, tokens=LONG_PROMPT, **changes):

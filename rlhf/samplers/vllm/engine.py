@@ -13,7 +13,7 @@ from torch import Tensor
 
 from rlhf.config.recipe import Recipe
 from rlhf.memory import vllm_budget
-from rlhf.memory.vllm_budget import BUCKET_BYTES
+from rlhf.memory.vllm_budget import BOTH_MOVE, BUCKET_BYTES, Sharing
 from rlhf.models.weight_io import buckets
 from rlhf.runtime.event_loop import EventLoop, wait_for
 from rlhf.runtime.ranks import Ranks
@@ -35,14 +35,17 @@ T = TypeVar("T")
 class VllmEngine:
     """Samples on vLLM servers: those in `rollout.urls`, or else ones that it starts. They end with the job."""
 
-    def __init__(self, recipe: Recipe, ranks: Ranks, weights: Weights, predict: Predict) -> None:
+    def __init__(
+        self, recipe: Recipe, ranks: Ranks, weights: Weights, predict: Predict, sharing: Sharing = BOTH_MOVE
+    ) -> None:
         """`weights` must come from `ranks.create`. A new server's logprobs are compared with those of `predict`."""
         self._recipe, self._ranks, self._weights, self._predict = recipe, ranks, weights, predict
         self._folder = Path(recipe.output_dir).expanduser().absolute() / "vllm"
         self._dtype = dtype_name(recipe, ranks.topology.device)
-        self._own = OwnServers(recipe, ranks)
+        self._own = OwnServers(recipe, ranks, sharing)
+        self._offloads = self._own.shared and sharing.trainer_offloads
         self._source = ranks.create(_WeightSource, weights, ranks.topology)
-        self._offloaded = self._loaded_before = False
+        self._gave_up_gpus = self._loaded_before = False
         self._stream_fits = True
         ranks.cleanup.callback(shutil.rmtree, self._folder / "weights", ignore_errors=True)
         try:
@@ -70,18 +73,18 @@ class VllmEngine:
         self._send_weights(version)
         temperature = self._recipe.rollout.temperature
         if probes := self._loop.call(probe_new_servers, self._router, temperature):
-            self.release()  # on shared GPUs the trainer can only run while the servers sleep
+            self.release()  # the trainer may need the servers' memory
             gaps = logprob_gaps(probes, self._predict)
             self._loop.call(admit_matches, self._router, gaps, temperature, self._dtype)
             self._loop.call(self._require_servers)
-            if self._own.shared:
+            if self._own.sleep:
                 self._send_weights(version)
         self._loop.call(self._require_servers)
         self._loop.call(self._router.open)
         self._loaded_before = True
 
     def release(self) -> None:
-        if self._offloaded:
+        if self._gave_up_gpus:
             self._loop.call(self._updater.sleep)
             # A server that failed may still hold the memory that the trainer needs.
             self._own.stop([server.url for server in self._router.servers if server.fault is not None])
@@ -97,25 +100,29 @@ class VllmEngine:
         servers = [Server(url, client, key, name, keep_alive) for url, name in names]
         self._router = self._loop.call(Router, servers)
         self._sampler = RouterSampler(self._router)
-        self._updater = Updater(recipe, self._router, self._ranks.topology.device, self._own.shared)
+        self._updater = Updater(recipe, self._router, self._ranks.topology.device, self._own.shared, self._own.sleep)
         stack.callback(self._updater.disconnect, servers)
         stack.callback(self._loop.call, self._router.close)
         for server in servers:
             self._loop.submit(self._router.watch(server))
 
     def _give_up_gpus(self, keep_weights: bool = False) -> None:
-        """Move the trainer off the GPUs that it shares with the servers, all of it or all but its weights."""
-        if self._own.shared:
-            self._offloaded = True  # first, since it may fail on one rank and succeed on the others
+        """Free what the servers need on shared GPUs. A trainer that offloads moves all, or all but its weights."""
+        self._gave_up_gpus = self._own.sleep  # first, since it may fail on one rank and succeed on the others
+        if self._offloads:
             self._ranks.run(self._source.offload, keep_weights)
+        elif self._own.sleep:
+            self._ranks.run(self._source.free_cached_memory)
+        elif self._own.shared:
+            self._ranks.run(self._source.free_cached_memory_if_short)
 
     def _take_back_gpus(self) -> None:
-        if self._offloaded:
+        if self._gave_up_gpus and self._offloads:
             self._ranks.run(self._weights.reload)
-            self._offloaded = False
+        self._gave_up_gpus = False
 
     def _send_weights(self, version: int) -> None:
-        """Send the weights. On shared GPUs, servers wake once the trainer holds no more than a stream needs."""
+        """Send the weights. Sleeping servers wake once the trainer holds no more than a stream needs."""
         self.release()
         self._give_up_gpus(keep_weights=True)
         self._check_that_stream_fits()
@@ -136,7 +143,7 @@ class VllmEngine:
 
     def _check_that_stream_fits(self) -> None:
         """Turn to folders for the rest of the run if a shared GPU cannot hold both sides' weights at once."""
-        if not (self._own.shared and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
+        if not (self._offloads and self._stream_fits and self._recipe.rollout.weight_sync == "auto"):
             return
         if free := [memory.free for memory in self._ranks.run(self._source.measure_gpu) if memory]:
             self._stream_fits = min(free) >= self._bytes_to_stream
@@ -208,9 +215,18 @@ class _WeightSource:
 
     def offload(self, keep_weights: bool) -> None:
         self._weights.offload(keep_weights)
+        self.free_cached_memory()
+
+    def free_cached_memory(self) -> None:
+        """Return to the GPU what PyTorch holds and no tensor uses, so that a server can take it."""
         if self._on_gpu:
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
+
+    def free_cached_memory_if_short(self) -> None:
+        """Free cached memory only if PyTorch has grown into the headroom, since the next step must allocate it anew."""
+        if (memory := self.measure_gpu()) and memory.free < vllm_budget.AWAKE_HEADROOM_BYTES:
+            self.free_cached_memory()
 
     def measure_gpu(self) -> vllm_budget.GpuMemory | None:
         return vllm_budget.measure(self._device)

@@ -21,6 +21,7 @@ import httpx
 
 from rlhf.config.recipe import Recipe, split_credentials
 from rlhf.memory import vllm_budget
+from rlhf.memory.vllm_budget import BOTH_MOVE, Sharing
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.network import LOOPBACK, address_toward, free_ports
 from rlhf.runtime.processes import ChildProcess
@@ -182,15 +183,18 @@ class _ServerSpec:
     gpus: list[str]
     ranks: list[int]  # those that share these GPUs
     utilization: float  # the share of each GPU's memory that it may take
+    sleeps: bool  # while the trainer works
 
 
 class OwnServers:
     """Starts and stops the run's own vLLM servers, on all its nodes."""
 
-    def __init__(self, recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(self, recipe: Recipe, ranks: Ranks, sharing: Sharing = BOTH_MOVE) -> None:
         self._recipe, self._ranks, self._nodes = recipe, ranks, find_nodes(ranks)
         self._placements = place_on_nodes(recipe, self._nodes)
         self.shared = self._placements[0].shared  # the servers take turns with the trainer on its GPUs
+        self.sleep = self.shared and sharing.vllm_sleeps  # they free their memory while the trainer works
+        self._server_bytes = sharing.server_bytes
         self.servers: list[OwnServer] = []
         self._credentials = split_credentials(recipe.rollout.vllm.args)[0]
         self.key = self._credentials.get("VLLM_API_KEY") or os.environ.get("VLLM_API_KEY")
@@ -243,10 +247,16 @@ class OwnServers:
         memory = self._ranks.run(_measure_gpu, self._ranks.topology)
         number = itertools.count()
 
+        def share(gpu: vllm_budget.GpuMemory) -> float:
+            if self._server_bytes:
+                return round(min(self._server_bytes / gpu.total, 1), 3)
+            return vllm_budget.shared_utilization(gpu)
+
         def spec(node: Node, gpus: list[str]) -> _ServerSpec:
             ranks = [rank for rank, gpu in node.gpus.items() if gpu in gpus]
-            shares = [vllm_budget.shared_utilization(own) for rank in ranks if (own := memory[rank])]
-            return _ServerSpec(next(number), gpus, ranks, min(shares, default=vllm_budget.OWN_GPU_UTILIZATION))
+            shares = [share(own) for rank in ranks if (own := memory[rank])]
+            utilization = min(shares, default=vllm_budget.OWN_GPU_UTILIZATION)
+            return _ServerSpec(next(number), gpus, ranks, utilization, self.sleep)
 
         for node, placement in zip(self._nodes, self._placements, strict=True):
             yield [spec(node, gpus) for gpus in placement.servers]
@@ -267,7 +277,9 @@ class _NodeServers:
         self._where, servers = where, []
         with self._naming_the_node():
             for spec, port in zip(specs, free_ports(len(specs), host), strict=True):
-                command = serve_command(self._recipe, self._dtype, bool(spec.gpus), self._shared, spec.utilization)
+                command = serve_command(
+                    self._recipe, self._dtype, bool(spec.gpus), self._shared, spec.utilization, spec.sleeps
+                )
                 environment = serve_environment(command[0], spec.gpus, self._shared, self._dtype) | self._variables
                 self._folder.mkdir(parents=True, exist_ok=True)
                 process = ServerProcess(command, environment, self._folder / f"server-{spec.number}.log", port, host)

@@ -16,7 +16,7 @@ import torch
 from rlhf.config import load_recipe, with_values
 from rlhf.config.files import read_yaml
 from rlhf.config.recipe import Recipe, split_credentials
-from rlhf.memory.vllm_budget import OWN_GPU_UTILIZATION
+from rlhf.memory.vllm_budget import OWN_GPU_UTILIZATION, SLEEP_MODE
 from rlhf.models.backbones import is_multimodal
 from rlhf.models.hub import is_checkpoint
 from rlhf.models.precision import compute_dtype
@@ -68,9 +68,17 @@ def recipe_for_servers(recipe: Recipe, policy: Pretrained) -> Recipe:
 
 
 def serve_command(
-    recipe: Recipe, dtype: str, on_gpu: bool, shared: bool, utilization: float = OWN_GPU_UTILIZATION
+    recipe: Recipe,
+    dtype: str,
+    on_gpu: bool,
+    shared: bool,
+    utilization: float = OWN_GPU_UTILIZATION,
+    sleeps: bool = True,
 ) -> list[str]:
-    """Return the `vllm serve` command, without its address or any secret. `shared` means on the trainer's GPUs."""
+    """Return the `vllm serve` command, without its address or any secret.
+
+    `shared` means on the trainer's GPUs, and `sleeps` that the server frees them while the trainer works.
+    """
     config, lora = recipe.rollout.vllm, recipe.model.lora
     command = [str(find_program(config.program)), "serve", recipe.model.name, f"--dtype={dtype}"]
     command += [f"--tensor-parallel-size={config.tensor_parallel}", "--logprobs-mode=processed_logprobs"]
@@ -86,8 +94,8 @@ def serve_command(
         sizes["kv-cache-memory-bytes"] = 2**30
     else:  # left to itself, vLLM takes all the memory, and NCCL and the buckets of weights find none
         sizes["gpu-memory-utilization"] = utilization
-        if shared:
-            command += ["--enable-sleep-mode"]
+        if shared and sleeps:
+            command += [SLEEP_MODE]
     given = keys_of_config_file(config.args)
     command += [f"--{name}={value}" for name, value in sizes.items() if name not in given]
     # The GPU kernels for adapters exist in 16 bits only. Without these flags a server gets merged weights.

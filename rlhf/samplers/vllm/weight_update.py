@@ -90,8 +90,10 @@ async def _end_open_update(server: Server) -> None:
 class Updater:
     """Updates all servers at once, on the router's loop: `begin`, `prepare`, `send` or `read_folder`, `resume`."""
 
-    def __init__(self, recipe: Recipe, router: Router, device: torch.device, shared_gpus: bool) -> None:
+    def __init__(self, recipe: Recipe, router: Router, device: torch.device, shared_gpus: bool, sleeps: bool) -> None:
+        """`sleeps` says that the servers are asleep whenever an update begins."""
         self._recipe, self._router, self._device, self._shared_gpus = recipe, router, device, shared_gpus
+        self._sleeps = sleeps
         self._channels: dict[Server, Channel] = {}
         self._due: dict[Server, list[WeightUpdate]] = {}
 
@@ -129,18 +131,18 @@ class Updater:
         else:
             as_bfloat16 = server.info.dtype == "bfloat16" and compute_dtype(self._recipe, self._device) == torch.float32
             self._due[server] = [WeightUpdate("merged", streamed, as_bfloat16)]
-        if not self._shared_gpus:  # there it is asleep, and so paused, with an empty cache
+        if not self._sleeps:  # a sleeping server is paused already, with an empty cache
             # Requests in flight are frozen, and later go on from a cache that is computed anew.
             await server.post("/pause?mode=keep&clear_cache=true")
         await server.label(version)  # first, so that a restart at any later moment shows as a missing label
 
     async def prepare(self) -> None:
-        """Make the paused servers ready to receive. On shared GPUs, their weights take memory from here on."""
+        """Make the paused servers ready to receive. If they slept, their weights take memory from here on."""
         await on_each(self._router.alive, self._prepare)
         self._disconnect_the_dropped()
 
     async def _prepare(self, server: Server) -> None:
-        if self._shared_gpus:
+        if self._sleeps:
             await server.post("/wake_up?tags=weights")
         if server.ready:
             return
@@ -231,7 +233,7 @@ class Updater:
         """Let the servers generate again, and drop any that restarted during the update."""
 
         async def resume(server: Server) -> None:
-            await server.post("/wake_up?tags=kv_cache" if self._shared_gpus else "/resume")
+            await server.post("/wake_up?tags=kv_cache" if self._sleeps else "/resume")
             await server.confirm()
 
         await on_each(self._router.alive, resume)

@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from rlhf import plan
 from rlhf.memory import vllm_budget
-from rlhf.memory.vllm_budget import GpuMemory
+from rlhf.memory.vllm_budget import BOTH_MOVE, GpuMemory, Sharing
 from rlhf.samplers.vllm import engine as engine_module
 from rlhf.samplers.vllm import launch, transports
 from rlhf.samplers.vllm.http_client import Server
@@ -19,7 +20,7 @@ from rlhf.samplers.vllm.transports import NcclChannel
 from rlhf.samplers.vllm.weight_update import describe
 from rlhf.trainer.weights import PolicyWeights
 from tests.support.device_memory import bytes_on_device
-from tests.support.runs import REWARDS, live_settings, merge, train
+from tests.support.runs import REWARDS, live_settings, merge, train, write_rows
 from tests.support.vllm_servers import PROGRAM, SMALL, PlainWeights, is_asleep, recipe_for, vllm_engine, write_model
 
 pytestmark = pytest.mark.vllm
@@ -65,7 +66,8 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
         fields |= transports.ipc_update_fields(list(tensors.values()), [transports.IpcHandle("uuid", (0,) * 15)])
         buckets.append((transports.pack_for_ipc(list(tensors.values()), torch.device("cpu")), fields, tensors))
     recipe = recipe_for("model", tmp_path, lora={"rank": 20}, vllm={"program": PROGRAM, "tensor_parallel": 2})
-    commands = [serve_command(recipe, "bfloat16", True, *shared)[1:] for shared in ([False], [True, 0.7])]
+    places = ([False], [True, 0.7], [True, 0.3, False])  # whether shared, the share, and whether it sleeps
+    commands = [serve_command(recipe, "bfloat16", True, *shared)[1:] for shared in places]
     (tmp_path / "own.yaml").write_text("max_model_len: 300\ngpu-memory-utilization: 0.3\n")
     flags = ["--max_model_len", "500", "--gpu-memory-utilization=0.5", "--middleware=own.Own"]
     for args in (flags, ["--config", str(tmp_path / "own.yaml")]):
@@ -85,6 +87,7 @@ def test_vllm_reads_our_ipc_buckets_nccl_types_and_gpu_flags(tmp_path):
     assert json.loads(result.stdout.splitlines()[-1]) == [
         ["nccl", False, 0.9, -1, "rlhf_guard.Guard"],
         ["ipc", True, 0.7, -1, "rlhf_guard.Guard"],
+        ["ipc", False, 0.3, -1, "rlhf_guard.Guard"],
         ["nccl", False, 0.5, 500, "rlhf_guard.Guard", "own.Own"],
         ["nccl", False, 0.3, 300, "rlhf_guard.Guard"],
     ]
@@ -132,7 +135,64 @@ def test_servers_sleep_whenever_the_trainer_holds_its_memory(tmp_path, monkeypat
     assert psutil.Process().children(recursive=True) == children
 
 
-def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_do_not_fit(model, tmp_path, monkeypatch):
+@pytest.fixture
+def routes(monkeypatch):
+    """The routes by which servers are paused, put to sleep and woken, in the order of their use."""
+    post, used = Server.post, []
+
+    async def noting(server, route, **body):
+        if route.startswith(("/pause", "/resume", "/sleep", "/wake_up")):
+            used.append(route.partition("?")[0])
+        await post(server, route, **body)
+
+    monkeypatch.setattr(Server, "post", noting)
+    return used
+
+
+@pytest.mark.parametrize(
+    ("sleeps", "each_step"), [(False, ["/pause", "/resume"]), (True, ["/wake_up", "/wake_up", "/sleep"])]
+)
+def test_a_trainer_that_fits_stays_and_no_prompt_is_cached_from_old_weights(
+    tmp_path, monkeypatch, routes, sleeps, each_step
+):
+    monkeypatch.setattr(launch, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    recipe = recipe_for(write_model(tmp_path / "model"), tmp_path, vllm={"program": PROGRAM, "args": SMALL})
+    weights = PlainWeights(recipe)
+    with vllm_engine(recipe, weights, sharing=Sharing(sleeps, trainer_offloads=False, server_bytes=2**30)) as engine:
+        for version in range(3):
+            routes.clear()
+            engine.load(version)
+            assert weights.worst_gap(engine) < 1e-3
+            engine.release()
+            assert version == 0 or routes == each_step
+            weights.update()
+    assert not {"offload", "offload optimizer", "reload"} & set(weights.calls)
+
+
+def test_a_run_moves_nothing_on_a_large_gpu_and_both_sides_once_others_fill_it(
+    model, tmp_path, monkeypatch, capsys, routes
+):
+    monkeypatch.setattr(launch, "place", lambda recipe, trainer: Placement([[]], shared=True))
+    monkeypatch.setattr(plan, "gpu_memory", lambda device: 80 * 2**30)
+    offload, offloads = PolicyWeights.offload, []
+    monkeypatch.setattr(PolicyWeights, "offload", lambda *call: offloads.append(offload(*call)))
+    rollout = {"engine": "vllm", "vllm": {"program": PROGRAM, "args": SMALL}, "max_new_tokens": 12}
+    settings = live_settings(model, tmp_path, rollout=rollout, rewards=[{"function": f"{REWARDS}:low_tokens"}])
+    held_out = write_rows(tmp_path / "held_out.jsonl", [{"prompt": "w30 w31", "answer": "0"}])
+    settings = merge(settings, {"data": {"eval": {"test": held_out}}, "eval": {"every": 1}})  # two syncs a step
+    for steps, free_gib, moves in ((2, 79, False), (3, 6, True)):  # the second resumes the first
+        monkeypatch.setattr(vllm_budget, "measure", lambda device, gib=free_gib: GpuMemory(gib * 2**30, 80 * 2**30))
+        sections = {"model": {"dtype": "bfloat16"}, "train": {"steps": steps}, "optimizer": {"lr": 0.01}}
+        metrics = train(merge(settings, sections))
+        trained = [row for row in metrics if "grad_norm" in row]
+        assert [row["grad_norm"] > 0 and row["token_mult_prob_error"] < 1.03 for row in trained] == [True] * steps
+        assert (bool(offloads), "/sleep" in routes, "neither moves" not in capsys.readouterr().out) == (moves,) * 3
+
+
+@pytest.mark.parametrize("zero_stage", [0, 3])
+def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_do_not_fit(
+    model, tmp_path, monkeypatch, zero_stage
+):
     """A real trainer shares a pretended GPU, which another process fills after the first step."""
     monkeypatch.setattr(launch, "place", lambda recipe, trainer: Placement([[]], shared=True))
     trainers, held = [], []
@@ -151,7 +211,8 @@ def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_d
     monkeypatch.setattr(Server, "post", noting_memory)
     monkeypatch.setattr(vllm_budget, "measure", lambda device: GpuMemory(2**32 if len(held) < 3 else 2**16, 2**33))
     rollout = {"engine": "vllm", "vllm": {"program": PROGRAM, "args": SMALL}, "max_new_tokens": 12}
-    sections = {"model": {"dtype": "bfloat16"}, "train": {"steps": 4, "zero_stage": 3}, "optimizer": {"lr": 0.01}}
+    sections = {"model": {"dtype": "bfloat16"}, "optimizer": {"lr": 0.01}}
+    sections["train"] = {"steps": 4, "zero_stage": zero_stage}
     settings = live_settings(model, tmp_path, rollout=rollout, rewards=[{"function": f"{REWARDS}:low_tokens"}])
     metrics = train(merge(settings, sections))
     assert all(row["grad_norm"] > 0 and row["token_mult_prob_error"] < 1.03 for row in metrics)
@@ -166,6 +227,9 @@ def test_servers_wake_beside_the_compute_weights_alone_or_take_folders_if_both_d
         ([0], {}),  # CUDA IPC
         ([0], {"weight_sync": "folder"}),
         ([0], {"lora": {"rank": 8}}),
+        ([0], {"sharing": Sharing(vllm_sleeps=True, trainer_offloads=False, server_bytes=2**32)}),
+        ([0], {"sharing": Sharing(vllm_sleeps=False, trainer_offloads=False, server_bytes=2**32)}),
+        ([0], {"sharing": Sharing(vllm_sleeps=False, trainer_offloads=False, server_bytes=2**32), "lora": {"rank": 8}}),
         ([1], {}),  # NCCL
         ([1], {"lora": {"rank": 8}}),
         ([1, 2], {}),  # NCCL to two tensor-parallel workers
@@ -179,9 +243,11 @@ def test_logprobs_match_on_gpus(tmp_path, monkeypatch, gpus, settings):
     monkeypatch.setattr(engine_module, "BUCKET_BYTES", 20_000)
     model = write_model(tmp_path / "model", num_key_value_heads=2, head_dim=64)
     servers = {"program": PROGRAM, "gpus": gpus, "tensor_parallel": len(gpus), "args": [*SMALL, "--enforce-eager"]}
+    settings = dict(settings)
+    sharing = settings.pop("sharing", BOTH_MOVE)
     recipe = recipe_for(model, tmp_path, dtype="bfloat16", vllm=servers, **settings)
     weights = PlainWeights(recipe, "cuda:0")
-    with vllm_engine(recipe, weights, "a:cuda:0") as engine:
+    with vllm_engine(recipe, weights, "a:cuda:0", sharing) as engine:
         for version in range(3):
             engine.load(version)
             assert weights.worst_gap(engine) < 0.15

@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from rlhf.memory.vllm_budget import BOTH_MOVE, Sharing
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.samplers.vllm import launch
 from rlhf.samplers.vllm.launch import OwnServers, Placement, find_nodes
@@ -50,10 +51,10 @@ def nodes(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((75, 60)[device.index] * 2**30, 80 * 2**30))
 
 
-def started(folder, places, script, **config):
+def started(folder, places, script, sharing=BOTH_MOVE, **config):
     recipe = recipe_for("model", folder, vllm={"program": stand_in(folder, script), **config})
     with ExitStack() as cleanup:
-        own = OwnServers(recipe, PretendedRanks(places, cleanup))
+        own = OwnServers(recipe, PretendedRanks(places, cleanup), sharing)
         own.start("bfloat16", folder)
     return own
 
@@ -91,6 +92,15 @@ def test_a_server_takes_what_is_free_on_the_fullest_gpu_that_it_shares(tmp_path,
     script = 'echo "$@"; ' + SERVER.format(python=sys.executable, other_routes=401)
     for server, share in zip(started(tmp_path, "a:cuda:0 a:cuda:1", script, **config).servers, shares, strict=True):
         assert f"--gpu-memory-utilization={share} " in server.log.read_text()
+
+
+@pytest.mark.parametrize("sleeps", [False, True])
+def test_beside_a_trainer_that_stays_a_server_takes_only_its_planned_memory(tmp_path, sleeps):
+    script = 'echo "$@"; ' + SERVER.format(python=sys.executable, other_routes=401)
+    sharing = Sharing(vllm_sleeps=sleeps, trainer_offloads=False, server_bytes=20 * 2**30)
+    commands = [server.log.read_text() for server in started(tmp_path, "a:cuda:0 a:cuda:1", script, sharing).servers]
+    assert ["--gpu-memory-utilization=0.25 " in command for command in commands] == [True, True]
+    assert ["--enable-sleep-mode" in command for command in commands] == [sleeps, sleeps]
 
 
 def test_a_failure_on_one_node_ends_the_wait_on_all(tmp_path):
