@@ -17,8 +17,8 @@ from rlhf.models.pretrained import locate_weights
 from rlhf.runtime.errors import InputError, first_line
 
 # The elements that a recurrent layer saves for backward, per element of a token's values: (model's dtype, float32).
-_SAVED_BY_FLA, _SAVED_BY_PYTORCH = (16, 3), (7, 17)
-_SAVED_PER_HEAD = 5 * 64  # PyTorch's kernel also saves a float32 row of five 64 × 64 matrices per token and head
+_SAVED_BY_FLA, _SAVED_BY_PYTORCH = (16, 3), (7, 14)
+_SAVED_PER_HEAD = 10 * 64  # `delta_rule` also saves a float32 row of ten 64 × 64 matrices per token and head
 
 
 @dataclass(frozen=True)

@@ -255,11 +255,11 @@ class MergedBlocks(torch.autograd.Function):
 
 
 def _buffer(first_part: Tensor, tokens: int, dtype: torch.dtype) -> Tensor:
-    """Return a tensor that has a row for each token, to collect the blocks' results in.
+    """Return a contiguous tensor that has a row for each token, to collect the blocks' results in.
 
     If the first block's result fits, as for one long sequence, it serves itself. PyTorch skips a copy onto itself.
     """
-    if len(first_part) == tokens and first_part.dtype == dtype:
+    if len(first_part) == tokens and first_part.dtype == dtype and first_part.is_contiguous():
         return first_part
     return first_part.new_empty((tokens, *first_part.shape[1:]), dtype=dtype)
 
