@@ -12,6 +12,8 @@ from torch import Tensor
 from rlhf.models.kernels.recurrence import Convolution, DeltaRule
 from rlhf.samplers.local.prefill import attention_scores, hidden_states
 
+MASKED = -1e30  # finite, so that a prompt wholly outside a sliding window gets weight 0 and not NaN
+
 RowStates = dict[tuple[int, str], Tensor]  # a `RecurrentState` with a first dimension of rows
 
 
@@ -39,7 +41,8 @@ class CacheView(NamedTuple):
 class _Attention:
     """The `Attention` of decoding: each row attends over its prompt and its own tokens.
 
-    A prompt's rows read its keys in one product, and its values in another. The softmax between them is by row.
+    A prompt's rows read its keys in one product. The prompt then counts as one more key of each row, whose score is the
+    log-sum-exp of its own.
     """
 
     def __init__(self, view: CacheView) -> None:
@@ -47,7 +50,7 @@ class _Attention:
         self._rows = torch.arange(len(view.tokens), device=view.tokens.device)
         self._prompt, self._index_in_group, self._prompt_length, self._column = view.places
         # Layers of one kind share these.
-        self._masks: dict[int | None, Tensor] = {}
+        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
         self._orders: dict[int, tuple[Tensor, Tensor]] = {}
 
     def __call__(
@@ -61,37 +64,44 @@ class _Attention:
         first, end = max(0, self._view.columns.start + 1 - window) if window else 0, self._view.columns.stop
         own_keys, own_values = own[:, :rows, :, first:end]
         if window not in self._masks:
-            self._masks[window] = self._mask(prompt_tokens, first, end, window)
+            self._masks[window] = self._prompt_mask(prompt_tokens, window), self._own_mask(first, end, window)
         if heads not in self._orders:
             self._orders[heads] = self._order(heads)
-        by_prompt, by_row = self._orders[heads]
+        (prompt_mask, own_mask), (by_prompt, by_row) = self._masks[window], self._orders[heads]
         ratio = query.shape[2] // heads
 
-        def to_groups(tensor: Tensor) -> Tensor:
-            return tensor.flatten(0, 1).index_select(0, by_prompt).view(prompts, heads, -1, tensor.shape[3])
-
-        def to_rows(tensor: Tensor) -> Tensor:
-            return tensor.view(-1, ratio, tensor.shape[3]).index_select(0, by_row).view(rows, heads, ratio, -1)
+        def to_rows(grouped: Tensor, width: int) -> Tensor:
+            return grouped.view(-1, ratio, width).index_select(0, by_row).view(rows, heads, ratio, width)
 
         queries = query.reshape(rows, heads, ratio, size)
-        from_prompt = to_rows(attention_scores(to_groups(queries), prompt_keys, scale, softcap))
-        scores = torch.cat([from_prompt, attention_scores(queries, own_keys, scale, softcap)], 3)
-        weights = scores.add_(self._masks[window]).softmax(3)
-        if sinks is not None:
-            log_total = scores.amax(3, keepdim=True) - weights.amax(3, keepdim=True).log()
-            weights *= torch.sigmoid(log_total - sinks.view(heads, ratio, 1))
-        prompt_weights, own_weights = weights.to(key.dtype).split([prompt_tokens, end - first], 3)
-        output = (own_weights @ own_values).add_(to_rows(to_groups(prompt_weights) @ prompt_values))
-        return output.view(1, rows, -1, size)
+        grouped = queries.flatten(0, 1).index_select(0, by_prompt).view(prompts, heads, -1, size)
+        scores = attention_scores(grouped, prompt_keys, scale, softcap)
+        scores.view(prompts, heads, -1, ratio, prompt_tokens).add_(prompt_mask)
+        weights = scores.softmax(3)
+        from_prompt = to_rows(weights.to(key.dtype) @ prompt_values, size)
+        prompt_lse = to_rows(scores.amax(3).sub_(weights.amax(3).log_()), 1)
 
-    def _mask(self, prompt_tokens: int, first: int, end: int, window: int | None) -> Tensor:
-        """Return the additive mask over a prompt's keys and a row's from `first` to `end`, as [rows, 1, 1, keys]."""
-        device, column = self._rows.device, self._column[:, None]
-        behind_end = self._prompt_length[:, None] - torch.arange(prompt_tokens, device=device)
-        in_prompt = torch.where(behind_end > 0, behind_end + column, -1)
-        behind = torch.cat([in_prompt, column - torch.arange(first, end, device=device)], 1)
+        columns = [attention_scores(queries, own_keys, scale, softcap).add_(own_mask), prompt_lse]
+        if sinks is not None:
+            columns.append(sinks.view(heads, ratio, 1).expand(rows, -1, -1, -1))
+        shares, count = torch.cat(columns, 3).softmax(3), end - first
+        output = shares[..., :count].to(key.dtype) @ own_values
+        return output.addcmul_(shares[..., count : count + 1], from_prompt).view(1, rows, -1, size)
+
+    def _prompt_mask(self, tokens: int, window: int | None) -> Tensor:
+        """Return the additive mask over the prompts' keys, as [prompts, 1, group size, 1, tokens]."""
+        members = self._view.members[:, :, None]
+        behind_end = self._prompt_length[members] - torch.arange(tokens, device=members.device)
+        visible = behind_end > 0
+        if window:
+            visible &= behind_end + self._column[members] < window
+        return torch.where(visible, 0.0, MASKED)[:, None, :, None]
+
+    def _own_mask(self, first: int, end: int, window: int | None) -> Tensor:
+        """Return the additive mask over the rows' own keys from `first` to `end`, as [rows, 1, 1, tokens]."""
+        behind = self._column[:, None] - torch.arange(first, end, device=self._column.device)
         visible = (behind >= 0) & (behind < window) if window else behind >= 0
-        return torch.where(visible, 0.0, -torch.inf)[:, None, None]
+        return torch.where(visible, 0.0, MASKED)[:, None, None]
 
     def _order(self, heads: int) -> tuple[Tensor, Tensor]:
         """Return the indices that reorder a flat [rows, heads] as [prompts, heads, group size], and the reverse."""

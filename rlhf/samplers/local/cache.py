@@ -121,7 +121,7 @@ class SharedPromptCache:
         if grown := self._grown():
             self._resize(grown)
         sizes, live = self._sizes, len(self._rows)
-        # A row of padding has a prompt of no tokens, and sees only the key that it writes to its own slot.
+        # A row of padding writes only to its own slot, and is in no prompt's `members`, so no live row reads it.
         places = np.zeros((4, sizes.slots if self._bucketed else live), np.int64)
         places.T[:live] = [
             (row.prompt, row.index_in_group, len(self._prompts[row.prompt].tokens), row.length) for row in self._rows
