@@ -149,8 +149,10 @@ def describe(job: dict, result: dict) -> str:
     name = f"{job['row']:12}{job['side']:7}"
     if "failed" in result:
         return f"{name}failed: {result['failed']}"
-    if "steps" not in result:
-        return f"{name}not measured: {result.get('skipped', 'its turn has not come')}"
+    if "skipped" in result:
+        return f"{name}left out: {result['skipped']}"
+    if not result:
+        return f"{name}not measured"
     first, *timed = result["steps"]
     typical = {key: median(step.get(key, 0.0) for step in timed) for key in timed[-1]}
     parts = [f"{speed(result):9,.0f} tokens/s", f"peak {result['peak_gib']:.1f} GiB"]
