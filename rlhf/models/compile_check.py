@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.families import family_of
+from rlhf.models.families import Family, family_of
 from rlhf.models.heads import HeadOptions, LogprobHead
 from rlhf.models.kernels.compiling import warn_eager_fallback
 from rlhf.models.kernels.fused_layers import NORM_BEFORE, fuse_layers
@@ -54,26 +54,22 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
         return (tensor.detach() for tensor in (output, *gradients))
 
     family = family_of(config)
-    for kind in (family.norm, family.mlp, family.attention):
-        if (copies := _copy_with_its_norm(network.model, kind, family.norm)) is None:
-            continue
-        copies.to(device, dtype)
+    for kind, block in _blocks(network.model, family):
+        copies = copy.deepcopy(block).to(device, dtype)
         trained = [weight for weight in copies.parameters() if weight.requires_grad]
         for weight in trained:
             if not weight.any():  # LoRA starts with such a factor, which would hide the other's gradient
                 weight.data = noise(*weight.shape) / weight.shape[-1]
-        *norms, module = copies.values()
+        module: Any = list(copies.values())[-1]
         hidden = noise(1, tokens, len(module.weight) if kind == family.norm else config.hidden_size).requires_grad_()
+        angles = noise(1, tokens, module.head_dim // 2).repeat(1, 1, 2) if kind == family.attention else None
         if compile:
             fuse_layers(copies, compile=True, config=config)
-        normed = norms[0](hidden) if norms else hidden
-        if kind == family.attention:
-            angles = noise(1, tokens, module.head_dim // 2).repeat(1, 1, 2)
-            rotation = angles.cos(), angles.sin()
-            output = module(normed, position_embeddings=rotation, attention_mask=None, attention=_mock_attention)[0]
-        else:
-            output = module(normed)
-        yield from with_gradients(output, hidden, *trained)
+        yield from with_gradients(_run(copies, hidden, angles), hidden, *trained)
+        if adapted := [layer for layer in copies.modules() if hasattr(layer, "lora_A")]:  # the reference's variant
+            for layer in adapted:
+                layer.enable_adapters(False)  # type: ignore[operator]
+            yield _run(copies, hidden.detach(), angles)
 
     if isinstance(network_head := network.lm_head, LogprobHead):
         weight = nn.Parameter(noise(config.vocab_size, HEAD_WIDTH) / HEAD_WIDTH**0.5)
@@ -85,16 +81,28 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
             yield from with_gradients(head(hidden, targets, HeadOptions(entropy_gradient)), hidden, weight)
 
 
-def _copy_with_its_norm(model: nn.Module, kind: str | None, norm_kind: str | None) -> Any:
-    """Copy the last module of class `kind`, if any, into a `ModuleDict`, after the norm that is fused with it."""
-    for name, module in reversed(list(model.named_modules())):
-        if type(module).__name__ == kind:
-            parent, _, own_name = name.rpartition(".")
-            norm_name = NORM_BEFORE.get(own_name, "")
-            norm = getattr(model.get_submodule(parent), norm_name, None)
-            before = {norm_name: norm} if type(norm).__name__ == norm_kind else {}
-            return copy.deepcopy(nn.ModuleDict(before | {own_name: module}))
-    return None
+def _blocks(model: nn.Module, family: Family) -> list[tuple[str, nn.ModuleDict]]:
+    """Return one of each kind of module that gets fused, by its class's name, after the norm that is fused with it."""
+    blocks = {}
+    for path, module in model.named_modules():
+        if (kind := type(module).__name__) in (family.norm, family.mlp, family.attention):
+            parent, _, name = path.rpartition(".")
+            norm_name = NORM_BEFORE.get(name, "")
+            norm: Any = getattr(model.get_submodule(parent), norm_name, None)
+            before = {norm_name: norm} if type(norm).__name__ == family.norm else {}
+            blocks[kind, bool(before)] = kind, nn.ModuleDict(before | {name: module})
+    return list(blocks.values())
+
+
+def _run(block: nn.ModuleDict, hidden: Tensor, angles: Tensor | None) -> Tensor:
+    """Run one of `_blocks`. An attention layer needs the `angles` of its rotary embedding."""
+    *norms, module = block.values()
+    for norm in norms:
+        hidden = norm(hidden)
+    if angles is None:
+        return module(hidden)
+    rotation = angles.cos(), angles.sin()
+    return module(hidden, position_embeddings=rotation, attention_mask=None, attention=_mock_attention)[0]
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:
