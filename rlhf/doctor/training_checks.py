@@ -82,11 +82,14 @@ def _in_both_dtypes(context: PartContext, sequence_parallel: int) -> list[Recipe
 def _check_updates(title: str, context: PartContext, ranks: Ranks, config: Any, recipes: list[Recipe]) -> Finding:
     """Train a random model of `config` for one step with each recipe, and compare the updates with the oracle's."""
     rows = write_rollouts(context.folder, 1, len(ranks))
-    model = oracle.load(write_model(context.folder / "model", config))
+    model_folder = write_model(context.folder / "model", config)
+    for recipe in recipes:
+        train(recipe)
+    # The oracle comes second, as it is the trainer that keeps CPU tensors away from the recurrent layers' GPU kernels.
+    model = oracle.load(model_folder)
     start, gradients = model.state_dict(), oracle.gradients(model, rows, TEMPERATURE)
     comparisons: list[Comparison] = []
     for recipe in recipes:
-        train(recipe)
         comparisons += _compare_update(recipe, _dtype_name(recipe, ranks), start, gradients)
     return summarize(title, comparisons)
 

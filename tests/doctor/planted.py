@@ -141,7 +141,7 @@ def failure_beside_a_stuck_rank():
     from rlhf.trainer.engine import ShardedModel
 
     def fail_or_block(*_):
-        if IS_SECOND_RANK:
+        if os.environ["RANK"] == "1":  # rank 0 sends this function by value, with its own IS_SECOND_RANK
             raise ZeroDivisionError("planted")
         threading.Event().wait()
 
