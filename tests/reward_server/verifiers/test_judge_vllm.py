@@ -55,7 +55,8 @@ def write_judge(folder):
 @pytest.mark.vllm
 def test_vllm_judges_greedily_within_its_context(serve, refusal, tmp_path):
     from rlhf.runtime.network import free_ports
-    from rlhf.samplers.vllm.fleet import ServerProcess, find_program, serve_environment, still_starting
+    from rlhf.samplers.vllm.launch import ServerProcess, still_starting
+    from rlhf.samplers.vllm.serve_command import find_program, serve_environment
     from tests.support.vllm_servers import PROGRAM
 
     program = str(find_program(PROGRAM))
