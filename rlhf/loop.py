@@ -50,7 +50,11 @@ def _take_steps(run: Run, callbacks: Callbacks) -> None:
 
 
 def _take_step(run: Run, step: int) -> None:
-    """Get a batch (in RL: sync the weights, generate and score), update the model on it, and log."""
+    """Get a batch, update the model on it, and log.
+
+    In RL the source is `methods.rl.source.RolloutSource`, which generates and scores samples, and the learner is
+    `methods.rl.learner.RLLearner`. Those of SFT, reward models and DPO are in `methods.offline`.
+    """
     clock = Clock()
     raise_if_interrupted()
     with _saving_on_failure(run):

@@ -68,7 +68,7 @@ class Sequence:
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    """The model's outputs for one sequence, in float32, with a row for each response token that its mask leaves."""
+    """One sequence's logprobs and entropies, in float32, with a row for each response token where `mask` is true."""
 
     logprobs: Tensor
     entropy: Tensor

@@ -1,6 +1,8 @@
 """From a step's rewards to the two numbers that the loss needs for each token: its advantage and its weight.
 
 Both are fixed on the whole step, before it is split into micro-batches, so no split can change the gradient.
+`config` holds the algorithm's choices. GRPO's, the default, are a mean and standard deviation over the group, the
+`broadcast` estimator, and the `sequence_mean` reduction.
 """
 
 import itertools

@@ -124,7 +124,7 @@ def _rank_failures_last(peers: list[Sample]) -> None:
             sample.details[_ADJUSTED] = f"set to {worst:g}, so that its failure earns no more than its group's worst"
 
 
-def mark_untrained(samples: Sequence[Sample], recipe: Recipe) -> None:
+def label_untrained_for_log(samples: Sequence[Sample], recipe: Recipe) -> None:
     """Set `not_trained`, for the rollout log, on each of a step's samples from which the policy learns nothing."""
     config, rollout = recipe.algorithm, recipe.rollout
     kept = set(sample_dynamically(samples, rollout.prompts_per_step)[0] if config.dynamic_sampling else samples)

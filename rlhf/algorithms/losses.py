@@ -74,7 +74,7 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
     has_sampler = for_each_token(batch.has_sampler_logprobs, torch.bool)
     sampler = torch.where(has_sampler, placed_like(batch.sampler_logprobs, logprobs), old)
 
-    if config.force_on_policy_ratio:
+    if config.force_on_policy_ratio:  # the default with one update a step: the ratio is 1, and keeps its gradient
         log_ratio = logprobs - logprobs.detach()
     else:
         log_ratio = logprobs - (sampler if config.sampler_correction == "in_ratio" else old)
@@ -83,6 +83,7 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
         totals = logprobs.new_zeros(len(lengths)).index_add(0, sample_index, log_ratio.detach())
         ratio = bounded_exp(totals[sample_index] / for_each_token(lengths)) * (logprobs - logprobs.detach()).exp()
 
+    # `clip` below, unless the algorithm names another.
     objective = config.spec.objective if callable(config.spec.objective) else OBJECTIVES[config.spec.objective]
     advantages = placed_like(batch.advantages, logprobs)
     tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)

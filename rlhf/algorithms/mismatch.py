@@ -49,7 +49,10 @@ def mismatch_metrics(trajectories: Sequence[Trajectory], config: AlgorithmConfig
 
 
 def _token_sums(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """Sum over tokens the KL estimate, the sampler correction, and the number of ratios outside the clip range."""
+    """Return three sums over tokens of how the trainer's logprobs differ from the sampler's.
+
+    They are the KL estimate, the sampler correction, and the number of ratios outside the sampler's clip range.
+    """
     gaps = concatenate(t.old for t in trajectories).double() - concatenate(t.sampler_logprobs for t in trajectories)
     ratio = bounded_exp(gaps)
     outside = len(ratio) - within_sampler_clip(ratio, config).count_nonzero()

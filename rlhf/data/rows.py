@@ -61,7 +61,10 @@ class ColumnRenamer:
         return dict(zip(names, row.values(), strict=True)) if names else row
 
     def _new_names(self, columns: tuple[str, ...]) -> list[str] | None:
-        """Return the new name of each column, or None if no name changes."""
+        """Return the columns' names with case and spacing corrected to the expected names, or None if none changes.
+
+        Raise BadRow if two columns would get the same name.
+        """
         names = [self._expected.get(normalize_name(column), column) for column in columns]
         names = [column if name in columns else name for column, name in zip(columns, names, strict=True)]
         if clashing := [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]:

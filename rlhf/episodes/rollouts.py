@@ -126,7 +126,7 @@ class Rollouts:
         """Split `tasks` evenly among the ranks' local engines, and return all the samples in order."""
         cuts = [len(tasks) * share // len(self._ranks) for share in range(len(self._ranks) + 1)]
         own, *others = (tasks[start:end] for start, end in itertools.pairwise(cuts))
-        play = functools.partial(_play, self._runner, self._engine)
+        play = functools.partial(_play_share, self._runner, self._engine)
         calls = [functools.partial(play, own, on_finished), *(functools.partial(play, share) for share in others)]
         return [sample for samples in self._ranks.run_each(calls, independent=True) for sample in samples]
 
@@ -218,7 +218,7 @@ def _open_environment(recipe: Recipe, policy: Pretrained, ranks: int, stack: Exi
     return open_environment(recipe, code, ranks if is_local else 1, can_call)
 
 
-def _play(
+def _play_share(
     runner: EpisodeRunner, engine: Engine, tasks: Sequence[Task], on_finished: OnFinished = lambda _: None
 ) -> list[Sample]:
     """Play one rank's share of a round on its local engine, and return the samples."""

@@ -288,7 +288,7 @@ def choose_metric(asked: str | None, evaluations: Iterable[Results]) -> str:
 
 
 def _has_binary_rewards(figures: dict[str, Any], wrong: float) -> bool:
-    """Return whether every reward behind `figures` was either 1 or `wrong`."""
+    """Return whether the minimum, maximum, mean and accuracy in `figures` imply that every reward was 1 or `wrong`."""
     extremes = (figures.get(key, wrong) for key in ("reward_min", "reward_max"))  # older releases wrote neither
     if not all(math.isclose(extreme, 1) or math.isclose(extreme, wrong) for extreme in extremes):
         return False

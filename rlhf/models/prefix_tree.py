@@ -101,7 +101,10 @@ def attention_pairs(text_config: Any, sequences: Sequence[TokenSequence]) -> int
 
 
 def _layer_windows(text_config: Any) -> list[int | None]:
-    """Return each attention layer's sliding window. With no `layer_types`, all layers have the config's window."""
+    """Return each attention layer's sliding window, or None for full attention. Linear attention is left out.
+
+    With no `layer_types`, return one entry, the config's window, which stands for all the layers.
+    """
     window = getattr(text_config, "sliding_window", None)
     kinds = getattr(text_config, "layer_types", None) or ["sliding_attention"]
     return [window if kind == "sliding_attention" else None for kind in kinds if kind != "linear_attention"]

@@ -1,6 +1,7 @@
 """The trainer as rank 0 sees it: `forward`, `forward_backward` and `optim_step` on a model that spans all ranks.
 
-Rank 0 plans the micro-batches, and sends each data-parallel replica only its own.
+Rank 0 plans the micro-batches, and sends each data-parallel replica only its own. `ranks.run(shard.method, ...)` calls
+that method of every rank's own `ShardedModel` and returns the results, and `run_each` gives each rank other arguments.
 """
 
 import functools

@@ -168,7 +168,8 @@ class ShardedModel:
     def _forward(self, batch: MicroBatch, options: HeadOptions) -> Tensor:
         """Return the head's rows for all the micro-batch's sampled tokens, so that a loss sees whole samples.
 
-        Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
+        The network runs the transformer and then its head. A row has the token's logprob at the sampling temperature,
+        and its entropy. Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
         """
         group = self.topology.sequence_group
         own = self.engine(batch, group, options)

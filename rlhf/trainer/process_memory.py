@@ -19,7 +19,10 @@ LONG_SAMPLE_TOKENS = 8192
 
 
 def free_memory_at_exit(ranks: Ranks) -> None:
-    """Give a job's memory back as it ends. Call it before any model is loaded, so that it runs after they close."""
+    """Arrange to free a job's memory when it ends, including the tensors that an error's traceback holds.
+
+    Call it before any model is loaded, so that the memory is freed after the models close.
+    """
 
     def clear_tracebacks(kind: object, error: BaseException | None, traceback: object) -> None:
         while error and error is not earlier_error:

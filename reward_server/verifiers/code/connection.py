@@ -257,7 +257,10 @@ class Connection(Codec):
 
     @abstractmethod
     def _perform(self, operation: str, args: tuple[Any, ...], kwargs: dict[str, Any], side_effects: Any) -> Any:
-        """Perform an operation that the other process has requested, and return its result."""
+        """Perform an operation that the other process has requested, and return its result.
+
+        First apply `side_effects`, which came with the request: the program's printed text, or the tests' patches.
+        """
 
     @abstractmethod
     def _abort(self, error: BaseException) -> NoReturn:

@@ -87,7 +87,10 @@ def check_test_setup(problem: FunctionProblem, reporter: Reporter) -> None:
 
 
 def _prepare(problem: FunctionProblem, reporter: Reporter, tolerance: float) -> dict[str, Any]:
-    """Create the tests' module with their imports, helpers and the harness's functions, and return its namespace."""
+    """Create the tests' module with the problem's helpers and the harness's functions, and return its namespace.
+
+    First take HOME off `sys.path`, and try the tests' imports, so that a missing library counts as bad data.
+    """
     sys.path.remove(os.environ["HOME"])  # the program may write there
     execute(problem.imports, {})
     namespace = new_module(TESTS)

@@ -46,7 +46,8 @@ _OUTPUT_KEYS = ("output", "expected_output", "expected", "stdout")
 def read_fields(item: Item) -> dict[str, Any]:
     """Return an item's tests as one dictionary, with keys such as `test`, `asserts`, or `inputs` and `outputs`.
 
-    They come from the reference, or from the row's own columns if there is none or it is only the row's solution.
+    They come from the reference, or from the row's columns if it is missing, or is text while the columns hold tests.
+    In that case, text with an `assert` in it stands in for a missing `test` column.
     """
     columns = _present(item.metadata or {})
     reference = _decoded(item.reference)

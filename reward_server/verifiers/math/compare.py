@@ -113,7 +113,10 @@ def _same_scalar(reference: Scalar, answer: Scalar, question: Question) -> bool:
 
 
 def _may_be_a_share(reference: str) -> bool:
-    """Return True if the reference could be written as a percentage: 0.25 or 1.5, but not 25 as 2500%."""
+    """Return whether an answer such as 25% may be divided by 100 to match this reference.
+
+    True if its size is at most 1, if it is a non-integer of size under 10, or if it is not a rational number.
+    """
     value = parse_rational(reference)
     return value is None or abs(value) <= 1 or (value.denominator > 1 and abs(value) < 10)
 

@@ -73,7 +73,10 @@ class OpenEnv(Environment):
         return _OpenEnvSession(self)
 
     async def connect(self, connection: "Connection") -> None:
-        """Open `connection` once the server has a free session. The wait does not count towards any timeout."""
+        """Open `connection`, retrying while the server is full. Warn after `WARN_SECONDS`.
+
+        Raise Unsupported after `_max_wait` more seconds. No other timeout covers this wait.
+        """
         if await connection.open_when_free(WARN_SECONDS):
             return
         self._warn_once("%s has had no free session for %g s. Waiting for one.", self._name, WARN_SECONDS)

@@ -1,4 +1,8 @@
-"""The learning half of an RL step: from scored samples to advantages, token weights and new model weights."""
+"""The learning half of an RL step: from scored samples to advantages, token weights and new model weights.
+
+Each sample is wrapped in a `Trajectory`, a plain record that collects its reward, logprobs, advantages and weight. Its
+`segments` are the token sequences to train on: one, prompt and response, unless a multi-turn history was rewritten.
+"""
 
 import functools
 import math
@@ -63,7 +67,7 @@ class RLLearner:
         if not self.state.updates.get("policy"):  # the weights are still those on disk
             check_on_samples(self.models.policy, [segment for sample in samples for segment in sample.segments])
 
-        # Choose the samples that are in the loss.
+        # Choose the samples that are in the loss. By default that is every scored one, with its reward as it is.
         metrics: Metrics = {}
         if config.dynamic_sampling:
             samples, metrics = sample_dynamically(samples, recipe.rollout.prompts_per_step)
@@ -102,7 +106,8 @@ class RLLearner:
         """Take an optimizer step on each update's trajectories, `passes_per_step` times over, and merge the metrics."""
         passes, trains_policy = self.recipe.train.passes_per_step, step > self.config.critic_warmup_steps
         batches = [update for update in updates if update]
-        if can_skip_zero_advantages(self.config):  # the first token usually decides, which spares reading the rest
+        if can_skip_zero_advantages(self.config):
+            # They add no gradient, and have already been counted in the others' weights. The first token usually tells.
             batches = [[t for t in batch if t.advantages[0] or t.advantages.any()] for batch in batches]
         _fill_in("old", self.models.policy, self._needing_old_logprobs(batches, trains_policy))
 
@@ -166,7 +171,7 @@ class RLLearner:
         """Return the trajectories whose logprobs at the old weights need a forward pass of their own."""
         if not trains_policy:
             batches = batches if self.config.kl_target else []
-        elif self.config.force_on_policy_ratio:
+        elif self.config.force_on_policy_ratio:  # the default with one update a step, where every ratio is 1
             batches = []
         elif updates_of_a_step(self.recipe) > 1:
             batches = batches[1:]  # the first of several updates still runs at the old weights
@@ -188,6 +193,7 @@ class RLLearner:
         return m2po_band(concatenate(log_ratios), concatenate(t.advantages for t in trajectories), self.config)
 
     def _learning_rate(self, model: str, peak: float, updates_left: int) -> float:
+        """Return `peak` scaled by the recipe's warm-up and decay, of which there are none by default."""
         return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0), updates_left)
 
 

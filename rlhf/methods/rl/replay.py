@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rlhf.algorithms.filters import mark_untrained
+from rlhf.algorithms.filters import label_untrained_for_log
 from rlhf.config.recipe import Recipe
 from rlhf.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.methods import Metrics
@@ -65,7 +65,7 @@ class RolloutFile:
                     first.mask_sample |= sample.mask_sample
                     first.finish_reason = "length" if sample.truncated else first.finish_reason
         samples = list(episodes.values())
-        mark_untrained(samples, self._recipe)
+        label_untrained_for_log(samples, self._recipe)
         return samples
 
     def rows(self) -> Iterator[Prompt]:

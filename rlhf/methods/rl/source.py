@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 
 from rlhf.algorithms.advantages import is_flat
-from rlhf.algorithms.filters import mark_untrained, needs_another_round, settle_failures
+from rlhf.algorithms.filters import label_untrained_for_log, needs_another_round, settle_failures
 from rlhf.config.recipe import Recipe
 from rlhf.data import PromptStream
 from rlhf.data.order import PromptRecord
@@ -83,7 +83,7 @@ class RolloutSource:
             with clock("generate"):
                 self._start_rounds(step)
                 round_ = self._started.popleft()
-                samples = round_.wait()
+                samples = round_.wait()  # from `Rollouts.start`; the local engine does all its decoding in here
             with clock("reward"):
                 self._score(round_, samples, batch)
         with clock("sync"):
@@ -137,7 +137,7 @@ class RolloutSource:
             self._started.append(_Round(prompts, wait, step + len(self._started), weights_version=step - 1))
 
     def _draw_prompts(self) -> _Prompts:
-        """Draw one round's prompts from the stream, and number their groups."""
+        """Take the next `prompts_per_step` rows of the shuffled data, already tokenized, and number their groups."""
         stream, before = self._stream, self._newest
         dropped, failed = stream.dropped, stream.failed
         draws: dict[str | int, Draw] = dict(
@@ -172,7 +172,7 @@ class RolloutSource:
             sample.weights_version = round_.weights_version
         batch.failed += filter(_has_failed, samples)
         if self._recipe.has_rewards:
-            settle_failures(samples)
+            settle_failures(samples)  # changes only the rewards of episodes that failed or broke off
         batch.samples += samples
         batch.metrics.append(metrics | round_.prompts.skipped)
         batch.prompts.append(round_.prompts)
@@ -182,7 +182,7 @@ class RolloutSource:
         state, picker, record = batch.prompts[-1].state, self._stream.picker, self._record
         self._stop_if_episodes_keep_failing(batch.failed, len(batch.samples))
         state = replace(state, unscored_steps=self._count_unscored_steps(step, batch.samples, state), decided=())
-        mark_untrained(batch.samples, self._recipe)
+        label_untrained_for_log(batch.samples, self._recipe)
         draws = {group: draw for prompts in batch.prompts for group, draw in prompts.draws.items()}
         new = {(draw.source, draw.row) for draw in draws.values() if record.is_new(draw.source, draw.row)}
         for group in by_group(batch.samples):
