@@ -150,8 +150,7 @@ class StandaloneServer:
         """`source` and `overrides` are what `load_recipe` takes. Raises InputError if no server can start for them."""
         if port > 65535:
             raise InputError("--port is at most 65535.")
-        # The recipe may already name this server, and beside `rollout.urls` the `rollout.vllm` keys are refused.
-        recipe = load_recipe(source, [*overrides, "rollout.engine=vllm", "rollout.urls=[]"])
+        recipe = _load_for_serving(source, overrides)
         self._gpus = _standalone_gpus(recipe)
         self._dtype = dtype_name(recipe, torch.device("cuda" if self._gpus else "cpu"))
         self._credentials = split_credentials(recipe.rollout.vllm.args)[0]
@@ -188,6 +187,18 @@ def dtype_name(recipe: Recipe, device: torch.device) -> str:
     return str(compute_dtype(recipe, device)).removeprefix("torch.")
 
 
+def _load_for_serving(source: str, overrides: Sequence[str]) -> Recipe:
+    """Load a recipe without its `rollout.urls`, which may name this server and would rule out `rollout.vllm` keys."""
+    try:
+        is_for_rl = isinstance(load_recipe(source, overrides), Recipe)
+    except InputError:  # it may be that very refusal. Any other is raised again below.
+        is_for_rl = True
+    if not is_for_rl:
+        raise InputError("`rlhf vllm` needs a recipe for RL. SFT, DPO and reward models sample nothing.")
+    recipe: Recipe = load_recipe(source, [*overrides, "rollout.engine=vllm", "rollout.urls=[]"])
+    return recipe
+
+
 def _standalone_gpus(recipe: Recipe) -> list[str]:
     """Return the GPUs for `rlhf vllm`: `rollout.vllm.gpus`, or else all that are visible. A CPU machine has none."""
     config = recipe.rollout.vllm
@@ -198,11 +209,8 @@ def _standalone_gpus(recipe: Recipe) -> list[str]:
         )
     if config.gpus:
         return [str(gpu) for gpu in config.gpus]
-    return visible_gpus() if ON_GPU else []
-
-
-def visible_gpus() -> list[str]:
-    """Return this process's GPUs in the order of their devices, as CUDA_VISIBLE_DEVICES names them."""
+    if not ON_GPU:
+        return []
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
         return [gpu.strip() for gpu in visible.split(",")]
     return [str(index) for index in range(torch.cuda.device_count())]

@@ -85,7 +85,6 @@ def test_on_gpus_the_server_takes_weights_over_nccl(recipe, capsys, monkeypatch,
         (["rollout.vllm.servers=3"], "describes 3 servers"),
         (["rollout.vllm.program=no-such-vllm"], "is not a program"),
         (["rollout.vllm.args=[--port=1]"], "sets --port itself"),
-        (["algorithm.name=sft"], "rollout"),
     ],
 )
 def test_mistakes_are_refused(recipe, capsys, words, message):
@@ -98,3 +97,9 @@ def test_a_checkpoint_is_refused_with_a_way_out(recipe, tmp_path, capsys):
     (tmp_path / "checkpoint" / "state.json").touch()
     assert main(["vllm", recipe, f"model.name={tmp_path / 'checkpoint'}", "--print"]) == 2
     assert "rlhf export" in capsys.readouterr().err
+
+
+def test_a_recipe_that_samples_nothing_is_refused(tmp_path, capsys):
+    recipe = write_recipe(tmp_path / "sft.yaml", {"algorithm": {"name": "sft"}, "model": {"name": "unread"}})
+    assert main(["vllm", recipe, "--print"]) == 2
+    assert "needs a recipe for RL" in capsys.readouterr().err
