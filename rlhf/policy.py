@@ -47,7 +47,7 @@ from rlhf.runtime.network import NCCL_INTERFACE, on_loopback
 from rlhf.runtime.ranks import open_ranks
 from rlhf.runtime.user_code import passing
 from rlhf.trainer.client import Batch
-from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.packing_check import check_packing
 from rlhf.trainer.process_memory import collecting_garbage_rarely
 from rlhf.trainer.recipe_models import Models, load_policy
 from rlhf.trainer.snapshot import snapshot_mismatch
@@ -344,7 +344,7 @@ class Policy:
     def _prepare_trainer(self, laid_out: "_LaidOut") -> None:
         self._stop_sampling()
         if not self._has_compared_logprobs and not self.steps:
-            check_on_samples(self._model, laid_out.sequences)
+            check_packing(self._model, laid_out.sequences)
             self._has_compared_logprobs = True
 
     @contextmanager

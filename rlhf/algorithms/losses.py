@@ -88,7 +88,7 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
     advantages = placed_like(batch.advantages, logprobs)
     tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)
     token_losses, clipped = objective(tokens, config)
-    corrections = sampler_correction(bounded_exp(old - sampler), config)
+    corrections = sampler_correction(bounded_exp(old - sampler), config)  # by default this ratio, capped at 2
 
     zero = logprobs.new_zeros(())
     terms = {
@@ -97,7 +97,7 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
         "loss/entropy": -config.entropy_coef * (weights * entropy).sum() if config.entropy_coef else zero,
     }
     sums = {"entropy": entropy.sum(), "clip_fraction": clipped.sum(), "ratio/mean": ratio.sum()}
-    if batch.reference is not None:
+    if batch.reference is not None:  # by default there is no KL term, and so no reference
         reference = placed_like(batch.reference, logprobs)
         if config.kl_in_reward:
             kl = old - reference

@@ -58,7 +58,7 @@ class Rollouts:
     def __init__(self, ranks: Ranks, recipe: Recipe, policy: Pretrained) -> None:
         self._ranks, self._recipe, self._policy = ranks, recipe, policy
         self._is_local = recipe.rollout.engine == "local"
-        if self._is_local:
+        if self._is_local:  # every rank gets its own runner, and later its own engine
             self._runner = ranks.create(EpisodeRunner, recipe, policy, len(ranks))
         else:
             self._runner = ranks.cleanup.enter_context(closing(EpisodeRunner(recipe, policy)))
@@ -186,14 +186,14 @@ class EpisodeRunner:
         return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
 
     async def _episode(self, task: Task, on_finished: OnFinished, sampler: Sampler) -> Sample:
-        """Play one task to its end, asking `sampler` for each turn, and return its unscored sample."""
+        """Play one task to its end, and return its unscored sample. The engine supplies `sampler`, for each turn."""
         async with self._slots:
             dialogue = Dialogue(task, self._settings, sampler)
             if self._agent:
                 await self._agent.play(dialogue, self._settings.codec)
             elif self._environment_loop:
                 await self._environment_loop.play(dialogue)
-            else:
+            else:  # a single turn: one request, from the prompt to the response
                 await dialogue.sample_turn(dialogue.first_query(task.prompt.tools))
         sample = dialogue.finish()
         on_finished(sample)

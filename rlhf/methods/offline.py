@@ -27,7 +27,7 @@ from rlhf.runs.state import DataState, LearnerState, ReferenceLogprobs
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError
 from rlhf.trainer.client import Batch, PassResult
-from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.packing_check import check_packing
 from rlhf.trainer.recipe_models import Models
 from rlhf.trainer.schedule import share_of_peak
 from rlhf.types import Example, TokenSequence
@@ -212,7 +212,7 @@ class OfflineLearner:
         optimizer, done = self._optimizer, self._state.updates.get("policy", 0)
         batch = self._loss.batch_of(examples)
         if not done:  # the weights are still those on disk
-            check_on_samples(self._policy, batch.sequences)
+            check_packing(self._policy, batch.sequences)
         updates = done + 1 + max(self._last_step(step) - step, 0)  # a skipped one is not made up for
         lr = optimizer.lr * share_of_peak(optimizer.schedule, done, optimizer.warmup_steps, updates)
         result = self._policy.forward_backward(batch, balance_coef=self._balance_coef)

@@ -47,7 +47,7 @@ class Work:
 class PassSettings:
     """The settings of one pass over a batch, which are the same on every rank."""
 
-    loss: LossFunction | None = None
+    loss: LossFunction | None = None  # in RL, `algorithms.losses.policy_loss`
     returns: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the outputs to return, with one row's shape
     head: HeadOptions = PLAIN
     adapters: bool = True  # False runs the base model without its LoRA

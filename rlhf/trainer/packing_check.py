@@ -38,7 +38,7 @@ def check_on_loading(model: Model) -> None:
     model.ranks.run(model.shard.release_prefetched)
 
 
-def check_on_samples(model: Model, sequences: Sequence[TokenSequence]) -> None:
+def check_packing(model: Model, sequences: Sequence[TokenSequence]) -> None:
     """Raise InputError if an unlisted model's logprobs are wrong on the longest of `sequences`.
 
     Long ones reveal a sliding window that the model would apply only through its attention mask.

@@ -34,7 +34,7 @@ from rlhf.models.heads import PLAIN, HeadOptions
 from rlhf.runs.state import LearnerState
 from rlhf.trainer.client import Batch, Model, PassResult
 from rlhf.trainer.engine import LossFunction
-from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.packing_check import check_packing
 from rlhf.trainer.recipe_models import Models, teacher_of
 from rlhf.trainer.schedule import schedule_factor, updates_of_a_step
 from rlhf.types import Sample
@@ -65,7 +65,7 @@ class RLLearner:
             self.config = self.config.model_copy(update={"kl_coef": self.state.kl_coef})
         config, recipe = self.config, self.recipe
         if not self.state.updates.get("policy"):  # the weights are still those on disk
-            check_on_samples(self.models.policy, [segment for sample in samples for segment in sample.segments])
+            check_packing(self.models.policy, [segment for sample in samples for segment in sample.segments])
 
         # Choose the samples that are in the loss. By default that is every scored one, with its reward as it is.
         metrics: Metrics = {}
@@ -107,7 +107,8 @@ class RLLearner:
         passes, trains_policy = self.recipe.train.passes_per_step, step > self.config.critic_warmup_steps
         batches = [update for update in updates if update]
         if can_skip_zero_advantages(self.config):
-            # They add no gradient, and have already been counted in the others' weights. The first token usually tells.
+            # Drop the samples whose advantages are all 0. They add no gradient, and the others' weights have already
+            # counted them. Testing the first token first spares reading the rest.
             batches = [[t for t in batch if t.advantages[0] or t.advantages.any()] for batch in batches]
         _fill_in("old", self.models.policy, self._needing_old_logprobs(batches, trains_policy))
 

@@ -122,7 +122,10 @@ class RolloutSource:
         return rounds == 0 or needs_another_round(batch.samples, rounds, groups, self._recipe.algorithm)
 
     def _start_rounds(self, step: int) -> None:
-        """Start the round that `step` needs next, unless it is under way, and as many more as staleness allows."""
+        """Start the round that `step` needs next, unless it is under way, and as many more as staleness allows.
+
+        By default no staleness is allowed, so this draws and starts exactly one round.
+        """
         rollout = self._recipe.rollout
         # Each step uses at least one round, so one that starts k rounds ahead is at most k steps stale.
         ahead = rollout.max_staleness if rollout.engine == "vllm" else 0
