@@ -245,8 +245,9 @@ def _build_item(prompt: Prompt | None, response: str, reference: Any, truncated:
 def _is_cut_off(text: str, end_token: bool | None, keeps_tokens: bool) -> bool:
     """Guess from its ending whether a response was truncated, which OpenRLHF and slime do not say.
 
-    `end_token` is the query parameter that says whether the client keeps end tokens. If it is None, the guess
-    `keeps_tokens` is used.
+    A response that ends with an end token is whole. For any other, return `end_token`, the query parameter that says
+    whether the client keeps end tokens. If that is None, the response is truncated if it ends in no tag, and either
+    ends in mid-sentence or the client seems to keep special tokens (`keeps_tokens`).
     """
     ending = text[-200:]
     if _END_TOKENS.search(ending):
@@ -257,14 +258,14 @@ def _is_cut_off(text: str, end_token: bool | None, keeps_tokens: bool) -> bool:
 
 
 def _require_reward(result: Result) -> float:
-    """Return the result's reward. Raise HTTPException 422 or 503 if it has none."""
+    """Return the result's reward. If it has none, raise HTTPException 422 for an invalid reference, or else 503."""
     if result.reward is None:
         raise HTTPException(422 if result.status == "invalid_reference" else 503, f"{result.status}: {result.detail}")
     return result.reward
 
 
 def response_in(query: str, prompt: str) -> str:
-    """Return the response in OpenRLHF's `query`, which is the prompt and the response decoded as one text.
+    """Return the response, without its end token, from OpenRLHF's `query`: prompt and response decoded as one text.
 
     The prompt in `query` may have been truncated on the left, or had its whitespace changed by decoding.
     """

@@ -52,7 +52,8 @@ class ChatApi:
     ) -> httpx.Response:
         """Post `body` to /chat/completions, retrying temporary failures, and return the last response.
 
-        `pause` gives the seconds to wait between attempts. Raises httpx.HTTPError if the last one got no response.
+        The response may have an error status. `pause` gives the seconds to wait between attempts. A failed connection
+        or a timeout is retried only if `retry_unreachable`. Raises httpx.HTTPError if the last attempt got no response.
         """
         should_retry = retry_if_exception_type(httpx.TransportError if retry_unreachable else ())
         retrying = AsyncRetrying(

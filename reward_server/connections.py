@@ -51,7 +51,10 @@ def raise_descriptor_limit() -> int:
 
 
 class ConnectionDeadlines:
-    """The deadlines of all connections on which the server is waiting for the client to send something."""
+    """The deadlines of all connections on which the server is waiting for the client to send something.
+
+    `descriptors` is the process's limit on open files, of which connections may take three quarters.
+    """
 
     def __init__(self, descriptors: int) -> None:
         self.max_connections = descriptors * 3 // 4  # the rest are for workers, which must be replaceable at any time
@@ -120,7 +123,7 @@ class _Connection(HttpToolsProtocol):
         return self.transport.close()
 
     def _reset_deadline(self) -> None:
-        """Set the deadline for the connection's new state. There is none while a reply is being worked on."""
+        """Restart the countdown: short in mid-request, long between requests, and none while a reply is prepared."""
         self._deadlines.seconds_left.pop(self, None)
         if self._received <= self._answered and self in self.connections:
             self._set_deadline(REQUEST_SECONDS if self._begun > self._received else KEEP_ALIVE_SECONDS)

@@ -167,7 +167,7 @@ def _verifier_class(function: Callable[..., Any]) -> type[Verifier]:
 
 
 def _as_result(returned: Any) -> Result:
-    """Convert what a user's function returned, a number or `(number, detail)`, to a Result."""
+    """Convert a user function's number or `(number, detail)` to a Result: an error unless the number is finite."""
     reward, detail = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")
     if hasattr(reward, "item"):  # a NumPy or torch scalar
         reward = reward.item()

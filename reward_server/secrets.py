@@ -132,9 +132,10 @@ def without_secrets(url: str) -> str:
 
 
 def is_secret(name: Any, value: Any, doubtful: bool = False) -> bool:
-    """Return True if `name`, such as `api_key`, marks all of `value` as a secret.
+    """Return True if `value` is a secret by its `name`, which ends in a word such as key, token or password.
 
-    `doubtful` accepts weaker hints too.
+    Empty values, placeholders such as "none", and harmless names such as `answer_key` and `eos_token` are not secrets.
+    With `doubtful`, such a word counts anywhere in the name.
     """
     words = _split_name(name) if isinstance(name, str) else []
     if not words or value in ("", [], {}) or str(value).lower() in _PLACEHOLDERS or _HARMLESS.search("_".join(words)):
@@ -168,10 +169,10 @@ def _secrets_in(value: Any, name: Any = None) -> Iterator[str]:
 
 
 def _is_ordinary_word(value: str, label: str) -> bool:
-    """Return True if `value` is a plain user name, or a column name as in `lookup_key: answer`.
+    """Return True if an apparent secret is a short URL user name, or a short lower-case word under a `key` name.
 
-    `label` is the text before `value`. Such a word is masked in the settings but not remembered, as masking it
-    everywhere would garble paths and the error messages that a model reads.
+    `label` is the setting's name or the text before `value`. Such a word, as in `lookup_key: answer`, is masked in the
+    settings but not remembered, as masking it everywhere would garble paths and the errors that a model reads.
     """
     if label.endswith("://"):
         return bool(re.fullmatch(r"[\w.-]{1,11}:?", value))

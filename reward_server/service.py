@@ -290,7 +290,7 @@ class WorkerPool:
             size = min(2 * size, MAX_CHUNK) if time.monotonic() - started < QUICK_CHUNK_SECONDS else 1
 
     async def _run_chunk(self, process: _Worker, chunk: deque[_Job]) -> bool:
-        """Send a chunk of jobs to a worker and collect the results. Return False if the worker died or was killed.
+        """Run jobs on a worker and resolve each one's future. Return False if the worker died or was killed.
 
         Each finished job is removed from `chunk`, so what remains must be queued again.
         """

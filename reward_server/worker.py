@@ -88,7 +88,10 @@ def _limit_memory(allowance: int) -> None:
 
 
 def _judge(verifier: Verifier, item: Item | None) -> Result | OverLimit:
-    """Score an item, and turn any exception into a result. An item of None is a health probe."""
+    """Score an item, and turn any exception into an error result, or a MemoryError into OverLimit.
+
+    An item of None is a health probe.
+    """
     try:
         if item is not None:
             return verifier.judge(item)

@@ -70,7 +70,11 @@ class Confinement:
                 self._code_only.allow(path, rules=FSAccess.READ_FILE)
 
     def apply(self, folder: str, seconds: float, memory_mb: int, subfolders: bool = False) -> None:
-        """Confine the calling process for good: limit its resources and system calls, and its writes to `folder`."""
+        """Confine the calling process for good: limit its resources and system calls, and its writes to `folder`.
+
+        `seconds` sets a backstop on CPU time, and `memory_mb` limits the address space. With `subfolders`, the process
+        may make folders inside `folder`.
+        """
         for kind, limit in {
             resource.RLIMIT_AS: memory_mb * 2**20,
             resource.RLIMIT_CPU: int(seconds) + 2,  # a backstop, in case the worker's own timer is delayed

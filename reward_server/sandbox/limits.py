@@ -63,7 +63,10 @@ class RunTimer:
         self._queued = dict.fromkeys(pids, 0.0)
 
     def read(self) -> float:
-        """Return the seconds so far, and at least the CPU time. Call it often, as an ended thread's waits are lost."""
+        """Return the wall-clock seconds so far minus waits for a core, or the processes' CPU time if that is more.
+
+        Call it often, as an ended thread's waits are lost.
+        """
         elapsed, cpu_seconds = time.monotonic() - self._started, 0.0
         for pid in self._queued:
             cpu_seconds += task_state(f"/proc/{pid}").cpu_seconds

@@ -101,7 +101,9 @@ class Sandbox:
     ) -> Process:
         """Run one job to its end in a new working folder, and return the ended process.
 
-        With `subfolders`, the job may make folders. Retries and raises ServiceFault as `with_retries` does.
+        A job that fails or breaks a limit raises nothing: see the process's `exit_code` and `limit`. `seconds` limits
+        this run, which is also charged to `budget`, the time for all of an item's runs. With `subfolders`, the job may
+        make folders. Retries and raises ServiceFault as `with_retries` does.
         """
         charged = budget or Budget()
 
@@ -116,7 +118,7 @@ class Sandbox:
         return self.with_retries(attempt, charged)
 
     def with_retries(self, attempt: Callable[[], T], budget: Budget) -> T:
-        """Call `attempt`, which starts jobs in this sandbox, and retry it if a shortage may have changed its outcome.
+        """Return `attempt()`, which starts jobs in this sandbox, retrying if the machine ran out of processes or disk.
 
         The last attempt runs while no other program does, after a check that the machine has all that a program may
         use. A shortage is then the program's own doing, so that outcome is final. Only the final attempt is charged to
@@ -212,7 +214,10 @@ class Sandbox:
         return outcome, [name for name, value in shortage.counters().items() if value != before[name]]
 
     def _raise_if_disturbed(self, shortages: list[str], budget: Budget) -> None:
-        """Raise ServiceFault if a shortage may have changed the outcome of the attempt that has just ended."""
+        """Raise ServiceFault if a lack of processes or disk may have changed the outcome of the latest attempt.
+
+        `shortages` describes those that were detected while it ran.
+        """
         if _broke_resource_limit(self._ended):
             return
         printed = any(shortage.symptom_in(text) for each in self._ended for text in (each.stderr, each.stdout))
@@ -246,6 +251,7 @@ class Sandbox:
 def wait(first: Process, *others: Process, seconds: float, budget: Budget) -> None:
     """Wait until `first` ends or the processes together break a limit, which is then recorded in `first.limit`.
 
+    The limits are on time (`seconds`, and what is left of `budget`), threads and files. No process is killed here.
     Charges their time to `budget`, and raises ServiceFault if its wall-clock deadline passes.
     """
     processes = (first, *others)

@@ -47,12 +47,18 @@ def turn(alone: bool) -> Iterator[None]:
 
 
 def symptom_in(output: str) -> str:
-    """Return the shortage's error message that a program's output contains, or "". A program can also fake one."""
+    """Return the message about a lack of threads, disk or open files that a program's output contains, or "".
+
+    A program can also fake one.
+    """
     return next((symptom for symptom in _SYMPTOMS if symptom in output), "")
 
 
 def counters() -> dict[str, object]:
-    """Return a value for each kind of shortage that changes whenever it occurs, keyed by the kind's description."""
+    """Return a marker for each shortage (of processes, of disk), keyed by its description.
+
+    A marker is not a count. It changes whenever the shortage occurs, so compare those from before and after a run.
+    """
     return {
         PROCESSES: [counter.read_bytes() for counter in _fork_counters()],
         "the temporary folder's disk may have been full": _disk_mark(),
@@ -69,9 +75,9 @@ def is_nearly_full(folder: Path) -> bool:
 
 
 def mark_disk_shortage() -> None:
-    """Tell the other runs in progress that the disk may have been full.
+    """Change the disk's marker in `counters`, so that the runs in progress learn that it may have been full.
 
-    No run starts until the caller's `turn` ends.
+    This keeps a lock that blocks new runs until the caller leaves its `turn` block.
     """
     fcntl.lockf(_LOCKS, fcntl.LOCK_EX, 1, _DISK)
     os.pwrite(_LOCKS, os.urandom(_MARK_BYTES), 0)

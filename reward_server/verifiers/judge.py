@@ -113,7 +113,11 @@ class Checklist:
         return f"yes or no for each of {len(self.criteria)} criteria"
 
     def reward(self, verdict: str) -> float | None:
-        """Return the share of the possible weight that was earned, from 0 to 1, or None if an answer is missing."""
+        """Return the weight of the criteria answered yes over the sum of the positive weights, clipped below at 0.
+
+        If all criteria are faults, return 1 minus the weighted share answered yes. Returns None unless the judge's
+        `verdict` ends with a numbered yes or no for every criterion, in order.
+        """
         weights = [criterion.weight for criterion in self.criteria]
         lines = [line for line in verdict.splitlines() if any(map(str.isalnum, line))][-len(weights) :]
         answers = [answer for line in lines if (answer := _ANSWER.fullmatch(line))]
@@ -185,7 +189,8 @@ class JudgeClient:
     async def check(self) -> None:
         """Send a trial request, and raise SetupError if the server, the key or the model cannot work.
 
-        The list of models is used only to explain a failure, as a server may accept names that it does not list.
+        A temporary failure of the trial, such as a rate limit, only logs a warning. The list of models is used only to
+        explain a failure, as a server may accept names that it does not list.
         """
         try:
             listing = await self._api.request_models(self._timeout)

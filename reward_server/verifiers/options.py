@@ -60,7 +60,11 @@ def _options_column(row: Row) -> Any:
 
 
 def as_letters(row: Row, reference: Any, prompt: str) -> Any:
-    """Return the letters of the options that the reference names, such as "A, C", or else the reference unchanged."""
+    """Return the letters of the options that the reference names, such as "A, C", or else the reference unchanged.
+
+    It is also unchanged if it is a number by which `prompt` labels that option. Raises InvalidReference if it is
+    ambiguous, or is an index out of range.
+    """
     if not (options := options_in(row)):
         return reference
     if any(_is_listed(re.escape(str(reference)), option, prompt) for option in _readings(options, reference).values()):
@@ -100,7 +104,10 @@ def _by_label(options: list[Option], reference: Any) -> Option | None:
 
 
 def _readings(options: list[Option], reference: Any) -> dict[str, Option]:
-    """Return the option that the reference would name under each of KINDS that can apply to it."""
+    """Map each way to read the reference ("index_from_0", "index_from_1", "value") to the option it then names.
+
+    A way under which it names no option is left out.
+    """
     text = str(reference).strip()
     readings = {}
     if number := re.fullmatch(r"(\d{1,2})(?:\.0)?", text):  # a column of indices with gaps is often stored as floats
@@ -131,7 +138,10 @@ class AnswerKind:
             self._possible &= readings.keys()
 
     def column(self, row: Row) -> Row:
-        """Return `{"answer_kind": kind}` to add to a row if only one kind is still possible, and otherwise {}."""
+        """Return `{"answer_kind": kind}` to add to a row if only one kind is still possible, and otherwise {}.
+
+        A row that has that column already, or has no options, also gets {}.
+        """
         if len(self._possible) == 1 and KIND_COLUMN not in row and options_in(row):
             return {KIND_COLUMN: next(iter(self._possible))}
         return {}

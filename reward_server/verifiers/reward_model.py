@@ -142,7 +142,10 @@ class RewardModel(Options):
         return encoding if len(encoding["input_ids"]) <= self._max_tokens else None
 
     def _render(self, chat: Chat, response: str) -> list[str]:
-        """Return the text that the model reads, or the two texts of a pair."""
+        """Return [the rendered chat and response], or [prompt, response] for a classifier without a chat template.
+
+        An OpenRLHF model, or an empty prompt, always gives a list of one text.
+        """
         if self._tokenizer.chat_template:
             texts = [self._apply_template([*chat, {"role": "assistant", "content": response}])]
         else:
@@ -233,6 +236,7 @@ def load_classifier(name: str, dtype: str, normalize: bool | None) -> tuple[Any,
     """Return the reward model and tokenizer in a folder or hub repository. Raise ValueError if it is unusable.
 
     The model may be a Hugging Face sequence classifier, a PEFT adapter of one, or a model saved by OpenRLHF.
+    `normalize` has an OpenRLHF model standardize its scores by its stored mean and deviation; None follows its config.
     """
     if utils.find_adapter_config_file(name):
         classifier, tokenizer = _load_adapter(name, dtype)

@@ -8,7 +8,7 @@ Chat = list[dict[str, str]]
 
 
 def after_thinking(response: str) -> str:
-    """Return the text after the last `</think>`, or all of it if it has no thinking, or "" if that never ends."""
+    """Return the text after the last `</think>` (all of it if there is none), or "" if a `<think>` is left open."""
     _, closed, rest = response.rpartition(END_THINKING)
     if THINKING in rest:
         return ""
@@ -28,7 +28,7 @@ def prompt_text(prompt: Prompt | None) -> str:
 
 
 def problem_text(prompt: Prompt | None) -> str:
-    """Return the prompt's text without system messages, which are about every problem and not this one."""
+    """Join the prompt's messages by blank lines, leaving out system and developer ones unless it has no others."""
     turns = [turn["content"] for turn in messages(prompt) if turn["role"] not in ("system", "developer")]
     return "\n\n".join(turns) if turns else prompt_text(prompt)
 

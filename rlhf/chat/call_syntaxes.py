@@ -105,7 +105,10 @@ class Cursor:
         return self.expect_match(_TOOL_NAME, description)[0]
 
     def until(self, token: str) -> str:
-        """Consume the text through the next `token`, and return the part before the token, whitespace included."""
+        """Consume the text through the next `token`, and return the part before the token, whitespace included.
+
+        Raises ValueError if `token` does not occur.
+        """
         if (end := self.text.find(token, self.position)) < 0:
             raise ValueError(f"expected {token}")
         text, self.position = self.text[self.position : end], end + len(token)

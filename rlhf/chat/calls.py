@@ -91,7 +91,10 @@ class MessageAdapter:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _adapt_reply(self, message: Message, calls: list[dict[str, Any]], index: int) -> Message:
-        """Give the `index`th reply to `calls` its tool's name, or make it a user's message if it would be dropped."""
+        """Return a tool's message with its tool's `name`, or as a user's message if the template would drop it.
+
+        The name is the message's own, else that of the call in `calls` with its id, else that of `calls[index]`.
+        """
         if not (self.shows_stray_replies or (calls and self.writes_calls)):
             return {"role": "user", "content": message["content"]}
         answered = [call for call in calls if call.get("id") == message.get("tool_call_id")] or calls[index:]
@@ -290,7 +293,10 @@ class _CallProbe:
         return CallFormat(syntax, self.refine_adapter(adapter), end_tokens, MAX_CALLS_PER_TURN if writes_several else 1)
 
     def refine_adapter(self, adapter: MessageAdapter) -> MessageAdapter:
-        """Set the adapter's options for reasoning, for text beside a call, and for a reply that follows no call."""
+        """Return a copy of `adapter` with the options that probing shows this template to need.
+
+        They cover where reasoning goes, text beside a tool call, and a tool's reply that follows no call.
+        """
         call, reply = _calls_and_replies(_CALL)
         stray_reply = self.render_turn(adapter, [ASSISTANT_PROBE, reply], True)
         adapter = replace(adapter, shows_stray_replies=REPLY in stray_reply or not self._prompt)

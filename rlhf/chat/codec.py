@@ -49,9 +49,11 @@ class ChatCodec:
         return self.detokenizer.without_native_tags(self.reasoning.translate(text, is_open))
 
     def read(self, text: str, plain: str, tools: Tools, is_open: bool) -> tuple[Message, str | None]:
-        """Parse a sampled turn into an assistant's message. Return it with an error if a tool call is malformed.
+        """Parse a sampled turn, and return (the assistant's message, None or the error of a malformed tool call).
 
-        `text` and `plain` are the turn with and without its special tokens. Calls count only if `tools` are offered.
+        `text` and `plain` are the turn with and without its special tokens. Calls count only if `tools` are offered,
+        and after an error the message has none. `is_open` says that the prompt has opened a reasoning block in the
+        model's native format.
         """
         thought, answer = self.reasoning.split(plain, is_open)
         without_calls: Message = {"role": "assistant", "content": self.translate(answer)}
@@ -84,7 +86,7 @@ class ChatCodec:
     def text_after(
         self, messages: list[Message], index: int, tools: Tools, rendered: str, answer: Message
     ) -> str | None:
-        """Return the text that the template writes after the assistant's turn `messages[index]`.
+        """Return the template's text from the end of the assistant's turn `messages[index]` to the next sampled turn.
 
         `rendered` is the rendered conversation from that turn on, and `answer` is the turn as it was sampled. Return
         None if the sampled tokens cannot be kept: the turn's end is not found, or the template drops its reasoning.
@@ -123,7 +125,7 @@ class ChatCodec:
         return tokens[dropped:]
 
     def escape_specials(self, message: Message) -> Message:
-        """Return the message with a space inside each special token, so that no tool or model can forge a turn.
+        """Return a copy of the message with a space inside each special token, so that no text can forge a turn.
 
         An assistant's think tags are kept. Lone surrogates, on which a tokenizer fails, are replaced.
         """

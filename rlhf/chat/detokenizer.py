@@ -29,9 +29,11 @@ class Detokenizer:
         self._native_tag_pattern = literal_pattern(set(self._tag_tokens.values()) - {THINKING, END_THINKING})
 
     def __call__(self, tokens: TokenIds, after: Sequence[int] = (), follows_tag: bool = False) -> tuple[str, str]:
-        """Decode the tokens twice: with all special tokens, and with only those that are reasoning tags.
+        """Return (the text with all special tokens, the text with only those that are reasoning tags).
 
-        `after` is as in `decode`. `follows_tag` says that the prompt has opened or closed the reasoning.
+        `after` are the tokens just before these, which decide a leading space. A reasoning tag spelled with ordinary
+        tokens is escaped. Think tags are spared only if no real tag token came before or among `tokens`; `follows_tag`
+        says that the prompt had one, which opened or closed the reasoning.
         """
         ids = tokens.tolist()
         text = self._decode_escaping_spelled_tags(ids, after, follows_tag)

@@ -38,14 +38,20 @@ def after_thinking(message: str) -> str:
 
 
 def is_unfinished(message: str, opened_by_prompt: bool) -> bool:
-    """Return whether a message ends inside a `<think>` block that it never closes."""
+    """Return whether a message ends inside a `<think>` block that it never closes.
+
+    `opened_by_prompt` says that the prompt has already written the opening tag.
+    """
     if opened_by_prompt:
         message = THINKING + message
     return THINKING in after_thinking(message)
 
 
 def has_malformed_thinking(message: str, opened_by_prompt: bool) -> bool:
-    """Return whether a message repeats a think tag, or has one after its reasoning block has closed."""
+    """Return whether a message repeats a think tag, or has one after its reasoning block has closed.
+
+    With `opened_by_prompt`, the prompt's `<think>` counts as the first tag. A block that never closes is not malformed.
+    """
     tags = _THINK_TAGS.findall(message)
     if opened_by_prompt:
         tags.insert(0, THINKING)

@@ -108,7 +108,10 @@ class Renderer:
         return self.render(list(map(with_arguments_as_text, messages)), add_generation_prompt, tools, **options)
 
     def probe(self, messages: list[Message], add_generation_prompt: bool, tools: Tools = None) -> str:
-        """Render the probe question followed by `messages`. Return "" if there is no template, or if it fails."""
+        """Render a made-up user's message, QUESTION, followed by `messages`, to see what the template writes.
+
+        Returns "" if there is no template, or if it fails.
+        """
         if not self.has_template:
             return ""
         try:
@@ -128,7 +131,7 @@ def with_arguments_as_text(message: Message) -> Message:
 
 
 def after_question(rendered: str) -> str:
-    """Return the part of a rendered probe that follows the question."""
+    """Return the text after the last QUESTION marker in what `Renderer.probe` rendered, or all if it has none."""
     return rendered.rpartition(QUESTION)[2]
 
 

@@ -97,7 +97,7 @@ class ChatFormat(Renderer):
 
     @property
     def missing_stop_token(self) -> str | None:
-        """The template's end-of-turn token if it is not among the model's EOS tokens, as in a base model."""
+        """The text of the template's end-of-turn token if the model's EOS tokens lack it (a base model), or None."""
         if self.has_turns and self.tokenizer.convert_tokens_to_ids(self.turns.end) not in self._model_stop_tokens:
             return self.turns.end
         return None
@@ -127,7 +127,11 @@ class ChatFormat(Renderer):
         return bool(self.reasoning_field) or END_THINKING in self.template_source
 
     def with_own_reasoning(self, message: Message) -> Message:
-        """Copy a message's reasoning to where this template reads it: its reasoning field, or else `<think>` tags."""
+        """Return the message with its reasoning copied to where this template reads it: a field, or `<think>` tags.
+
+        The given message is not modified. It is returned as it is if it has no reasoning, or the template knows of
+        none.
+        """
         thought = next(filter(None, map(message.get, REASONING_FIELDS)), None)
         if not isinstance(thought, str) or not self.has_reasoning:
             return message
@@ -222,7 +226,11 @@ class ChatFormat(Renderer):
         return self.prompt_text(self.messages(content), tools)
 
     def encode(self, content: str | list[Message], limit: float = math.inf, tools: Tools = None) -> list[int]:
-        """Render and tokenize a prompt. If it is far over `limit` tokens, return only enough tokens to exceed that."""
+        """Render and tokenize a prompt. It is not cut to `limit`, so the caller must check the length.
+
+        A prompt far over `limit` tokens may be tokenized only in part, but still exceeds it. Raises TemplateFailure if
+        the template fails or gives no tokens, and InputError if a prompt that fits has a token outside the embedding.
+        """
         ids = self.ids_until(self.text(content, tools), limit)
         if self._is_plain_text(content):  # otherwise the template alone decides on BOS, as it does in a server
             ids = self.with_bos(ids)

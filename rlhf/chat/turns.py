@@ -223,7 +223,8 @@ def _probe_messages(outline: Outline) -> list[Message]:
 def _require_markers(outline: Outline, rendered: str, last_turn: str | None = None) -> None:
     """Raise TemplateFailure if a rendering of `_probe_messages(outline)` lacks a marker or has it in the wrong turn.
 
-    If `last_turn` is given, it is the last message's text, and `rendered` is everything before it.
+    A marker is the unique string that stands for one message's text or one call's name. If `last_turn` is given, it is
+    the last message's text, and `rendered` is everything before it.
     """
     for index, entry in enumerate(outline):
         text, calls, is_last = _marker("text", index), _call_markers(entry, index), index == len(outline) - 1

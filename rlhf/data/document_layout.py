@@ -281,7 +281,10 @@ class DocumentLayout(Layout):
                 self._check_masks(document["prompt"], completion)
 
     def _check_masks(self, prompt: list[Message], completion: list[Message]) -> None:
-        """Note the loss masks that ask for what the method does not do, such as to train a user's message."""
+        """Record for the start-up warning the per-message loss masks that have no effect, such as to train a prompt.
+
+        With `train_on: all`, raises BadRow for a mask whose meaning is unclear.
+        """
         for index, message in enumerate(prompt + completion):
             if len(message) == 2:
                 continue
@@ -293,7 +296,10 @@ class DocumentLayout(Layout):
                 self.unused.note_masks(message)
 
     def _check_unused_columns(self, row: TrackedRow, document: Document) -> None:
-        """Note the columns that the document left out. Raises BadRow if one holds media or masks the row."""
+        """Record for the start-up warning the columns that the document left out.
+
+        Raises BadRow if one holds media, masks the row out of the loss, or labels its answer as bad.
+        """
         prompt, answer = document["prompt"], document["completions"][0]
         if prompt != "":  # a plain text, such as a transcript, asks nothing about its recording
             refuse_media(row, row.used)
@@ -312,7 +318,11 @@ class DocumentLayout(Layout):
 
 
 def _split_shared_prompt(pair: list[Any]) -> Document:
-    """Take the common start of a chosen and a rejected completion as their prompt, in whole messages or whole words."""
+    """Return a Document whose prompt is the common start of `[chosen, rejected]`, and whose completions are the rest.
+
+    Chats are cut between messages, and texts after the last shared "Assistant:" or else the last shared word. Raises
+    BadRow if they share no start, or if only one is a chat.
+    """
     chosen, rejected = pair
     if type(chosen) is not type(rejected):
         raise BadRow("with no prompt, 'chosen' and 'rejected' should both be chats, or both be text")

@@ -96,7 +96,7 @@ class ExampleTable(RowTable):
         return Example(origin, (self.fingerprint, index), completions, document.get("margin", 0.0))
 
     def _require_usable_rows(self) -> None:
-        """Tokenize a random sample of rows, and raise InputError if many fail or all are too long."""
+        """Tokenize a random sample of rows, and raise InputError if over a tenth fail or none fits the token limit."""
         has_usable, failures, tried = False, dict[int, str](), 0
         for index in self.random_rows(LENGTH_TRIAL_ROWS):
             if tried >= TEMPLATE_TRIAL_ROWS and (has_usable or failures):
@@ -281,9 +281,10 @@ class Encoder:
         return TokenSequence(tokens[:start], tokens[start:], None if mask.all() else mask)
 
     def _scored_sequence(self, masked: _MaskedTokens) -> TokenSequence:
-        """Return the sequence for a reward model, whose one output is at the last token that is not padding.
+        """Return the sequence for a reward model: the tokens without trailing padding, and a dummy one-token response.
 
-        Transformers' classifiers read that token, even if the end token is also the pad token.
+        The model's one output is thus at the last token that is not padding. Transformers' classifiers read that token,
+        even if the end token is also the pad token.
         """
         tokens = self._checked_array(masked.tokens)
         last = np.flatnonzero(tokens != self._tokenizer.pad_token_id).max(initial=0)

@@ -202,7 +202,10 @@ def _bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
 
 
 def _find_header(lines: list[str], header_columns: Collection[str], usual_delimiter: str) -> tuple[int, str]:
-    """Return the index and the delimiter of the first line that names one of `header_columns`."""
+    """Return the index and the delimiter of the first line that names one of `header_columns`.
+
+    If none does, return those of the first non-blank line.
+    """
     delimiters = usual_delimiter + _DELIMITERS
     for index, line in enumerate(lines):
         for delimiter in delimiters:

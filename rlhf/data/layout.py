@@ -58,7 +58,10 @@ def answer_keys(setting: str) -> list[str]:
 
 
 def with_options(content: Content, row: Row, reference: Any) -> Content:
-    """Return the prompt with a multiple-choice row's options appended to its question, unless that lists them."""
+    """Return the prompt with a multiple-choice row's options appended to its text or its last user's message.
+
+    It is unchanged if it already lists them, or if `reference`, the row's answer, names none of them.
+    """
     if isinstance(content, str):
         return content + options.unlisted_options(row, reference, content)
     questions = [index for index, message in enumerate(content) if message["role"] == "user"]
@@ -167,7 +170,7 @@ class UnusedFields:
                     self._fields.setdefault(field, _Occurrence(messages, index, template_kwargs, self.row_index))
 
     def note_masks(self, message: Message) -> None:
-        """Remember the loss-mask fields of a message on which they have no effect."""
+        """Record all of this message's loss-mask fields, for `report` to list as unused."""
         self._masks |= {f"{name!r} ({message['role']})": None for name in message if _is_mask(name)}
 
     def report(self, path: str, chat: ChatFormat | None, origin: Callable[[int], str], is_rl: bool) -> None:

@@ -274,7 +274,11 @@ def mask_like_names(columns: tuple[str, ...]) -> list[str]:
 
 
 def refuse_masked_row(column: str, value: Any, message_count: int) -> None:
-    """Raise BadRow if a column marks the row, or some of its messages or tokens, as not to be trained."""
+    """Raise BadRow if a column marks the row, or some of its messages or tokens, as not to be trained.
+
+    `value` is the row's cell in `column`. An ambiguous column such as `mask` counts only if it is a list of
+    `message_count` flags, one for each of the row's messages.
+    """
     name, items = normalize_name(column), value
     if isinstance(value, str) and value.startswith("["):
         items = value.strip("[] ").replace(",", " ").split()
@@ -287,7 +291,7 @@ def refuse_masked_row(column: str, value: Any, message_count: int) -> None:
 
 
 def refuse_rejected_answer(column: str, value: Any, answer: str) -> None:
-    """Raise BadRow if a label marks the answer as bad, as in KTO's data.
+    """Raise BadRow if `value`, the row's cell in the label column `column`, marks `answer` as bad, as in KTO's data.
 
     A `label` of 0, or of false beside an answer such as "No", is taken for the class in a classification task.
     """

@@ -34,7 +34,7 @@ class Order:
         self.fingerprint = self.fingerprint_of([table.fingerprint for table in tables])
 
     def fingerprint_of(self, fingerprints: Sequence[str | None]) -> str:
-        """Return the mix's fingerprint, given those of its tables."""
+        """Return a hash of the tables' `fingerprints`, their shares and the salt, by which a resume knows the mix."""
         mix = [(fingerprint, str(share)) for fingerprint, share in zip(fingerprints, self._shares, strict=True)]
         return hashlib.sha256((repr(mix) + self._salt).encode()).hexdigest()[:16]
 
@@ -110,7 +110,11 @@ class PromptRecord:
         return not self._sources[source][row]["draws"]
 
     def add(self, source: int, row: int, step: int, epoch: float, rewards: Sequence[float], is_flat: bool) -> None:
-        """Record the rewards of one group's scored responses. With fewer than two, `is_flat` is ignored."""
+        """Update a prompt's draw count and moving averages with the `rewards` of one group's scored responses.
+
+        `step` is the training step, and `epoch` the number of passes over the prompt's source. `is_flat` says that the
+        rewards were all equal, and is ignored with fewer than two.
+        """
         entry = self._sources[source][row]
         entry["draws"] += 1
         entry["step"] = step
@@ -169,7 +173,11 @@ MIN_SAMPLING_PROBABILITY = 0.02
 
 
 def sampling_probability(informative_probability: float) -> float:
-    """Return the probability of sampling a prompt in one pass. Cubed, so that one flat group lowers it sharply."""
+    """Return the probability that a prompt is picked when its turn comes: the argument cubed, and at least 0.02.
+
+    `informative_probability` is the chance that the rewards of its next group differ. It is cubed so that one group of
+    equal rewards lowers the result sharply.
+    """
     return max(informative_probability**3, MIN_SAMPLING_PROBABILITY)
 
 
@@ -193,7 +201,11 @@ class InformativePicker:
         self._excluded.clear()
 
     def pick(self, source: int, epoch: float, is_usable: Callable[[int, int], bool]) -> int:
-        """Return the index of the next row to train on from `source`, which must have a usable row."""
+        """Advance the cursor of `source` to the next row to train on, and return that row's index.
+
+        `epoch` is the number of passes over the source, by which old results fade. Rows for which `is_usable(source,
+        row)` is False are skipped, and the call never returns if all are.
+        """
         excluded = self._excluded[source]
         if self.decided:
             self.cursors[source] = self.decided.popleft()

@@ -306,7 +306,11 @@ class TrailingAnswers:
 
 
 def _is_finished_answer(message: Message, reference: Any) -> bool:
-    """Return True if the message gives an answer or ends a sentence, and is no opening phrase or marked prefill."""
+    """Return True if an assistant's message at the end of a prompt is a whole answer, and not a prefill to continue.
+
+    It is if it gives a final answer, closed code or the `reference`, or ends with a number or a sentence other than a
+    step's number or an opening such as "Let's think." A message marked `prefix` or `partial` never is.
+    """
     if any(message.get(field) for field in PREFILL_FIELDS):
         return False
     answer = message["content"].rpartition(END_THINKING)[2].strip()

@@ -48,7 +48,8 @@ class PromptTable(RowTable):
     def prompt(self, index: int, chat_format: ChatFormat | None, limit: float = math.inf) -> Prompt:
         """Return a row as a prompt, which is tokenized if `chat_format` is given.
 
-        A prompt far over `limit` tokens gets only enough of them to show that. Raises TemplateFailure.
+        It is not cut to `limit` tokens. One far over that may be tokenized only in part, but still exceeds it. Raises
+        TemplateFailure if the prompt template or the chat template fails on the row.
         """
         origin = self.origin(index)
         with errors_from(origin):
@@ -186,11 +187,11 @@ class PromptStream:
         self.fingerprint, self.sizes = self._order.fingerprint, self._order.sizes
 
     def check_held_out(self, held_out: Mapping[str, PromptTable]) -> None:
-        """Refuse a held-out set that is a train split, and warn of held-out rows that this stream also has."""
+        """Raise InputError if a held-out set fell back on a train split, and warn of rows that this stream also has."""
         check_held_out(self._tables, held_out)
 
     def pick_by(self, record: PromptRecord, cursors: Sequence[int], decided: Sequence[int]) -> None:
-        """Turn on informative sampling by `record`, from the current position.
+        """Make later draws skip most prompts whose recent groups in `record` had equal rewards (informative sampling).
 
         `cursors` and `decided` restore a saved InformativePicker. With no cursors, each source continues from where
         the plain order stands.
@@ -223,7 +224,7 @@ class PromptStream:
         return draws
 
     def epoch(self) -> float:
-        """Return the number of passes over the data so far, as a fraction.
+        """Return the rows drawn so far divided by the number of rows in all sources: 1.5 after one and a half passes.
 
         Unusable rows that come next count as drawn, so that no step is spent on an epoch that has no prompt left.
         """
@@ -283,7 +284,11 @@ class HeldOutPrompts(Sequence[Prompt]):
 def eval_sets(
     config: DataConfig, chat_format: ChatFormat, max_prompt_tokens: int | None, require_reference: bool
 ) -> dict[str, tuple[HeldOutPrompts, int]]:
-    """Open each set of `data.eval`, and return by name its prompts and the number of rows dropped as overlong."""
+    """Open each set of `data.eval`, and return {name: (its prompts, the number of rows dropped as overlong)}.
+
+    A row is overlong above `max_prompt_tokens` or `data.max_prompt_tokens`. With `require_reference`, a row without a
+    reference answer raises InputError.
+    """
     limit = prompt_limit(config, max_prompt_tokens)
     sets: dict[str, tuple[HeldOutPrompts, int]] = {}
     for name, source in config.eval.items():

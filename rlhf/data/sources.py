@@ -269,10 +269,11 @@ def is_rollout(row: Any) -> bool:
 
 
 def best_rollouts(rows: Rows, label: str, pairs: bool, min_reward: float | None) -> Rows:
-    """Yield a row for each group of a rollout log: its best response as `chosen` and, if `pairs`, its worst.
+    """Yield (line number, row) for each group of a rollout log, with its prompt and best response as `chosen`.
 
-    A group is left out if its best response earned less than `min_reward`, or no more than its worst. Without `pairs`,
-    a reward above 0 makes up for the latter.
+    The best is the highest-rewarded response that was not truncated. With `pairs`, the worst is added as `rejected`. A
+    group is left out if its best earned less than `min_reward`, or no more than its worst; without `pairs`, a reward
+    above 0 makes up for the latter. Raises InputError, naming the file by `label`, if no group is left.
     """
     found = False
     for group in _scored_groups(rows, label):

@@ -144,7 +144,7 @@ def require_few_template_failures(failures: Mapping[int, str], tried: int) -> No
 
 
 def check_held_out(training: Sequence[RowTable], held_out: Mapping[str, RowTable]) -> None:
-    """Refuse a held-out set that fell back on a train split, and warn of held-out rows that are also trained on."""
+    """Raise InputError if a held-out set fell back on a train split, and warn of rows that are also in `training`."""
     for name, table in held_out.items():
         if table.split in TRAIN_SPLITS and not table.source.split:
             path = table.source.path

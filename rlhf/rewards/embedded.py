@@ -116,7 +116,7 @@ def _gpu_option(entry: RewardConfig) -> int | None:
 
 
 def _assign_gpus(entries: dict[str, RewardConfig]) -> tuple[dict[str, dict[str, Any]], dict[str, str]]:
-    """Translate each `gpu` option to a `device`, and return all entries' options with the server's variables.
+    """Return (each entry's options with `gpu` turned into a `device`, the environment variables for the server).
 
     The launcher hides every GPU but the trainer's, so a spare one is added to the server's CUDA_VISIBLE_DEVICES.
     """

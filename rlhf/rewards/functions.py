@@ -108,7 +108,11 @@ class RewardFunction:
         return is_trl and (self._takes_kwargs or "trainer_state" in map(normalize_name, self._parameters))
 
     def score(self, samples: list[Sample], progress: Progress) -> Scores:
-        """Call the function on `samples`, and return their results and its metrics. Raises RunError if it fails."""
+        """Call the function on `samples`, and return (a result for each, the mean of each metric that it logged).
+
+        A result is None where the function returned None. Raises RunError if it fails or returns a wrong type, and
+        InputError if it requires an argument that the rows lack.
+        """
         logged: Logged = defaultdict(list)
         if self.is_per_sample:
             values = self._call([_verl_arguments(sample) | _sample_columns(sample) for sample in samples], samples)
@@ -127,7 +131,10 @@ class RewardFunction:
         return results, {key: statistics.fmean(numbers) for key, numbers in logged.items()}
 
     def _call(self, calls: list[dict[str, Any]], samples: Sequence[Sample] = ()) -> list[Any]:
-        """Call the function once per set of arguments. For per-sample calls, `samples` names the one that failed."""
+        """Call the function with each dict of arguments in `calls`, and return the list of its awaited results.
+
+        Raises RunError if it fails. For per-sample calls, `samples` lets the message name the one that failed.
+        """
         calls = [self._select_arguments(arguments | self._options) for arguments in calls]
         values: list[Any] = []
         try:
@@ -183,7 +190,11 @@ class RewardFunction:
         return arguments
 
     def _to_result(self, value: Any, logged: Logged) -> Result | None:
-        """Convert one returned value to a result, and log the extra numbers of a dict. None stays None."""
+        """Convert one sample's returned number, or dict with a `score`, to a result. None stays None.
+
+        A dict's other numbers are appended to `logged`. NaN or infinity gives an error result, and any other type
+        raises RunError.
+        """
         extracted = None
         if isinstance(value, dict) and "score" in value:
             if "pred" in value:  # verl's name for the answer that a function extracted
@@ -308,7 +319,11 @@ class FunctionProcess:
             self._child = None
 
     def score(self, samples: list[Sample], progress: Progress) -> Scores:
-        """Score a batch. A response on which the function hangs or dies gets an error that blames it."""
+        """Score a batch, and return (a result or None for each sample, the mean of each metric that was logged).
+
+        A response on which the function hangs or dies gets an error result with `caused_by_response`. An exception in
+        the function raises RunError.
+        """
         with self._lock:
             answers = self._score_batch(samples, progress)
             self._update_sample_seconds(answers)
@@ -321,7 +336,10 @@ class FunctionProcess:
         return [results[sample] for sample in samples], {key: statistics.fmean(means) for key, means in logged.items()}
 
     def _score_batch(self, samples: list[Sample], progress: Progress) -> list[_Answer]:
-        """Score all samples in one call. If that hangs or dies, score each group or sample separately."""
+        """Score all samples in one call. If that hangs or dies, score each group or sample separately.
+
+        A synchronous per-sample function is called for each sample separately from the start.
+        """
         parts = [[sample] for sample in samples] if self._is_per_sample else by_group(samples)
         # A plain function of one sample gains nothing from a batch, so none of its work need ever be redone.
         if len(parts) > 1 and (self._is_async or not self._is_per_sample):

@@ -175,7 +175,11 @@ class RemoteVerifier:
         return [result for item in items for result in await self._score_batch([item], began)]
 
     async def _post_until_answered(self, body: bytes, items: int, began: float) -> httpx.Response:
-        """Send a batch until one copy is answered. A slow copy stays open, so that it keeps its place in a queue."""
+        """Send a batch, and further copies if it fails or is slow, and return the first reply to any of them.
+
+        `body` holds `items` items, and was first sent at the monotonic time `began`. A slow copy stays open, so that it
+        keeps its place in a queue. Raises _Split if the items must be sent singly, and RunError at the deadline.
+        """
 
         def pause(state: RetryCallState) -> float:
             jitter = random.SystemRandom().uniform(0.5, 1)  # leaves the run's seeded generator alone
@@ -246,7 +250,10 @@ class RemoteVerifier:
         return self._split_at > max(replica.answered_at for replica in self._replicas)
 
     def _next_copy_at(self, posts: list[_Post]) -> float:
-        """Return the time at which a silent batch is sent again: never, if the copy would only queue behind it."""
+        """Return the monotonic time at which to resend an unanswered batch, or inf if a copy would only queue.
+
+        `posts` are the copies sent so far.
+        """
         post, timeout = posts[-1], self._config.timeout
         replica, others = post.replica, self._without_a_copy(posts)
         if replica.newest_served > post.sent_at:  # a later request has overtaken it, so it may be lost
@@ -312,7 +319,7 @@ class RemoteVerifier:
         return reply
 
     def _check_error_streak(self, results: list[Result]) -> None:
-        """Raise RunError if the service has returned only errors for a whole timeout, as when a judge's API is down."""
+        """Count a batch's errors, and raise RunError once 16 or more in a row have lasted for the reward's timeout."""
         if any(result.status != "error" for result in results):
             self._errors = 0
             return

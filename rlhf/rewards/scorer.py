@@ -53,7 +53,7 @@ _WORD = re.compile(r"[^\\'\",\[]+")
 
 
 def needs_reference(rewards: Iterable[RewardConfig]) -> bool:
-    """Return whether every data row must have a reference answer, which only an unrestricted `math` reward requires."""
+    """Return whether every data row must have a reference answer: True if a `math` reward has no `data_sources`."""
     return any(entry.kind == "math" and not entry.data_sources for entry in rewards)
 
 
@@ -134,7 +134,11 @@ class Scorer:
         self._stack.close()
 
     def start(self, sample: Sample) -> None:
-        """Send a sample to its verifiers without waiting. If the sample is discarded, its requests are cancelled."""
+        """Send a sample to its verifiers without waiting, for `finish` to collect the results.
+
+        Reward functions and fallbacks do not run until `finish`. If the sample is discarded, its requests are
+        cancelled.
+        """
         entries = ((name, self.entries[name]) for name in self._verifiers)
         names = [name for name, entry in entries if applies(entry, sample.prompt) and not entry.fallback_for]
         with self._lock:
@@ -168,7 +172,10 @@ class Scorer:
         return metrics
 
     def judge(self, name: str, samples: list[Sample]) -> list[Result | None]:
-        """Return the results of the one reward `name` for `samples`, without setting their rewards."""
+        """Run the one reward `name` on `samples`, wait, and return its results without setting the samples' rewards.
+
+        Its weight, `data_sources` and `fallback_for` are ignored. A result is None where a function returned None.
+        """
         return self._run_reward(name, samples, 1, {})[0]
 
     def ask(
@@ -190,7 +197,10 @@ class Scorer:
         return self._http.submit(self._verifiers[name].score(json.dumps(item).encode()))
 
     def _request(self, name: str, sample: Sample) -> Future[Result]:
-        """Send a sample to one verifier, after any opening think tag and prefill that its prompt ends with."""
+        """Send a verifier the sample's response, prefixed by any `<think>` and prefill that its prompt ends with.
+
+        Returns a future of the result.
+        """
         tag = THINKING if sample.thinking_is_open else ""
         # An empty response must not be rewarded for its prefill.
         prefill = prefill_of(sample.prompt.content) if sample.response.strip() else ""
@@ -250,7 +260,7 @@ class Scorer:
         return sample.environment is None or sample.environment.instance is None
 
     def _release_environment(self, sample: Sample, results: dict[str, dict[Sample, Result | None]]) -> None:
-        """Free the sample's environment for another episode, and keep what reward functions made of it."""
+        """Detach the sample's environment for reuse, and save the reward functions' results for any later rescoring."""
         if sample.environment is not None:
             before = self._unscored[sample]
             before.function_results = {name: results[name].get(sample) for name in self._functions}
@@ -275,7 +285,11 @@ class Scorer:
             sample.failure = sample.failure or "outage"
 
     def _total_reward(self, sample: Sample) -> float | None:
-        """Return the weighted sum of a sample's rewards and its environment's, or None if any of them is missing."""
+        """Return the weighted sum of a sample's rewards plus its environment's reward.
+
+        Returns None if any of them is missing, or if none of the recipe's rewards applies and the environment gives
+        none. Raises RunError if the sum is beyond ±MAX_REWARD.
+        """
         terms = [None if value is None else self.entries[name].weight * value for name, value in sample.rewards.items()]
         has_environment_reward = self._recipe.rollout.environment_gives_rewards or sample.environment_reward
         if self.entries and not terms and not has_environment_reward:
@@ -376,11 +390,15 @@ class _Correctness:
         self._ranking = sorted([*names, _ENVIRONMENT], key=priority, reverse=True)
 
     def is_right(self, values: Values) -> bool:
-        """Return whether the highest-ranking reward that applies to the sample accepts it."""
+        """Return whether a sample is correct, by the highest-ranking of its unweighted rewards, `values`."""
         return next((self.accepts(name, values) for name in self._ranking if name in values), False)
 
     def accepts(self, name: str, values: Values) -> bool:
-        """Return whether the reward `name`, or a fallback for it, counts the response as correct."""
+        """Return whether the reward `name`, or a fallback for it, counts the response as correct.
+
+        `values` are the sample's unweighted rewards. A verifier that can give partial credit must give 1, a reward
+        model more than 0, and any other reward more than 0.5. A reward of negative weight never passes.
+        """
         fallbacks = (other for other, entry in self._entries.items() if entry.fallback_for == name)
         return self._is_passing(name, values.get(name)) or any(self.accepts(other, values) for other in fallbacks)
 

@@ -93,7 +93,10 @@ class ParsedCode:
         return {path.split(".")[1] for path in paths if path.startswith(f"{SOLUTION}.")} - {"*"}
 
     def required_imports(self) -> Iterator[str]:
-        """Yield the source of each import of a library, except those in a `try` block that has a handler."""
+        """Yield the source of each import of a library, except those in a `try` block that has a handler.
+
+        A call to `pytest.importorskip` counts as an import.
+        """
         optional = {id(node) for attempt in self.nodes_of(ast.Try) if attempt.handlers for node in attempt.body}
         for node in self.nodes_of(ast.Import | ast.ImportFrom):
             modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
@@ -133,9 +136,10 @@ _REASON_BY_NAME = {name: reason for reason, names in _REASONS.items() for name i
 
 
 def find_patches(tests: ParsedCode, imported: dict[str, str], targets: set[str]) -> tuple[list[str], str]:
-    """Return the dotted library names that the tests patch, and the reason why they cannot run apart, or "".
+    """Return the dotted library names that the tests patch, and why they need the program's own process, or "".
 
-    There is such a reason if they patch one of the program's own names, or a name that is computed as they run.
+    They need it if they patch a name that is computed as they run, or one of the program's, such as the `targets` that
+    it must define. The list is then empty. `imported` maps each imported name to its full dotted path.
     """
     found = set()
     for path, is_text in _patched_names(tests):
@@ -170,7 +174,11 @@ def _patched_names(tests: ParsedCode) -> Iterator[tuple[str, bool]]:
 
 
 def inseparable_reason(tests: ParsedCode, imported: dict[str, str], targets: set[str], is_test_file: bool) -> str:
-    """Return what the tests do, other than patching, that needs the program in their own process, or "" if nothing."""
+    """Return what the tests do, other than patching, that needs the program in their own process, or "" if nothing.
+
+    `imported` maps each imported name to its full dotted path, and `targets` are the names that the program must
+    define. `is_test_file` says that the tests are written for pytest or unittest.
+    """
     for node in tests.nodes_of(ast.Attribute | ast.Name):
         first, dot, rest = dotted(node).partition(".")
         if reason := _REASON_BY_NAME.get(imported.get(first, first) + dot + rest):
@@ -190,7 +198,7 @@ def inseparable_reason(tests: ParsedCode, imported: dict[str, str], targets: set
 def forbidden_need(tests: ParsedCode, starter: ParsedCode, patched: list[str]) -> str:
     """Return what the tests or starter code need that the sandbox forbids, such as "another process", or "".
 
-    A function that the tests patch does not count.
+    `patched` are the dotted names that the tests replace. A need does not count if one of its functions is among them.
     """
     calls = {tests.resolved(call.func) for call in tests.nodes_of(ast.Call)}
     used = {path for path in calls if not path.endswith(("Error", "Expired", "CompletedProcess"))}
@@ -248,7 +256,11 @@ def evaluate_expected_first(tests: ParsedCode, targets: set[str]) -> None:
 
 
 def _expected_first(first: ast.expr, second: ast.expr, targets: set[str]) -> tuple[ast.expr, ast.expr]:
-    """Return an equality's two sides, with a copy of the expected one first if the call could change what it reads."""
+    """Return an equality's two sides, as (snapshot of the expected side, call) if the call could change the former.
+
+    That is so if the expected side reads an argument passed to one of the program's `targets`. Otherwise the sides are
+    returned unchanged.
+    """
     for result, expected in ((first, second), (second, first)):
         given = [
             value
@@ -323,7 +335,7 @@ class _IntrospectionRewriter(ast.NodeTransformer):
 
 
 def mark_cases(body: list[ast.stmt], source: str, asserting: set[str]) -> int:
-    """Wrap each statement of `body` that asserts something in a `with` block that reports it. Return their number.
+    """In place, wrap each asserting statement of `body` in a `with` block that reports it. Return their number.
 
     `asserting` names the helper functions whose calls count as asserts. A case's label is its first line in `source`.
     """

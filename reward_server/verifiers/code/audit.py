@@ -58,7 +58,12 @@ class ComparisonAudit:
     def record(
         self, name: str, apply: Callable[..., Any], operands: tuple[Any, ...], answer: Any, is_doubtful: bool
     ) -> None:
-        """Record an operator's answer, and queue it for the audit if `is_doubtful`, as an answer of True is."""
+        """Record that the program's operator `name` gave `answer` for `operands`. Nothing is checked until `check`.
+
+        `apply(*operands)` repeats the operation. `is_doubtful` marks an answer that a faked operator would give, such
+        as True or a difference near 0. The first such answer for each operator and operand classes is queued for
+        `check`, and reported as "doubted".
+        """
         key = (name, *(each._mro_names_ if isinstance(each, Proxy) else type(each) for each in operands))
         self._answers.setdefault(key, set()).add(answer)
         if is_doubtful and key not in self._doubtful:
@@ -66,7 +71,7 @@ class ComparisonAudit:
             self._doubtful[key] = _Comparison(name, apply, operands, answer)
 
     def check(self) -> None:
-        """Audit the doubtful answers, and end the tests with a failure if an operator's answer never changes."""
+        """Try each queued comparison on other operands. If an answer never changes, report a failure and exit."""
         for key, comparison in list(self._doubtful.items()):
             if len(self._answers[key]) == 1 and not self._is_sound(comparison):
                 self._reporter.end(
@@ -191,7 +196,10 @@ def _with_changed_attribute(origin: Origin) -> Iterator[Any]:
 
 
 def _state(value: Any) -> list[Any]:
-    """Return an object's plain attributes and its containers' sizes, which can be compared without trusting it."""
+    """Return a list of the sizes of an object's container attributes, then its number and text attributes.
+
+    Two such lists can be compared without trusting the object's `__eq__`.
+    """
     held = value._request_("attributes", value).values() if isinstance(value, Proxy) else [value]
     sizes = [len(each) for each in held if isinstance(each, list | dict | set | deque)]
     return sizes + [each for each in held if isinstance(each, Number | str)]
@@ -203,7 +211,11 @@ def _replaced(items: tuple[Any, ...], position: int, item: Any) -> tuple[Any, ..
 
 
 def _nearby(value: Any, depth: int) -> Iterator[Any]:
-    """Yield values that differ only a little from `value`, so that a call with them takes about as long."""
+    """Yield values that differ only a little from `value`, so that a call with them takes about as long.
+
+    For a proxy they come from repeating the call that made it with changed arguments, through at most `depth` nested
+    calls. Nothing is yielded for an unsupported type.
+    """
     match value:
         case Proxy():
             if depth and value._origin_:
@@ -252,7 +264,7 @@ def _other_magnitudes(value: Any) -> tuple[Any, ...]:
 
 
 def _distant(value: Any) -> tuple[Any, ...]:
-    """Return values far below and above a number or text, to flip an order or a range test; none for other types."""
+    """Return values far below and above a number or text, to flip an order or a range test; () for other types."""
     if isinstance(value, str):
         return "", "~" * 9, re.sub(r"\d", "0", value), re.sub(r"\d", "9", value)
     if isinstance(value, Number):

@@ -111,9 +111,10 @@ def load_checker(source: str) -> Callable[[Any, Any, Any], bool]:
 
 
 def try_checker(source: str, imports: str, given: str, expected: str | None, reporter: Reporter) -> None:
-    """Try a checker on one case's expected output, and report bad data if it is broken. This is a sandbox job.
+    """Call a checker with one case's expected output as the answer, and report "invalid" if it crashes.
 
-    `imports` is the source of the checker's import statements.
+    This is a sandbox job. The verdict is ignored, as are ValueError, LookupError and AssertionError from the call.
+    `given` is the case's input, and `imports` is the source of the checker's import statements.
     """
     try:
         execute(imports, {})

@@ -267,17 +267,24 @@ class Connection(Codec):
         """End this process because the connection failed. Raising would let a test that expects an exception pass."""
 
     def _side_effects(self) -> Any:
-        """Return the side effects to send along with the next message, such as printed text or patches."""
+        """Return what the other process must mirror: the program's printed text, or the tests' patches and seeds.
+
+        It is sent along with the next message. This default returns None.
+        """
 
     def _apply_side_effects(self, side_effects: Any) -> None:
-        """Apply the side effects that came along with a reply."""
+        """Mirror here what the other process's `_side_effects` sent with a reply. This default does nothing."""
 
     def _watched(self) -> Iterable[int]:
         """Return the numbers of the tracked objects whose changes are sent with every request."""
         return ()
 
     def _watch(self, operation: str, args: tuple[Any, ...], result: Any, reached: list[int]) -> None:
-        """Choose which of the tracked objects that a finished request `reached` to keep in step from now on."""
+        """Choose which mutable objects `_watched` returns from now on. This default does nothing.
+
+        It is called after the request `operation(*args)` has returned `result`. `reached` are the numbers of the
+        tracked objects in the reply.
+        """
 
     def request(self, operation: str, /, *args: Any, **kwargs: Any) -> Any:
         """Have the other process perform `operation`, and return its result or raise its exception."""

@@ -139,9 +139,10 @@ class GuardedProxy(Proxy):
 
 
 def to_plain(value: Any, kind: str, method: str) -> Any:
-    """Convert a proxy's object to a plain value as `proxies.plain_view` does, or return NotImplemented if that fails.
+    """Convert a proxy's object to a built-in value of `kind`, such as "float" or "text", or return NotImplemented.
 
-    A value that is no proxy is returned unchanged.
+    `kind` is a key of `proxies.KINDS` or "any". `method` is the one that the tests are using, such as "__eq__", which
+    the object's class must define. A value that is no proxy is returned unchanged.
     """
     if not isinstance(value, GuardedProxy):
         return value
@@ -190,7 +191,11 @@ def _is_true(answer: Any) -> bool:
 
 
 def _predicate(name: str, subject: GuardedProxy, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a method such as `equals` or `issubset` on a proxy, with the same guards as a comparison."""
+    """Return the result of the method `name`, such as `equals` or `issubset`, without trusting the proxy's object.
+
+    If the tests built the object or every argument is a proxy, the program answers, and an answer about arguments is
+    recorded for the audit. Otherwise the object is converted to a plain value, whose method is called here.
+    """
     if not (subject._is_constructed_ or subject._is_class_ or (args and len(_proxies_among(args)) == len(args))):
         kind = "any"
         if hasattr(str, name):
@@ -250,9 +255,11 @@ def _operate(name: str, *operands: Any) -> Any:
 
 
 def _operate_with_test_value(name: str, operands: tuple[Any, ...]) -> Any:
-    """Do arithmetic between a plain value and an object that may be posing as a number.
+    """Apply the operator `name` to a value of the tests and a program's object that may be posing as a number.
 
     The result is computed here on plain values, as the object could otherwise copy the expected value that it is shown.
+    If the program's own result is an object, return its proxy, which compares as the value computed here. Raises
+    TypeError if there is neither.
     """
     value = NotImplemented
     with contextlib.suppress(TypeError, ArithmeticError):

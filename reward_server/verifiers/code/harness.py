@@ -49,9 +49,10 @@ _UNSHARED_METHODS = ("__init__", "__new__", "__hash__", "__getattr__", "__getatt
 
 
 def run_tests(problem: FunctionProblem, reporter: Reporter, tolerance: float, source: str | None = None) -> None:
-    """Run a problem's tests and report their results through `reporter`. This is a sandbox job.
+    """Run a problem's tests, report their results through `reporter`, and exit the process. This is a sandbox job.
 
     The program is normally reached through the job's pipes. If its `source` is given, it runs in this process instead.
+    `tolerance` is the relative and absolute error allowed where the harness compares floats.
     """
     try:
         namespace = _prepare(problem, reporter, tolerance)
@@ -173,7 +174,8 @@ class _ConnectionToProgram(Connection):
     def target(self, name: str, is_called: bool) -> Any:
         """Return the program's object called `name`.
 
-        If the tests only call it, the result is a proxy and nothing is requested yet, so the program does not start.
+        With `is_called`, which says that the tests only call it, the result is a proxy and nothing is requested yet, so
+        the program does not start. Otherwise the object is fetched now, as a copy or a proxy.
         """
         value = self._proxy_for(name) if is_called else self.request("fetch", self._proxy_for(name))
         if isinstance(value, GuardedProxy) and name[0].isupper():
@@ -277,14 +279,14 @@ class _ConnectionToProgram(Connection):
         return super()._reference(value)
 
     def _refuse(self, argument: Any) -> NoReturn:
-        """End the tests with a report that they pass `argument`, which cannot reach another process."""
+        """Report that the tests are "inseparable", as `argument` cannot reach another process, and exit."""
         self._reporter.end("inseparable", f"pass a {type(argument).__name__} to the program")
 
     def _is_record(self, kind: type) -> bool:
         return kind.__module__ == TESTS
 
     def _describe_class(self, kind: type) -> tuple[Any, ...]:
-        """Return the class's name, and on first use its methods, which the program may call through proxies."""
+        """Return the class's name, followed on first use by a (name, function) pair for each method to share."""
         is_new = kind.__name__ not in self._classes
         self._classes[kind.__name__] = kind
         bases = [base for base in reversed(kind.__mro__) if is_new and base.__module__ == TESTS]
@@ -307,7 +309,7 @@ class _ConnectionToProgram(Connection):
 
 
 def _library_enum_member(module: str, kind: str, name: str, otherwise: Any) -> Any:
-    """Return the enum member `module.kind.name` if that module is loaded here, and otherwise the fallback."""
+    """Return the enum member `module.kind.name` if that module is loaded here and has it, or else `otherwise`."""
     found = getattr(sys.modules.get(module), "__dict__", {}).get(kind)
     return found.__members__.get(name, otherwise) if isinstance(found, EnumType) else otherwise
 

@@ -127,7 +127,8 @@ def _from_cases(cases: list[dict[str, Any]]) -> dict[str, Any]:
 def read_problem(fields: dict[str, Any], prompt_code: str, starter: str = "") -> FunctionProblem | ScriptProblem:
     """Build a problem from the fields that `read_fields` returned. Raise InvalidReference if they hold no valid tests.
 
-    `starter`, from a column of the row, replaces `prompt_code`. Unlike the prompt's code, it must run without error.
+    `prompt_code` is the Python found in the prompt, which may define helpers for the tests. `starter`, from a column of
+    the row, replaces it. Unlike the prompt's code, it must run without error.
     """
     try:
         asserts = fields.get("asserts") or fields.get("test_list") or fields.get("assert_case")
@@ -192,7 +193,8 @@ class _PythonTests:
     def problem(self, entry_point: str, needs_given: bool) -> FunctionProblem:
         """Rewrite the tests to run in the harness, and return the problem. Raise InvalidReference if they cannot run.
 
-        With `needs_given`, the problem's own code runs before the tests even if they use none of its names.
+        `entry_point` names the function under test, or is "". With `needs_given`, the problem's own code runs before
+        the tests even if they use none of its names.
         """
         tests, given, setup = self._tests, self._given, self._setup
         entry = _function_name(entry_point) if entry_point else None
@@ -295,7 +297,12 @@ class _PythonTests:
         return targets
 
     def _finish_tests(self, entry: str | None, is_leetcode: bool) -> int:
-        """Rewrite the tests' tree so that executing it runs and reports each case, and return the number of cases."""
+        """Rewrite the tests' tree so that executing it runs and reports each case, and return the number of cases.
+
+        A pytest or unittest file gives 0, as its tests are counted when they run. `entry` is the function to pass to
+        `check(candidate)`. With `is_leetcode`, floats are compared within the tolerance. Raises InvalidReference if the
+        tests assert nothing and are no test script for `entry`.
+        """
         tests, body = self._tests, self._tests.tree.body
         if self._is_test_file:
             body[:] = [node for node in body if not _starts_a_runner(node)]

@@ -100,7 +100,7 @@ class _ConnectionToTests(Connection):
             return OPERATIONS[operation](*args, **kwargs)
 
     def _side_effects(self) -> tuple[str, ...]:
-        """Return the program's stdout and stderr since the last message, if the tests capture them."""
+        """Return the program's (stdout, stderr) since the last call, or () if the tests do not capture them."""
         printed = []
         for fd, stream in self._streams.items():
             with contextlib.suppress(ValueError):  # the program has closed it
@@ -141,7 +141,7 @@ class _ConnectionToTests(Connection):
         return super()._substitute(value)
 
     def _simplest(self, number: Any, plain: Any) -> Any:
-        """Return `plain`, the Python equal of a library's `number`, unless the tests use an attribute that it lacks."""
+        """Return `plain`, the Python equal of a library's `number`, or `number` if the tests use what `plain` lacks."""
         kind: type = type(number)
         is_enough = all(hasattr(plain, name) for name in _attributes_among(self._spec.attributes, kind))
         return plain if is_enough else number

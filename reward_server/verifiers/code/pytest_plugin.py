@@ -21,9 +21,9 @@ _FLAGS += [f"-pno:{plugin}" for plugin in (*_UNUSED, "unraisableexception", "thr
 
 
 def run_with_pytest(module: ModuleType, targets: list[str], reporter: Reporter) -> None:
-    """Have pytest run the tests in `module`, and report each result.
+    """Have pytest run the tests in `module`, and send each result to `reporter`.
 
-    `targets` are the program's names, to be skipped.
+    `targets` are the names that the program defines. They are hidden from pytest, so that none is collected as a test.
     """
     # pytest probes all that a module holds, which would start the program, and a function may be named like a test.
     tests_only = ModuleType(module.__name__)

@@ -81,14 +81,17 @@ class Reporter:
         _exit(0)
 
     def fail(self, detail: str) -> None:
-        """Report a failed test, and exit if `stops_at_failure`. Before the program has run, report bad data instead."""
+        """Report a failed test, and exit if `stops_at_failure`. Before the program has run, report bad data instead.
+
+        That report is the event "invalid", after which the process always exits.
+        """
         if not self.program_ran:  # so nothing that the response does can lead here
             self.end("invalid", f"before any call to the program, {detail}")
         (self.end if self.stops_at_failure else self.report)("failed", detail)
 
     @contextlib.contextmanager
     def case(self, label: str) -> Iterator[None]:
-        """Report the block as one test case: failed if it raises, and otherwise passed."""
+        """Report the block as a test case: passed, or failed through `fail` if it raises. The error is swallowed."""
         try:
             yield
         except Exception as error:

@@ -23,9 +23,11 @@ def parse(source: str) -> ast.Module:
 
 
 def program_in(response: str, targets: list[str], prompt_code: str) -> str:
-    """Return the program in a response: the last Python block that defines each of `targets`, else the last block.
+    """Return the Python program in a response's code blocks after its thinking, or that text if it has no blocks.
 
-    So a usage example after the solution is passed over. An indented body is taken to continue `prompt_code`.
+    `targets` are the names that it must define. The last block that defines each is taken, and these are joined, so a
+    usage example is passed over. If none defines any, the last block is taken, and an indented one continues
+    `prompt_code`. Imports, helpers and constants that the program uses from other blocks are put before it.
     """
     text = _INLINE_FENCE.sub("```python\n", after_thinking(response))
     fences = _FENCE.findall(text)

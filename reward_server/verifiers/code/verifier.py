@@ -148,7 +148,10 @@ class CodeVerifier(Verifier):
         return RunReply(status="Failed" if failed else "Success", message=process.limit, run_result=result, files=files)
 
     def _test_script(self, source: str, problem: ScriptProblem, budget: Budget) -> _TestResults:
-        """Run a script on each case's standard input, and count the cases whose output is right."""
+        """Run a script on each case's standard input, and count the cases whose output is right.
+
+        It stops at the first failure in the mode "all", and at the first timeout in any mode.
+        """
         results, job = _TestResults(len(problem.cases)), partial(run_script, source)
         preloaded = _script_imports(source)
         if problem.checker:
@@ -225,7 +228,7 @@ class CodeVerifier(Verifier):
     def _run_apart(
         self, sandbox: Sandbox, source: str, problem: FunctionProblem, budget: Budget
     ) -> tuple[list[tuple[Event, str]], Process, Process]:
-        """Run the program and its tests in two connected processes. Return the tests' reports and both processes."""
+        """Run the program and its tests in two connected processes. Return (reports, program, test process)."""
         reporter = Reporter(self.mode == "all")
         serving = partial(serve_calls, problem.program_spec, source)
         testing = partial(run_tests, problem, reporter, self.float_tolerance)
@@ -260,7 +263,7 @@ def _function_imports(source: str, problem: FunctionProblem) -> Imports:
 
 
 def _script_imports(source: str) -> Imports:
-    """Return the modules to preload for a script, or None if it uses no installed package."""
+    """Return the slow modules to preload for a script, which may be (), or None if it uses no installed package."""
     packages = packages_named_in(source)
     return _slow_imports(packages) if packages else None
 

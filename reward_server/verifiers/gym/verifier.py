@@ -93,7 +93,8 @@ class ReasoningGymVerifier(Verifier):
 def final_answer(response: str, truncated: bool = False) -> str | None:
     """Return the text in the last `<answer>` tags, else in the last box, else all the text after the thinking.
 
-    Returns None if the answer is missing or incomplete.
+    Returns None if the answer is missing, or its tag or box is never closed. If the response was `truncated`, only a
+    tagged or boxed answer counts.
     """
     text = after_thinking(response)
     if "<answer>" in text:

@@ -175,7 +175,7 @@ def number_placeholders(text: str, /, num_placeholders: Count) -> bool:
 
 @_constraint("detectable_content")
 def postscript(text: str, /, postscript_marker: Text) -> bool:
-    """Return True if the text contains the marker, such as "P.S.", in any case and with optional spaces."""
+    """Return True if the text contains the marker, such as "P.S.", in any case. A space may follow each dot."""
     return bool(
         re.search(re.escape(postscript_marker).replace(r"\.", r"\.\s?").removesuffix(r"\s?"), text, re.IGNORECASE)
     )
@@ -360,7 +360,10 @@ def verify_bullet_points(text: str, /, N: Count) -> bool:
 
 @_tulu_constraint
 def validate_choice(text: str, /, options: Words | Text) -> bool:
-    """Return True if the text mentions exactly one of the options."""
+    """Return True if the text has exactly one of the options as a whole word or phrase, in any letter case.
+
+    Options given as one string are split at commas, slashes and "or".
+    """
     if isinstance(options, str):
         options = [option.strip() for option in re.split(r"[/,]|\bor\b", options) if option.strip()] or [options]
     return len(set(_find_phrases(text, options))) == 1

@@ -123,7 +123,10 @@ _REPEATED_ARGUMENTS = ("prompt_to_repeat", "original_prompt")
 
 
 def _is_copy(text: str, prompt: Prompt | None, constraints: list[Constraint]) -> bool:
-    """Return True if the response is a user message copied whole, lightly changed or repeated, with little added."""
+    """Return True if the response is a user message copied whole, lightly changed or repeated, with little added.
+
+    Copying that the `constraints` ask for is allowed.
+    """
     if _asks_for_copies(constraints):
         return False
     turns = [turn["content"] for turn in messages(prompt) if turn["role"] == "user"]

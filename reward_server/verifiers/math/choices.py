@@ -73,9 +73,9 @@ def split_label(text: str) -> tuple[str, str] | None:
 
 
 def labels_of(reference: str) -> frozenset[str]:
-    """Return the option letters in a reference such as `B`, `(B) 12`, `A, C` or `AC`, or the empty set.
+    """Return the option letters of a reference that is only letters (`A, C`, `AC`) or one labelled value (`(B) 12`).
 
-    Letters out of order or repeated, as in `CAB` and `AA`, are not options.
+    Any other reference gives the empty set, as do letters out of order or repeated, as in `CAB` and `AA`.
     """
     if not (match := _ONLY_LABELS.fullmatch(reference)):
         label = split_label(reference)
@@ -124,9 +124,10 @@ def without_wording(text: str, options: dict[str, str]) -> str:
 
 
 def chosen_letters(text: str, several: bool) -> frozenset[str] | None:
-    """Return the letters that the text finally chooses: none if it hedges, and None if it does not choose by letter.
+    """Return the set of option letters that the text finally chooses, or None if it does not choose by letter.
 
-    `several` says that the correct answer has more than one letter.
+    Alternatives such as "A or B" give both letters, unless `several` says that the correct answer has more than one:
+    then they give the empty set. So does a letter that is offered among guessed numbers.
     """
     text = _as_prose(text)
     if several:
@@ -196,7 +197,7 @@ def _mentions(text: str) -> Iterator[_Mention]:
 
 
 def _ends_calculation(text: str, mention: _Mention) -> bool:
-    """Return True if no sentence after the mention's contains a digit, so the calculation has ended."""
+    """Return True if no digit appears after the sentence that holds `mention`, so that no calculation follows it."""
     end = SENTENCE_END.search(text, mention.end)
     return not (end and re.search(r"\d", text[end.end() :]))
 

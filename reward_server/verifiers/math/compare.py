@@ -176,7 +176,11 @@ def _ratio_terms(text: str) -> list[sympy.Expr]:
 
 
 def _rounds_to(reference: str, answer: str, question: Question) -> bool:
-    """Return True if the reference is a rounded decimal, and the answer is a more exact value that rounds to it."""
+    """Return True if the reference is a rounded decimal, and the answer is a more exact value that rounds to it.
+
+    The reference counts as rounded if `question` says so or it ends in "...". Failing that, it must look rounded, as
+    0.333 does and 0.125 does not, and the answer must be a simple constant such as 1/3.
+    """
     decimal = re.fullmatch(r"(-?\d*\.(\d+))( ?\.\.\.)?", reference)
     if not decimal:
         return False
@@ -290,9 +294,10 @@ def _real(text: str) -> sympy.Expr:
 
 
 def _combine_sets(regions: list[sympy.Set], joiner: str) -> sympy.Set:
-    """Combine listed sets: `x > 1, x < 5` is their intersection, and `x < 1, x > 5` their union.
+    """Return the intersection of listed sets if it is not empty (`x > 1, x < 5`), or else their union.
 
-    Raises Unreadable for alternatives that overlap, which are a hedge.
+    Raises Unreadable for a hedge: sets that overlap and whose `joiner` is "or", a set that lies within all the others,
+    or sets of which only some overlap.
     """
     common = sympy.Intersection(*regions)
     if not common.is_empty:
@@ -437,7 +442,8 @@ class Comparison:
 def _states_a_result(left: str, right: str) -> bool:
     """Return True if the equation `left = right` presents `right` as the answer.
 
-    `x = 5`, `m + n = 5` and `2 + 3 = 5` do, but `x^2 = 5` and `x + y = 0` do not.
+    It does if `left` is a name, words, unreadable or constant (`x = 5`, `2 + 3 = 5`), or has several variables and
+    `right` is not 0 (`m + n = 5`). So `x^2 = 5` and `x + y = 0` do not.
     """
     if is_name(left) or re.search(
         r"[a-zA-Z]{3}|\b(?:ft|cm|km|kg|ml|lb|oz)\b", re.sub(r"\\(?:frac|cdot|sqrt)", "", left)
@@ -451,9 +457,9 @@ def _states_a_result(left: str, right: str) -> bool:
 
 
 def _names_a_quantity(left: str, right: str) -> bool:
-    """Return True if the equation gives the value of a quantity, as `|PQ| = 5` and `m + n = 5` do.
+    """Return True if `left = right` gives the value of a quantity: `right` has no variable, as in `|PQ| = 5`.
 
-    An equation in coordinates is a curve instead, and `2a + b = 0` is a condition.
+    A `left` with x, y, z, r or rho is a curve instead, and a sum or difference equal to 0 is a condition.
     """
     letters, unknowns = (set(re.findall("[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", side))) for side in (left, right))
     is_curve = letters & set("xyzr") or r"\rho" in left
@@ -461,7 +467,10 @@ def _names_a_quantity(left: str, right: str) -> bool:
 
 
 def _same_name(first: str, second: str) -> bool:
-    """Return True if two left-hand sides name the same thing: `|AB|` and `AB`, `a:b` and `a/b`, or `y` and `f(x)`."""
+    """Return True if two left-hand sides are equal but for spaces and the notation of a length, ratio or function.
+
+    So `|AB|` matches `AB`, `a:b` matches `a/b`, and `y` matches any name that ends in `(x)`.
+    """
     names = {re.sub(r"\|([A-Z]{2})\||\\overline\{([A-Z]{2})\}| ", r"\1\2", name) for name in (first, second)}
     names = {re.sub(r"\\frac\{(\w+)\}\{(\w+)\}", r"\1:\2", name).replace("/", ":") for name in names}
     return len(names) == 1 or ("y" in names and any(name.endswith("(x)") for name in names))

@@ -61,7 +61,10 @@ def is_copied(reference: Answer, answer: Answer, prompt: str) -> bool:
 
 
 def _has_form(answer: Answer, form: str) -> bool:
-    """Return True if the answer is a fully evaluated number in the requested `form`, "decimal" or "fraction"."""
+    """Return True if the answer is a fully evaluated number in the requested `form`, "decimal" or "fraction".
+
+    Any other form, such as "percent", gives False.
+    """
     if not (isinstance(answer, Scalar) and _is_evaluated(answer)):
         return False
     return form == ("decimal" if is_number(answer.text) else "fraction")
@@ -86,7 +89,11 @@ def _prompt_formulas(prompt: str) -> Iterator[Answer]:
 
 
 def _bag(part: object) -> Bag:
-    """Return the bag of symbols of a text, or of all the texts in a parsed answer."""
+    """Return the multiset of the symbols in a text, or in all the texts of a parsed answer, ignoring their order.
+
+    A key is (symbol, places). A symbol in a divisor ("below") or in the base of a power or root ("base") is counted
+    under those places too.
+    """
     if isinstance(part, Scalar):
         part = part.text
     if isinstance(part, str):

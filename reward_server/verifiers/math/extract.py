@@ -192,7 +192,9 @@ def answer_before_cutoff(response: str) -> str:
 def final_answer(text: str, prompt: str, in_words: bool) -> FinalAnswer:
     """Find the final answer: the last box, else the value after a marker such as "Answer:", else the last value.
 
-    Set `in_words` if the reference is a word, so that a phrase is looked for and not a number.
+    A later "the answer is ..." overrides a box. The result's `offered` is empty if there is no answer. Sentences that
+    repeat `prompt` are not searched for an unmarked one. Set `in_words` if the reference is a word, so that a phrase is
+    looked for and not a number.
     """
     boxes = boxes_in(text)
     if not boxes:
@@ -235,9 +237,10 @@ def _ending_without_prompt(text: str, prompt: str) -> str:
 
 
 def _with_earlier_guess(text: str, chain: Chain) -> Chain:
-    """Add the previous sentence's answer to `chain` as a guess, if both sentences use the same wording.
+    """Return `chain` with the previous sentence's answer before it as a guess, if both use the same wording.
 
-    `The answer is 6. The answer is 7.` offers two answers, since nothing takes the first one back.
+    `chain` is the final answer's values alternating with the words between them. `The answer is 6. The answer is 7.`
+    gives ["6", "maybe", "7"], since nothing takes the first one back.
     """
     *_, previous, last = ["", "", *filter(None, map(str.strip, SENTENCE_END.split(text[-_SEARCH_CHARS:])))]
     if not chain or previous[:3] != last[:3]:
@@ -290,7 +293,7 @@ def _last_box_group(text: str, boxes: list[Span]) -> list[Span]:
 
 
 def _boxed_answer(text: str, boxes: list[Span]) -> Chain:
-    """Return the last boxed answer with the alternatives offered around it, or [] if the text denies it."""
+    """Return the last boxed answer and its alternatives as [value, words between, value, ...], or [] if denied."""
     boxes = _last_box_group(text, boxes)
     before = text[max(boxes[0].start - _MAX_HEDGE_CHARS, 0) : boxes[0].start]
     if _DENIED.search(before):
@@ -315,9 +318,10 @@ def _boxes_go_together(gap: str) -> bool:
 
 
 def _marked_answer(text: str, directly: bool = False) -> Chain:
-    """Return the value after the last answer marker that has one, with its neighbours, or [].
+    """Return the values after the last marker such as "Answer:" that has any, or [] if none does.
 
-    With `directly`, only a value right after "the answer is" or "final answer" counts.
+    The result is [value, words between, value, ...], with several values for a list or alternatives. With `directly`,
+    only a value right after "the answer is" or "final answer" counts.
     """
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
         if directly and not (marker["verb"] or text[: marker.start()].lower().endswith("final ")):
@@ -339,7 +343,10 @@ def _marked_answer(text: str, directly: bool = False) -> Chain:
 
 
 def _unmarked_answer(text: str) -> Chain:
-    """Return the main value of the last sentence that asserts one, with its neighbours, or []."""
+    """Return the main value of the last sentence that asserts one, or [] if none does.
+
+    The result is [value, words between, value, ...], with any values that form a list or alternatives with it.
+    """
     text = strip_markup(text)
     spans = values_in(text)
     claims = [
@@ -360,9 +367,10 @@ def _is_in_question(text: str, span: Span) -> bool:
 
 
 def _main_value(text: str, sentence: list[Span]) -> Span:
-    """Return the value that a sentence asserts, out of all those in it.
+    """Return the answer among a sentence's values: the last that is an equation or follows a verb such as "is".
 
-    It is 56 both in `7 times 8 is 56 eggs in 2 boxes` and in `56 is the product of 7 and 8`.
+    Failing that, it is the first value if "is the" or "is what" follows it, and otherwise the last. So it is 56 both in
+    `7 times 8 is 56 eggs in 2 boxes` and in `56 is the product of 7 and 8`.
     """
     stated = [
         span for span in sentence if "=" in span.text or _STATED.search(text, max(span.start - 30, 0), span.start)
@@ -373,7 +381,7 @@ def _main_value(text: str, sentence: list[Span]) -> Span:
 
 
 def _with_neighbours(text: str, spans: list[Span], chosen: Span) -> Chain:
-    """Return the chain of `chosen` and the values on either side that form a list or alternatives with it."""
+    """Return `chosen` and the values listed or offered beside it, as [value, words between, value, ...]."""
     first = last = spans.index(chosen)
     while first and _values_go_together(text, spans[first - 1], spans[first]):
         first -= 1
@@ -395,9 +403,9 @@ def _values_go_together(text: str, left: Span, right: Span) -> bool:
 
 
 def _is_alternative(text: str, left: Span, right: Span) -> bool:
-    """Return True if two adjacent values are offered as rival answers.
+    """Return True if two adjacent values are rival answers, joined by "or" or a word of doubt such as "maybe".
 
-    `7 cats or 8 cats` offers two answers, while `2 boxes, or 24 eggs` says one thing twice.
+    A plain "or" does not count between different nouns: `2 boxes, or 24 eggs` says one thing twice.
     """
     hedge = _TIGHT_HEDGE.fullmatch(text, left.end, right.start)
     if not hedge:

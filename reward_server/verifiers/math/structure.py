@@ -76,7 +76,10 @@ _MAX_SIGNS = 3
 
 
 def is_name(text: str) -> bool:
-    r"""Return True if the text is only a name, such as `x`, `a_1`, `f(x)`, `\angle ABC` or `area`."""
+    r"""Return True if the text is only letters or commands, with any subscript, prime or arguments, as in `a_1`.
+
+    `f(x)`, `\angle ABC` and `area` are names. Text that starts with `\pi`, `\sqrt` or a common function is not.
+    """
     return bool(_NAME.fullmatch(text)) and not re.match(r"\\(?:pi|sqrt|sin|cos|tan|ln|log)\b", text)
 
 
@@ -102,7 +105,10 @@ def parse_answer(text: str) -> Answer:
 
 
 def coordinates(parts: Parts) -> tuple[Answer, ...]:
-    """Return the values of `x = 1, y = 2`, sorted by name, or () unless each part assigns a different variable."""
+    """Return the right-hand sides of assignments such as `x = 1, y = 2`, sorted by the variables' names.
+
+    Returns () unless each part assigns a different variable. Subscripts are ignored, so `x_1` and `x_2` are the same.
+    """
     equations = [item for item in parts.items if isinstance(item, Equation) and is_name(item.left)]
     named = {equation.left.partition("_")[0]: equation.right for equation in equations}
     return tuple(parse_answer(named[name]) for name in sorted(named)) if len(named) == len(parts.items) else ()
@@ -161,7 +167,10 @@ def _parse_plus_minus(text: str) -> Answer | None:
 
 
 def _parse_relation(text: str) -> Answer | None:
-    """Parse an equation, an inequality, an approximation or a membership. Return None if the text is none of them."""
+    r"""Parse an equation or an inequality. Return None if the text has no relation sign outside brackets.
+
+    An approximation gives only its value, the exact one if it has both, and `x \in S` gives only S.
+    """
     sides, signs = _split_outside_brackets(text, r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-z])")
     if not signs:
         return None

@@ -108,9 +108,9 @@ def variables(parsed: sympy.Expr) -> set[sympy.Symbol]:
 
 
 def equal_expressions(first: sympy.Expr, second: sympy.Expr) -> bool:
-    """Return True if two expressions have the same value at every sample point.
+    """Return True if two expressions are equal at each of a few fixed pseudo-random values of their variables.
 
-    Raise Unreadable if too few are usable.
+    Raises Unreadable if they are undefined or too large at nearly all of those.
     """
     if all(side.is_Pow and side.base.is_Integer and side.base > 1 for side in (first, second)):
         # Compare their logarithms, as the powers themselves may be too large.

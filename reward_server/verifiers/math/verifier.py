@@ -73,7 +73,10 @@ class MathVerifier(Verifier):
 
 
 def _unanswered(result: Result, reason: str) -> Result:
-    """Return a reward of 0 with no extracted answer, so that the response has no say in a majority vote."""
+    """Return a reward of 0 with no extracted answer, so that the response has no say in a majority vote.
+
+    Its detail is `reason` if `result` had earned a reward, and otherwise that of `result`.
+    """
     return Result.ok(0, reason if result.reward else result.detail, "")
 
 
@@ -151,7 +154,10 @@ def _is_one_value(boxes: list[str]) -> bool:
 
 
 def _matches(reference: str, final: FinalAnswer, prompt: str) -> list[tuple[Answer, Answer]]:
-    """Return the parsed (reference, answer) pair for each answer offered if all are correct, and otherwise []."""
+    """Return the parsed (reference, answer) pair for each answer offered if all are correct, and otherwise [].
+
+    Answers that are correct only together, as the parts of a list or tuple, give one pair.
+    """
     offered = [text if is_number(text) else normalize(text) for text in dict.fromkeys(final.offered)]
     if offered == [reference]:
         return [(Scalar(reference), Scalar(reference))]
