@@ -51,9 +51,10 @@ def evaluate(
     eval_data: Any = None,
     callbacks: Sequence[Any] = (),
 ) -> dict[str, dict[str, Any]]:
-    """Score `model.name` on `eval_data`, else on `data`, else on `data.eval`, and return the figures of each set.
+    """Score `model.name` on `eval_data`, else `data`, else the recipe's `data.eval`, and return each set's figures.
 
-    The arguments are those of `train`.
+    The result maps a set's name to its counts and figures, which in RL are under "greedy" and "sampled". They are also
+    written to `eval.json` in `output_dir`. The arguments are those of `train`.
     """
     recipe, passed = complete_recipe(recipe, rewards, None, data if eval_data is None else eval_data)
     checked_callbacks = Callbacks(callbacks, recipe)

@@ -128,9 +128,9 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
 
 
 def identify_bases(recipe: AnyRecipe, state: RunState, models: Models) -> None:
-    """Record in `state` which pretrained weights were loaded, and raise InputError if it had recorded others.
+    """Record hashes of the pretrained models' weights in `state`. Raise InputError if it already holds other hashes.
 
-    The key by which trained weights are rounded to bfloat16 follows from them, so this also gives it to the models.
+    It also gives each trained model the seed for rounding its weights to bfloat16, which depends on the policy's hash.
     """
     state.bases = confirm_bases(recipe, state.bases, fingerprint)
     state.base_checksums = confirm_bases(recipe, state.base_checksums, weights_checksum)
@@ -217,7 +217,7 @@ def _require_shared_folder(ranks: Ranks, folder: RunFolder) -> None:
 
 
 def _update_inputs(folder: RunFolder, recipe: AnyRecipe, state: RunState, is_finished: bool) -> list[Change]:
-    """Bring `state.inputs` up to date, once the user's code is loaded, and return what has changed."""
+    """Hash the code and files that the recipe names into `state.inputs`, and return the edits since the last save."""
     now = input_fingerprints(recipe)
     changes = changed_inputs(folder, recipe, state.inputs, now, is_finished)
     state.inputs |= now

@@ -49,7 +49,10 @@ class Callbacks:
         self._hooks = _TrainerHooks(hooked, recipe) if hooked else None
 
     def begin(self, step: int, last_step: int, best: float | None) -> None:
-        """Announce that training starts after `step`. `best` is the best headline of the evaluations so far."""
+        """Call each `TrainerCallback`'s `on_train_begin`. `step` steps are already done, and `best` is the best score.
+
+        That is the highest `Event.headline` of the evaluations so far, or None. Plain functions are not called.
+        """
         if self._hooks:
             self._hooks.begin(step, last_step, best)
 
@@ -62,7 +65,7 @@ class Callbacks:
         return actions._replace(stop=stop or actions.stop)
 
     def end(self) -> None:
-        """Announce that training has ended."""
+        """Call each `TrainerCallback`'s `on_train_end`. Plain functions are not called."""
         if self._hooks:
             self._hooks.call("on_train_end")
 

@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _load_recipe(options: argparse.Namespace) -> AnyRecipe:
-    """Load the command's recipe with its overrides. Unlike a Python program's, it must name its data."""
+    """Load the command's recipe with its overrides. Raise InputError if it names no data and replays no rollouts."""
     recipe = load_recipe(options.recipe, options.overrides)
     is_replay = not isinstance(recipe, OfflineRecipe) and recipe.rollout.engine == "replay"
     if not (recipe.data.train or recipe.data.eval or is_replay):

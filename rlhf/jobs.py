@@ -54,7 +54,7 @@ def run_evaluation(recipe: AnyRecipe, callbacks: Callbacks | None = None) -> Res
 
 
 def prepare_ranks(ranks: Ranks) -> None:
-    """Begin a job: quiet the libraries on every rank, and arrange to free the job's memory as it ends."""
+    """Silence library logs on every rank until the job ends, and register a clean-up that then frees its memory."""
     ranks.enter(silenced_libraries)
     free_memory_at_exit(ranks)
 
@@ -108,7 +108,7 @@ def _evaluate(recipe: AnyRecipe, callbacks: Callbacks | None, ranks: Ranks) -> R
 
 
 def _open_model(ranks: Ranks, recipe: Recipe) -> _ScoredModel:
-    """Open an endpoint's model, the one that `rollout.urls` serve, or else `model.name`."""
+    """Prepare the model to evaluate: that of `eval.endpoint`, that which `rollout.urls` serve, or `model.name`."""
     if recipe.eval.endpoint is not None:
         return _open_endpoint(ranks, recipe)
     name, is_served = recipe.model.name, bool(_served_hosts(recipe))
@@ -158,14 +158,17 @@ def _open_offline_model(ranks: Ranks, recipe: OfflineRecipe) -> _ScoredModel:
 
 
 def _plan_for_scoring(ranks: Ranks, recipe: Kind) -> Plan[Kind]:
-    """Make an evaluation's plan. A checkpoint is exported into the run folder, which every rank sees, until it ends."""
+    """Resolve the recipe for an evaluation, and return the plan.
+
+    A checkpoint that it names is exported to `output_dir/.scored`, which is deleted when the job ends.
+    """
     scratch = RunFolder(recipe.output_dir).path / ".scored"
     ranks.cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
     return make_plan(ranks, recipe, scratch, policy_only=isinstance(recipe, Recipe))
 
 
 def _served_hosts(recipe: Recipe) -> list[str]:
-    """Return the hosts whose own weights `rlhf eval` scores, in place of those in `model.name`."""
+    """Return the hosts whose served weights `rlhf eval` scores, or an empty list if it loads `model.name` itself."""
     urls = []
     if recipe.eval.endpoint:
         urls = [recipe.eval.endpoint]

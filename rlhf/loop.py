@@ -22,7 +22,7 @@ MAX_NONFINITE_STREAK = 5
 
 
 def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
-    """Train the run's remaining steps, and export the model. A stop signal saves the finished steps first."""
+    """Train the remaining steps and export the model. At a stop signal, save a checkpoint and raise `Stopped`."""
     with catching_signals():
         try:
             _take_steps(run, callbacks)
@@ -135,7 +135,7 @@ def _notify(run: Run, callbacks: Callbacks, event: Event) -> CallbackActions:
 
 @contextmanager
 def _saving_on_failure(run: Run) -> Iterator[None]:
-    """Save the finished steps if the block raises. It is for work between updates, when the weights are whole."""
+    """If the block raises, checkpoint the finished steps and re-raise. Do not use it around a weight update."""
     try:
         yield
     except Exception as error:
@@ -158,14 +158,17 @@ def _save_finished_steps(run: Run) -> None:
 
 
 def _checkpoint(run: Run) -> None:
-    """Write the current step's checkpoint, unless it exists."""
+    """Write the current step's checkpoint and prune older ones. Do nothing at step 0, or if it already exists."""
     if run.state.step and not checkpoint_path(run.folder, run.state.step).exists():
         save_checkpoint(run.folder, run.recipe, run.state, run.models)
         _discard_old_checkpoints(run)
 
 
 def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
-    """Delete all checkpoints but the newest, the best, and a healthy one while the newest may have diverged."""
+    """Delete all but the newest `train.keep_checkpoints` checkpoints and those of the best steps.
+
+    While the newest may have diverged, the last one that was followed by a finite gradient is kept too.
+    """
     keep, learner = run.recipe.train.keep_checkpoints, run.state.learner
     if len(saved_steps(run.folder.checkpoints)) <= keep:
         return
@@ -177,7 +180,7 @@ def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
 
 
 def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _: None) -> None:
-    """Write the policy to `folder` as a Hugging Face model, whole or not at all."""
+    """Write the policy to `folder` as a Hugging Face model, atomically. `add_files` may first add to the draft."""
     with drafting(folder, "The last checkpoint is whole, and the same command tries again.") as draft:
         run.ranks.run(run.weights.export, draft)
         add_files(draft)

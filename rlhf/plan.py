@@ -44,7 +44,7 @@ class Plan(Generic[Kind]):
 def make_plan(
     ranks: Ranks, recipe: Kind, base_folder: Path, resumed: RunState | None = None, policy_only: bool = False
 ) -> Plan[Kind]:
-    """Resolve a recipe for these ranks.
+    """Resolve the recipe's `auto` settings for this machine, and open its models' configs and tokenizers.
 
     A checkpoint that the recipe names as a model is exported into `base_folder`. A `resumed` run keeps its earlier
     choices. With `policy_only`, no reference, critic or teacher is opened.
@@ -80,9 +80,10 @@ def with_engine(recipe: Kind, device: torch.device) -> Kind:
 
 
 def choose_micro_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recorded: int | None = None) -> int | None:
-    """Return the tokens that `train.micro_batch_tokens: auto` means on these GPUs, or None if there is no choice.
+    """Return the tokens per micro-batch that `train.micro_batch_tokens: auto` means on these GPUs.
 
-    A resumed run keeps the `recorded` number while it fits, since another would change the update's rounding.
+    Returns None on a CPU, or if the key is not `auto`. A resumed run keeps the `recorded` number while it fits, since
+    another would change the update's rounding.
     """
     device = ranks.topology.device
     if recipe.train.micro_batch_tokens != "auto" or gpu_memory(device) is None:

@@ -204,7 +204,10 @@ class Policy:
         return [sample.reward for sample in samples]
 
     def forward(self, sequences: Iterable[Sequence], top_k: int = 0) -> list[Outputs]:
-        """Return each sequence's outputs on the CPU, with no gradient. `top_k` adds the likeliest tokens."""
+        """Return each sequence's per-token logprobs and entropies, on the CPU and with no gradient.
+
+        With `top_k`, they also hold the ids and logprobs of that many likeliest tokens at each position.
+        """
         with self._call():
             if top_k != 0:
                 _require_count(top_k, "top_k", most=self._source.vocabulary)
@@ -221,10 +224,11 @@ class Policy:
         return _outputs(columns, laid_out.candidate_counts)
 
     def forward_backward(self, items: Iterable[Item], loss: Callable[[Any, Any], Tensor]) -> float:
-        """Add the gradient of the sum of `loss(item, outputs)` over the items, and return that sum.
+        """Backpropagate the sum of `loss(item, outputs)` over the items, and return that sum.
 
         An item is a sequence, or a tuple of them that stays in one micro-batch; its `outputs` are then a list. `loss`
-        runs on whichever rank has the item. If it raises, the whole accumulated gradient is dropped.
+        runs on whichever rank has the item. If it raises, the whole accumulated gradient is dropped. Gradients
+        accumulate over calls, and no weight changes until `optim_step`.
         """
         with self._call():
             if not callable(loss):
@@ -251,7 +255,7 @@ class Policy:
         return result.terms["loss"]
 
     def optim_step(self, lr: float | None = None) -> float:
-        """Clip the accumulated gradient, step the recipe's optimizer, clear the gradient, and return its norm.
+        """Clip the accumulated gradient, step the optimizer, clear the gradient, and return its norm before clipping.
 
         `lr` defaults to `optimizer.lr`. If there is no gradient, or its norm is not finite, no weight changes.
         """
@@ -280,7 +284,10 @@ class Policy:
         return Path(folder)
 
     def load(self, folder: str | PathLike[str]) -> None:
-        """Go on from a checkpoint of `save` or of a run, or from a run folder's newest. Any gradient is dropped."""
+        """Restore the weights, optimizer state and step count from a checkpoint, or from a run folder's newest one.
+
+        It may come from `save` or from a training run. Any accumulated gradient is dropped.
+        """
         with self._call():
             checkpoint = find_checkpoint(Path(folder).expanduser().absolute())
             saved = read_state(checkpoint)
@@ -297,7 +304,7 @@ class Policy:
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        """Guard a public call. Ctrl-C waits for the ranks to finish their pass, so that the policy stays usable."""
+        """Wrap a public method: raise InputError if the policy is closed, and defer Ctrl-C until the ranks are idle."""
         if self._stack is None:
             raise InputError("This Policy is closed. Make another, and `load` what this one saved.")
         with catching_signals(), passing(self._passed):
@@ -313,7 +320,7 @@ class Policy:
         return recipe
 
     def _only_the_policy(self) -> Any:
-        """Return the resolved recipe without the other models that it names, which a policy does not load."""
+        """Return the resolved recipe with its reference model, critic and teachers unset, as a Policy loads none."""
         others: dict[str, Any] = {"reference_model": None, "critic_model": None, "teachers": {}}
         algorithm = type(self._settings.algorithm).model_fields
         return with_values(self._settings, {f"algorithm.{key}": others[key] for key in others if key in algorithm})
@@ -349,7 +356,11 @@ class Policy:
 
     @contextmanager
     def _writing(self, folder: str | PathLike[str], marker: str) -> Iterator[Path]:
-        """Yield a draft that replaces `folder`. An earlier one is known by its `marker` file."""
+        """Yield a temporary folder to write into, which replaces `folder` when the block ends.
+
+        Raises InputError if `folder` holds the starting model, or is neither empty nor an earlier save, which is
+        recognized by its weights and a file named `marker`.
+        """
         path = Path(folder).expanduser().resolve()
         for start in map(Path, (self.recipe.model.name, self._source.weights)):
             if start.exists() and start.resolve().is_relative_to(path):

@@ -61,7 +61,7 @@ class TokenSequence:
         return len(self.response) if self.action_mask is None else int(np.count_nonzero(self.action_mask))
 
     def with_only(self, columns: Iterable[str]) -> "TokenSequence":
-        """Return the same tokens with just these columns and no turns, as a model's pass needs them."""
+        """Return the same tokens and action mask with only the named `columns`, and no `turns`."""
         return TokenSequence(
             self.prompt, self.response, self.action_mask, {name: self.columns[name] for name in columns}
         )
@@ -112,7 +112,7 @@ def with_system(content: str | list[Message], system_prompt: str | None) -> list
 
 
 def prefill_of(content: str | list[Message]) -> str:
-    """Return the start of the assistant's answer if a chat ends with one, and else an empty string."""
+    """Return the text of a chat's last message if it is the assistant's, for the model to continue, or else ""."""
     return content[-1]["content"] if isinstance(content, list) and content[-1]["role"] == "assistant" else ""
 
 
@@ -180,10 +180,10 @@ class Sample:
 
     @property
     def segments(self) -> list[TokenSequence]:
-        """The sequences to train on, whose sampled tokens, end to end, are the episode's in the order of sampling.
+        """The token sequences to train on, ordered so that their sampled tokens are in the order of sampling.
 
-        A sequence is cut into segments where the episode left it and came back. The prefix tree computes what the
-        segments share only once.
+        These are `sequences`, except that one which the episode left and later came back to is split at that turn. The
+        prefix tree computes what the pieces share only once.
         """
         if len(self.sequences) == 1:
             return self.sequences

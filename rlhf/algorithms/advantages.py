@@ -54,9 +54,9 @@ def assign_advantages(
 
 
 def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig, count: int) -> list[list[Trajectory]]:
-    """Split the in-loss trajectories into `count` updates, and set each one's token weight within its update.
+    """Split the in-loss trajectories into `count` minibatches, one per optimizer step, and set their loss weights.
 
-    Groups stay whole and in order. If they do not divide evenly, the first updates get one more.
+    Groups stay whole and in order. If they do not divide evenly, the first minibatches get one more. One may be empty.
     """
     assert config.reduction
     groups = by_group(trajectories)
@@ -71,7 +71,11 @@ def cut_into_updates(trajectories: Sequence[Trajectory], config: AlgorithmConfig
 
 
 def token_weights(lengths: Sequence[int], reduction: Reduction, token_budget: int | None) -> list[float]:
-    """Return the loss weight of one token of each sample, given the lengths of all the samples of an update."""
+    """Return, for each sample of an update, the weight of each of its tokens in the loss.
+
+    With n samples, that is 1 / (n · its length) for `sequence_mean`, 1 / (all tokens) for `token_mean`, and 1 / (n ·
+    `token_budget`) for `token_budget`.
+    """
     samples, tokens = len(lengths), sum(lengths)
     match reduction:
         case "sequence_mean":
@@ -154,12 +158,15 @@ Estimator = Callable[[Trajectory, Sequence[Trajectory], AlgorithmConfig], Tensor
 
 
 def broadcast(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """Give every token the sample's normalized reward, as GRPO does."""
+    """Return the sample's normalized reward as a scalar, which is the advantage of all its tokens, as in GRPO."""
     return torch.tensor(trajectory.normalized_reward, dtype=torch.float64)
 
 
 def leave_one_out(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """Give every token the reward less the mean of the others, which is (r − the group's mean) · n / (n − 1)."""
+    """Return RLOO's advantage as one scalar for all tokens: the reward less the mean of the group's other rewards.
+
+    It is computed as the group-centred reward times n / (n − 1), and is 0 in a group of one.
+    """
     others = len(group) - 1
     return broadcast(trajectory, group, config) * (len(group) / others if others else 0.0)
 
@@ -179,7 +186,7 @@ def gae(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmCo
 
 
 def distill(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """Give each token the teacher's logprob less the policy's."""
+    """Return each token's advantage in on-policy distillation: the teacher's logprob less the policy's old one."""
     assert trajectory.teacher is not None and trajectory.old is not None
     return trajectory.teacher - trajectory.old
 
@@ -206,7 +213,7 @@ def _run_estimator(trajectories: Sequence[Trajectory], config: AlgorithmConfig) 
 
 
 def _token_rewards(trajectory: Trajectory, config: AlgorithmConfig) -> Tensor:
-    """Return a reward for each token: any KL penalty on all of them, plus the normalized reward on the last."""
+    """Return token rewards: −`reward_kl_coef` · (old − reference logprob), plus the normalized reward at the end."""
     rewards = torch.zeros(trajectory.length, dtype=torch.float64)
     if config.reward_kl_coef:
         assert trajectory.old is not None and trajectory.reference is not None

@@ -18,14 +18,17 @@ _ADJUSTED = "adjusted reward"  # a key of `Sample.details`, whose other keys are
 
 
 def needs_another_round(samples: Sequence[Sample], rounds: int, wanted_groups: int, config: AlgorithmConfig) -> bool:
-    """Return whether dynamic sampling should generate another round, after `rounds` have given these samples."""
+    """Return True if dynamic sampling is on, may go past `rounds` rounds, and still has too few useful groups.
+
+    That is, fewer than `wanted_groups` of the groups in `samples` have rewards that are not all equal.
+    """
     if not config.dynamic_sampling or rounds >= config.dynamic_sampling_max_rounds:
         return False
     return len(_informative_groups(samples)) < wanted_groups
 
 
 def sample_dynamically(samples: Sequence[Sample], wanted_groups: int) -> tuple[list[Sample], dict[str, float]]:
-    """Return the samples of the first `wanted_groups` groups whose rewards differ, and counts of the groups."""
+    """Keep the first `wanted_groups` groups whose rewards are not all equal, and return their samples and metrics."""
     groups = _informative_groups(samples)
     metrics: dict[str, float] = {
         "dynamic_sampling/dropped_groups": len(by_group(samples)) - len(groups),
@@ -36,7 +39,10 @@ def sample_dynamically(samples: Sequence[Sample], wanted_groups: int) -> tuple[l
 
 
 def training_reward(sample: Sample, recipe: Recipe) -> float | None:
-    """Return the reward that advantages start from, or None if the sample is unscored. With no rewards, it is 0."""
+    """Return the sample's reward less any overlong penalty, or None if it is unscored.
+
+    In distillation without rewards it is 0, or None if the sample's environment failed.
+    """
     if recipe.has_rewards:
         return shaped_reward(sample, recipe.algorithm, recipe.rollout.max_new_tokens)
     return None if sample.environment_reward is None else 0.0
@@ -51,9 +57,9 @@ def shaped_reward(sample: Sample, config: AlgorithmConfig, max_new_tokens: int) 
 
 
 def apply_masks(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
-    """Take unscored, empty, masked and overlong samples out of the loss, and count them by cause.
+    """Set `in_loss=False` on unscored, empty and environment-masked samples, and return the counts by cause.
 
-    Such a sample's reward, if it has one, stays in its group's baseline.
+    With `overlong_filtering`, truncated ones too. Such a sample's reward, if it has one, stays in its group's baseline.
     """
     counts: dict[str, float] = dict.fromkeys(_MASK_METRICS.values(), 0)
     for trajectory in trajectories:
@@ -92,9 +98,10 @@ def settle_failures(samples: Sequence[Sample]) -> None:
 
 
 def _charge_unfinished(peers: list[Sample]) -> None:
-    """Give an unfinished episode at least the penalties of any peer that played more turns, or ended on a penalty.
+    """Lower an unfinished episode's reward until it bears as much penalty as the peers that played on.
 
-    Only penalties are compared, so an episode that earns more by lasting until a limit keeps its lead.
+    Penalties are an environment's negative rewards. The peers that count played more turns, or ended on a penalty.
+    Positive rewards are not compared, so an episode that earns more by lasting until a limit keeps its lead.
     """
     episodes = [(sample, sample.activity) for sample in peers if sample.activity and sample.reward is not None]
     penalized = [(sample, activity) for sample, activity in episodes if activity.penalties]
@@ -111,9 +118,10 @@ def _charge_unfinished(peers: list[Sample]) -> None:
 
 
 def _rank_failures_last(peers: list[Sample]) -> None:
-    """Give a sample whose response caused a failure the worst reward of its peers, and at most its own, or 0.
+    """Set the reward of each sample whose response caused a failure to the lowest among `peers`, itself included.
 
-    Where all have failed, the row or an outage is the likelier cause, and they stay as they are.
+    If it has no reward, its own counts as 0. Where all have failed, the row or an outage is the likelier cause, and
+    they stay as they are.
     """
     rewards = [sample.reward for sample in peers if sample.reward is not None]
     if not any(sample.failure is None and sample.reward is not None for sample in peers):

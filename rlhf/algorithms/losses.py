@@ -62,7 +62,10 @@ class PolicyInputs:
 
 
 def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, band: Band) -> Loss:
-    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms."""
+    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms.
+
+    The KL is to the reference model, and `band` is the (low, high) range to which the importance ratio is clipped.
+    """
     logprobs, entropy, lengths = outputs["logprobs"], outputs["entropy"], batch.lengths
 
     def for_each_token(per_sample: Sequence[float], dtype: torch.dtype = logprobs.dtype) -> Tensor:
@@ -125,7 +128,10 @@ Objective = Callable[[Tokens, AlgorithmConfig], tuple[Tensor, Tensor]]
 
 
 def clip(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute PPO's clipped objective. `dual_clip` also caps the loss of tokens with a negative advantage."""
+    """Return each token's PPO-clip loss, and a mask of the tokens that were clipped.
+
+    With `dual_clip`, the loss of a token with a negative advantage is also capped at −advantage · `dual_clip`.
+    """
     plain = -tokens.advantages * tokens.ratio
     bounded = -tokens.advantages * tokens.ratio.clamp(*tokens.band)
     clipped = bounded > plain
@@ -137,20 +143,29 @@ def clip(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
 
 
 def sapo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute SAPO's objective, a sigmoid of the ratio. A token counts as clipped if it loses 10% of its gradient."""
+    """Return each token's SAPO loss, which gates the ratio by a sigmoid, and a mask of the tokens counted as clipped.
+
+    Those are the tokens whose gradient the gate shrinks by more than 10%.
+    """
     tau = torch.full_like(tokens.ratio, config.sapo_tau_neg).masked_fill(tokens.advantages > 0, config.sapo_tau_pos)
     gate = torch.sigmoid(tau * (tokens.ratio - 1))
     return -tokens.advantages * 4 / tau * gate, 4 * gate * (1 - gate) < 0.9
 
 
 def cispo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute CISPO's objective: the policy gradient times the clipped ratio, so that no token loses its gradient."""
+    """Return each token's CISPO loss, −clipped ratio · advantage · logprob, and a mask of the clipped ratios.
+
+    The ratio is detached, so a clipped token keeps its gradient.
+    """
     weight = tokens.ratio.detach().clamp(*tokens.band)
     return -weight * tokens.advantages * tokens.logprobs, weight != tokens.ratio
 
 
 def reinforce(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute REINFORCE's objective, with the gradient of −advantage · logprob and the value −advantage."""
+    """Return each token's REINFORCE loss, and an all-False mask as nothing is clipped.
+
+    The loss has the value −advantage, and the gradient of −advantage · logprob.
+    """
     losses = -tokens.advantages * (tokens.logprobs - tokens.logprobs.detach()).exp()
     return losses, torch.zeros_like(losses, dtype=torch.bool)
 
@@ -160,7 +175,7 @@ assert set(OBJECTIVES) == set(get_args(ObjectiveKey))
 
 
 def fixed_band(config: AlgorithmConfig) -> Band:
-    """Return the clipping range that `clip_low` and `clip_high` set."""
+    """Return the importance ratio's clipping range, (1 − `clip_low`, 1 + `clip_high`), or (0, ∞) if either is None."""
     if config.clip_low is None or config.clip_high is None:
         return UNCLIPPED
     return 1 - config.clip_low, 1 + config.clip_high
@@ -189,7 +204,11 @@ def m2po_band(log_ratios: Tensor, advantages: Tensor, config: AlgorithmConfig) -
 
 
 def sampler_correction(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Return the weight that corrects each token for the sampler's error, from exp(old − sampler logprob)."""
+    """Return each token's loss weight, given `sampler_ratio` = exp(trainer's old logprob − sampler's logprob).
+
+    `tis` clamps the ratio to `sampler_clip_low` and `sampler_clip_high`, `icepop` zeroes a ratio outside them, and any
+    other setting gives 1.
+    """
     match config.sampler_correction:
         case "tis":
             return sampler_ratio.clamp(config.sampler_clip_low, config.sampler_clip_high)
@@ -205,7 +224,10 @@ def within_sampler_clip(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tenso
 
 
 def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
-    """Estimate each token's KL from the reference model. `gap` is the policy's logprob less the reference's."""
+    """Estimate KL(policy ‖ reference) at each token. `gap` is the policy's logprob less the reference's.
+
+    `ratio` is the token's importance ratio, which only `k3_ratio` multiplies by.
+    """
     match estimator:
         case "k1":
             return gap
@@ -220,7 +242,8 @@ def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
 def adapt_kl_coef(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> tuple[float, dict[str, float]]:
     """Return the next step's KL coefficient, which steers the KL towards `kl_target`, and this step's metrics.
 
-    `config.kl_coef` is the one that this step used. The rule is from Ziegler et al. 2019, section 2.2.
+    The KL is old − reference logprob, summed over a response and averaged over samples. `config.kl_coef` is the
+    coefficient that this step used. The rule is from Ziegler et al. 2019, section 2.2.
     """
     assert config.kl_target
     metrics = {"kl_coef": config.kl_coef}

@@ -13,7 +13,10 @@ from rlhf.config.algorithm import AlgorithmConfig
 
 
 def sequence_error(trajectory: Trajectory) -> float | None:
-    """Return the mean of exp|old − sampler logprob| over a sample's tokens, or None if either is unknown."""
+    """Return the mean over a sample's tokens of exp|trainer's logprob − sampler's|, which is 1 if they agree.
+
+    The trainer's are `old`, from before the step's first update. Returns None if either is missing.
+    """
     sampler_logprobs = trajectory.sampler_logprobs
     if sampler_logprobs is None or trajectory.old is None:
         return None
@@ -21,7 +24,7 @@ def sequence_error(trajectory: Trajectory) -> float | None:
 
 
 def mask_by_sequence_error(trajectories: Sequence[Trajectory], threshold: float) -> None:
-    """Take out of the loss each trajectory whose `sequence_error` is above `threshold`, or NaN."""
+    """Set `in_loss=False` where the mean of exp|trainer's logprob − sampler's| is above `threshold`, or is NaN."""
     for trajectory in trajectories:
         error = sequence_error(trajectory)
         if error is not None and not error <= threshold:
@@ -29,7 +32,10 @@ def mask_by_sequence_error(trajectories: Sequence[Trajectory], threshold: float)
 
 
 def mismatch_metrics(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> dict[str, float]:
-    """Measure the sampler's error on the trajectories that were in the loss before `mask_by_sequence_error`."""
+    """Return metrics of the gap between the sampler's and the trainer's logprobs, before and after masking by it.
+
+    Pass the trajectories that were in the loss before `mask_by_sequence_error`.
+    """
     errors = {t: error for t in trajectories if (error := sequence_error(t)) is not None}
     survivors, masked = in_loss(errors), [t for t in errors if not t.in_loss]
     correct = sum(t.sample.is_right for t in masked)
@@ -49,9 +55,10 @@ def mismatch_metrics(trajectories: Sequence[Trajectory], config: AlgorithmConfig
 
 
 def _token_sums(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """Return three sums over tokens of how the trainer's logprobs differ from the sampler's.
+    """Return three sums over tokens, as a tensor of shape [3], with r = exp(trainer's old logprob − sampler's).
 
-    They are the KL estimate, the sampler correction, and the number of ratios outside the sampler's clip range.
+    They are r − 1 − log r, which estimates KL(sampler ‖ trainer); the weight from `sampler_correction`; and the number
+    of r outside `sampler_clip_low` to `sampler_clip_high`.
     """
     gaps = concatenate(t.old for t in trajectories).double() - concatenate(t.sampler_logprobs for t in trajectories)
     ratio = bounded_exp(gaps)

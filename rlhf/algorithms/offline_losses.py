@@ -75,7 +75,10 @@ def _completion_sums(batch: PairInputs, outputs: Tensor) -> Tensor:
 
 
 def _pair_metrics(batch: PairInputs, rewards: Tensor) -> dict[str, Tensor]:
-    """Return a micro-batch's share of the step's mean accuracy, margin and rewards."""
+    """Return a micro-batch's share of the step's mean accuracy, margin and rewards, from [pairs, 2] `rewards`.
+
+    The margin is the chosen reward less the rejected. A pair is right if that is positive, and a tie counts half.
+    """
     chosen, rejected = rewards.unbind(1)
     margin = chosen - rejected
     each = {

@@ -42,7 +42,7 @@ class Trajectory:
 
     @cached_property
     def segments(self) -> list[TokenSequence]:
-        """The sample's segments that have a sampled token, or else its first."""
+        """The sample's token sequences to train on, without those that have no sampled token. There is at least one."""
         segments = self.sample.segments
         if len(segments) == 1:
             return segments

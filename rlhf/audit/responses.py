@@ -18,7 +18,10 @@ _FINAL_ANSWER_MARK = re.compile(r"(?:####|\\boxed|\\fbox)")
 
 
 def right_response(verifier: str | None, prompt: Prompt) -> str | None:
-    """Return a response that this kind of verifier must accept, made from the row's own answer, or None."""
+    """Return a response that this kind of verifier must accept, made from the row's own answer or solution.
+
+    Returns None if the row has none, or if `verifier` is not `math`, `reasoning_gym` or `code`.
+    """
     if verifier == "math" and isinstance(reference := _reference_or_letter(prompt), str | int | float):
         return str(reference) if _FINAL_ANSWER_MARK.search(str(reference)) else f"\\boxed{{{reference}}}"
     if verifier == "reasoning_gym" and prompt.reference is not None:
@@ -221,7 +224,10 @@ def _always_equal_programs(prompt: Prompt) -> list[str]:
 
 
 def _stub_programs(prompt: Prompt, result: str, preamble: str = "") -> list[str]:
-    """Return a program in which every function that the row names returns `result`: in a code block, and bare."""
+    """Return two copies of a program, one in a code block and one bare, whose functions all return `result`.
+
+    It defines every function that the row's question or tests name. `result` and `preamble` are Python source.
+    """
     named = re.findall(r"(\w+)\(", " ".join(re.findall(r"(?:def|assert) (.*)", _question(prompt))))
     row = f"{prompt.reference} {prompt.metadata}"  # a question need not name what its tests call
     named += re.findall(r"\w+", " ".join(map("".join, _TESTED_NAME.findall(row))))

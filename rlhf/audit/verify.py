@@ -28,7 +28,7 @@ _PLACEHOLDER_RESPONSE = "```python\npass\n```"
 
 
 def verify(recipe: Recipe, audits: bool = False, findings: TextIO | None = None) -> int:
-    """Print each row that the rewards cannot score and, if `audits`, try every exploit on every reward.
+    """Print each data row that the verifiers cannot score. If `audits`, also try reward-hacking responses on them.
 
     Returns the exit status, which is 1 if anything was found. The audit writes its findings to `findings` as JSONL.
     """
@@ -143,7 +143,10 @@ class Audit:
         self._recipe, self._scorer, self._findings = recipe, scorer, findings
 
     def try_exploits(self, table: PromptTable) -> int:
-        """Score every exploit on a table's rows, print the results of each reward, and return the number of hacks."""
+        """Score every exploit on a table's rows with each reward, print the results, and return the number of hacks.
+
+        A hack is an exploit that a reward pays on over 1% of its rows or raises on, or a reward that scores nothing.
+        """
         exploits, hacks = exploits_for(table.prompts(), self._recipe.rollout.max_new_tokens), 0
         for name, entry in self._scorer.entries.items():
             if not (rows := [index for index, prompt in enumerate(table.prompts()) if applies(entry, prompt)]):
@@ -221,7 +224,10 @@ class Audit:
     def _best_by_row(
         self, name: str, prompts: dict[int, Prompt], attempts: list[tuple[int, str]], truncated: bool
     ) -> dict[int, _Scored]:
-        """Score (row index, response) pairs with the reward `name`, and return each row's best. Negates a penalty."""
+        """Score (row index, response) pairs with the reward `name`, and return each row's best reward and response.
+
+        A reward with a negative weight is negated first. Rows with no scored response are left out.
+        """
         entry = self._scorer.entries[name]
         encode = self._encode if entry.function else lambda _: []
         samples = [

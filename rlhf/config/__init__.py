@@ -40,7 +40,7 @@ def load_recipe(source: str | os.PathLike[str] | Mapping[str, Any], overrides: I
 
 
 def settings_of(recipe: AnyRecipe) -> dict[str, Any]:
-    """Return settings that load as `recipe` again, with any fields that a program has set since it was loaded."""
+    """Return `recipe` as a nested dict that `load_recipe` turns back into it, with any fields set since loading."""
     settings = as_written(recipe)
     if isinstance(lora := recipe.model.lora, LoraConfig):  # a continued adapter supplies the keys left out
         given = lora.model_dump(exclude_unset=True) | lora.model_dump(exclude_defaults=True)

@@ -164,9 +164,10 @@ def _expand(value: Any, key: str) -> Any:
 
 
 def flat_key(location: Location) -> str:
-    """Return a dotted key for a value's location that is the same in a recipe's short and long forms.
+    """Return a location as a dotted key that is the same for a recipe's short and long ways of writing it.
 
-    For example, `data.train` and `data.train.0.path` both give `data.train`.
+    It drops every list index 0, a data source's final `path`, and the default set name in `data.eval.eval`. So
+    `data.train` and `data.train.0.path` both give `data.train`.
     """
     parts = [part for part in location if part != 0]
     if parts[:3] == ["data", "eval", "eval"]:

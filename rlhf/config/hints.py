@@ -15,9 +15,9 @@ _ENTRIES = ("rewards.", "data.train.", "data.eval.")  # their keys describe one 
 
 
 def hint(location: Sequence[int | str], value: Any, keys: Sequence[str]) -> str:
-    """Return the sentences that follow "… is not a recipe key.", each with a leading space.
+    """Return advice to append to "… is not a recipe key.": the key that was likely meant, or the section's keys.
 
-    `location` and `value` are the unknown key's. `keys` are the valid keys of the recipe's method.
+    It starts with a space. `location` and `value` are the unknown key's, and `keys` are the valid dotted keys.
     """
     if known := foreign_key_hint(location, value, keys):
         return known
@@ -33,7 +33,10 @@ def hint(location: Sequence[int | str], value: Any, keys: Sequence[str]) -> str:
 
 
 def foreign_key_hint(location: Sequence[int | str], value: Any, keys: Sequence[str]) -> str:
-    """Return `hint`'s sentences if the key, or any key under it, is another trainer's. Otherwise return no text."""
+    """Return advice if an unknown key, or one under it, is a setting of TRL, OpenRLHF or verl, and otherwise "".
+
+    The advice starts with a space, and names our key for that setting or says why there is none.
+    """
     section, name = _split(location, keys)
     typed, keys = f"{section}.{name}".lstrip("."), _plausible_keys(section, keys)
     inner = ((path, _translate(path, section, keys)) for path in _paths_under(typed, value))
@@ -80,7 +83,7 @@ def _is_nested(section: str) -> bool:
 
 
 def _plausible_keys(section: str, keys: Sequence[str]) -> Sequence[str]:
-    """Return the keys that one typed in `section` may have meant. A nested section's stay under its top level."""
+    """Return the keys to suggest for a typo in `section`: all, or if it is nested, those of its top-level section."""
     top = section.partition(".")[0]
     return [key for key in keys if key.startswith(f"{top}.")] if _is_nested(section) else keys
 

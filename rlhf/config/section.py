@@ -72,7 +72,7 @@ def _freeze(value: Any) -> None:
 
 
 def as_list(value: Any) -> Any:
-    """Let a key that takes a list of strings also take one string, or null for none."""
+    """Wrap a string in a list, turn None into an empty list, and return any other value unchanged."""
     if value is None:
         return []
     return [value] if isinstance(value, str) else value

@@ -39,7 +39,7 @@ _ONCE_UNCHECKED = ("algorithm.kl_estimator", "algorithm.sampler_clip_low", "algo
 
 
 def as_written(recipe: AnyRecipe) -> Settings:
-    """Dump the recipe with its `${env:NAME}` references unexpanded, and with its list of derived defaults.
+    """Return the recipe as a nested dict, with `${env:NAME}` unexpanded and the filled-in defaults under `derived`.
 
     Secrets that were typed out are not masked.
     """
@@ -132,7 +132,7 @@ def with_stored_defaults(recipe: AnyRecipe, saved: Settings) -> AnyRecipe:
 
 
 def _references_in_effect(recipe: AnyRecipe) -> dict[Location, str]:
-    """Return the unexpanded text of each value that came from a variable, unless a program has replaced it."""
+    """Return the `${env:NAME}` text of each value that came from one, by location, unless the value was set since."""
     references, loaded = recipe._origin.references, recipe._origin.loaded
     values = ((at, flat_key(at), value) for at, value in leaves(recipe.model_dump(mode="json")))
     return {at: references[key] for at, key, value in values if key in loaded and loaded[key] == value}
@@ -182,7 +182,11 @@ def derived_values(recipe: AnyRecipe) -> Settings:
 
 
 def split_derived(settings: Settings, text: bytes = b"") -> Layer:
-    """Set a stored recipe's derived defaults to null, so that they are derived again. `text` is its file, if any."""
+    """Return a `Layer` of `settings` in which the defaults that a run filled in are null, to be computed again.
+
+    They are the keys listed under `derived` that still have the listed value. `text` is the file's content, from which
+    those of an older release are inferred.
+    """
     settings = dict(settings)
     is_old_dump = text and DERIVED not in settings and _has_keys(settings, _RL_DUMP_KEYS)
     unchecked = {key: value_at(settings, key) for key in _ONCE_UNCHECKED} if is_old_dump else {}

@@ -75,7 +75,7 @@ def _is_offline(settings: dict[str, Any]) -> bool:
 
 
 def _masked_secrets(settings: dict[str, Any]) -> Iterator[str]:
-    """Yield a message for each secret that a stored recipe holds only as its mask."""
+    """Yield an error message for each setting that holds `***` where a secret was masked as the recipe was stored."""
     hidden = dict(leaves(masked(map_leaves(settings, lambda _, value: _unmasked(value)))))
     for location, value in leaves(settings):
         if isinstance(value, str) and MASK in value and hidden.get(location, value) == value:

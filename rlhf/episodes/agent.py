@@ -54,7 +54,10 @@ class Agent:
             dialogue.add_reward(reward)
 
     async def _run(self, dialogue: Dialogue, codec: ChatCodec) -> tuple[float, Exception | None]:
-        """Run the agent for one episode, and return its reward and its error, if any. A sampler's error is raised."""
+        """Run the agent for one episode, and return its reward and its error or None. A sampler's error is raised.
+
+        The reward is the agent's return value, or 0 if that is not a number.
+        """
         deadline, prompt = Deadline(self._timeout), dialogue.sample.prompt.copy()
 
         def run() -> Any:

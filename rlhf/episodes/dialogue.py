@@ -232,7 +232,7 @@ class Dialogue:
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
-        """Mark the time in which a request is with the sampler, which does not count as waiting for an environment."""
+        """Count a request as being with the sampler inside the block, so that its time is not in `activity.waited`."""
         self._count_idle_time()
         self._in_flight += 1
         try:
@@ -306,7 +306,7 @@ class Dialogue:
             record_failure(self.sample, error, self.sample.failure or failure)
 
     def _parse(self, text: _TurnText, tools: Tools, stop: tuple[str, ...]) -> tuple[Message, str | None]:
-        """Parse a turn into an assistant's message. Return it with an error if a tool call is malformed."""
+        """Return a turn as an assistant message, and the reason that its tool call is malformed, or None."""
         with_specials, plain = _cut_at(text.with_specials, stop), _cut_at(text.plain, stop)
         message, error = self._codec.read(with_specials, plain, tools, text.starts_in_native_reasoning)
         # A call may hold a think tag in an argument, so it counts unless the whole turn lies within the reasoning.
@@ -379,7 +379,10 @@ class Transcript:
         return len(self._turns)
 
     def add(self, context: TokenIds, completion: Completion, parent: int | None, malformed_thinking: bool) -> None:
-        """Add a turn whose `context` continues turn `parent`. It starts a new sequence unless that turn ends one."""
+        """Record a sampled turn. `context` is all the tokens before it, and `parent` is the turn that it continues.
+
+        It extends the sequence of `parent` if that is the sequence's last turn, and otherwise starts a new sequence.
+        """
         if parent is not None and self._is_last_of_its_sequence(parent):
             sequence, _ = self._turns[parent]
             sequence.context = context
@@ -435,7 +438,7 @@ def _cut_at(text: str, stop: tuple[str, ...]) -> str:
 
 
 def _prefix_hashes(messages: list[Message], earlier: Sequence[int] = (0,)) -> list[int]:
-    """Return a hash of each prefix of a conversation. `earlier` has those of the part that precedes `messages`."""
+    """Return `earlier`, the prefix hashes of what precedes `messages`, followed by a running hash after each one."""
     hashes = list(earlier)
     for message in messages:
         hashes.append(hash((hashes[-1], _message_key(message))))

@@ -98,7 +98,10 @@ def describe(error: BaseException) -> str:
 
 
 def blame(error: BaseException) -> Failure:
-    """Classify an environment's error: "outage" for a RunError or an unreachable service, and otherwise "response"."""
+    """Return who caused an environment's error: "outage" for a RunError or a failed connection, or else "response".
+
+    "response" means that the model's response may have caused it.
+    """
     if type(error) is RunError:
         return "outage"
     cause: BaseException | None = error

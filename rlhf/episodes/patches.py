@@ -28,7 +28,7 @@ _alarm_attempts: ContextVar[list[str]] = ContextVar("alarm_attempts")
 
 @contextmanager
 def patched_process(config: EnvironmentConfig | None) -> Iterator[None]:
-    """Apply the patches that this kind of environment needs inside the block.
+    """Patch `signal`, `random` or `NO_PROXY` for the whole process inside the block, as this environment needs.
 
     Enter it before the user's files are imported, so that `from random import choice` gets the patched function too.
     """
@@ -46,7 +46,8 @@ def patched_process(config: EnvironmentConfig | None) -> Iterator[None]:
 def seeded(seed: int) -> Iterator[None]:
     """Make `random` and `numpy.random` draw from private generators with this seed, in calls made from the block.
 
-    Seeding the global generators would not work, as other episodes draw from them at the same time.
+    Seeding the global generators would not work, as other episodes draw from them at the same time. It has an effect
+    only inside `patched_process`, for an environment with a `factory`.
     """
     token = _generators.set(functools.cache(lambda kind: kind(seed)))
     try:

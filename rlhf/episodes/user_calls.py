@@ -119,7 +119,7 @@ class Interruptible:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Mark the current thread as the one to interrupt, inside the block."""
+        """Register the current thread, inside the block, as the one that `interrupt` and `stop` act on."""
         self._thread = threading.get_ident()
         try:
             yield

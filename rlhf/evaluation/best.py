@@ -59,7 +59,7 @@ def read_bests(folder: RunFolder) -> dict[Path, Best]:
 
 
 def best_steps(folder: RunFolder) -> set[int]:
-    """Return the steps that are kept as a best. Their checkpoints must not be deleted."""
+    """Return the steps whose weights are in `best/`, `best-2/` and so on. Their checkpoints must not be deleted."""
     return {best.step for best in read_bests(folder).values()}
 
 

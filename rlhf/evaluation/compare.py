@@ -52,7 +52,7 @@ class _PromptScores:
         return [(metrics[metric], offset) for offset, metrics in self.scores if metric in metrics]
 
     def counts_for(self, metric: str) -> bool:
-        """Return whether the prompt counts in the mean of `metric`. It does, unless only other rewards scored it."""
+        """Return False if the prompt has scored responses and none has `metric`, which leaves it out of that mean."""
         return not self.scores or bool(self.values(metric))
 
     def mean(self, metric: str, floor: float) -> float:
@@ -212,7 +212,7 @@ def _group_by_text(prompts: Collection[_PromptScores]) -> dict[bytes, list[_Prom
 
 
 def _pair_by_row(first: Mapping[int, _PromptScores], second: Mapping[int, _PromptScores], rows: int) -> Iterator[_Pair]:
-    """Yield a pair for every row of a set that both evaluations used. A dropped prompt gets an entry with no scores."""
+    """Pair two evaluations' prompts by row number, in `range(rows)`. A missing one gets an entry with no scores."""
     for row in range(rows):
         dropped = _PromptScores(row, b"", b"")
         yield first.get(row, dropped), second.get(row, dropped)

@@ -50,9 +50,10 @@ class Evaluator:
         self.fingerprints = {name: rows_fingerprint(one.table, recipe.data) for name, one in sets.items()}
 
     def evaluate(self, steps_done: int) -> Results:
-        """Sample and score every set with the weights that `steps_done` steps have made, and return the figures.
+        """Sample and score every held-out set with the current weights, and return the figures by the set's name.
 
-        The responses are left in the file `responses_draft(output_dir)`, which the caller moves into the log.
+        `steps_done` is the number of steps trained so far. The responses are left in the file
+        `responses_draft(output_dir)`, which the caller moves into the log.
         """
         self._write_draft([], "wb")
         self._rollouts.sync(steps_done)
@@ -158,6 +159,6 @@ class OfflineEvaluator:
 
 
 def _noting_no_headline(result: dict[str, Any]) -> dict[str, Any]:
-    """Return a set's result, with the reason under `no_headline` if too little of the set was scored."""
+    """Return a set's result, with a reason under `no_headline` if too little was scored to rank a model by it."""
     reason = why_no_headline(result)
     return result | {"no_headline": reason} if reason else result

@@ -37,7 +37,7 @@ def is_scored(sample: Sample) -> bool:
 
 
 class _MeanReward:
-    """The running mean of one reward over prompts. Unscored responses are kept apart until the floor is known."""
+    """The running mean of one reward over prompts. What an unscored response counts as is passed to `estimate`."""
 
     def __init__(self) -> None:
         self._scored = array("d")  # for each prompt: what its scored responses add to its mean
@@ -66,7 +66,10 @@ class _MeanReward:
         return fmean(self._unscored)
 
     def estimate(self, floor: float) -> tuple[float, Interval | None]:
-        """Return the mean and its 95% interval, counting each unscored response as `floor`."""
+        """Return the mean and its 95% interval, counting each unscored response as `floor`.
+
+        The interval is None if the reward is not right-or-wrong and all prompts have the same mean.
+        """
         means = [scored + floor * share for scored, share in zip(self._scored, self._unscored, strict=True)]
         mean = fmean(means)
         for wrong in (0, -1):
@@ -133,9 +136,10 @@ class ScoreAccumulator:
         }
 
     def figures(self, floors: Mapping[str, float]) -> dict[str, Any]:
-        """Return accuracy, pass@k, maj@k, the mean rewards and the counts, or only the counts after too many outages.
+        """Return accuracy, pass@k, maj@k, mean rewards and counts; only the counts if outages hit over 5% of the set.
 
-        `floors` gives, for each mean reward, the value that an unscored response counts as.
+        An outage is a failure to score that the response did not cause. `floors` gives, for each mean reward, the value
+        that an unscored response counts as.
         """
         size, counts = self._group_size, self.counts()
         if counts["outages"] > MAX_OUTAGES * size * len(self._right):
@@ -275,7 +279,7 @@ def is_offline(result: Mapping[str, Any]) -> bool:
 
 
 def choose_metric(asked: str | None, evaluations: Iterable[Results]) -> str:
-    """Return the headline metric: `asked` if given, "accuracy" if all rewards were right-or-wrong, or else "reward".
+    """Return the metric to rank by: `asked` if given, "accuracy" if all rewards were right-or-wrong, or else "reward".
 
     Right-or-wrong means that all are 1 or 0, or all are 1 or -1.
     """
@@ -298,16 +302,16 @@ def _has_binary_rewards(figures: dict[str, Any], wrong: float) -> bool:
 
 
 def metric_of(rows: Sequence[EvaluationRow]) -> str:
-    """Return the headline metric that the newest evaluation names, or "accuracy" if it names none."""
+    """Return the name of the metric by which the last of `rows` ranks evaluations, or "accuracy" if it names none."""
     named = rows[-1].metric if rows else None
     return named or "accuracy"
 
 
 def headlines(rows: Sequence[EvaluationRow]) -> dict[int, float]:
-    """Return the headline score, by step, of each evaluation that is comparable with the newest. Higher is better.
+    """Return one score by step for each evaluation with the newest one's rows and settings. Higher is better.
 
-    The score is the headline metric, averaged over the sets that ever have it. A step is left out if one of those
-    sets lacks the metric, or if too little of any set was scored.
+    The score is the run's metric, or minus the loss for an offline method, averaged over the sets that ever have it. A
+    step is left out if one of those sets lacks it, or if too little of any set was scored.
     """
     metric = metric_of(rows)
     sets = {row.step: row.sets for row in rows if are_comparable(row, rows[-1])}
@@ -356,8 +360,8 @@ def why_no_headline(result: Mapping[str, Any]) -> str | None:
 def with_common_floor(evaluations: Sequence[dict[str, Any]], metric: str) -> list[float | None]:
     """Return `metric` at each evaluation of one set and mode, counting unscored responses as one value in all of them.
 
-    That value is the lowest of their floors. Otherwise a model that has learned to crash where it once earned -1 would
-    show no -1, and gain by it.
+    That value is the lowest that any of them used. Otherwise a model that has learned to crash where it once earned -1
+    would show no -1, and gain by it. An evaluation that lacks `metric` gives None.
     """
     floor = min((_unscored_as(figures, metric)["value"] for figures in evaluations), default=0.0)
     return [_with_floor(figures, metric, floor) if metric in figures else None for figures in evaluations]

@@ -102,7 +102,7 @@ def _floors_by_set(path: Path) -> dict[str, float]:
 
 
 def set_last_eval_aside(folder: RunFolder) -> Path | None:
-    """Move the files of the previous `rlhf eval` to `earlier/N` and return that folder, or None if there are none.
+    """Move the files of the previous `rlhf eval` to a new `earlier/N`, and return that, or None if there are none.
 
     The old figures move first and the new ones are written last, so that a kill never leaves one model's figures beside
     another's responses.
@@ -122,7 +122,10 @@ def set_last_eval_aside(folder: RunFolder) -> Path | None:
 
 
 def write_responses(folder: RunFolder, settings: dict[str, Any], pass_rates: PassRates) -> None:
-    """Write the pass rates and settings of `rlhf eval`, and move its drafted responses into `eval_samples.jsonl`."""
+    """Write `pass_rates.jsonl` and `eval_settings.jsonl`, and rename the drafted responses to `eval_samples.jsonl`.
+
+    They go into `folder`, or into its `rlhf-eval/` if it holds a training run.
+    """
     draft, place = responses_draft(folder.path), folder.place_for_eval()
     try:
         place.mkdir(exist_ok=True)
@@ -135,7 +138,7 @@ def write_responses(folder: RunFolder, settings: dict[str, Any], pass_rates: Pas
 
 
 def write_figures(folder: RunFolder, figures: dict[str, Any]) -> None:
-    """Write `eval.json` at the top of the folder, and also in `rlhf-eval/` if the responses went there."""
+    """Write `eval.json` into `folder`, and a copy into its `rlhf-eval/` if that exists beside a training run."""
     for place in dict.fromkeys((folder.place_for_eval(), folder.path)):
         if place.is_dir():
             write_whole(place / EVAL_FIGURES, json.dumps(figures, indent=1) + "\n")

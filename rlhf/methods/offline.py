@@ -51,7 +51,10 @@ def open_held_out(recipe: OfflineRecipe, encoder: Encoder) -> dict[str, ExampleT
 def open_training_rows(
     recipe: OfflineRecipe, policy: Pretrained, encoder: Encoder, held_out: dict[str, ExampleTable]
 ) -> list[ExampleTable]:
-    """Open the sources in `data.train`. If they hold chats, the model will stop at its template's end of turn."""
+    """Open the sources in `data.train`, and check them against the `held_out` sets.
+
+    If they hold chats, the template's end-of-turn token is added to the end-of-sequence tokens of a language model.
+    """
     tables = [ExampleTable(source, TRAIN_SPLITS, recipe, encoder) for source in recipe.data.train]
     check_held_out(tables, held_out)
     if recipe.data.min_reward is not None and not any(table.is_log for table in (*tables, *held_out.values())):
@@ -149,7 +152,10 @@ class OfflineLoss:
             self.reference[table.fingerprint] = known.get(table.fingerprint, np.full((len(table), 2), np.nan))
 
     def batch_of(self, examples: Sequence[Example]) -> Batch:
-        """Return the examples' sequences and their loss, which is normalized over all of these examples."""
+        """Return a `Batch` of the examples' sequences, with a loss function that averages over all of these examples.
+
+        For DPO it first runs the reference model on the examples whose reference logprobs are not cached.
+        """
         sequences, completions = _flatten(examples)
         tokens = np.array([[sum(one.length for one in own) for own in example.completions] for example in examples])
         if not self._config.spec.reads_pairs:
@@ -230,7 +236,7 @@ def loss_metrics(result: PassResult) -> Metrics:
 
 
 def _flatten(examples: Sequence[Example]) -> tuple[list[TokenSequence], NDArray[np.int64]]:
-    """Return all the examples' sequences, and for each the number of the completion that it belongs to."""
+    """Return all the examples' sequences, and for each the index of its completion, counted across all examples."""
     completions = [completion for example in examples for completion in example.completions]
     sizes = np.array([len(completion) for completion in completions], int)
     return [one for completion in completions for one in completion], np.repeat(np.arange(len(completions)), sizes)

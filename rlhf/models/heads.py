@@ -47,9 +47,10 @@ class LogprobHead(nn.Module):
     def forward(
         self, hidden: Tensor, targets: Tensor, options: HeadOptions = PLAIN, candidates: Tensor | None = None
     ) -> Tensor:
-        """Return rows of the target's logprob, the entropy, the candidates' logprobs, and the top logprobs and ids.
+        """Return [tokens, 2 + K + 2·top_k]: target logprob, entropy, candidates' logprobs, top logprobs, top ids.
 
-        `targets` is [tokens] and `candidates` is [tokens, K].
+        `targets` is [tokens] and `candidates` is [tokens, K]. With `options.marks_likeliest`, the second column is
+        instead 1 where no token is likelier than the target, and else 0.
         """
         ids = rows = None
         if self.trained_tokens and self.trained_tokens.enabled:

@@ -53,7 +53,10 @@ class Network(nn.Module):
         return self
 
     def forward(self, batch: MicroBatch, sequence_group: Any = None, options: HeadOptions = PLAIN) -> Tensor:
-        """Return the head's row for each sampled token. With a load-balancing loss, that is one more column."""
+        """Return the head's outputs as [this shard's sampled tokens, columns], which `lm_head.name_outputs` names.
+
+        With a load-balancing loss there is one more column. `sequence_group` is the sequence-parallel process group.
+        """
         where = batch.tree, batch.tokens.device, sequence_group
         mixers: dict[str, Any] = {"attention": packed_attention(*where)}
         if self.source.family.recurrent:
@@ -93,7 +96,7 @@ class Network(nn.Module):
 
     @property
     def has_portable_adapter(self) -> bool:
-        """Whether one PEFT adapter on the bare base can give this network."""
+        """Whether one PEFT adapter on the original base can express this LoRA and any adapter merged at loading."""
         start = self.starting_adapter
         if start is None:
             return True
@@ -160,10 +163,10 @@ def value_model(source: Pretrained, dtype: torch.dtype | None) -> Network:
 def load_model(
     source: Pretrained, dtype: torch.dtype | None, kind: Any = None, **keywords: Any
 ) -> tuple[Any, StartingAdapter | None]:
-    """Load `source` with transformers, and merge the adapter that it holds.
+    """Load `source` with transformers, and return the model and a record of the adapter merged into it, or None.
 
-    Pass no `dtype` for a model that will compute in bfloat16. Its weights then stay as they are stored, in mapped
-    files that a node's ranks share.
+    `kind` is the auto class. Pass no `dtype` for a model that will compute in bfloat16. Its weights then stay as they
+    are stored, in mapped files that a node's ranks share.
     """
     config = copy.deepcopy(source.config)
     config.dtype = config.get_text_config().dtype = None  # the weights say what they are

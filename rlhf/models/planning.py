@@ -115,7 +115,11 @@ class _SortedUnits:
         return sorted(filter(None, batches), key=self.batch_tokens, reverse=True)
 
     def spans(self, budget: int, replicas: int, unused_cost: float) -> list[Span]:
-        """Cut the order into even spans that fit the budget, and return them, largest first."""
+        """Cut the units into even (start, end) spans of at most `budget` tokens, and return them, largest first.
+
+        A single unit may exceed the budget. `unused_cost` is the cost of a token of unused budget, where a token that
+        is computed twice costs 1.
+        """
         cuts = self.cut_evenly(budget, replicas, self.cut_to_fit(budget, unused_cost))
         return sorted(itertools.pairwise(cuts), key=lambda span: -self.tokens(*span))
 

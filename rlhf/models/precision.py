@@ -35,7 +35,10 @@ def rounding_key(*origin: object) -> str:
 
 
 def cast_trained(weight: Tensor, dtype: torch.dtype, key: str, name: str) -> Tensor:
-    """Return the whole trained tensor `name` in `dtype`, rounded without bias if that is bfloat16."""
+    """Return `weight` in `dtype`, with stochastic rounding if that narrows it to bfloat16.
+
+    The run's `key` and the tensor's `name` seed the rounding. `weight` must be the whole tensor, and not a shard.
+    """
     if dtype != torch.bfloat16 or weight.dtype == dtype:
         return weight.to(dtype)
     rounded = torch.empty(weight.shape, dtype=dtype, device=weight.device)
@@ -45,7 +48,7 @@ def cast_trained(weight: Tensor, dtype: torch.dtype, key: str, name: str) -> Ten
 
 @torch.no_grad()
 def round_into(out: Tensor, values: Tensor, key: str, name: str, start: int = 0) -> None:
-    """Round the flat float32 `values` to bfloat16 numbers in the flat `out`, on `out`'s device.
+    """Round the flat float32 `values` stochastically to bfloat16, and write them into the flat `out`.
 
     `values` begins at row-major index `start` of the tensor `name`. An element's threshold depends only on `key`,
     `name` and that index, so the result is the same however the tensor is sharded.

@@ -185,7 +185,11 @@ def open_companion(name: str, key: str, policy: Pretrained, unlisted: bool = Fal
 
 
 def locate_weights(name: str) -> str:
-    """Return a folder or hub name that has the weights of `name` and no adapter."""
+    """Return a folder or hub name that has the weights of `name` and no adapter.
+
+    For an adapter that is its base model. For a folder that holds both, it is a temporary folder of links to all but
+    the adapter's files.
+    """
     base = _base_of(name)
     if not find_file(base, ADAPTER_CONFIG):
         return base
@@ -334,7 +338,7 @@ def _rope_settings(config: Any) -> list[dict[str, Any]]:
 
 
 def find_file(name: str, file: str) -> Path | None:
-    """Return the path of one file of a folder or a hub model, downloading it if need be."""
+    """Return the local path of one file of a folder or hub model, downloaded if need be, or None if it is missing."""
     found = cached_file(
         name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
     )

@@ -202,7 +202,7 @@ def _verdict(changed: int, interval: tuple[float, float] | None) -> str:
 
 
 def best_and_worst(group: Sequence[Sample]) -> list[Sample]:
-    """Return the samples with the highest and the lowest reward, counting no reward as 0. A group of one gives one."""
+    """Return [best, worst] of a group's samples by reward, counting None as 0. A group of one gives a list of one."""
     ranked = sorted(group, key=lambda sample: sample.reward or 0.0)
     return [ranked[-1], ranked[0]] if len(ranked) > 1 else ranked
 

@@ -119,7 +119,7 @@ class HealthMonitor:
 
 
 class RewardHackMonitor:
-    """Watches training samples and evaluations and warns, once for each, of two signs of reward hacking."""
+    """Warns, once each, if one response wins on many prompts, or if the reward rises as the held-out score falls."""
 
     def __init__(self) -> None:
         # For each step: the hashes of each highest-rewarded response and of its task.

@@ -104,7 +104,7 @@ class RunLogger:
         return logs.read_evaluations(self.folder.path)
 
     def headlines(self) -> dict[int, float]:
-        """Return the headline score, by step, of each evaluation on the current rows and settings. Higher is better."""
+        """Return the held-out score by step, for evaluations on the current rows and settings. Higher is better."""
         return headlines(self._comparable_rows())
 
     def finish(self, step: int) -> None:
@@ -121,7 +121,7 @@ class RunLogger:
             )
 
     def close(self) -> None:
-        """Finish writing. Call it before the folder is unlocked, so that no row lands in the next run's log."""
+        """Wait for the rollout log's pending writes. Call it before the folder is unlocked for another run."""
         self._writer.shutdown()
 
     def _fingerprint(self) -> str:

@@ -121,7 +121,10 @@ def read_state(checkpoint: Path) -> RunState:
 
 
 def load_weights(checkpoint: Path, state: RunState, models: Models) -> None:
-    """Load the trained models' weights and optimizer state from a checkpoint."""
+    """Load the trained models' weights and optimizer state from a checkpoint.
+
+    `state` is only read, for each model's number of updates.
+    """
     for name, model in models.trained.items():
         model.ranks.run(load_snapshot, model.shard, checkpoint / name, state.learner.updates.get(name, 0))
 

@@ -37,10 +37,11 @@ _LOCK = ".rlhf-export.lock"  # also marks a folder as an export's scratch space
 
 
 def export(source: Path, folder: Path, base_name: str | None = None, dtype_name: str | None = None) -> int | None:
-    """Write `source` to `folder` as a Hugging Face model, and return its step if it is a checkpoint.
+    """Write `source` to `folder` as a Hugging Face model. Return its step if it is a checkpoint, and otherwise None.
 
     `source` is a checkpoint, a run folder for its newest one, an adapter to merge, or a model to dequantize.
-    `base_name` is the path of the run's base model, if that has moved.
+    `base_name` is the path of the run's base model, if that has moved. Raises InputError unless `folder` is new or
+    empty.
     """
     checkpoint, dtype = find_checkpoint(source), getattr(torch, dtype_name or "", None)
     if not (checkpoint / MANIFEST).exists() and not (checkpoint / "policy").exists():
@@ -97,10 +98,11 @@ def _export_adapter_or_quantized(source: Pretrained, folder: Path, dtype: torch.
 
 @contextmanager
 def replacing_folder(folder: Path, marker: str | None = None) -> Iterator[Path]:
-    """Yield a draft, which becomes `folder` once it is whole and on the disk.
+    """Yield a temporary folder to write into, which is flushed and renamed to `folder` when the block ends.
 
-    `folder` must be new or empty, unless it holds a file called `marker` and weights. Then it is an earlier export or
-    checkpoint: its weights and the files that the draft also has are replaced, and the user's other files stay.
+    Raises InputError unless `folder` is new or empty, or holds weights and a file called `marker`. Then it is an
+    earlier export or checkpoint: its weights and the files that the draft also has are replaced, and the user's other
+    files stay.
     """
     folder = folder.resolve()
     try:
@@ -138,7 +140,10 @@ def _swap_in(draft: Path, folder: Path) -> None:
 
 @contextmanager
 def _scratch_for(folder: Path) -> Iterator[Path]:
-    """Yield an empty, locked draft folder beside `folder`, and delete it afterwards, or if a killed export left it."""
+    """Yield an empty draft folder inside a locked, hidden folder beside `folder`, and delete both afterwards.
+
+    What a killed export left there is cleared. Raises InputError if another export holds the lock.
+    """
     scratch = folder.with_name(f".{folder.name}.rlhf-export")
     draft = scratch / "model"
     scratch.mkdir(parents=True, exist_ok=True)

@@ -68,7 +68,7 @@ class RunFolder:
         return [*self.checkpoints.glob(f"step-*{PARTIAL}"), *self._matching(rf"({_EXPORT})(\.old)?\{PARTIAL}")]
 
     def is_marked(self) -> bool:
-        """Return whether a run has ever claimed this folder."""
+        """Return whether the folder has a `.lock` file, which any run or evaluation that has used it leaves behind."""
         return (self.path / LOCK).exists()
 
     def has_logged_steps(self) -> bool:

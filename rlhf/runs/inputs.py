@@ -142,7 +142,7 @@ def input_fingerprints(recipe: AnyRecipe) -> Inputs:
 
 
 def edited_files(before: Files, now: Files) -> list[str]:
-    """Return the paths in `now` whose content has changed since `before`. A file that only moved does not count."""
+    """Return the paths in `now` that are new or edited since `before`. One that only moved is left out."""
     if any("/snapshots/" in path for path in before):  # the hub's cache had only the files that were needed by then
         names = {Path(path).name for path in before}
         now = {path: value for path, value in now.items() if Path(path).name in names}

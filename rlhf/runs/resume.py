@@ -114,7 +114,8 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe, saved: SavedRun | None
 def changed_inputs(folder: RunFolder, recipe: AnyRecipe, before: Inputs, now: Inputs, finished: bool) -> list[Change]:
     """Return a Change for each recipe key whose code or files were edited between `before` and `now`.
 
-    Raises InputError if the run has `finished`, or if its chat template or a checkpoint that it started from changed.
+    Raises InputError instead if the run has `finished` and anything was edited, or if its chat template or a checkpoint
+    that it started from changed.
     """
     changes = [
         Change(key, before[key], files, f"{key}: {' and '.join(edited)} changed", "files")
@@ -149,7 +150,7 @@ def record_changes(folder: RunFolder, step: int, changes: list[Change]) -> None:
 
 
 def too_few_epochs(epochs: float, output_dir: Path | str, trained: float) -> InputError:
-    """Return the error for a resume whose `train.epochs` is lower than the epochs already trained."""
+    """Return, without raising it, the error for a resume whose `train.epochs` is below the epochs already trained."""
     return InputError(f"train.epochs={epochs:g}, but {output_dir} has already trained {trained:g}.")
 
 

@@ -152,7 +152,7 @@ def encode_rows(step: int, samples: Sequence[Sample], teacher_key: str, with_tok
 
 
 def encode_early(sample: Sample) -> None:
-    """Encode a sample's tokens for the log ahead of `encode_rows`, so that the work is not done while a step trains."""
+    """Store the sample's token arrays as JSON in `sample.encoded_tokens`, for `encode_rows` to reuse."""
     sample.encoded_tokens = [_encode_tokens(sequence) for sequence in sample.sequences]
 
 

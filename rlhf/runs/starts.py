@@ -20,10 +20,11 @@ ORIGIN = "origin.txt"  # in the export of a checkpoint: its path, as the recipe 
 
 
 def export_starts(recipe: AnyRecipe, into: Path, keys: tuple[str, ...] = ("",), again: bool = True) -> dict[str, str]:
-    """Export each checkpoint that the recipe names as a model into `into`, and return the model folders by recipe key.
+    """Export each checkpoint that the recipe names as a model to `into/KEY`, and return those folders by recipe key.
 
-    Only the recipe keys that start with one of `keys` count. An export is used even after its checkpoint is deleted.
-    With `again`, which suits a run that has saved no step, the exports of an earlier attempt are brought up to date.
+    Only the recipe keys that start with one of `keys` count. An existing export is reused, even after its checkpoint is
+    deleted. With `again`, for a run that has saved no step, a checkpoint that still exists is exported anew, and an
+    export of another model is deleted.
     """
     folders: dict[str, str] = {}
     names = {key: name for key, name in base_names(recipe.model_dump(mode="json")).items() if key.startswith(keys)}

@@ -30,7 +30,7 @@ class DataState:
     decided: tuple[int, ...] = ()  # informative sampling's cursor after each prompt picked for a later step
 
     def for_rows(self, fingerprint: str, output_dir: str) -> "DataState":
-        """Return this state for the training rows with `fingerprint`. Raises InputError if it is of other rows."""
+        """Return a copy that records the training data's `fingerprint`. Raise InputError if it has another."""
         if self.fingerprint not in (None, fingerprint):
             raise InputError(
                 f"output_dir={output_dir} holds a run that trained on other rows than data.train has now, or with "
@@ -76,7 +76,7 @@ class RunState:
         self.prompts = PromptRecord()
 
     def settle_rounding_key(self, seed: int) -> str:
-        """Return the key for rounding trained weights to bfloat16, and create it at the first call.
+        """Return the seed for stochastically rounding trained weights to bfloat16. The first call sets it.
 
         It depends on the starting weights too, so that SFT and the RL after it round differently under one seed.
         """

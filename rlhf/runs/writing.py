@@ -76,7 +76,7 @@ def write_error(path: Path, error: Exception, advice: str = "") -> RunError:
 
 @contextmanager
 def drafting(folder: Path, advice: str = "") -> Iterator[Path]:
-    """Yield the temporary path at which to write `folder`, until `publish` renames it.
+    """Yield the path `FOLDER.partial` to write into. It becomes `folder` only if the caller calls `publish(folder)`.
 
     On any error the draft is deleted. A failed write is raised as RunError, with `advice` at the end of its message.
     """
@@ -90,7 +90,7 @@ def drafting(folder: Path, advice: str = "") -> Iterator[Path]:
 
 
 def publish(folder: Path) -> None:
-    """Flush the finished draft of `folder` to the disk, and rename it to `folder`.
+    """Flush `FOLDER.partial`, the draft that `drafting` yielded, to the disk, and rename it to `folder`.
 
     If `folder` exists it is replaced, but the files that the user has put into it are kept.
     """
@@ -164,7 +164,7 @@ def remove_folder(folder: Path) -> None:
 
 
 def record_own_checksums(run: Path, checksums: set[str]) -> None:
-    """Record that the run wrote the files with these checksums, so that it may later overwrite them."""
+    """Append these checksums to `.written` in the folder `run`, which marks such files as the run's to overwrite."""
     append_lines(run / OWN_CHECKSUMS, map(str.encode, sorted(checksums - _own_checksums(run))))
 
 
@@ -181,7 +181,8 @@ def _own_checksums(run: Path) -> set[str]:
 def set_aside(run: Path, paths: Iterable[Path], within: Path | None = None) -> Path:
     """Move those of `paths` that exist into a new folder `earlier/N` of the run folder, and return that folder.
 
-    Each keeps its path relative to `within`, or by default only its name.
+    Each lands there at its path relative to `within`, or by default under its name. If none exists, the folder is not
+    created.
     """
     place = next_earlier_folder(run)
     for path in filter(os.path.lexists, paths):

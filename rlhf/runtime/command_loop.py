@@ -160,7 +160,7 @@ class Controller:
         self._tell_all(Kind.JOB_BEGINS)
 
     def end_job(self, result: object, error: BaseException | None) -> None:
-        """Give the workers the job's outcome, which their own call of it then returns or raises."""
+        """Send the workers the job's `result`, or its `error` if any, for their `run_job` to return or raise."""
         self.open_jobs -= 1
         if error:
             self._tell_all(Kind.JOB_RAISES, _pickle_error(error))
@@ -168,7 +168,11 @@ class Controller:
             self._tell_all(Kind.JOB_RETURNS, pickle.dumps(result))
 
     def run(self, own_call: Callable[[], T], pickled_calls: list[bytes], is_independent: bool) -> list[T]:
-        """Send each worker its call, make rank 0's, and return the results in rank order. Raises any rank's error."""
+        """Send each worker its call, make rank 0's, and return the results in rank order. Raises any rank's error.
+
+        `pickled_calls` has one call for each worker, and is emptied. `is_independent` says that the calls use no
+        collective, so that they can be abandoned at a stop signal or at one rank's error.
+        """
         command = _RunningCommand(is_independent)
         with self._lock:
             if isinstance(self._loss, RunError):
@@ -240,7 +244,10 @@ class Controller:
             self._lose_workers(RunError(_DIED.format(link.peer)))
 
     def _watch(self) -> None:
-        """Notice silent workers and stuck commands. It counts ticks, so a job that is suspended can go on later."""
+        """Give up on the workers if one goes silent or stays blocked after an error, and exit if rank 0 then hangs.
+
+        It runs on a thread, and counts ticks and not clock time, so that a suspended job can go on later.
+        """
         while not self._closed.wait(BEAT_SECONDS):
             for link in self._links if self.open_jobs else ():
                 link.silence += BEAT_SECONDS
@@ -371,7 +378,7 @@ class Worker:
                 self._link.send(Kind.BEAT)
 
     def _watch(self) -> None:
-        """Exit if rank 0 has gone silent. It gives up on a worker sooner than this, and names it."""
+        """Exit this process if rank 0 stays silent during a job for `STUCK_SECONDS` longer than the rank timeout."""
         while self._link.silence <= self._patience + STUCK_SECONDS:
             time.sleep(BEAT_SECONDS)
             if self._open_jobs:

@@ -57,7 +57,7 @@ def describe_failure(error: BaseException) -> tuple[int, str]:
 
 
 def mark_reported(error: BaseException) -> BaseException:
-    """Mark a worker's copy of an error that rank 0 has too, so that a command prints it only once."""
+    """Flag `error` as one that rank 0 prints, so that `report_failure` stays silent on this rank, and return it."""
     vars(error)["reported_by_rank_0"] = True
     return error
 

@@ -157,7 +157,7 @@ async def on_thread(function: Callable[[], Value], limit: float | Deadline) -> V
 
 
 def as_error(raised: BaseException) -> Exception:
-    """Convert SystemExit and the like to a RuntimeError, because they would stop a whole event loop."""
+    """Return `raised` if it is an Exception, or else a RuntimeError for it: SystemExit would stop an event loop."""
     if isinstance(raised, Exception):
         return raised
     if isinstance(raised, SystemExit):

@@ -40,7 +40,10 @@ class _Abandon(BaseException):
 
 @contextmanager
 def catching_signals() -> Iterator[None]:
-    """Make SIGTERM, SIGHUP and Ctrl-C ask for a stop inside the block, instead of ending the process."""
+    """Make SIGTERM, SIGHUP and Ctrl-C only set a flag inside the block, instead of ending the process.
+
+    `raise_if_interrupted` and `interruptibly` then raise `Stopped`. Off the main thread it does nothing.
+    """
     if _state.is_catching or not _on_main_thread():
         yield
         return
@@ -75,7 +78,10 @@ def ignoring_sigterm_if(condition: Callable[[], bool]) -> Iterator[None]:
 
 
 def interruptibly(work: Callable[[], T]) -> T:
-    """Call `work`, and abandon it at a stop signal or an `interrupt`. It must not take part in a collective."""
+    """Call `work` and return its result. A stop signal cuts it short with `Stopped`, and `interrupt` with its error.
+
+    Only the main thread can be cut short. `work` must not take part in a collective.
+    """
     on_main_thread = _on_main_thread()  # no other can be interrupted
     try:
         with handling_signals([_WAKE_UP] if on_main_thread else [], _abandon_work):
@@ -101,14 +107,21 @@ def raise_if_interrupted() -> None:
 
 
 def interrupt(error: BaseException | None) -> None:
-    """Make interruptible work on the main thread raise `error`, from any thread. None withdraws it."""
+    """Store `error` for the main thread to raise: at once inside `interruptibly`, or at `raise_if_interrupted`.
+
+    Any thread may call it. None clears the stored error.
+    """
     _state.error = error
     if error:
         _wake_main_thread()
 
 
 def request_stop(number: int) -> None:
-    """Act on a stop signal that another rank has received, from any thread."""
+    """Treat signal `number`, which another rank received, as if this process had. Any thread may call it.
+
+    Inside `catching_signals` it is noted for `raise_if_interrupted`. Outside, it is sent to this process, unless it is
+    SIGINT.
+    """
     if _state.is_catching:
         _state.stop_signal = _state.stop_signal or number
         _wake_main_thread()

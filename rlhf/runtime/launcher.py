@@ -88,7 +88,10 @@ def is_supervised() -> bool:
 
 @functools.cache
 def follow_launcher() -> None:
-    """Arrange for this rank to get SIGTERM when its launcher exits, or the command that started the launcher."""
+    """Start a thread that sends this rank SIGTERM once DeepSpeed's launcher, or the command that started it, exits.
+
+    No thread starts if that launcher is not this process's parent.
+    """
     if is_supervised():
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGHUP, *stop_signals()})
     with suppress(psutil.Error):
@@ -127,7 +130,7 @@ class WorkerProcesses:
         return {name: str(value) for name, value in (sizes | address).items()}
 
     def wait_until_ready(self) -> None:
-        """Wait for every worker to finish its imports. Rank 0 would wait at the rendezvous for ever for a dead one."""
+        """Wait for every worker to finish its imports. Raise RunError if one exits first."""
         for rank, (child, readiness) in enumerate(zip(self._children, self._readiness, strict=True), 1):
             if not readiness.read(1):
                 raise RunError(f"rank {rank} exited with status {child.process.wait()} as it started.")

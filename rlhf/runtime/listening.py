@@ -15,7 +15,8 @@ from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, address_toward, is_on
 def prepare_to_listen(timeout: timedelta) -> dist.Store | None:
     """Choose the interface on which the ranks listen, before the first process group is made.
 
-    Rank 0 must keep the returned store until that group exists.
+    It sets environment variables, and returns the rendezvous store if it opened one, or else None. Keep that store
+    until the group exists.
     """
     return _stay_on_loopback(timeout) if is_one_machine() else _choose_interface(timeout)
 
@@ -33,7 +34,7 @@ def listen_beside_gloo(backlog: int) -> socket.socket:
 
 
 def loopback_store(port: int, timeout: timedelta) -> dist.TCPStore:
-    """Host a store that no other machine can reach. PyTorch's own listens on every interface, and ranks unpickle."""
+    """Host a `TCPStore` on `port` of 127.0.0.1, or raise RunError. PyTorch's own would listen on every interface."""
     try:
         listener = socket.create_server((LOOPBACK, port))
     except OSError as error:

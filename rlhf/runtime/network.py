@@ -26,7 +26,7 @@ def is_one_machine() -> bool:
 
 @contextlib.contextmanager
 def on_loopback(*variables: str) -> Iterator[None]:
-    """Point the `variables` that are unset at the loopback interface, if all ranks are on this machine.
+    """Set each unset environment variable in `variables` to "lo" inside the block, if all ranks are on this machine.
 
     They are unset again afterwards, or a job of several machines that this program launches later would hang.
     """

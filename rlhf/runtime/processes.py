@@ -72,7 +72,10 @@ class ChildProcess:
 
 
 def close_in_forks(file: File | None) -> None:
-    """Close `file` in every forked child, so that its lock is released or its pipe closes when this process dies."""
+    """Register `file` to be closed in every child that is forked later. It stays open in this process.
+
+    So its lock is released, or its pipe closes, when this process dies.
+    """
     assert file is not None  # Popen's pipes are typed as optional
     _private_files.add(file)
 

@@ -63,7 +63,7 @@ class Ranks:
         return self._controller.run(call, [_pickle_call(call)] * workers, is_independent=False)
 
     def run_each(self, calls: Iterable[Callable[[], T]], *, independent: bool = False) -> list[T]:
-        """Make a different call on each rank, in rank order, and otherwise do as `run` does.
+        """Run the i-th of `calls` on rank i, and return the results in rank order. An error on any rank is raised here.
 
         `independent` calls use no collective. They are abandoned at a stop signal, or when one of them fails.
         """
@@ -86,7 +86,7 @@ class Ranks:
         self.create(_entered, context)
 
     def at_exit(self, function: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Call `function` on every rank that is still alive as the job ends."""
+        """Register `function` to be called on every rank when the job ends, or only on rank 0 if any rank was lost."""
 
         def call_everywhere(kind: object, error: BaseException | None, traceback: object) -> None:
             # After a fault on the GPU every CUDA call raises, which would hide the cause.
@@ -118,7 +118,7 @@ def run_job(job: Callable[[Ranks], T], sequence_parallel: int = 1) -> T:
 
 @contextmanager
 def open_ranks(sequence_parallel: int = 1, gpus: int | None = None) -> Iterator[Ranks]:
-    """Give rank 0 a job for the length of a block. The other ranks never enter it: they serve rank 0, and then exit.
+    """Yield a `Ranks` on rank 0. The other ranks never enter the block: they run rank 0's commands, and then exit.
 
     With `gpus`, this process becomes rank 0 of that many, and starts and ends the others itself.
     """

@@ -104,7 +104,10 @@ def require_divisible(sequence_parallel: int, world_size: int | None = None) -> 
 @functools.cache
 @on_loopback(GLOO_INTERFACE)
 def connect(sequence_parallel: int) -> Topology:
-    """Join the launcher's ranks, or make a world of one, and return this rank's place. Every rank must call it."""
+    """Set up the process groups with the launcher's ranks, or alone, and return this rank's `Topology`.
+
+    Every rank must call it. The result is cached until `disconnect`.
+    """
     require_divisible(sequence_parallel)
     device, local_size = _start_deepspeed()
     sequence_group = None

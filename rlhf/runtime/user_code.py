@@ -60,7 +60,7 @@ def passing(objects: dict[str, Any]) -> Iterator[None]:
 
 
 def passed_object(address: str, argument: str) -> Any:
-    """Return the data that `passing` registered under `address`. Raises InputError, naming `argument`, if none was."""
+    """Return the object that `passing` registered under `address`, or raise an InputError that names `argument`."""
     if address not in _passed:
         raise InputError(f"{argument} was passed by a Python program. Run that program, or name a file of those rows.")
     return _passed[address]
@@ -111,7 +111,7 @@ def code_fingerprints(address: str) -> dict[str, str]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Return the module of a source file, which runs only if it has not yet."""
+    """Return the module of a source file, and execute the file first unless it is already loaded."""
     if path in _recipe_modules:
         return _recipe_modules[path]
     if path in _loaded and _file_of(sys.modules.get(path.stem)) == path:  # a sibling file has imported it

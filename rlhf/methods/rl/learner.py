@@ -87,7 +87,10 @@ class RLLearner:
         return metrics | mismatch_metrics(unmasked, config)
 
     def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
-        """Compute the logprobs and values that masks and advantages depend on, before any weight changes."""
+        """Fill in the old, reference and teacher logprobs and the critic's values, as far as the advantages need them.
+
+        It runs before any weight changes, and also masks the samples above `seq_logprob_error_threshold`.
+        """
         config, spec, models = self.config, self.config.spec, self.models
         threshold = config.seq_logprob_error_threshold
         if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
@@ -179,7 +182,7 @@ class RLLearner:
         return [t for batch in batches for t in batch]
 
     def _clip_band(self, trajectories: list[Trajectory], weights_changed: bool) -> tuple[Band, Metrics]:
-        """Return the range to which the importance ratio is clipped. M2PO solves for it at the current weights."""
+        """Return the importance ratio's (low, high) clipping range, and metrics. M2PO may run a forward pass."""
         if self.config.spec.objective != "m2po":
             return fixed_band(self.config), {}
         against_sampler = self.config.sampler_correction == "in_ratio"
@@ -204,7 +207,10 @@ def _as_batch(
     inputs_of: Callable[[list[Trajectory]], Any],
     head: HeadOptions = PLAIN,
 ) -> Batch:
-    """Lay out trajectories for the trainer. The segments of each stay in one micro-batch, so a loss sees it whole."""
+    """Return the trajectories as a trainer `Batch`, in which each one's sequences stay in one micro-batch.
+
+    `inputs_of` turns a micro-batch's trajectories into the first argument of `loss`.
+    """
     segments = [segment for t in trajectories for segment in t.segments]
     owners = [t for t in trajectories for _ in t.segments]
 

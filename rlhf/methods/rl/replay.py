@@ -52,7 +52,7 @@ class RolloutFile:
             )
 
     def samples(self, step: int) -> list[Sample]:
-        """Read the rows of `step` as samples. Rows with the same group and episode make one sample."""
+        """Read the rows of `step` as samples. Rows with the same group and non-null `episode` make one sample."""
         with self._path.open("rb") as file:
             episodes: dict[Hashable, Sample] = {}
             for number, offset in self._lines[step]:

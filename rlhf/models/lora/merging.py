@@ -49,7 +49,7 @@ def read_adapter(name: str) -> tuple[Any, dict[str, Tensor]]:
 
 
 def stored_vocabulary(stored: dict[str, Tensor]) -> int | None:
-    """Return the number of rows in an adapter's own embedding. PEFT stores one when tokens were added."""
+    """Return the rows of the embedding that PEFT stores in an adapter with added tokens, or None if there is none."""
     return next((len(tensor) for key, tensor in stored.items() if _WHOLE_EMBEDDING.search(key)), None)
 
 
@@ -189,7 +189,7 @@ def _scaled_factors(model: Any, excluded: list[str]) -> Factors:
 
 
 def _round_merges_without_bias(model: Any, stored: dict[str, Tensor]) -> None:
-    """Make each adapted layer merge in float32, and round the result to bfloat16 without bias."""
+    """Patch each adapted layer so that a later `merge` runs in float32 and rounds stochastically to bfloat16."""
     # The key is the adapter's own, so the policy, the reference and an export all get the same weights.
     key = rounding_key([checksum(save({part: stored[part].contiguous()})) for part in sorted(stored)])
     for path, layer in _tuned_layers(model, []).items():

@@ -88,8 +88,8 @@ class TrainedTokens:
 def untrained_tokens(source: Pretrained, data: SourcesConfig) -> list[str]:
     """Return the chat template's control tokens whose embedding rows look untrained, without loading the model.
 
-    Returns none if the model can already read a prompt and end a turn. So a chat model whose tokens for tools or images
-    are unused keeps an adapter that vLLM can load.
+    Returns an empty list if the model can already read a prompt and end a turn. So a chat model whose tokens for tools
+    or images are unused keeps an adapter that vLLM can load.
     """
     tokenizer = source.tokenizer
     try:

@@ -65,7 +65,10 @@ class _LoggedSequence:
 
 
 def sample_groups(path: Path, steps: Sequence[int], characters: int) -> list[JsonObject]:
-    """Return about `characters` of training groups from the log at `path`: the first few of steps all over the run."""
+    """Read about `characters` of rollout groups from the log at `path`: the first few of steps spread over `steps`.
+
+    Returns one `{"step", "total", "groups"}` for each step that is shown, in order of step.
+    """
     if not steps or not path.exists():
         return []
     per_step = characters / min(len(steps), TRAINING_STEPS_SHOWN)
@@ -298,7 +301,8 @@ def _most_informative_first(
 def _totals(prompts: list[_HeldOutPrompt], mode: str, steps: Sequence[int], metric: str) -> JsonObject:
     """Count the low-scoring and unscored prompts at each step, and those that got worse or better between each two.
 
-    A score is low if it is under the step's `bar`, which is 1 for accuracy and the mean for a reward.
+    The keys are "STEP" and "BEFORE-AFTER". A score is low if it is under the step's `bar`, which is 1 for accuracy and
+    the mean for a reward.
     """
     totals: JsonObject = {}
     for step in steps:
