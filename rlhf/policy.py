@@ -275,13 +275,13 @@ class Policy:
         """Write the current weights as a Hugging Face model, with any LoRA adapter also in its `adapter/`."""
         with self._call(), self._writing(folder, "config.json") as draft:
             self._ranks.run(self._weights.export, draft)
-        return Path(folder)
+        return Path(folder).expanduser()
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write a checkpoint with the weights and the optimizer's state, which any number of ranks can load."""
         with self._call(), self._writing(folder, "state.json") as draft:
             write_checkpoint(draft, self._stored_recipe, self._state, self._models)
-        return Path(folder)
+        return Path(folder).expanduser()
 
     def load(self, folder: str | PathLike[str]) -> None:
         """Restore the weights, optimizer state and step count from a checkpoint, or from a run folder's newest one.

@@ -251,6 +251,11 @@ def test_no_folder_of_the_users_is_replaced(tiny, policy, tmp_path):
     assert [path.name for path in (tmp_path / "notes").iterdir()] == ["mine.txt"]
 
 
+def test_the_returned_folder_is_the_one_that_was_written(policy, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert (policy.export("~/model") / "config.json").exists() and (policy.save("~/saved") / "state.json").exists()
+
+
 def test_only_the_models_name_is_needed_and_nothing_is_left(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with rlhf.Policy({"model": {"name": tiny()}}) as policy:
