@@ -69,7 +69,10 @@ def _paths_under(path: str, value: Any, depth: int = 6) -> Iterator[str]:
 
 
 def _split(location: Sequence[int | str], keys: Sequence[str]) -> tuple[str, str]:
-    """Split a location into its section, without list indices or held-out sets' names, and its last name."""
+    """Split a validation error's path into its dotted section and its last name.
+
+    The section keeps only parts that lead to one of the recipe's `keys`, so no list index or held-out set's name.
+    """
     section = ""
     for part in location[:-1]:
         inner = f"{section}.{part}".lstrip(".")

@@ -39,9 +39,9 @@ _ONCE_UNCHECKED = ("algorithm.kl_estimator", "algorithm.sampler_clip_low", "algo
 
 
 def as_written(recipe: AnyRecipe) -> Settings:
-    """Return the recipe as a nested dict, with `${env:NAME}` unexpanded and the filled-in defaults under `derived`.
+    """Return the recipe as a nested dict, with `${env:NAME}` unexpanded. Secrets that were typed out are not masked.
 
-    Secrets that were typed out are not masked.
+    An extra key, `derived`, repeats the algorithm settings and learning rate that validation filled in.
     """
     references = _references_in_effect(recipe)
     settings: Settings = map_leaves(recipe.model_dump(mode="json"), lambda at, value: references.get(at, value))

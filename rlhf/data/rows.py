@@ -163,7 +163,10 @@ def media_like_names(names: tuple[str, ...]) -> list[str]:
 
 
 def _is_or_locates_media(name: str, value: Any) -> bool:
-    """Return True if a value is media, or its path or link. Other text in `image` may be a caption or a container."""
+    """Return True if a value in the column `name` is media, or a path or link to media.
+
+    In `images`, `videos` and `audios`, any text but "" or "[]" counts. Elsewhere it may be a caption or a Docker image.
+    """
     if isinstance(value, dict):
         return any(map(value.get, ("bytes", "array", "data", "path", "url", "src")))
     if isinstance(value, list):  # files, or the pixels of frames

@@ -112,7 +112,10 @@ class _Outcome:
 
 
 class _Monitor:
-    """One rank's runner of parts. It keeps its child from part to part, until a part breaks off on any rank."""
+    """Runs the doctor's checks, each a `Part`, for one rank in a child process.
+
+    The child is reused until a check raises, crashes or hangs on any rank.
+    """
 
     def __init__(self, store: "_MonitorStore") -> None:
         self._store = store

@@ -212,7 +212,7 @@ class RewardFunction:
 
 
 def answer_columns(recipe: Recipe) -> list[str]:
-    """Return the names of the data columns that the recipe reads a row's reference answer from."""
+    """Return the names in every `answer_key`, of `data` and of each training and held-out source. `a.b` gives `b`."""
     data = recipe.data
     settings = [data.answer_key, *(source.answer_key for source in (*data.train, *data.eval.values()))]
     return [key.split(".")[-1] for setting in settings if setting for key in answer_keys(setting)]

@@ -332,7 +332,10 @@ class UserSettings:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Apply the function's settings inside the block, remember what it changes, and restore the trainer's after."""
+        """Run the block with the user function's own working directory and PyTorch defaults, and keep its changes.
+
+        Afterwards restore the trainer's, and cancel the block's alarm unless one was already running.
+        """
         settings = _process_settings()
         before = {name: setting.read() for name, setting in settings.items()}
         had_alarm = any(signal.getitimer(signal.ITIMER_REAL))

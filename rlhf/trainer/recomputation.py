@@ -16,7 +16,10 @@ from rlhf.runtime.topology import Topology
 
 
 class Recomputation:
-    """Wraps a network's layers so that the first `layers` of them are recomputed in the backward pass."""
+    """Recomputes a network's first `layers` layers, and the other layers' experts, in the backward pass.
+
+    Unless the recipe decides, `layers` is the fewest with which a micro-batch fits in memory.
+    """
 
     def __init__(self, network: Network, config: EngineConfig, topology: Topology, dtype: torch.dtype) -> None:
         self._shape = network.shape

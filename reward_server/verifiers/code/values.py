@@ -105,7 +105,7 @@ def _tuple_class(name: str, fields: tuple[str, ...]) -> Any:
 
 
 def _datetime(text: str, zone: str | None) -> datetime:
-    """Rebuild a datetime from its ISO text and the name of its time zone."""
+    """Rebuild a datetime from its ISO text. `zone` only labels the text's fixed UTC offset, and is not looked up."""
     moment = datetime.fromisoformat(text)
     offset = moment.utcoffset()
     return moment if offset is None or zone in (None, "UTC") else moment.replace(tzinfo=timezone(offset, str(zone)))

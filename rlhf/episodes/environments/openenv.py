@@ -375,7 +375,7 @@ class Connection:
         return answer["data"]
 
     async def aclose(self) -> None:
-        """End the session, and wait for the server to disconnect, which it does once it has freed the session."""
+        """Close the connection. If it is idle, first ask the server to end the session, and wait briefly for that."""
         async with self._stack:
             if self._is_idle:
                 self._is_idle = False

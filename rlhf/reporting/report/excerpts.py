@@ -42,7 +42,7 @@ def _characters(shown: JsonObject) -> int:
 
 @dataclass(frozen=True)
 class _Turn:
-    """One assistant turn of a logged sequence."""
+    """The token count, flags and place in its episode of one logged assistant turn."""
 
     tokens: int
     flags: Sequence[str] = ()

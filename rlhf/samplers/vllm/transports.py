@@ -185,7 +185,10 @@ def ipc_handle(buffer: Tensor) -> IpcHandle:
 
 
 def ipc_update_fields(tensors: Sequence[Tensor], handles: Sequence[IpcHandle]) -> dict[str, Any]:
-    """Return the fields of /update_weights that describe one IPC buffer. The server copies it before it answers."""
+    """Return the extra fields of /update_weights for an IPC buffer: its pickled handles by GPU, and its size.
+
+    The server copies the buffer before it answers.
+    """
     by_gpu = {handle.gpu_uuid: handle.rebuild_arguments for handle in handles}
     return {
         "ipc_handles_pickled": base64.b64encode(pickle.dumps(by_gpu)).decode(),
