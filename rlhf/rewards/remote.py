@@ -7,9 +7,8 @@ import math
 import random
 import socket
 import time
-from collections import defaultdict, deque
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import quote
 
 import httpx
@@ -20,6 +19,7 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wai
 from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
 from reward_server.secrets import redact
 from rlhf.config.rewards import RewardConfig
+from rlhf.rewards.balancing import ON_BYTES, BalancingTransport
 from rlhf.runtime.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
@@ -29,10 +29,6 @@ _GATHER_SECONDS = 0.005
 _CHECK_SECONDS = 10
 _BACKOFF = wait_exponential(multiplier=0.1, max=5)
 _MAX_REPLICA_COOLDOWN = 30  # seconds for which a failed replica is asked only if the others fail too
-_MAX_ADDRESS_COOLDOWN = 600  # the same, for one address of a replica's host
-_RESOLVE_EVERY_SECONDS = 5
-_RESOLVE_TIMEOUT_SECONDS = 1
-_ON_BYTES = "on_bytes"  # a request extension: a function to call whenever part of a successful reply arrives
 _MIN_ERRORS_FOR_OUTAGE = 16
 _SINGLE_ITEM_SECONDS = 15  # at the default timeout, a dead service still stops the run within two minutes
 # Detects a host that has vanished without closing its connections, in 25 s.
@@ -61,7 +57,7 @@ class _Replica:
     """One URL of a verifier, with its client, load and health. Times are `time.monotonic()`."""
 
     client: httpx.AsyncClient
-    transport: "_BalancingTransport"
+    transport: BalancingTransport
     url: str  # without a password
     in_flight: int = 0
     failures: int = 0  # since its last answer
@@ -305,7 +301,7 @@ class RemoteVerifier:
                 f"/v1/verifiers/{quote(self._verifier)}/score",
                 content=body,
                 headers={"Prefer": "progress"},
-                extensions={_ON_BYTES: post.note_progress},
+                extensions={ON_BYTES: post.note_progress},
             )
         except httpx.HTTPError as error:
             raise _Unavailable(_describe(error)) from None
@@ -340,7 +336,7 @@ class RemoteVerifier:
 def _connect(text: str, token: str | None) -> _Replica:
     url = httpx.URL(text)
     bare = url.copy_with(userinfo=b"")
-    transport = _BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None))
+    transport = BalancingTransport(socket_options=_KEEP_ALIVE, limits=httpx.Limits(max_connections=None))
     client = httpx.AsyncClient(
         base_url=bare,
         auth=(url.username, url.password) if url.userinfo else None,
@@ -379,96 +375,3 @@ def _describe(error: httpx.HTTPError) -> str:
 
 def _status_and_body(reply: httpx.Response) -> str:
     return f"{reply.status_code} {redact(reply.text)[:300]!r}"
-
-
-@dataclass
-class _AddressLoad:
-    """The load and health of one IP address."""
-
-    in_flight: int = 0
-    used_at: float = 0.0
-    cooldown: float = 0.0  # seconds; doubles with each failure in a row
-    avoid_until: float = 0.0
-
-    def note_failure(self) -> None:
-        now = time.monotonic()
-        if now >= self.avoid_until:  # requests that fail together count once
-            self.cooldown = min(max(2 * self.cooldown, _RESOLVE_EVERY_SECONDS), _MAX_ADDRESS_COOLDOWN)
-            self.avoid_until = now + self.cooldown
-
-
-class _BalancingTransport(httpx.AsyncHTTPTransport):
-    """A transport for one host, which sends each plain HTTP request to that host's least busy IPv4 address.
-
-    A scaled service has an address for each container. An ordinary client keeps its connections alive, and so stays
-    with the addresses that it reached first, however busy they are.
-    """
-
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._loads: defaultdict[str, _AddressLoad] = defaultdict(_AddressLoad)
-        self._addresses: list[str] = []
-        self._resolve_at = 0.0
-        self._resolving = asyncio.Lock()
-
-    @property
-    def has_several_addresses(self) -> bool:
-        return len(self._addresses) > 1
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        addresses = await self._resolve(request.url.host) if request.url.scheme == "http" else []
-        healthy = [address for address in addresses if self._loads[address].avoid_until <= time.monotonic()]
-        if len(addresses) > 1 and healthy:
-            address = min(healthy, key=lambda each: (self._loads[each].in_flight, self._loads[each].used_at))
-            try:
-                return await self._send_to(address, request)
-            except (httpx.ConnectError, httpx.ConnectTimeout):
-                pass  # a machine may listen on only one of its addresses; connecting by name tries them all
-        return await self._exchange(request)
-
-    async def _exchange(self, request: httpx.Request) -> httpx.Response:
-        """Send a request and read its whole reply, since an address is busy until the body has ended."""
-        body = bytearray()
-        async with contextlib.aclosing(await super().handle_async_request(request)) as response:
-            async for chunk in response.aiter_raw():
-                body += chunk
-                if response.is_success and (on_bytes := request.extensions.get(_ON_BYTES)):
-                    on_bytes()
-        return httpx.Response(response.status_code, headers=response.headers, stream=httpx.ByteStream(bytes(body)))
-
-    async def _send_to(self, address: str, request: httpx.Request) -> httpx.Response:
-        load = self._loads[address]
-        load.in_flight += 1
-        load.used_at = time.monotonic()
-        url = request.url.copy_with(host=address)
-        direct = httpx.Request(
-            request.method, url, headers=request.headers, stream=request.stream, extensions=request.extensions
-        )
-        try:
-            response = await self._exchange(direct)
-        except (httpx.TransportError, asyncio.CancelledError):  # the caller cancels a request to a silent server
-            load.note_failure()
-            raise
-        finally:
-            load.in_flight -= 1
-        if response.is_server_error:
-            load.note_failure()
-        else:
-            load.cooldown = 0.0
-        return response
-
-    async def _resolve(self, host: str) -> list[str]:
-        """Return the host's IPv4 addresses, which are looked up again every few seconds."""
-        async with self._resolving:
-            if time.monotonic() >= self._resolve_at:
-                loop = asyncio.get_running_loop()
-                try:
-                    async with asyncio.timeout(_RESOLVE_TIMEOUT_SECONDS):
-                        found = await loop.getaddrinfo(host, None, family=socket.AF_INET, type=socket.SOCK_STREAM)
-                    self._addresses = sorted({str(entry[4][0]) for entry in found})
-                except TimeoutError:
-                    pass  # every request waits for this, so the old addresses serve until the next try
-                except OSError:
-                    self._addresses = []  # connecting by name reports it
-                self._resolve_at = time.monotonic() + _RESOLVE_EVERY_SECONDS
-        return self._addresses

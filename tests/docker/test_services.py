@@ -106,7 +106,7 @@ def test_a_scaled_service_answers_on_each_port_and_shares_the_requests_to_its_na
     ports = free_port_range(3)
     with compose_project(FORMAT_PORT=f"{ports[0]}-{ports[-1]}") as stack:
         stack.up("--scale=format=3", "format")
-        client = f"--volume={ROOT}/rlhf/rewards/remote.py:/opt/client/balancing.py:ro"
+        client = f"--volume={ROOT}/rlhf/rewards/balancing.py:/opt/client/balancing.py:ro"
         stack.compose("run", "--rm", client, "--workdir=/opt/client", "--entrypoint=python", "math", "-c", SPREAD)
         for port in ports:
             assert 'reward_items_total{status="ok",verifier="format"} 2.0' in stack.metrics(f"http://127.0.0.1:{port}")

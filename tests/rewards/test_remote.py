@@ -11,7 +11,7 @@ import pytest
 
 from reward_server.protocol import MAX_BODY_BYTES
 from rlhf.config import dump_recipe
-from rlhf.rewards import remote
+from rlhf.rewards import balancing
 from rlhf.rewards.scorer import Scorer
 from rlhf.runtime.errors import InputError, RunError
 from tests.support.models import WORDS, weights_of, write_model
@@ -215,7 +215,7 @@ def test_each_address_gets_an_equal_share(scaled):
 
 
 def test_a_lookup_that_hangs_keeps_the_old_addresses(scaled, monkeypatch):
-    monkeypatch.setattr(remote, "_RESOLVE_EVERY_SECONDS", 0)
+    monkeypatch.setattr(balancing, "_RESOLVE_EVERY_SECONDS", 0)
     scorer, proxies = scaled((), (), (), timeout=10)
     resolve, released = socket.getaddrinfo, threading.Event()
 
@@ -225,7 +225,7 @@ def test_a_lookup_that_hangs_keeps_the_old_addresses(scaled, monkeypatch):
         return resolve(host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", hang_on_the_name)
-    monkeypatch.setattr(remote, "_RESOLVE_TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(balancing, "_RESOLVE_TIMEOUT_SECONDS", 0.05)
     try:
         score_one_by_one(scorer, 3)
     finally:
