@@ -62,7 +62,10 @@ class PolicyInputs:
 
 
 def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, band: Band) -> Loss:
-    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms."""
+    """Compute a micro-batch's share of the RL loss: the policy objective, and any KL and entropy terms.
+
+    The KL is to the reference model, and `band` is the (low, high) range to which the importance ratio is clipped.
+    """
     logprobs, entropy, lengths = outputs["logprobs"], outputs["entropy"], batch.lengths
 
     def for_each_token(per_sample: Sequence[float], dtype: torch.dtype = logprobs.dtype) -> Tensor:
@@ -74,7 +77,7 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
     has_sampler = for_each_token(batch.has_sampler_logprobs, torch.bool)
     sampler = torch.where(has_sampler, placed_like(batch.sampler_logprobs, logprobs), old)
 
-    if config.force_on_policy_ratio:
+    if config.force_on_policy_ratio:  # the default with one update a step: the ratio is 1, and keeps its gradient
         log_ratio = logprobs - logprobs.detach()
     else:
         log_ratio = logprobs - (sampler if config.sampler_correction == "in_ratio" else old)
@@ -83,11 +86,12 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
         totals = logprobs.new_zeros(len(lengths)).index_add(0, sample_index, log_ratio.detach())
         ratio = bounded_exp(totals[sample_index] / for_each_token(lengths)) * (logprobs - logprobs.detach()).exp()
 
+    # `clip` below, unless the algorithm names another.
     objective = config.spec.objective if callable(config.spec.objective) else OBJECTIVES[config.spec.objective]
     advantages = placed_like(batch.advantages, logprobs)
     tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)
     token_losses, clipped = objective(tokens, config)
-    corrections = sampler_correction(bounded_exp(old - sampler), config)
+    corrections = sampler_correction(bounded_exp(old - sampler), config)  # by default this ratio, capped at 2
 
     zero = logprobs.new_zeros(())
     terms = {
@@ -96,7 +100,7 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
         "loss/entropy": -config.entropy_coef * (weights * entropy).sum() if config.entropy_coef else zero,
     }
     sums = {"entropy": entropy.sum(), "clip_fraction": clipped.sum(), "ratio/mean": ratio.sum()}
-    if batch.reference is not None:
+    if batch.reference is not None:  # by default there is no KL term, and so no reference
         reference = placed_like(batch.reference, logprobs)
         if config.kl_in_reward:
             kl = old - reference
@@ -124,7 +128,10 @@ Objective = Callable[[Tokens, AlgorithmConfig], tuple[Tensor, Tensor]]
 
 
 def clip(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute PPO's clipped objective. `dual_clip` also caps the loss of tokens with a negative advantage."""
+    """Return each token's PPO-clip loss, and a mask of the tokens that were clipped.
+
+    With `dual_clip`, the loss of a token with a negative advantage is also capped at −advantage · `dual_clip`.
+    """
     plain = -tokens.advantages * tokens.ratio
     bounded = -tokens.advantages * tokens.ratio.clamp(*tokens.band)
     clipped = bounded > plain
@@ -136,20 +143,29 @@ def clip(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
 
 
 def sapo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute SAPO's objective, a sigmoid of the ratio. A token counts as clipped if it loses 10% of its gradient."""
+    """Return each token's SAPO loss, which gates the ratio by a sigmoid, and a mask of the tokens counted as clipped.
+
+    Those are the tokens whose gradient the gate shrinks by more than 10%.
+    """
     tau = torch.full_like(tokens.ratio, config.sapo_tau_neg).masked_fill(tokens.advantages > 0, config.sapo_tau_pos)
     gate = torch.sigmoid(tau * (tokens.ratio - 1))
     return -tokens.advantages * 4 / tau * gate, 4 * gate * (1 - gate) < 0.9
 
 
 def cispo(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute CISPO's objective: the policy gradient times the clipped ratio, so that no token loses its gradient."""
+    """Return each token's CISPO loss, −clipped ratio · advantage · logprob, and a mask of the clipped ratios.
+
+    The ratio is detached, so a clipped token keeps its gradient.
+    """
     weight = tokens.ratio.detach().clamp(*tokens.band)
     return -weight * tokens.advantages * tokens.logprobs, weight != tokens.ratio
 
 
 def reinforce(tokens: Tokens, config: AlgorithmConfig) -> tuple[Tensor, Tensor]:
-    """Compute REINFORCE's objective, with the gradient of −advantage · logprob and the value −advantage."""
+    """Return each token's REINFORCE loss, and an all-False mask as nothing is clipped.
+
+    The loss has the value −advantage, and the gradient of −advantage · logprob.
+    """
     losses = -tokens.advantages * (tokens.logprobs - tokens.logprobs.detach()).exp()
     return losses, torch.zeros_like(losses, dtype=torch.bool)
 
@@ -159,7 +175,7 @@ assert set(OBJECTIVES) == set(get_args(ObjectiveKey))
 
 
 def fixed_band(config: AlgorithmConfig) -> Band:
-    """Return the clipping range that `clip_low` and `clip_high` set."""
+    """Return the importance ratio's clipping range, (1 − `clip_low`, 1 + `clip_high`), or (0, ∞) if either is None."""
     if config.clip_low is None or config.clip_high is None:
         return UNCLIPPED
     return 1 - config.clip_low, 1 + config.clip_high
@@ -188,7 +204,11 @@ def m2po_band(log_ratios: Tensor, advantages: Tensor, config: AlgorithmConfig) -
 
 
 def sampler_correction(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tensor:
-    """Return the weight that corrects each token for the sampler's error, from exp(old − sampler logprob)."""
+    """Return each token's loss weight, given `sampler_ratio` = exp(trainer's old logprob − sampler's logprob).
+
+    `tis` clamps the ratio to `sampler_clip_low` and `sampler_clip_high`, `icepop` zeroes a ratio outside them, and any
+    other setting gives 1.
+    """
     match config.sampler_correction:
         case "tis":
             return sampler_ratio.clamp(config.sampler_clip_low, config.sampler_clip_high)
@@ -204,7 +224,10 @@ def within_sampler_clip(sampler_ratio: Tensor, config: AlgorithmConfig) -> Tenso
 
 
 def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
-    """Estimate each token's KL from the reference model. `gap` is the policy's logprob less the reference's."""
+    """Estimate KL(policy ‖ reference) at each token. `gap` is the policy's logprob less the reference's.
+
+    `ratio` is the token's importance ratio, which only `k3_ratio` multiplies by.
+    """
     match estimator:
         case "k1":
             return gap
@@ -219,7 +242,8 @@ def token_kl(gap: Tensor, ratio: Tensor, estimator: KlEstimator) -> Tensor:
 def adapt_kl_coef(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> tuple[float, dict[str, float]]:
     """Return the next step's KL coefficient, which steers the KL towards `kl_target`, and this step's metrics.
 
-    `config.kl_coef` is the one that this step used. The rule is from Ziegler et al. 2019, section 2.2.
+    The KL is old − reference logprob, summed over a response and averaged over samples. `config.kl_coef` is the
+    coefficient that this step used. The rule is from Ziegler et al. 2019, section 2.2.
     """
     assert config.kl_target
     metrics = {"kl_coef": config.kl_coef}

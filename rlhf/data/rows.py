@@ -61,7 +61,10 @@ class ColumnRenamer:
         return dict(zip(names, row.values(), strict=True)) if names else row
 
     def _new_names(self, columns: tuple[str, ...]) -> list[str] | None:
-        """Return the new name of each column, or None if no name changes."""
+        """Return the columns' names with case and spacing corrected to the expected names, or None if none changes.
+
+        Raise BadRow if two columns would get the same name.
+        """
         names = [self._expected.get(normalize_name(column), column) for column in columns]
         names = [column if name in columns else name for column, name in zip(columns, names, strict=True)]
         if clashing := [column for column, name in zip(columns, names, strict=True) if names.count(name) > 1]:
@@ -160,7 +163,10 @@ def media_like_names(names: tuple[str, ...]) -> list[str]:
 
 
 def _is_or_locates_media(name: str, value: Any) -> bool:
-    """Return True if a value is media, or its path or link. Other text in `image` may be a caption or a container."""
+    """Return True if a value in the column `name` is media, or a path or link to media.
+
+    In `images`, `videos` and `audios`, any text but "" or "[]" counts. Elsewhere it may be a caption or a Docker image.
+    """
     if isinstance(value, dict):
         return any(map(value.get, ("bytes", "array", "data", "path", "url", "src")))
     if isinstance(value, list):  # files, or the pixels of frames

@@ -60,7 +60,7 @@ class Rollouts:
     def __init__(self, ranks: Ranks, recipe: Recipe, policy: Pretrained) -> None:
         self._ranks, self._recipe, self._policy = ranks, recipe, policy
         self._is_local = recipe.rollout.engine == "local"
-        if self._is_local:
+        if self._is_local:  # every rank gets its own runner, and later its own engine
             self._runner = ranks.create(EpisodeRunner, recipe, policy, len(ranks))
         else:
             self._runner = ranks.cleanup.enter_context(closing(EpisodeRunner(recipe, policy)))
@@ -128,7 +128,7 @@ class Rollouts:
         """Split `tasks` evenly among the ranks' local engines, and return all the samples in order."""
         cuts = [len(tasks) * share // len(self._ranks) for share in range(len(self._ranks) + 1)]
         own, *others = (tasks[start:end] for start, end in itertools.pairwise(cuts))
-        play = functools.partial(_play, self._runner, self._engine)
+        play = functools.partial(_play_share, self._runner, self._engine)
         calls = [functools.partial(play, own, on_finished), *(functools.partial(play, share) for share in others)]
         return [sample for samples in self._ranks.run_each(calls, independent=True) for sample in samples]
 
@@ -188,14 +188,14 @@ class EpisodeRunner:
         return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
 
     async def _episode(self, task: Task, on_finished: OnFinished, sampler: Sampler) -> Sample:
-        """Play one task to its end, asking `sampler` for each turn, and return its unscored sample."""
+        """Play one task to its end, and return its unscored sample. The engine supplies `sampler`, for each turn."""
         async with self._slots:
             dialogue = Dialogue(task, self._settings, sampler)
             if self._agent:
                 await self._agent.play(dialogue, self._settings.codec)
             elif self._environment_loop:
                 await self._environment_loop.play(dialogue)
-            else:
+            else:  # a single turn: one request, from the prompt to the response
                 await dialogue.sample_turn(dialogue.first_query(task.prompt.tools))
         sample = dialogue.finish()
         on_finished(sample)
@@ -220,7 +220,7 @@ def _open_environment(recipe: Recipe, policy: Pretrained, ranks: int, stack: Exi
     return open_environment(recipe, code, ranks if is_local else 1, can_call)
 
 
-def _play(
+def _play_share(
     runner: EpisodeRunner, engine: Engine, tasks: Sequence[Task], on_finished: OnFinished = lambda _: None
 ) -> list[Sample]:
     """Play one rank's share of a round on its local engine, and return the samples."""

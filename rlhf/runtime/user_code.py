@@ -60,7 +60,7 @@ def passing(objects: dict[str, Any]) -> Iterator[None]:
 
 
 def passed_object(address: str, argument: str) -> Any:
-    """Return the data that `passing` registered under `address`. Raises InputError, naming `argument`, if none was."""
+    """Return the object that `passing` registered under `address`, or raise an InputError that names `argument`."""
     if address not in _passed:
         raise InputError(f"{argument} was passed by a Python program. Run that program, or name a file of those rows.")
     return _passed[address]
@@ -111,7 +111,7 @@ def code_fingerprints(address: str) -> dict[str, str]:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Return the module of a source file, which runs only if it has not yet."""
+    """Return the module of a source file, and execute the file first unless it is already loaded."""
     if path in _recipe_modules:
         return _recipe_modules[path]
     if path in _loaded and _file_of(sys.modules.get(path.stem)) == path:  # a sibling file has imported it
@@ -332,7 +332,10 @@ class UserSettings:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Apply the function's settings inside the block, remember what it changes, and restore the trainer's after."""
+        """Run the block with the user function's own working directory and PyTorch defaults, and keep its changes.
+
+        Afterwards restore the trainer's, and cancel the block's alarm unless one was already running.
+        """
         settings = _process_settings()
         before = {name: setting.read() for name, setting in settings.items()}
         had_alarm = any(signal.getitimer(signal.ITIMER_REAL))

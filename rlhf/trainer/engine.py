@@ -45,7 +45,7 @@ class Work:
 class PassSettings:
     """The settings of one pass over a batch, which are the same on every rank."""
 
-    loss: LossFunction | None = None
+    loss: LossFunction | None = None  # in RL, `algorithms.losses.policy_loss`
     returns: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # the outputs to return, with one row's shape
     head: HeadOptions = PLAIN
     adapters: bool = True  # False runs the base model without its LoRA
@@ -148,7 +148,8 @@ class ShardedModel:
     def _forward(self, batch: MicroBatch, options: HeadOptions) -> Tensor:
         """Return the head's rows for all the micro-batch's sampled tokens, so that a loss sees whole samples.
 
-        Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
+        The network runs the transformer and then its head. A row has the token's logprob at the sampling temperature,
+        and its entropy. Only this shard's rows carry a gradient. The other shards' ranks supply the rest of it.
         """
         group = self.topology.sequence_group
         own = self.backend.run(batch, group, options)

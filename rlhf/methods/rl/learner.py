@@ -1,4 +1,8 @@
-"""The learning half of an RL step: from scored samples to advantages, token weights and new model weights."""
+"""The learning half of an RL step: from scored samples to advantages, token weights and new model weights.
+
+Each sample is wrapped in a `Trajectory`, a plain record that collects its reward, logprobs, advantages and weight. Its
+`segments` are the token sequences to train on: one, prompt and response, unless a multi-turn history was rewritten.
+"""
 
 import functools
 import math
@@ -30,7 +34,7 @@ from rlhf.models.heads import PLAIN, HeadOptions
 from rlhf.runs.state import LearnerState
 from rlhf.trainer.client import Batch, Model, PassResult
 from rlhf.trainer.engine import LossFunction
-from rlhf.trainer.packing_check import check_on_samples
+from rlhf.trainer.packing_check import check_packing
 from rlhf.trainer.recipe_models import Models, teacher_of
 from rlhf.trainer.schedule import schedule_factor, updates_of_a_step
 from rlhf.types import Sample
@@ -61,9 +65,9 @@ class RLLearner:
             self.config = self.config.model_copy(update={"kl_coef": self.state.kl_coef})
         config, recipe = self.config, self.recipe
         if not self.state.updates.get("policy"):  # the weights are still those on disk
-            check_on_samples(self.models.policy, [segment for sample in samples for segment in sample.segments])
+            check_packing(self.models.policy, [segment for sample in samples for segment in sample.segments])
 
-        # Choose the samples that are in the loss.
+        # Choose the samples that are in the loss. By default that is every scored one, with its reward as it is.
         metrics: Metrics = {}
         if config.dynamic_sampling:
             samples, metrics = sample_dynamically(samples, recipe.rollout.prompts_per_step)
@@ -83,7 +87,10 @@ class RLLearner:
         return metrics | mismatch_metrics(unmasked, config)
 
     def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
-        """Compute the logprobs and values that masks and advantages depend on, before any weight changes."""
+        """Fill in the old, reference and teacher logprobs and the critic's values, as far as the advantages need them.
+
+        It runs before any weight changes, and also masks the samples above `seq_logprob_error_threshold`.
+        """
         config, spec, models = self.config, self.config.spec, self.models
         threshold = config.seq_logprob_error_threshold
         if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
@@ -102,7 +109,9 @@ class RLLearner:
         """Take an optimizer step on each update's trajectories, `passes_per_step` times over, and merge the metrics."""
         passes, trains_policy = self.recipe.train.passes_per_step, step > self.config.critic_warmup_steps
         batches = [update for update in updates if update]
-        if can_skip_zero_advantages(self.config):  # the first token usually decides, which spares reading the rest
+        if can_skip_zero_advantages(self.config):
+            # Drop the samples whose advantages are all 0. They add no gradient, and the others' weights have already
+            # counted them. Testing the first token first spares reading the rest.
             batches = [[t for t in batch if t.advantages[0] or t.advantages.any()] for batch in batches]
         _fill_in("old", self.models.policy, self._needing_old_logprobs(batches, trains_policy))
 
@@ -166,14 +175,14 @@ class RLLearner:
         """Return the trajectories whose logprobs at the old weights need a forward pass of their own."""
         if not trains_policy:
             batches = batches if self.config.kl_target else []
-        elif self.config.force_on_policy_ratio:
+        elif self.config.force_on_policy_ratio:  # the default with one update a step, where every ratio is 1
             batches = []
         elif updates_of_a_step(self.recipe) > 1:
             batches = batches[1:]  # the first of several updates still runs at the old weights
         return [t for batch in batches for t in batch]
 
     def _clip_band(self, trajectories: list[Trajectory], weights_changed: bool) -> tuple[Band, Metrics]:
-        """Return the range to which the importance ratio is clipped. M2PO solves for it at the current weights."""
+        """Return the importance ratio's (low, high) clipping range, and metrics. M2PO may run a forward pass."""
         if self.config.spec.objective != "m2po":
             return fixed_band(self.config), {}
         against_sampler = self.config.sampler_correction == "in_ratio"
@@ -188,6 +197,7 @@ class RLLearner:
         return m2po_band(concatenate(log_ratios), concatenate(t.advantages for t in trajectories), self.config)
 
     def _learning_rate(self, model: str, peak: float, updates_left: int) -> float:
+        """Return `peak` scaled by the recipe's warm-up and decay, of which there are none by default."""
         return peak * schedule_factor(self.recipe, self.state.updates.get(model, 0), updates_left)
 
 
@@ -197,7 +207,10 @@ def _as_batch(
     inputs_of: Callable[[list[Trajectory]], Any],
     head: HeadOptions = PLAIN,
 ) -> Batch:
-    """Lay out trajectories for the trainer. The segments of each stay in one micro-batch, so a loss sees it whole."""
+    """Return the trajectories as a trainer `Batch`, in which each one's sequences stay in one micro-batch.
+
+    `inputs_of` turns a micro-batch's trajectories into the first argument of `loss`.
+    """
     segments = [segment for t in trajectories for segment in t.segments]
     owners = [t for t in trajectories for _ in t.segments]
 
