@@ -205,7 +205,7 @@ def compare_attention(case: AttentionCase, device: torch.device) -> Iterator[Com
 
 
 def tree_of(layout: list[tuple[int, int]]) -> PrefixTree:
-    """Build the prefix tree that an entry of LAYOUTS describes."""
+    """Build a prefix tree from one (tokens shared with the previous sequence, own tokens) pair for each sequence."""
     sequences, start = [np.empty(0, np.int32)], 0
     for shared, own in layout:
         sequences.append(np.concatenate([sequences[-1][:shared], np.arange(start, start + own, dtype=np.int32)]))

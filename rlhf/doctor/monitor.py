@@ -64,7 +64,10 @@ _MEMORY_ADVICE = (
 
 
 def run_doctor(recipe: AnyRecipe | None) -> int:
-    """Run all parts, and return the exit status: 1 if any failed, and else 0. Every rank calls this."""
+    """Run the doctor's checks, print a line for each, and return the exit status: 1 if any failed, and else 0.
+
+    Every rank calls this. Without a `recipe`, the checks that need one are left out.
+    """
     started, store = time.monotonic(), _MonitorStore()
     terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=store.rank > 0)
     statuses: dict[str, Status] = {}
@@ -96,7 +99,7 @@ def run_doctor(recipe: AnyRecipe | None) -> int:
 
 
 class _Ending(IntEnum):
-    """How a part ended in one child. Of two failures, that with the higher ending is taken to have caused the other."""
+    """How a check ended in one child process. Of two failures, the higher value is taken as the other's cause."""
 
     RETURNED = 0
     DISMISSED = 1  # it exited without a message during a job, as rank 0 tells the others to after a failure
@@ -122,7 +125,7 @@ class _Monitor:
         self._child: _Child | None = None
 
     def run_part(self, part: Part, context: PartContext) -> Finding:
-        """Run a part on all ranks, and return the worst finding. Of several failures, that is the likeliest cause."""
+        """Run one check on all ranks, and return the worst finding: of several failures, the likeliest cause."""
         if self._child is None:
             self._child = _Child(port=self._store.gather(free_ports(1)[0])[0])
         self._child.start_part(part, context)
@@ -140,7 +143,10 @@ class _Monitor:
             self._child = None
 
     def _wait_for(self, child: "_Child", part: Part) -> _Outcome | None:
-        """Wait for the child's outcome. Return None if another rank broke off, and this one is still busy."""
+        """Wait for the check's outcome, a failure if it times out.
+
+        Return None if it raised, crashed or hung on another rank, and is still running here after a grace period.
+        """
         flag, deadline = f"broke off/{part.name}", time.monotonic() + part.timeout_seconds
         while (outcome := child.wait(part, _POLL_SECONDS)) is None:
             if self._store.has_flag(flag):
@@ -286,7 +292,10 @@ def exit_with_parent() -> None:
 
 
 def _serve_parts(pipe: Connection, log_path: str, port: int) -> None:
-    """Run each part that the monitor sends, and send back its outcome. This is the child's whole program."""
+    """Run each check that arrives on `pipe`, and send back its outcome. This is the child process's endless loop.
+
+    Its stdout and stderr go to `log_path`, and all ranks' children form their process group on `port`.
+    """
     exit_with_parent()
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is for the monitor
     multiprocessing.set_start_method("fork", force=True)  # or libraries' locks get names, which a kill leaves behind
@@ -324,7 +333,7 @@ def _describe_error(error: Exception) -> Finding:
 
 
 def _explain_out_of_memory(finding: Finding) -> Finding:
-    """Replace a failure's advice if it ran out of memory. The part's advice and the trainer's would both mislead."""
+    """Return `finding`, with advice to look for other processes if it is a failure from running out of memory."""
     if finding.status != Status.FAILED or not _OUT_OF_MEMORY.search(f"{finding.text}\n{finding.traceback}"):
         return finding
     return Finding(Status.FAILED, finding.text.replace(f" {OUT_OF_MEMORY_ADVICE}", ""), _MEMORY_ADVICE)

@@ -32,6 +32,7 @@ def gradients(model: Any, rows: list[Row], temperature: float) -> dict[str, Tens
     """Return the gradient of GRPO's loss over `rows`, by parameter name.
 
     On policy every ratio is 1, so the loss is the mean over samples of −advantage × their mean logprob.
+    `rows` are rows of rollouts.jsonl, at least two for each group. The gradient is added to the model's `.grad`.
     """
     for row in rows:
         rewards = [other["reward"] for other in rows if other["group"] == row["group"]]

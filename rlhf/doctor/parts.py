@@ -11,7 +11,10 @@ from rlhf.config.recipe import AnyRecipe
 
 @dataclass(frozen=True)
 class Part:
-    """One line of the doctor's report. Its check takes a `PartContext` on every rank, and returns a `Finding`."""
+    """The description of one of the doctor's checks, which becomes one line of its report.
+
+    `check` names a function that takes a `PartContext` and returns a `Finding`. It runs on every rank, unless `is_job`.
+    """
 
     name: str
     check: str  # `module:function` in this package. It is a name so that a failed import fails only this part.
@@ -24,14 +27,17 @@ class Part:
 
 @dataclass(frozen=True)
 class PartContext:
-    """The user's recipe, if any, and the path of a scratch folder for one part that all ranks share."""
+    """The argument of a doctor's check: the user's recipe, if any, and a scratch folder's path, shared by all ranks.
+
+    The folder is not created for the check.
+    """
 
     recipe: AnyRecipe | None
     folder: Path
 
 
 class Status(IntEnum):
-    """How a part ended, from best to worst."""
+    """The verdict of one of the doctor's checks, ordered from best to worst."""
 
     SKIPPED = 0
     OK = 1
@@ -41,7 +47,7 @@ class Status(IntEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of one part on one rank."""
+    """The result of one of the doctor's checks on one rank: its verdict, and the text and advice to print."""
 
     status: Status
     text: str
@@ -60,7 +66,10 @@ class Comparison:
 
 
 def summarize(title: str, comparisons: Iterable[Comparison]) -> Finding:
-    """Return a failure that names the worst comparison over its limit, or else OK with the largest errors."""
+    """Return a failure that names the largest error over its limit, or else OK with the largest error of each kind.
+
+    A NaN fails. `title` starts the text of an OK, and a failure does not show it.
+    """
     comparisons = list(comparisons)
     if failed := [each for each in comparisons if math.isnan(each.error) or each.error > each.limit]:
         worst = max(failed, key=lambda each: math.inf if math.isnan(each.error) else each.error)

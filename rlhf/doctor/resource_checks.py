@@ -28,7 +28,10 @@ _DESCRIPTORS_PER_RANK = 8  # rank 0 has a socket to each other rank in every pro
 
 
 def check_disk(context: PartContext) -> Finding:
-    """Check that `output_dir` can be written and locked, and has space for the run's checkpoints and model."""
+    """Check that `output_dir` can be written and locked, and has space for the run's checkpoints and model.
+
+    Too little space raises an error, and is not returned as a finding.
+    """
     recipe = context.recipe
     assert recipe
     if os.environ.get("RANK", "0") != "0":

@@ -102,7 +102,7 @@ def write_model(folder: Path, config: Any, seed: int = 0) -> Path:
 
 
 def write_rollouts(folder: Path, steps: int, ranks: int) -> list[Row]:
-    """Write random scored samples to the folder's `rollouts.jsonl`, enough for every rank, and return them."""
+    """Write random scored samples for `steps` steps to `folder/rollouts.jsonl`, enough for `ranks`, and return them."""
     rng, rows = random.Random(0), []
     for step in range(1, steps + 1):
         for group in range(max(len(_GROUPS), math.ceil(ranks / 2))):
@@ -133,7 +133,10 @@ def _write_rows(path: Path, rows: list[Row]) -> str:
 
 
 def tiny_recipe(context: PartContext, name: str, **sections: dict[str, Any]) -> Recipe:
-    """Return the recipe of a one-step replay of the part's `rollouts.jsonl` on its `model`, with `sections` on top."""
+    """Return a recipe that trains `model` for one step on `rollouts.jsonl`, both in `context.folder`.
+
+    Its `output_dir` is `context.folder / name`. Each of `sections` overrides keys of the recipe's section of that name.
+    """
     folder = context.folder
     settings: dict[str, Any] = {
         "model": {"name": str(folder / "model")},

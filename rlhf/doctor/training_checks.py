@@ -46,13 +46,13 @@ PROMPT_WORDS = (1, 30, 60, 150)
 
 
 def check_data_parallel(context: PartContext, ranks: Ranks) -> Finding:
-    """Compare one update with the oracle's, in both dtypes, under ZeRO-3 if there are several ranks."""
+    """Compare one GRPO update with a float64 reference, in float32 and bfloat16, under ZeRO-3 on several ranks."""
     title = "one rank" if len(ranks) == 1 else f"ZeRO-3 on {len(ranks)} ranks"
     return _check_updates(title, context, ranks, tiny_config(), _in_both_dtypes(context, sequence_parallel=1))
 
 
 def check_sequence_parallel(context: PartContext, ranks: Ranks) -> Finding:
-    """Compare one update with the oracle's, with each sequence split over one machine's ranks."""
+    """Compare one GRPO update under Ulysses sequence parallelism with a float64 reference. With one rank, only warn."""
     if len(ranks) == 1:
         return Finding(Status.WARNING, "sequence parallelism needs several ranks", "To check it, add --gpus 2.")
     on_each_machine = math.gcd(len(ranks), *ranks.run(getattr, ranks.topology, "local_size"))
@@ -61,7 +61,10 @@ def check_sequence_parallel(context: PartContext, ranks: Ranks) -> Finding:
 
 
 def check_family(context: PartContext, ranks: Ranks) -> Finding:
-    """Compare one update with the oracle's, on a shrunk copy of the recipe's model and under the recipe's settings."""
+    """Compare one GRPO update with a float64 reference, on a tiny random model of the recipe's architecture.
+
+    It trains with the recipe's dtype, LoRA, ZeRO stage, sequence parallelism, checkpointing and offload.
+    """
     assert context.recipe
     model = context.recipe.model
     if warning := warn_if_not_downloaded(model.name):
@@ -156,7 +159,10 @@ def _compare_resumed(whole: Recipe, resumed: Recipe) -> Iterator[Comparison]:
 
 
 def check_weight_sync(context: PartContext, ranks: Ranks) -> Finding:
-    """Train two steps on the recipe's engine, and check that the second one sampled from the first one's weights."""
+    """Train a tiny model for two steps on the recipe's engine, and check that step 2 sampled from updated weights.
+
+    Servers in `rollout.urls` get no weights: only their settings are checked, and the result is a warning.
+    """
     if not isinstance(context.recipe, Recipe):
         return Finding(Status.SKIPPED, "this method samples nothing")
     real = with_engine(context.recipe, ranks.topology.device)

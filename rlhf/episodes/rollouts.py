@@ -49,10 +49,11 @@ LOCAL_THREADS, SERVER_THREADS = 32, 256
 
 
 class Rollouts:
-    """The sampling service of a job. It is made before any weights load, so that a mistake in the recipe shows early.
+    """Turns tasks into unscored samples from the policy, on the local engine or on vLLM.
 
     With vLLM, rank 0 plays every episode. The local engine decodes on all ranks, and each plays its own share of the
     episodes, so that no token waits for a message between ranks.
+    It is made before any weights load, so a mistake in the recipe shows early. Call `start_engine` and `sync` first.
     """
 
     _engine: Engine
@@ -74,7 +75,10 @@ class Rollouts:
             vllm.preflight(self._recipe)
 
     def start_engine(self, model: Model, weights: Weights, trains: bool = True, sharing: Sharing = BOTH_MOVE) -> None:
-        """Start the engine on the policy's weights. `trains` says that an optimizer is in memory beside them."""
+        """Create the local engine on every rank, or start or connect to vLLM servers. Call `sync` before sampling.
+
+        `trains` says that an optimizer is in memory too. `sharing` says whether vLLM sleeps and the trainer offloads.
+        """
         if self._is_local:
             arguments = self._recipe, self._policy, self._runner.max_episodes, trains, model.shard
             self._engine = self._ranks.create(_local_engine, *arguments, weights)
@@ -83,13 +87,19 @@ class Rollouts:
             self._engine = vllm.VllmEngine(recipe, self._ranks, weights, model.predict, sharing)
 
     def use_served_weights(self, budget_key: str, budget: int) -> vllm.ServedEngine:
-        """Sample from the weights that `rollout.urls` already hold, in place of `start_engine`."""
+        """Connect to `rollout.urls`, in place of `start_engine`, so that later samples come from the weights they hold.
+
+        Their context must exceed `budget`, a response's most tokens. `budget_key` names that setting in the InputError.
+        """
         self._engine = engine = vllm.ServedEngine(self._recipe)
         engine.connect(budget_key, budget, self._policy.tokenizer, self._ranks.cleanup)
         return engine
 
     def prompt_budget(self, key: str, new_tokens: int) -> int:
-        """Return the most tokens that a prompt may have beside a response of `new_tokens`, the value of `key`."""
+        """Return the most tokens that a prompt may have: the model's context less `new_tokens`.
+
+        If that leaves none, raise an InputError that names `key`, the setting that `new_tokens` came from.
+        """
         context = self._policy.context
         if new_tokens >= context:
             raise InputError(
@@ -98,7 +108,7 @@ class Rollouts:
         return context - new_tokens
 
     def sync(self, version: int) -> None:
-        """Give the engine the policy's current weights, which `version` steps have made."""
+        """Give the engine the policy's current weights. `version` only labels them, with the steps trained."""
         if self._is_local:
             self._ranks.run(self._engine.load, version)
             return
@@ -109,16 +119,20 @@ class Rollouts:
             raise
 
     def start(self, tasks: Sequence[Task], on_finished: OnFinished) -> PendingSamples:
-        """Start a round of episodes. Servers begin at once, and the local engine when the result is waited for.
+        """Start an episode for each task, and return a function that waits for the samples, in the order of `tasks`.
 
         `on_finished` is called, on another thread, with each sample that rank 0 plays as soon as it ends.
+        vLLM begins at once. The local engine decodes only inside the returned function.
         """
         if self._is_local:
             return functools.partial(self._play_on_every_rank, tasks, on_finished)
         return functools.partial(interruptibly, self._runner.play(self._engine, tasks, on_finished))
 
     def release(self) -> None:
-        """Give back the memory that the engine shares with the trainer."""
+        """Free memory for the trainer: drop the local engine's weights, or put vLLM to sleep if `sharing` said so.
+
+        Call `sync` before sampling again.
+        """
         if self._is_local:
             self._ranks.run(self._engine.release)
         else:
@@ -206,7 +220,10 @@ class EpisodeRunner:
 
 
 def _open_environment(recipe: Recipe, policy: Pretrained, ranks: int, stack: ExitStack) -> Environment | None:
-    """Load or connect to the recipe's environment, if it has one that is no agent. `stack` ends its threads."""
+    """Load or connect to the recipe's environment. Return None if it has none, or has an outside agent.
+
+    `ranks` is the number of trainer processes. Closing `stack` ends the environment's threads.
+    """
     config, is_local = recipe.rollout.environment, recipe.rollout.engine == "local"
     if not config or config.agent:
         return None

@@ -53,7 +53,7 @@ PROCESS_BYTES = 3 * GIB  # an allowance for Python with PyTorch and CUDA's libra
 
 @dataclass(frozen=True)
 class Phase:
-    """The estimated bytes on the fullest GPU in one phase of a step, by part."""
+    """The estimated memory of the fullest GPU in training, weight sync or generation. `parts` has bytes by use."""
 
     name: str
     parts: dict[str, float]
@@ -84,6 +84,7 @@ class Job:
 
         `gpus` defaults to the fewest that the recipe allows. Without `nodes`, a multiple of 8 GPUs is spread over nodes
         of 8.
+        With `nodes`, `gpus` counts those of one node. `gpu_bytes` is the memory of one GPU.
         """
         gpus = gpus or math.lcm(recipe.train.sequence_parallel, _gpus_per_shared_server(recipe))
         if nodes is None and gpus % GPUS_PER_NODE == 0:
@@ -117,14 +118,14 @@ class Job:
 
     @cached_property
     def sharing(self) -> Sharing:
-        """Which sides give up their memory, if vLLM runs on the trainer's GPUs."""
+        """Whether vLLM sleeps and whether the trainer offloads. It means something only if `shares_gpus`."""
         if isinstance(self.recipe, Recipe) and self.shares_gpus:
             return choose_sharing(self, self.recipe)
         return BOTH_MOVE
 
     @property
     def longest_trained(self) -> int:
-        """The tokens in the longest training sample or pair, which runs alone if it exceeds a micro-batch."""
+        """The most tokens in one training sample or pair, by the recipe's limits. A limit that is unset counts as 0."""
         recipe = self.recipe
         if isinstance(recipe, OfflineRecipe):
             return (recipe.data.max_tokens or 0) * (2 if recipe.algorithm.spec.reads_pairs else 1)
@@ -132,7 +133,10 @@ class Job:
 
     @property
     def longest_generated(self) -> int:
-        """The tokens in the longest sequence that is generated for training or evaluation, including its prompt."""
+        """The most tokens in one sequence of an RL recipe's training or evaluation, at most the model's context.
+
+        The prompt counts as `data.max_prompt_tokens`, or as 0 if that is unset.
+        """
         recipe = self.recipe
         assert isinstance(recipe, Recipe)
         held_out = recipe.eval.max_new_tokens if recipe.data.eval else None
@@ -175,7 +179,10 @@ def phases_of(job: Job) -> list[Phase]:
 
 
 def fits(job: Job) -> bool:
-    """Return True if every phase of the job fits in GPU memory."""
+    """Return True if the job is estimated to fit its GPUs in training, weight sync and generation.
+
+    That allows for the most recomputation and a cache of one sequence. Host memory is not checked.
+    """
     return all(phase.spare >= 0 for phase in phases_of(job))
 
 
@@ -240,10 +247,11 @@ def _vllm_generation_phase(job: Job, recipe: Recipe) -> Phase:
 
 
 def choose_sharing(job: Job, recipe: Recipe, taken: float = 0.0) -> Sharing:
-    """Return the least moving with which the trainer and vLLM both keep their speed, and their longest sequence.
+    """Decide how the trainer and vLLM share GPUs: both stay resident, or vLLM sleeps, or the trainer offloads too.
 
     The trainer comes first: to keep vLLM awake, no micro-batch is made smaller and no further layer is recomputed.
     `taken` is the bytes of each GPU that the job cannot have, such as those of other processes.
+    The first of the three plans that fits is chosen, where vLLM's cache must be large enough for full speed.
     """
     args = recipe.rollout.vllm.args
     if has_flag(args, *UNREAD_SIZE_FLAGS):
@@ -269,7 +277,7 @@ def _trainer_peak_bytes(job: Job, recipe: Recipe) -> float:
 
 
 def _useful_cache_bytes(job: Job, recipe: Recipe) -> float:
-    """Return the cache that holds a server's part of a round, or enough of it to keep the GPU busy.
+    """Return the KV cache bytes on each GPU for a server's share of one step's samples, or enough to keep it busy.
 
     It also holds one sequence of the whole context, since vLLM would shorten its context to fit a smaller cache.
     """
@@ -324,7 +332,7 @@ def _awake_vllm_bytes(job: Job) -> float:
 
 
 def _beside_vllm(job: Job, offloaded: bool) -> dict[str, float]:
-    """Return the GPU bytes, by part, that the trainer holds between its updates."""
+    """Return the GPU bytes, by use, that the trainer holds between updates. If `offloaded`, that is only overhead."""
     trainer = job.trainer
     if offloaded:
         return trainer.overhead
@@ -339,7 +347,7 @@ def _left_for_vllm(job: Job, held: dict[str, float]) -> float:
 
 
 def _transit_bytes(job: Job) -> int:
-    """Return the GPU bytes that the copies of one bucket take while the policy's weights are streamed to vLLM."""
+    """Return the GPU bytes of the temporary copies that streaming the policy's weights to vLLM makes at one time."""
     shape = job.shape
     largest = max(shape.head_parameters, shape.largest_layer)
     return bytes_in_transit(shape.parameters * job.itemsize, largest * job.itemsize)
@@ -378,6 +386,7 @@ def local_cache_bytes(job: Job, recipe: Recipe, rows: int, trains: bool = True) 
     """Return the most bytes that the local engine's key-value cache may take with a batch of `rows`.
 
     `trains` is False for `rlhf eval`. The limit is estimated and not measured, so that a resumed run gets the same one.
+    It is negative if the rest of the job already overfills the GPU.
     """
     return USABLE * (job.gpu_bytes - sum(_beside_local_cache(job, recipe, rows, trains).values()))
 
@@ -404,7 +413,7 @@ def _describe_capacity(cache: float, sequence: float, tokens: int) -> str:
 
 
 def host_bytes(job: Job) -> dict[str, float]:
-    """Estimate a node's peak host memory in bytes by part: while loading models or while running, whichever is more."""
+    """Estimate a node's peak host memory as {use: bytes}: while loading models or while running, whichever is more."""
     recipe, shape = job.recipe, job.shape
     state = model_state_bytes(recipe, shape, job.ranks, job.itemsize)
     offloaded = sum(state.values()) - sum(job.trainer.resident.values())

@@ -105,9 +105,10 @@ Alternatives = list[Change]  # the values of one setting, from the mildest to th
 
 
 def remedies(job: Job) -> list[tuple[str, Job]]:
-    """Return the shortest command-line changes that make the job fit, each with the changed job.
+    """Return up to five alternative ways to make the job fit, each as (command-line arguments, the changed job).
 
     Settings that keep the update as it is come first, and one remedy with more GPUs comes last.
+    Up to four change only settings, as few as possible. The last one adds GPUs. The list is empty if none is found.
     """
     clusters = [Change(hardware=size) for size in itertools.islice(_larger_clusters(job), MAX_GPU_DOUBLINGS)]
     found = _fewest_changes(job, [])[:MAX_REMEDIES] + _fewest_changes(job, [clusters])[:1]
@@ -115,7 +116,10 @@ def remedies(job: Job) -> list[tuple[str, Job]]:
 
 
 def _fewest_changes(job: Job, required: list[Alternatives]) -> list[list[Change]]:
-    """Return the smallest combinations of changes that make the job fit. Each has one change from every `required`."""
+    """Return the smallest combinations of changes that make the job fit, or [] if none is found.
+
+    Every combination also takes one change from each list in `required`.
+    """
     strongest = [alternatives[-1] for alternatives in required]
     settings = []
     for key, values in _memory_settings(job):

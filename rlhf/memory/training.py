@@ -80,7 +80,7 @@ class TrainerMemory:
 
     @cached_property
     def fixed(self) -> dict[str, float]:
-        """The bytes that do not depend on the micro-batch's size, by part: everything but the activations."""
+        """The GPU bytes that do not depend on the micro-batch's size, as {use: bytes}: all but the activations."""
         train = self.recipe.train
         parts = pass_bytes(self.shape, train, self.itemsize, self.ranks, self.trained, train.compile is not False)
         if has_critic(self.recipe):  # it has a bucket of its own
@@ -208,7 +208,7 @@ def gradient_bucket_bytes(train: EngineConfig, ranks: int, trained: int) -> int:
 def pass_bytes(
     shape: ModelShape, train: EngineConfig, itemsize: int, ranks: int, trained: int, compiled: bool
 ) -> dict[str, float]:
-    """Return the working memory of a forward and backward pass that does not depend on its tokens, in bytes by part.
+    """Return the GPU memory of a forward and backward pass that does not depend on its tokens, as {use: bytes}.
 
     That is a chunk of logits, the head's gradient and ZeRO's buffers, for a model with `trained` trained parameters.
     """

@@ -25,7 +25,7 @@ _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, 
 
 @dataclass(frozen=True)
 class Sharing:
-    """Which sides give up their memory when the trainer and vLLM take turns on the same GPUs."""
+    """A plan for shared GPUs: whether vLLM sleeps during training, and the trainer offloads during generation."""
 
     vllm_sleeps: bool
     trainer_offloads: bool
@@ -55,10 +55,9 @@ def measure(device: torch.device) -> GpuMemory | None:
 
 
 def shared_utilization(memory: GpuMemory) -> float:
-    """Return the `--gpu-memory-utilization` for a vLLM server that shares its GPU with the trainer.
+    """Return the `--gpu-memory-utilization` for vLLM on a shared GPU: the free share less headroom, at least 0.01.
 
-    `memory` is measured while the trainer is offloaded. vLLM takes that share of the total, whatever other processes
-    hold.
+    Measure `memory` while the trainer holds just what it keeps during generation. vLLM takes that share of the total.
     """
     headroom = max(HEADROOM_BYTES, HEADROOM_SHARE * memory.total)
     return max(round((memory.free - headroom) / memory.total, 2), 0.01)  # on a full GPU, vLLM says that it is full
@@ -73,7 +72,10 @@ def bytes_in_transit(model_bytes: int, largest_bytes: int, bucket_bytes: int = B
 
 
 def bytes_to_stream(tensor_bytes: Iterable[int], tensor_parallel: int, bucket_bytes: int) -> int:
-    """Return the free GPU memory needed to stream tensors of these sizes: a vLLM worker's share, plus one bucket."""
+    """Return the free bytes that a GPU needs while tensors of these sizes are streamed to vLLM.
+
+    That is one tensor-parallel worker's share of them, plus the copies of one bucket of about `bucket_bytes`.
+    """
     sizes = list(tensor_bytes)
     return sum(sizes) // tensor_parallel + bytes_in_transit(sum(sizes), max(sizes), bucket_bytes)
 
@@ -112,7 +114,10 @@ def _parse_size(flag: str, text: str, expected: str) -> int:
 
 
 def extract_flag(args: list[str], flag: str) -> tuple[str | None, list[str]]:
-    """Return the flag's last value, and the arguments without it."""
+    """Return the last value of `flag` in `args`, or None, and the arguments without any use of it.
+
+    It reads `--flag=value` and `--flag value`, so a flag that has no value takes the next word as one.
+    """
     value, rest, words = None, [], iter(args)
     for word in words:
         name, equals, text = word.partition("=")

@@ -82,7 +82,10 @@ def _probe(network: Network, dtype: torch.dtype, device: torch.device, tokens: i
 
 
 def _blocks(model: nn.Module, family: Family) -> list[tuple[str, nn.ModuleDict]]:
-    """Return one of each kind of module that gets fused, by its class's name, after the norm that is fused with it."""
+    """Return a (class name, modules) pair for each kind of norm, MLP and attention layer that gets fused.
+
+    The modules are one example of that kind, preceded by its input norm if it has one.
+    """
     blocks = {}
     for path, module in model.named_modules():
         if (kind := type(module).__name__) in (family.norm, family.mlp, family.attention):

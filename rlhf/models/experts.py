@@ -49,7 +49,10 @@ class Routing:
 
     @contextmanager
     def recording(self) -> Iterator[Routed]:
-        """Collect the routers' outputs during a forward pass. A layer that is recomputed later does not count again."""
+        """Yield a list that each router's (scores, chosen experts) is appended to while the block runs a forward pass.
+
+        Nothing is counted until the list is passed to `count`. A layer that is recomputed later adds nothing.
+        """
         self._routed = routed = Routed()
         try:
             yield routed
@@ -57,7 +60,10 @@ class Routing:
             self._routed = None
 
     def count(self, routed: Routed, predicting: Tensor) -> Tensor | None:
-        """Add the choices at the `predicting` positions to `counts`. Return any balancing loss, as [positions, 1]."""
+        """Add the experts chosen at `predicting`, the positions that predict sampled tokens, to `counts`.
+
+        Return those positions' load-balancing loss as [positions, 1], or None unless `begin` was given coefficients.
+        """
         if self.counts is None:
             return None
         chosen = torch.stack([choices[predicting].flatten() for _, choices in routed])
@@ -82,17 +88,21 @@ def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def balance_coefficients(counts: Counts, tokens: int, coef: float) -> BalanceCoefficients:
-    """Return the coefficients that make the load-balancing loss a sum over a batch's `tokens`.
+    """Return, as [layers, experts], the load-balancing loss per unit of router probability that a token gives.
 
     That loss is coef × the mean over layers of E Σ fᵢ Pᵢ. The shares fᵢ come from `counts`, so it is linear in each
     token's router probabilities.
+    `counts` is how often each of the E experts was chosen in the batch, and `tokens` its number of sampled tokens.
     """
     layers, experts = counts.shape
     return (coef * experts / (layers * tokens) * counts / counts.sum(1, keepdims=True)).astype(np.float32)
 
 
 def balance_metrics(counts: Counts, layers: list[int]) -> dict[str, float]:
-    """Return each layer's greatest expert load over its mean, the worst of those, and the share of unused experts."""
+    """Return each layer's greatest expert load over its mean, the worst of those, and the share of unused experts.
+
+    `counts` is [layers, experts], and `layers` numbers its rows for the metrics' names. All zeros give {}.
+    """
     if not counts.any():
         return {}
     imbalance = counts.max(1) / counts.mean(1)

@@ -75,7 +75,7 @@ class Weights(Protocol):
         """Write the weights and the config as a folder for `from_pretrained`."""
 
     def in_bfloat16(self) -> "Weights":
-        """Return a view whose `named_weights` and `save` round the trained weights to bfloat16, without bias."""
+        """Return a view whose `named_weights` and `save` give bfloat16. Trained weights are rounded stochastically."""
 
     def save_adapter(self, folder: Path) -> None:
         """Write the LoRA adapter as a PEFT folder."""
@@ -94,7 +94,7 @@ class Engine(Protocol):
     """Runs episodes against the policy's current weights."""
 
     def load(self, version: int) -> None:
-        """Take the weights that `version` steps of training have made, and get ready to sample."""
+        """Take the policy's current weights, and get ready to sample. `version` labels them with the steps trained."""
 
     def play(self, episodes: Sequence[Episode[T]]) -> Callable[[], list[T]]:
         """Start `episodes` in order, a bounded number at once, and return a function that waits for their results.

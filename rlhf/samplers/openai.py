@@ -150,9 +150,9 @@ class ChatClient:
         await self._api.close()
 
     async def complete(self, body: dict[str, Any], stop: Sequence[str]) -> Reply:
-        """Request one completion, and return it cut after the first of the `stop` strings.
+        """Post `body` as a chat request, with retries, and return the reply, cut after the first of the `stop` strings.
 
-        Raise NoAnswer on failure.
+        `stop` is applied here, and not added to the request. Raise NoAnswer on failure.
         """
         try:
             # An address that has never answered is more likely wrong than busy.
@@ -349,7 +349,10 @@ class EndpointEngine:
         return refused
 
     def start(self, tasks: Sequence[Task], on_finished: Callable[[Sample], None]) -> Callable[[], list[Sample]]:
-        """Send the requests, and return a function that waits for the samples, in the order of `tasks`."""
+        """Send the requests, and return a function that waits for the samples, in the order of `tasks`.
+
+        `on_finished` is called on another thread with each sample that got an answer. A failed one is left unscored.
+        """
         pending = self._loop.submit(self._play(tasks, on_finished))
         return lambda: interruptibly(lambda: wait_for(pending))
 

@@ -46,14 +46,17 @@ class PassResult:
 
 
 class Model:
-    """A model on all ranks. `shard` is rank 0's own part of it."""
+    """Rank 0's handle on a model that spans all ranks, whose passes run on them all. `shard` is rank 0's own share."""
 
     def __init__(self, ranks: Ranks, shard: ShardedModel) -> None:
         self.ranks, self.shard = ranks, shard
         self.main_output = "values" if isinstance(shard.network.lm_head, ValueHead) else "logprobs"
 
     def forward(self, batch: Batch, returns: Mapping[str, tuple[int, ...]] = {}, adapters: bool = True) -> PassResult:
-        """Run a batch with no gradient. `returns` names the outputs to bring back, each with the shape of one row."""
+        """Run a batch with no gradient, and return its loss terms and the outputs that `returns` names.
+
+        `returns` maps a name to one token's shape, as in `{"logprobs": ()}`. `adapters=False` turns LoRA off.
+        """
         return self._run(self.shard.forward, batch, PassSettings(returns=returns, adapters=adapters))
 
     def predict(
@@ -63,7 +66,10 @@ class Model:
         units: Sequence[Hashable] | None = None,
         head: HeadOptions = PLAIN,
     ) -> list[Tensor]:
-        """Return the logprobs of each sequence's sampled tokens, or a critic's values, in float64."""
+        """Return the logprobs of each sequence's sampled tokens, or a critic's values, in float64.
+
+        `adapters=False` turns LoRA off. Sequences with the same entry in `units` stay in one micro-batch.
+        """
         if not sequences:
             return []
         result = self.forward(Batch(sequences, units=units, head=head), {self.main_output: ()}, adapters=adapters)
@@ -72,7 +78,10 @@ class Model:
     def forward_backward(
         self, batch: Batch, returns: Mapping[str, tuple[int, ...]] = {}, balance_coef: float = 0.0
     ) -> PassResult:
-        """Accumulate the gradient of the batch's loss. `balance_coef` adds the experts' load-balancing loss to it."""
+        """Add the gradient of the batch's loss to what `optim_step` will apply. `returns` is as in `forward`.
+
+        `balance_coef` weights the experts' load-balancing loss, which costs one more forward pass.
+        """
         coefficients = None
         if balance_coef and batch.sequences:  # each micro-batch's share of that loss needs the whole batch's loads
             counts = self.forward(Batch(batch.sequences)).expert_counts
@@ -82,11 +91,14 @@ class Model:
         return self._run(self.shard.forward_backward, batch, settings)
 
     def optim_step(self, lr: float) -> float:
-        """Clip and apply the accumulated gradient, and return its norm. If that is not finite, no weight changes."""
+        """Clip, apply and clear the accumulated gradient, and return its norm before clipping.
+
+        If that is not finite, no weight changes.
+        """
         return self.ranks.run(self.shard.optim_step, lr)[0]
 
     def set_rounding_key(self, key: str) -> None:
-        """Set the key that decides, on every rank alike, how trained weights are rounded to bfloat16."""
+        """Set, on every rank, the key that seeds later stochastic rounding of trained weights to bfloat16."""
         self.ranks.run(setattr, self.shard.network, "rounding_key", key)
 
     def work_metrics(self, batch: Batch, result: PassResult) -> dict[str, float]:

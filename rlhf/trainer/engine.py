@@ -103,7 +103,10 @@ class ShardedModel:
 
     @torch.no_grad()
     def forward(self, share: Sequence[Work], settings: PassSettings) -> ReplicaResult | None:
-        """Run this replica's micro-batches with no gradient. The first rank of the replica returns the result."""
+        """Run `share`, this data-parallel replica's micro-batches, with no gradient. Every rank must call it.
+
+        The replica's first rank returns the outputs and losses, and its other sequence-parallel ranks return None.
+        """
         totals = _Totals(share, settings, self.topology.device)
         with self._running(settings):
             for work, batch in self._packed(share):

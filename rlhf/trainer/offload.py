@@ -23,6 +23,7 @@ def offload(models: Sequence[ShardedModel], keep: ShardedModel | None = None) ->
 
     The compute weights of `keep` stay, and can still be gathered. Nothing else may be touched until `reload`.
     A second call moves what the first one left.
+    Pass the result, that of every call, to `reload`: it holds the only copy of what was moved.
     """
     device = models[0].topology.device
     on_gpu = device.type == "cuda"

@@ -21,7 +21,10 @@ ROUNDINGS = 3  # in bfloat16, how many times the eager model's own rounding erro
 
 
 def check_on_loading(model: Model) -> None:
-    """Raise InputError if an unlisted model lets anything leak between short samples that share a micro-batch."""
+    """Raise InputError if the model's logprobs on short packed samples differ from transformers' on each alone.
+
+    A model of a family that is listed in `FAMILIES` is not checked.
+    """
     source = model.shard.network.source
     if source.config.model_type in FAMILIES:
         return
@@ -39,9 +42,10 @@ def check_on_loading(model: Model) -> None:
 
 
 def check_packing(model: Model, sequences: Sequence[TokenSequence]) -> None:
-    """Raise InputError if an unlisted model's logprobs are wrong on the longest of `sequences`.
+    """Raise InputError if the model's packed logprobs differ from transformers' on the eight longest `sequences`.
 
     Long ones reveal a sliding window that the model would apply only through its attention mask.
+    A model of a family that is listed in `FAMILIES` is not checked.
     """
     if model.shard.network.source.config.model_type not in FAMILIES:
         ordered = sorted((one for one in sequences if one.length), key=lambda one: -len(one.prompt) - len(one.response))

@@ -36,7 +36,10 @@ def free_memory_at_exit(ranks: Ranks) -> None:
 
 @contextmanager
 def collecting_garbage_rarely() -> Iterator[None]:
-    """Keep the garbage collector from scanning the libraries' million objects, which stalls a step for a second."""
+    """Within the block, collect garbage less often and skip all objects that already exist.
+
+    A scan of the libraries' million objects would stall a step for a second.
+    """
     with ExitStack() as stack:
         if not gc.get_freeze_count():  # otherwise the caller's program has frozen them, and will unfreeze them
             gc.freeze()
@@ -47,7 +50,10 @@ def collecting_garbage_rarely() -> Iterator[None]:
 
 
 def clear_frames(error: BaseException) -> None:
-    """Drop the tensors that a traceback holds. The user's own frames keep their variables, for a debugger."""
+    """Clear the local variables of the error's finished frames in rlhf and its ML libraries, to free their tensors.
+
+    The user's own frames keep their variables, for a debugger.
+    """
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES_WITH_TENSORS:
             with suppress(RuntimeError):  # it is still running
@@ -81,9 +87,10 @@ def trim_heap() -> None:
 
 
 def limit_heap_blocks(longest_sample: int) -> None:
-    """Set the size above which glibc maps a block apart from the heap, which large tensors would fragment.
+    """Set glibc's mmap threshold: 1 MiB if `longest_sample`, in tokens, exceeds `LONG_SAMPLE_TOKENS`, else 32 MiB.
 
     A long sample's activations all count as large: they need the memory, and faults cost little beside its attention.
+    Blocks above the threshold are mapped apart from the heap, which they would fragment.
     """
     if _GLIBC:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**20 if longest_sample > LONG_SAMPLE_TOKENS else 2**25)

@@ -69,7 +69,10 @@ def open_policy(recipe: AnyRecipe) -> Pretrained:
 
 
 def open_sources(recipe: AnyRecipe, ranks: Ranks | None = None) -> ModelSources:
-    """Open the small files of every model that the recipe needs, here or on all `ranks`, and check that they fit."""
+    """Open the configs and tokenizers of the recipe's policy, reference, critic and teachers. No weights load.
+
+    With `ranks` they open on every rank. Raise InputError if a model does not suit the policy or the algorithm.
+    """
     create: Callable[..., Pretrained] = ranks.create if ranks else operator.call
     algorithm, policy = recipe.algorithm, create(open_policy, recipe)
 
@@ -184,7 +187,10 @@ def loading_dtype(dtype: torch.dtype) -> torch.dtype | None:
 
 
 def teacher_of(prompt: Prompt, config: AlgorithmConfig) -> str:
-    """Return the name of the teacher model for this prompt."""
+    """Return the name of the model in `algorithm.teachers` that the prompt's metadata names under `teacher_key`.
+
+    A missing or unknown alias gets `default_teacher`, or raises InputError if that is unset.
+    """
     value = prompt.metadata.get(config.teacher_key)
     alias = str(value) if value is not None and str(value) in config.teachers else config.default_teacher
     if alias is None:

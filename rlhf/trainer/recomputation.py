@@ -41,12 +41,19 @@ class Recomputation:
                     experts.forward = functools.partial(self._run, index, True, experts.forward)
 
     def measure_free_memory(self) -> None:
-        """Find the memory left for activations. Ranks must agree on it, as recomputing repeats Ulysses's exchanges."""
+        """Record the least GPU memory that any rank has for activations, for `choose_layers`. Every rank must call it.
+
+        Ranks must agree, as recomputing repeats Ulysses's exchanges. It does nothing on a CPU, or if the recipe sets
+        `train.activation_checkpointing`.
+        """
         if self._config.activation_checkpointing is None and (free := free_bytes(self._topology.device)) is not None:
             self._free_bytes = min(self._topology.gather(free)) - self._reserved
 
     def choose_layers(self, tokens: int) -> None:
-        """Set `layers` to the fewest with which a micro-batch of `tokens` fits, unless the recipe has decided."""
+        """Set `layers` to the fewest to recompute so that `tokens` on this rank fit in the memory last measured.
+
+        It does nothing on a CPU, or if the recipe sets `train.activation_checkpointing`.
+        """
         if self._free_bytes is not None:
             self.layers = layers_to_recompute(self._shape, self._config, tokens, self._free_bytes, self._itemsize)
 

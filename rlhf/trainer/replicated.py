@@ -71,13 +71,19 @@ class Replicated:
         return norm
 
     def read(self, parameter: Any, moment: str | None) -> Tensor:
-        """Return a trained parameter's whole float32 weight, or one of its AdamW moments. Every rank must call it."""
+        """Return a trained parameter's whole float32 weight, or the AdamW state that `moment` names, such as "exp_avg".
+
+        Every rank must call it. The result may be the live tensor, and not a copy.
+        """
         assert self.optimizer is not None
         master = self._masters[parameter]
         return self.optimizer.state[master][moment] if moment else master.data
 
     def write(self, parameter: Any, moment: str | None, whole: Tensor) -> None:
-        """Set what `read` returns. The network sees a new weight only after the next step."""
+        """Overwrite a trained parameter's float32 weight, or its AdamW state `moment`, with the unsharded `whole`.
+
+        A bfloat16 network sees a new weight only after the next step.
+        """
         self.read(parameter, moment).copy_(whole)
 
     def master_state(self) -> Any:
@@ -89,7 +95,7 @@ class Replicated:
         yield [master.grad for master in self._masters.values()]
 
     def release_prefetched(self) -> None:
-        """Drop the weights that ZeRO-3 has prefetched for a pass that never came. A new gather would fail on them."""
+        """Do nothing. In `Zero`, this drops the weights that stage 3 prefetched, on which a new gather would fail."""
 
     def close(self) -> None:
         """Remove the hooks, and drop the master weights."""

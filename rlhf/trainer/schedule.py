@@ -20,7 +20,10 @@ def updates_of_a_step(recipe: Recipe) -> int:
 
 
 def share_of_peak(schedule: str, updates_done: int, warmup: int, updates: int) -> float:
-    """Return the share of the peak learning rate for the next update, in a run of `updates` in all."""
+    """Return the share of the peak learning rate for the next update, in a run of `updates` in all.
+
+    It rises linearly over the first `warmup` updates. Then `schedule` is "constant", or "linear" or "cosine" down to 0.
+    """
     if updates_done < warmup:
         return (updates_done + 1) / warmup
     updates = max(updates, updates_done + 1)  # the run's length may be an estimate, and this update is in it

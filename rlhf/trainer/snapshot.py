@@ -20,9 +20,10 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
-    """Write a model's weights and optimizer state, and return the checksums of this rank's files by name.
+    """Write the trained float32 weights and AdamW moments into `folder`, and return this rank's {file: checksum}.
 
     The ranks take turns, and each writes its file in the background while the next ones are gathered.
+    Every rank must call it, and `folder` must exist. Frozen weights are not saved.
     """
     topology = model.topology
     files: dict[str, Future[str]] = {}
@@ -39,7 +40,10 @@ def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
 
 
 def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
-    """Set a model's weights and optimizer state from a snapshot that was made after `updates` optimizer steps."""
+    """Set a model's weights and optimizer state from a snapshot that was made after `updates` optimizer steps.
+
+    Every rank must call it. Any accumulated gradient is discarded.
+    """
     assert model.optimizer is not None
     files = open_snapshot(folder)
     model.discard_gradient()
@@ -60,7 +64,7 @@ def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
 
 
 def snapshot_mismatch(model: ShardedModel, folder: Path) -> str | None:
-    """Say how the weights in a snapshot differ in names or shapes from those that `model` trains, if they do."""
+    """Describe the first weight whose name or shape differs between a snapshot and what `model` trains, or None."""
     keys = {key: file for key, file in open_snapshot(folder).items() if key.startswith("weight/")}
     stored = {key.removeprefix("weight/"): file.get_slice(key).get_shape() for key, file in keys.items()}
     trained = {name: _whole_shape(parameter) for name, parameter in _trained(model)}

@@ -89,7 +89,7 @@ class NetworkWeights:
         return adapter
 
     def export(self, folder: Path) -> None:
-        """Write the merged model to `folder`, and any LoRA adapter to its `adapter/`."""
+        """Write the merged model to `folder`, and its LoRA adapter to `folder/adapter` if PEFT can express it."""
         # The adapter is gathered first, so that no rank waits in a gather after a write has failed.
         adapter = self._gather_adapter() if self._lora and self._network.has_portable_adapter else None
         self.save(folder)
@@ -180,7 +180,7 @@ class PolicyWeights(NetworkWeights):
 
 
 def write_weights(weights: Iterable[NamedTensor], folder: Path) -> None:
-    """Write `weights` to safetensors files in `folder`, as transformers lays them out."""
+    """Write `weights` into the existing `folder`: as `model.safetensors`, or in files of about 2 GiB and an index."""
     files: dict[str, str] = {}
     for number, bucket in enumerate(buckets(weights, FILE_BYTES), 1):
         file = f"model-{number:05}.safetensors"

@@ -39,7 +39,7 @@ class _Prompts:
 
 @dataclass(frozen=True)
 class _Round:
-    """A round whose episodes have been started."""
+    """One draw of `prompts_per_step` prompts whose episodes have been started. `wait()` returns their samples."""
 
     prompts: _Prompts
     wait: PendingSamples
@@ -49,7 +49,7 @@ class _Round:
 
 @dataclass
 class _Collected:
-    """The scored rounds of one step."""
+    """The prompts, scored samples and metrics that one step has collected so far, over its rounds of sampling."""
 
     prompts: list[_Prompts] = field(default_factory=list)
     metrics: list[Metrics] = field(default_factory=list)
@@ -75,7 +75,11 @@ class RolloutSource:
         self._warn_if_steps_cut_epochs_short(run.step)
 
     def next_batch(self, step: int, clock: Clock) -> tuple[list[Sample], Metrics]:
-        """Give the engine the current weights, then generate and score rounds until the step has enough groups."""
+        """Sync the policy's weights to the engine, and return the scored samples and metrics of `step`, counted from 1.
+
+        It samples `prompts_per_step` prompts, repeatedly under dynamic sampling. With `rollout.max_staleness`, samples
+        may come from older weights. The engine's memory is released, and `state` advances past the batch.
+        """
         batch = _Collected()
         with clock("sync"):
             self._rollouts.sync(step - 1)
@@ -94,7 +98,7 @@ class RolloutSource:
         return last_step(self._recipe, sum(self._stream.sizes), self.state, steps_done)
 
     def _seek(self, saved: DataState) -> DataState:
-        """Move the prompt stream to where the run had got to."""
+        """Move the prompt stream to the `saved` position, and return the data state to go on from."""
         stream, recipe, epochs = self._stream, self._recipe, self._recipe.train.epochs
         state = saved.for_rows(stream.fingerprint, recipe.output_dir)
         stream.position = state.position
@@ -163,7 +167,7 @@ class RolloutSource:
         return has_steps_left and self._started[-1].prompts.state.epoch < (train.epochs or math.inf)
 
     def _on_finished(self, sample: Sample) -> None:
-        """Send a sample to its verifiers while the rest of its round is still being generated."""
+        """Start scoring a finished sample, without waiting, while the other samples are still being generated."""
         self._scorer.start(sample)
         if self._recipe.rollout.engine == "vllm" and self._recipe.log.rollouts == "all":
             encode_early(sample)
@@ -246,7 +250,10 @@ def require_rewards_for_informative_sampling(recipe: Recipe) -> None:
 
 
 def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> int:
-    """Estimate the step at which the run ends, assuming that rows are dropped and rounds drawn at the rates so far."""
+    """Estimate the number of the run's last step, from `train.steps`, `train.epochs` and the data's `rows` rows.
+
+    It assumes that rows are skipped, and that dynamic sampling draws extra prompts, at the rates so far.
+    """
     train, algorithm, prompts = recipe.train, recipe.algorithm, recipe.rollout.prompts_per_step
     if train.epochs is None:
         return train.steps or 0
@@ -262,7 +269,7 @@ def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> i
 
 
 def tasks_of(group: str | int, prompt: Prompt, count: int, temperature: float, max_tokens: int) -> list[Task]:
-    """Return the tasks for a group of `count` samples of one prompt."""
+    """Return `count` tasks that each ask for one sample of `prompt`. `group` is the id that they share."""
     return [
         Task(group=group, member=member, prompt=prompt, temperature=temperature, max_tokens=max_tokens)
         for member in range(count)
@@ -270,7 +277,11 @@ def tasks_of(group: str | int, prompt: Prompt, count: int, temperature: float, m
 
 
 def combine_rounds(rounds: list[Metrics]) -> Metrics:
-    """Merge the metrics of a step's rounds: counts add up, and the rest is averaged over the rounds that have it."""
+    """Merge the metrics of one step's rounds of sampling, of which dynamic sampling makes several.
+
+    Counts of errors, timeouts, invalid references and skipped prompts add up. Any other metric is averaged over the
+    rounds that have it.
+    """
     counts = ("/errors", "/timeouts", "/invalid_references", "num_overlong_prompts", "num_template_errors")
     values = {name: [metrics[name] for metrics in rounds if name in metrics] for row in rounds for name in row}
     return {name: sum(row) if name.endswith(counts) else sum(row) / len(row) for name, row in values.items()}

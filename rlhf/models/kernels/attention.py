@@ -46,7 +46,10 @@ class Attention(Protocol):
 
 
 def refuse_unknown_arguments(arguments: dict[str, Any]) -> None:
-    """Raise RunError if the model passes attention an argument that would be ignored, such as a mask or a bias."""
+    """Raise RunError for any argument to attention that is not None, such as a mask, unless it is safe to ignore.
+
+    Safe are `position_ids`, `use_cache`, `dropout` and `recurrence`.
+    """
     if unknown := [name for name, value in arguments.items() if value is not None and name not in _IGNORED_ARGUMENTS]:
         raise RunError(f"the model gives attention {', '.join(unknown)}, which attention over a prefix tree lacks.")
 

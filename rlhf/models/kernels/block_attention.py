@@ -25,14 +25,14 @@ SCORES_AT_ONCE = 2**22  # bounds the memory of the soft-capped kernel
 
 
 class Kernel(NamedTuple):
-    """Dense attention and its gradient, with the arguments and results of the CPU's flash kernel."""
+    """A pair of functions, dense attention and its gradient, with the signatures of PyTorch's CPU flash kernel."""
 
     forward: Callable[..., Sequence[Tensor]]
     backward: Callable[..., Sequence[Tensor]]
 
 
 class Tiling(NamedTuple):
-    """How a tree is best cut into blocks for a kernel."""
+    """A kernel's cost and size multiples, by which `tree_blocks` cuts a prefix tree's attention into dense blocks."""
 
     row_cost: float  # the fixed cost of a query in one more block, in units of one key
     key_unit: int = 1  # a block's number of keys is a multiple of this
@@ -47,7 +47,7 @@ FLASH_TILING = Tiling(row_cost=60)  # measured with heads of 64
 
 
 class Selection:
-    """Some tokens of a tree, in rising order, followed by `padding` more, whose values do not matter."""
+    """The indices of some of a tree's tokens, followed by `padding` dummies. `tokens` must be rising and not empty."""
 
     def __init__(self, tokens: Indices, padding: int, tree_size: int) -> None:
         self.tokens, self.size = tokens, len(tokens) + padding
@@ -65,7 +65,10 @@ class Selection:
         return taken[None].transpose(1, 2)  # no stride depends on the tree's size, or cuDNN would plan again
 
     def add(self, total: Tensor, part: Tensor) -> None:
-        """Add `part`, which has a row for each token that was taken, to those rows of `total`. Its padding is 0."""
+        """Add `part`, which has a row for each selected token, to those rows of `total`, in place.
+
+        `take` must have been called before, and the padding rows of `part` must be 0.
+        """
         if isinstance(self._index, Tensor):
             total.index_add_(0, self._index, part.to(total.dtype))
         else:
@@ -73,7 +76,7 @@ class Selection:
 
 
 class Block:
-    """One call of the kernel: a range of queries, and the keys that they attend to, which are consecutive on a path.
+    """The token indices for one call of a dense kernel: a range of queries, and keys that are consecutive on a path.
 
     The kernel also gets dummy queries, whose results are dropped. A causal block has a query for each key, so it has
     dummies first if it has keys of a prefix. Dummies at the end round a block's size up to the tiling's unit.

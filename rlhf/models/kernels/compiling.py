@@ -20,13 +20,17 @@ def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
 
     The compiled function runs without autograd. Its tensor arguments must have a row per token. Weights go inside
     a list or a tuple.
+    It compiles when first called. Once any such build has failed, it runs uncompiled, after one warning.
     """
     return _compiled_with_fallback(function) if enabled else function
 
 
 @functools.cache
 def compiled(function: Callable[..., Any], rounds_as_eager: bool = True) -> Callable[..., Any]:
-    """Compile `function`. By default it keeps eager PyTorch's roundings to bfloat16, which the sampler makes too."""
+    """Return `function` under `torch.compile`, as one graph with static shapes. It compiles when first called.
+
+    `rounds_as_eager` keeps eager PyTorch's roundings to bfloat16. Unlike with `fused`, a failed build raises.
+    """
     # Each width, dtype and gradient mode is a variant.
     torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
     return torch.compile(function, dynamic=False, fullgraph=True, options={"emulate_precision_casts": rounds_as_eager})

@@ -15,10 +15,11 @@ NORM_EPSILON = 1e-6  # the models' own, in the L2 norm of queries and keys
 
 
 def chunked_delta_rule(inputs: Sequence[Tensor], state: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Return the outputs, [sequences, tokens, heads, value size], and each sequence's final state, in float32.
+    """Run the gated delta rule, and return the outputs and each sequence's final state.
 
     The inputs are the query, key, value, log of the decay and write strength, each [sequences, tokens, heads, ...].
     Queries and keys are normalized here. A state is [sequences, heads, key size, value size], and None means zeros.
+    The outputs are [sequences, tokens, heads, value size] in the query's dtype. The final states are float32.
     """
     sequences, tokens, heads, value_size = inputs[2].shape
     chunk = math.ceil(tokens / math.ceil(tokens / CHUNK))  # equal chunks, with the least padding

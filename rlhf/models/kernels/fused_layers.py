@@ -56,7 +56,10 @@ def _replace_class(module: Any, kind: type, compile: bool) -> None:
 
 
 class _FusedNorm(nn.Module):
-    """An RMS norm whose output the next linear layers recompute instead of saving."""
+    """An RMS norm whose output the next linear layers recompute instead of saving.
+
+    If `is_in_next_block`, it returns its input unchanged, and the MLP or attention after it applies the norm.
+    """
 
     compiled: bool
     is_in_next_block = False
@@ -70,7 +73,7 @@ class _FusedNorm(nn.Module):
 
 
 class _FusedMlp(nn.Module):
-    """A SwiGLU MLP."""
+    """A SwiGLU MLP, which first applies its layer's RMS norm if `input_norm` is set."""
 
     compiled: bool
     input_norm = None
@@ -106,10 +109,11 @@ class _FusedAttention(nn.Module):
 def _run_block(
     forward: Callable[..., Any], backward: Callable[..., Any], parts: list[Any], compiled: bool, *inputs: Tensor
 ) -> Tensors:
-    """Run a block as one autograd node. Only its first input, the hidden states, gets a gradient.
+    """Run a hand-written `forward` and `backward` as one autograd node, on the norms and projections in `parts`.
 
     `forward(parts, *inputs)` returns the outputs and what to save. `backward(parts, *inputs, *saved, *output_grads)`
     returns the gradients of the hidden states and of each part's `parameters()`. Both work on a row for each token.
+    Of the `inputs`, only the first, the hidden states, gets a gradient.
     """
     if not torch.is_grad_enabled():
         return _shaped_like(inputs[0], fused(forward, compiled)(parts, *map(_rows, inputs))[0])

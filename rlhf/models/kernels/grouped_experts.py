@@ -54,7 +54,7 @@ def _grouped_forward(experts: Any, hidden: Tensor, top_k_index: Tensor, top_k_we
 
 
 class _ToRows(torch.autograd.Function):
-    """Copies each token to its rows. `row_tokens` has each row's token, and `token_rows` each token's rows."""
+    """Copies each token into one row per chosen expert. `row_tokens` maps rows to tokens, and `token_rows` back."""
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, row_tokens: Tensor, token_rows: Tensor) -> Tensor:

@@ -125,7 +125,10 @@ def mark_recomputable(tensor: Tensor, recompute: Callable[[Tensor], Tensor], sou
 
 
 def speed_up_linear_layers(model: nn.Module) -> None:
-    """Switch every plain linear layer in `model`, in place, to `Projection`'s formulas."""
+    """Replace `forward` in place on each layer that `is_plain_linear` accepts, by one that saves less for backward.
+
+    On a CPU it also uses the faster of MKL and oneDNN. No weight changes.
+    """
     for layer in filter(is_plain_linear, model.modules()):
         layer.forward = functools.partial(_run_linear, layer)
 

@@ -178,6 +178,7 @@ def accept_recurrence(backbone: Any) -> None:
 
     Transformers has no interface for that, so two functions of the model's module are wrapped. A call without the
     argument behaves as before.
+    The wrapping holds for the whole process. A model without recurrent layers is left alone.
     """
     for module in modules_of_class(backbone, family_of(backbone.config).recurrent):
         _wrap_functions(sys.modules[type(module).__module__])
@@ -345,7 +346,7 @@ def _segments(tree: PrefixTree) -> list[_Segment]:
 
 
 def _levels(segments: list[_Segment]) -> list[list[_Segment]]:
-    """Group segments into levels by height, so that parents run before their children and all leaves run together.
+    """Group segments by their height above the leaves, highest first, so that parents run before their children.
 
     Within a level the longest segment comes first.
     """
@@ -354,7 +355,7 @@ def _levels(segments: list[_Segment]) -> list[list[_Segment]]:
 
 
 def _batches(level: list[_Segment]) -> list[list[_Segment]]:
-    """Split a level into batches of similar length, so that little of a batch is padding."""
+    """Split segments, which must be sorted longest first, into batches of similar length that need little padding."""
     batches = [[level[0]]]
     for segment in level[1:]:
         if max(len(segment.tokens), CHUNK) < MIN_FILL * len(batches[-1][0].tokens):

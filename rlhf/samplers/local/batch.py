@@ -71,7 +71,10 @@ class Batch:
         return len(self._rows)
 
     def add(self, waiting: list[Row]) -> int:
-        """Add as many of the `waiting` rows as fit, from the first, and draw a token for each. Return how many."""
+        """Prefill as many of the `waiting` rows as fit, from the first, and draw a token for each. Return how many.
+
+        `waiting` must not be empty, and is not changed: the caller removes the rows that were added.
+        """
         prompts, max_tokens = [row.context for row in waiting], max(row.request.max_tokens for row in waiting)
         if rows := waiting[: self._cache.can_add(prompts, max_tokens)]:
             hidden = self._cache.add(prompts[: len(rows)], max_tokens)
@@ -84,7 +87,10 @@ class Batch:
         return len(rows)
 
     def preempt(self) -> list[Row]:
-        """Remove the rows that are cheapest to compute again until the next step fits in memory, and return them."""
+        """Evict the rows with the fewest decoded tokens until the next step fits in the cache, and return them.
+
+        They keep their tokens, so `add` can resume them.
+        """
         preempted: list[Row] = []
         while not self._cache.can_advance():
             if self._unread:  # a row goes on from the tokens that the host has read
@@ -101,13 +107,16 @@ class Batch:
         self._unread.append(_Download(self._rows.copy(), drawn))
 
     def collect(self) -> None:
-        """Read the tokens that are due, and answer and remove the rows that have ended."""
+        """Read sampled tokens back from the device, remove the rows that have ended, and call their `answer`.
+
+        With CUDA graphs, the last `LAG_STEPS` steps stay unread while any row is left.
+        """
         self._read(self._lag)
         if not self._rows:
             self._read(0)
 
     def _next_draws(self, rows: list[Row], slots: int) -> np.ndarray:
-        """Take a draw from each row's stream, and return the table of `Draws`, padded to `slots` rows."""
+        """Take a random number from each row's generator, and return the `Draws.table`, padded to `slots` rows."""
         table = np.ones((3, slots))
         for row in rows:
             row.drawn += 1

@@ -22,7 +22,7 @@ SPARE_BYTES = 2**31  # a refill keeps this much padding to keep its CUDA graph; 
 
 @dataclass
 class _Row:
-    """A sequence that is being decoded."""
+    """The place of one decoding sequence in the cache: its prompt's index and its length. It holds no tokens."""
 
     prompt: int  # the index of its prompt in the cache
     index_in_group: int = 0  # among that prompt's rows
@@ -69,7 +69,10 @@ class SharedPromptCache:
         self._rows: list[_Row] = []
 
     def can_add(self, prompts: Sequence[TokenIds], max_tokens: int) -> int:
-        """Return how many of `prompts`, from the first, fit within `max_bytes`. An empty cache always takes one."""
+        """Return how many of `prompts`, from the first, `add` can take within `max_bytes`. An empty cache takes one.
+
+        Rows count at the size that they need now, not at `max_tokens`, so they may outgrow the cache later.
+        """
         distinct = {self._prompts[index].tokens.tobytes() for index in {row.prompt for row in self._rows}}
         longest = max((len(self._prompts[row.prompt].tokens) for row in self._rows), default=0)
         capacity = self._next_capacity(max(self._max_tokens, max_tokens))
@@ -117,7 +120,10 @@ class SharedPromptCache:
         self._tokens[len(self._rows) - len(tokens) : len(self._rows)] = tokens
 
     def advance(self) -> CacheView:
-        """Give every row one more column, and return the tensors of the step that must fill it."""
+        """Reserve room for one more token in every row, and return the tensors for that decoding step.
+
+        It runs no model: the caller must run the step, which writes the keys and values.
+        """
         if grown := self._grown():
             self._resize(grown)
         sizes, live = self._sizes, len(self._rows)

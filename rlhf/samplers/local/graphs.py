@@ -28,7 +28,7 @@ class Recorder(Protocol):
 
 
 class StepGraphs:
-    """Runs decoding steps by replaying a recording, which it makes anew whenever their tensors move or change shape.
+    """Runs decoding steps by replaying a CUDA graph, which it records anew when their tensors move or change shape.
 
     A recording is used only if it gives the eager step's result bit for bit. So the fallback to eager steps changes no
     sample, and ranks need not agree on it.

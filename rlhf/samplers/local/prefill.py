@@ -63,6 +63,7 @@ def prefill(backbone: Any, fresh: Sequence[CachedPrompt], known: Sequence[Cached
 
     A prefix that it shares with a `known` or another fresh prompt is copied. Prompts are packed into passes of up to
     `budget` tokens, and a longer one runs alone.
+    The `known` prompts must have been prefilled already.
     """
     packed: list[_Suffix] = []
     size = 0

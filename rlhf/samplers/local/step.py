@@ -41,7 +41,7 @@ class Step(NamedTuple):
     draws: Draws
 
     def run(self) -> Tensor:
-        """Decode a token for each row, and leave it for the next step. Return what `draw_tokens` does."""
+        """Sample each row's token, and store it as the next input. Return tokens and logprobs, as float64 [2, rows]."""
         drawn = draw_tokens(self.decoder, self.cache.hidden_states(self.decoder.backbone), self.draws)
         self.cache.tokens.copy_(drawn[0])
         return drawn
@@ -51,7 +51,7 @@ class Step(NamedTuple):
         return [self.cache.tokens, *self.cache.recurrent.values()]
 
     def signature(self) -> object:
-        """Return all that a recording of this step takes as fixed, apart from the decoder."""
+        """Return the addresses, shapes and sampling rules that must stay equal to reuse this step's CUDA graph."""
         layout = [(tensor.data_ptr(), tensor.shape) for tensor in (*self.cache.tensors(), self.draws.table)]
         return layout, self.cache.columns, self.draws.rules
 

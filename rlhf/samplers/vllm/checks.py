@@ -46,7 +46,7 @@ def preflight(recipe: Recipe) -> None:
 
 
 async def require_usable(servers: Sequence[Server], check: Callable[[Server], Awaitable[None]]) -> None:
-    """Connect to each of `rollout.urls` and run `check` on it. Raise InputError with all their faults."""
+    """Connect to all `servers` at once, and run `check` on each. Raise one InputError that lists every ServerFault."""
 
     async def connect(server: Server) -> None:
         if not is_http(server.url):
@@ -62,7 +62,7 @@ async def require_usable(servers: Sequence[Server], check: Callable[[Server], Aw
 
 
 def require_context(server: Server, key: str, new_tokens: int) -> None:
-    """Raise ServerFault unless the server's context holds a prompt and `new_tokens`, the value of `key`."""
+    """Raise ServerFault unless the server's context is longer than `new_tokens`. `key` names that setting for it."""
     if server.max_tokens <= new_tokens:
         raise ServerFault(
             f"its --max-model-len, {server.max_tokens}, leaves no room for a prompt and {key}={new_tokens}"
@@ -86,7 +86,10 @@ async def _require_trainable(recipe: Recipe) -> None:
 
 
 async def probe_new_servers(router: Router, temperature: float) -> Probes:
-    """Sample a few sequences from each server that has not been admitted yet."""
+    """Sample four short sequences, with logprobs, from each live server whose weights have not been verified yet.
+
+    `logprob_gaps` compares them with the trainer's. A server that fails is dropped.
+    """
     probes: Probes = {}
 
     async def probe(server: Server) -> None:
@@ -135,7 +138,10 @@ def logprob_gaps(probes: Probes, predict: Predict) -> dict[Server, float]:
 
 
 def admit_matches(router: Router, gaps: dict[Server, float], temperature: float, trainer_dtype: str) -> None:
-    """Admit each probed server whose mean logprob gap from the trainer is within rounding, and drop the others."""
+    """Let each server in `gaps` take prompts if its mean logprob gap from the trainer is within rounding.
+
+    The other servers in `gaps` are dropped, and nothing is raised.
+    """
     for server in [server for server in router.alive if server in gaps]:
         gap = gaps[server]
         full_precision = server.info.dtype == trainer_dtype == "float32"

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class VllmEngine:
-    """Samples on vLLM servers: those in `rollout.urls`, or else ones that it starts. They end with the job."""
+    """Samples on vLLM servers: those in `rollout.urls`, or else ones that it starts at once and stops with the job."""
 
     def __init__(
         self, recipe: Recipe, ranks: Ranks, weights: Weights, predict: Predict, sharing: Sharing = BOTH_MOVE
@@ -107,7 +107,10 @@ class VllmEngine:
             self._loop.submit(self._router.watch(server))
 
     def _give_up_gpus(self, keep_weights: bool = False) -> None:
-        """Free what the servers need on shared GPUs. A trainer that offloads moves all, or all but its weights."""
+        """Free the trainer's memory for vLLM on shared GPUs: offload it if so planned, or else empty PyTorch's cache.
+
+        With `keep_weights`, an offload leaves the policy's weights on the GPU.
+        """
         self._gave_up_gpus = self._own.sleep  # first, since it may fail on one rank and succeed on the others
         if self._offloads:
             self._ranks.run(self._source.offload, keep_weights)
@@ -253,7 +256,7 @@ class _WeightSource:
         return bool(self.bucket)
 
     def share_bucket(self, is_wanted: bool) -> IpcHandle | None:
-        """Copy `bucket` into one buffer on this GPU, and return the handle by which a server opens it."""
+        """Copy `bucket` into one GPU buffer, and return its CUDA IPC handle. Return None on a CPU, or unless wanted."""
         if not (is_wanted and self._on_gpu):
             return None
         self._shared_buffer = pack_for_ipc([tensor for _, tensor in self.bucket], self._device)

@@ -131,7 +131,10 @@ def _error_message(body: bytes) -> str:
 
 
 async def with_retries(call: Callable[..., Awaitable[T]], *arguments: Any, attempts: int = ATTEMPTS) -> T:
-    """Await `call`, and try again after a ServerFault that is not a timeout."""
+    """Return `await call(*arguments)`, with up to `attempts` tries in all if it raises ServerFault.
+
+    A timeout is not retried. The last fault is raised.
+    """
     is_transient = retry_if_exception(
         lambda error: isinstance(error, ServerFault) and error.status != HTTPStatus.REQUEST_TIMEOUT
     )
@@ -174,7 +177,10 @@ class Server:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Drop the server if the block raises ServerFault. Any drop exits all such blocks, with no exception."""
+        """Catch a ServerFault in the block, and `drop` the server instead of raising.
+
+        A drop from anywhere cancels every block under this server's guard, and the code after the block goes on.
+        """
         with anyio.CancelScope() as scope:
             self._scopes.add(scope)
             if self.fault is not None:
@@ -187,7 +193,7 @@ class Server:
                 self._scopes.remove(scope)
 
     def drop(self, reason: str) -> None:
-        """Take the server out of use, and cancel its calls in flight."""
+        """Stop giving the server prompts, note `reason` in `fault`, and cancel its guarded calls. It keeps running."""
         if self.warns and self.fault is None and reason != self._last_warning:
             log.warning("Leaving out the vLLM server %s: %s.", self.name, reason)
             self._last_warning = reason
@@ -271,7 +277,10 @@ class Server:
         return await self.get(route, timeout=aiohttp.ClientTimeout(timeout))
 
     async def label(self, version: int) -> None:
-        """Set the server's weight version to one that only this run uses, by which a restart is noticed."""
+        """Set the weight version that the server reports to `version`, with a random prefix. No weights are sent.
+
+        `confirm` later notices a restart, or another run's weights, by the missing prefix.
+        """
         await self.post("/update_weight_version", new_version=f"{self._stamp}-{version}")
 
     async def confirm(self) -> None:

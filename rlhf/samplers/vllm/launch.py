@@ -39,7 +39,7 @@ _RAISED = re.compile(r"(?:^|[])] )([\w.]+Error: .*)")  # the last line of a trac
 
 @dataclass(frozen=True)
 class Placement:
-    """The servers of one node."""
+    """The plan of one node's vLLM servers: which GPUs each is to get."""
 
     servers: list[list[str]]  # each one's GPUs, as CUDA_VISIBLE_DEVICES names them; none on a CPU
     shared: bool = False  # the trainer uses the same GPUs
@@ -74,7 +74,10 @@ def _locate(topology: Topology) -> tuple[str, str, str | None]:
 
 
 def place_on_nodes(recipe: Recipe, nodes: list[Node]) -> list[Placement]:
-    """Place servers on each node. The settings must fit the first; another gets none unless they fit it as well."""
+    """Plan each node's vLLM servers, without starting any.
+
+    Raise InputError if the settings do not fit the first node. Another node that they do not fit gets no server.
+    """
     first, *others = ([gpu for gpu in node.gpus.values() if gpu is not None] for node in nodes)
     placements = [place(recipe, first)]
     for trainer in others:
@@ -87,7 +90,10 @@ def place_on_nodes(recipe: Recipe, nodes: list[Node]) -> list[Placement]:
 
 
 def place(recipe: Recipe, trainer: list[str]) -> Placement:
-    """Place servers on a node where the `trainer` has these GPUs. Raise InputError if the settings do not fit."""
+    """Plan which GPUs each vLLM server gets on a node whose trainer has the GPUs `trainer`. Nothing is started.
+
+    With `rollout.urls` the plan is empty. Raise InputError if the settings do not fit.
+    """
     config, size = recipe.rollout.vllm, recipe.rollout.vllm.tensor_parallel
     if recipe.rollout.urls:
         return Placement([])
@@ -115,7 +121,7 @@ def place(recipe: Recipe, trainer: list[str]) -> Placement:
 
 
 class ServerProcess:
-    """A `vllm serve` process, with all the processes that it starts."""
+    """A `vllm serve` process and its children. The constructor starts it, logging to `log`, and does not wait."""
 
     def __init__(
         self, command: list[str], environment: dict[str, str], log: Path, port: int, host: str = LOOPBACK
@@ -159,7 +165,10 @@ class ServerProcess:
 
 
 def still_starting(servers: list[ServerProcess], began: float, timeout: float) -> bool:
-    """Return whether any server is not up yet. Raise RunError if one has exited, or has run out of time."""
+    """Return whether any server is not up yet, without waiting for it.
+
+    Raise RunError if one has exited, or is not up `timeout` seconds after `began`, a `time.monotonic()`.
+    """
     late = [server for server in servers if not server.is_up()]
     if late and time.monotonic() > began + timeout:
         raise late[0].failure(f"did not start within rollout.vllm.start_timeout={timeout:g} seconds")
@@ -168,7 +177,7 @@ def still_starting(servers: list[ServerProcess], began: float, timeout: float) -
 
 @dataclass(frozen=True)
 class OwnServer:
-    """A server that the run has started."""
+    """The URL and log file of a vLLM server that the run has started. Its process is held elsewhere."""
 
     url: str
     log: Path

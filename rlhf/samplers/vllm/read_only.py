@@ -104,7 +104,7 @@ class _ReadOnlyServer(Server):
             )
 
     def choose_adapter(self, name: str) -> None:
-        """Sample from the loaded adapter whose name or folder is `name`, or from the base model if there is none."""
+        """Make later requests use the loaded adapter whose name or folder is `name`, or else the base model."""
         names = (name, str(Path(name).expanduser().absolute()))
         self.model = next((card.id for card in self._adapters if card.id == name or card.root in names), None)
 
@@ -133,7 +133,11 @@ class ServedEngine:
         self._servers: list[_ReadOnlyServer] = []
 
     def connect(self, budget_key: str, budget: int, tokenizer: Any, stack: ExitStack) -> None:
-        """Connect until `stack` closes. Raise InputError unless all servers hold one model and fit `budget` tokens."""
+        """Connect to `rollout.urls` until `stack` closes.
+
+        Raise InputError unless all hold one model, tokenize as `tokenizer` does, and have a context longer than
+        `budget`, a response's most tokens. `budget_key` names that setting in the error.
+        """
         rollout, key = self._recipe.rollout, os.environ.get("VLLM_API_KEY")
 
         async def check(server: Server) -> None:

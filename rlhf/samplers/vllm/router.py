@@ -49,7 +49,10 @@ def open_sessions(
 
 
 async def on_each(servers: Iterable[Server], *actions: Callable[[Server], Awaitable[object]]) -> None:
-    """Run all actions on all servers at once. A fault drops its server, and disturbs no other."""
+    """Run every action on every server concurrently, and wait for all.
+
+    A ServerFault is not raised: it drops its server, and cancels only that one's actions. Other errors are raised.
+    """
 
     async def run(server: Server, action: Callable[[Server], Awaitable[object]]) -> None:
         with server.guard():
@@ -104,7 +107,10 @@ class Router:
         self._open.set()
 
     async def complete(self, request: Request, count: int) -> list[Completion]:
-        """Sample `count` completions on the server of the request's group, or on another if that one fails."""
+        """Sample `count` completions on the server of the request's group, or on another if that one fails.
+
+        It waits while the router is on `hold`, and raises RunError once no server is left.
+        """
         while True:
             while not self._open.is_set():
                 await self._open.wait()
@@ -138,7 +144,10 @@ class Router:
         return self._server_of_group[group]
 
     async def watch(self, server: Server) -> None:
-        """Drop a busy server that stops answering a heartbeat. Requests themselves have no time limit."""
+        """Check the server every `HEARTBEAT` seconds while it is busy, and drop it if it fails. This never returns.
+
+        Requests themselves have no time limit.
+        """
         while True:
             await anyio.sleep(HEARTBEAT)
             if server.samples_in_flight:

@@ -57,7 +57,10 @@ def find_program(name: str) -> Path:
 
 
 def recipe_for_servers(recipe: Recipe, policy: Pretrained) -> Recipe:
-    """Return the recipe with the model that vLLM starts from. Without `model.lora`, servers get merged weights."""
+    """Return a copy of the recipe to start vLLM from, whose `model.name` is where the policy's weights are.
+
+    `model.lora` is removed if vLLM cannot serve this adapter, so that servers get merged weights.
+    """
     values: dict[str, object] = {"model.name": policy.weights}
     trains_tokens = recipe.model.lora and recipe.model.lora.train_tokens  # vLLM's LoRA has no such rows
     if policy.has_adapter or trains_tokens or not policy.family.vllm_adapters:
@@ -105,7 +108,10 @@ def serve_command(
 
 
 def keys_of_config_file(args: list[str]) -> set[str]:
-    """Return the flags that a --config file in `args` sets. We must leave those out, or ours would override them."""
+    """Return the names, without `--`, of the flags that a `--config FILE` in `args` sets. Without one it is empty.
+
+    Raise InputError if the file cannot be read.
+    """
     if "--config" not in args[:-1]:
         return set()
     path = args[args.index("--config") + 1]
@@ -152,7 +158,7 @@ def _server_variables(gpus: list[str], shared: bool, dtype: str) -> dict[str, st
 
 
 class StandaloneServer:
-    """The server of `rlhf vllm`: one on this machine, which a run of the recipe can name in `rollout.urls`."""
+    """The command of `rlhf vllm`, for one server on this machine to name in `rollout.urls`. Only `run` starts it."""
 
     def __init__(self, source: str, overrides: Sequence[str], host: str, port: int) -> None:
         """`source` and `overrides` are what `load_recipe` takes. Raises InputError if no server can start for them."""

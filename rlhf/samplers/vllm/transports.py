@@ -161,7 +161,7 @@ def _aligned_bytes(tensor: Tensor) -> int:
 
 
 def pack_for_ipc(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Copy the tensors, end to end, into one byte buffer that another process can open."""
+    """Copy the tensors in order into one new byte buffer that CUDA IPC can share, each padded to `ALIGNMENT` bytes."""
     sizes = [_aligned_bytes(tensor) for tensor in tensors]
     with _without_expandable_segments():
         buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=device)

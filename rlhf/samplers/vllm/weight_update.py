@@ -28,7 +28,7 @@ Bucket = list[tuple[str, Tensor]]
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    """One set of weights for the ranks to gather, and whether it is streamed or written to a folder."""
+    """Says which weights to send to vLLM (merged, base or adapter), and whether by stream or folder. It holds none."""
 
     content: Content
     streamed: bool
@@ -106,7 +106,11 @@ class Updater:
         return lora is not None and lora.rank <= server.info.adapter_rank
 
     async def begin(self, version: int, stream_fits: bool) -> list[WeightUpdate]:
-        """Reconnect to servers that were dropped, pause all, and return the updates that they need, in order."""
+        """Hold new requests, reconnect to dropped servers, pause all, and return the updates that they need, in order.
+
+        `version` labels the coming weights. `stream_fits` is False if the GPU lacks the memory for a stream, so that
+        `rollout.weight_sync=auto` uses folders.
+        """
         self._router.hold()
         await on_each([server for server in self._router.servers if server.ready], Server.confirm)
         newcomers = [server for server in self._router.servers if not server.ready]
@@ -137,7 +141,11 @@ class Updater:
         await server.label(version)  # first, so that a restart at any later moment shows as a missing label
 
     async def prepare(self) -> None:
-        """Make the paused servers ready to receive. If they slept, their weights take memory from here on."""
+        """Make the paused servers ready to receive. If they slept, their weights take memory from here on.
+
+        A new server's weights are zeroed, so that a tensor which the update skips shows in its logprobs.
+        That is left out when streaming to a model with a vision or audio tower.
+        """
         await on_each(self._router.alive, self._prepare)
         self._disconnect_the_dropped()
 
@@ -230,7 +238,10 @@ class Updater:
         await on_each(self.receivers(update), read)
 
     async def resume(self) -> None:
-        """Let the servers generate again, and drop any that restarted during the update."""
+        """Let the servers generate again, and drop any that restarted during the update.
+
+        Requests stay on hold until `Router.open`.
+        """
 
         async def resume(server: Server) -> None:
             await server.post("/wake_up?tags=kv_cache" if self._sleeps else "/resume")
