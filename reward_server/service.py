@@ -130,7 +130,10 @@ class _Worker:
     writer: asyncio.StreamWriter
 
     async def receive(self, seconds: float) -> Result | worker.OverLimit:
-        """Wait for the worker's next result. Raise TimeoutError once the worker has used `seconds` on it."""
+        """Wait for the worker's next result. Raise TimeoutError once it has computed or slept for `seconds`.
+
+        Time spent waiting for a CPU core does not count.
+        """
         stopwatch = Stopwatch(self.pid)
         while True:
             try:

@@ -106,7 +106,10 @@ def choose_micro_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recor
 
 
 def choose_local_batch(ranks: Ranks, recipe: AnyRecipe, shape: ModelShape, recorded: int | None = None) -> int | None:
-    """Return the rows that `rollout.local_batch_size: auto` means on these GPUs, or None if there is no choice."""
+    """Return the batch size for `rollout.local_batch_size: auto`: the most sequences that fit the smallest GPU.
+
+    A resumed run keeps its `recorded` size while that fits. Returns None without `auto`, the local engine or a GPU.
+    """
     device = ranks.topology.device
     if not isinstance(recipe, Recipe) or recipe.rollout.engine != "local":
         return None
@@ -145,7 +148,11 @@ def _own_gpu_memory(topology: Topology) -> float:
 
 
 def prefers_vllm(recipe: Recipe, on_gpu: bool) -> bool:
-    """Return whether `rollout.engine: auto` means vLLM on this machine."""
+    """Return whether `rollout.engine: auto` picks vLLM.
+
+    It always does with `rollout.urls`. Otherwise it needs a GPU, and either a recipe that sets vLLM's `gpus` or
+    `program`, or an installed, supported vLLM that can run the model.
+    """
     config = recipe.rollout.vllm
     if recipe.rollout.urls:
         return True

@@ -86,7 +86,10 @@ def _masked_secrets(settings: dict[str, Any]) -> Iterator[str]:
 
 
 def _unmasked(value: Any) -> Any:
-    """Replace each `***` in a string by a placeholder. Masking the result restores the stars only for a secret."""
+    """Replace each `***` in a string with a dummy value. Return anything else unchanged.
+
+    The caller masks the result again: if the stars come back, they hid a secret and were not ordinary text.
+    """
     return value.replace(f"://{MASK}@", "://x:x@").replace(MASK, "x") if isinstance(value, str) else value
 
 

@@ -374,7 +374,10 @@ def _has_content(turn: Message) -> bool:
 
 
 def _take_system(row: TrackedRow, chat: list[Message]) -> str | None:
-    """Return the row's system prompt and mark it used; None if it has none, or the prompt already holds that column."""
+    """Return the row's `system` column as text, and mark it used.
+
+    Returns None if it is empty or already used, or if `chat` starts with a system message of its own.
+    """
     if "system" in row.used or not (system := read_system(row.get("system"), chat)):
         return None
     row.used.add("system")

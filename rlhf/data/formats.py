@@ -82,7 +82,10 @@ _DECODER = json.JSONDecoder(parse_float=_parse_float, strict=False)
 
 
 def _read_json(path: Path) -> Rows:
-    """Yield the numbered rows of a file that holds a JSON array, or JSON values one after another."""
+    """Yield (number, row) from a file that holds a JSON array, or JSON values one after another.
+
+    The number counts rows in a `.json` file. In other files it is the line on which the row starts.
+    """
     row_numbers = itertools.count(1) if numbering_unit(path) == "row" else None
     with _open_text(path) as file:
         scanner = _JsonScanner(file)

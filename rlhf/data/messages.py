@@ -76,7 +76,7 @@ def standard_message(message: Any) -> Message:
 
 
 def normalize_role(role: str) -> str:
-    """Return a role as typed by a person, such as " User:", in lower case and without spaces or punctuation."""
+    """Return the role in lower case, with spaces, dots and colons trimmed from its ends: ` User:` becomes `user`."""
     return unicodedata.normalize("NFKC", role).strip(" \t\n.:").lower()
 
 

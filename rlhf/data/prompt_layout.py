@@ -157,7 +157,10 @@ class PromptLayout(Layout):
         )
 
     def _check_other_columns(self, row: Row, chat: list[Message], reference: Any, answer_column: str) -> str:
-        """Check the system, tools and options columns, and note the unused ones. Returns the options as listed text."""
+        """Check the system, tools and multiple-choice columns, and note the row's unused columns.
+
+        Returns the choices as lettered lines, or "" if there are fewer than two or `reference` names none of them.
+        """
         used = {answer_column, *self._always_used}
         if "system" in row and self._row_system(row, chat):
             used.add("system")

@@ -175,7 +175,10 @@ def _compare_in_turn(cases: list[AttentionCase], device: torch.device) -> list[C
 
 
 def compare_attention(case: AttentionCase, device: torch.device) -> Iterator[Comparison]:
-    """Yield the errors of packed attention's output and gradients, on random inputs."""
+    """Yield packed attention's errors against a float64 reference, on random inputs.
+
+    One is for the output. Unless `case.large`, one is for the q, k and v gradients together, and one for any sinks'.
+    """
     generator, heads, limit = torch.Generator().manual_seed(0), KEY_HEADS * case.ratio, ATTENTION_LIMITS[case.dtype]
     *inputs, upstream = (
         _random_tensor(generator, device, case.tokens, count, case.head_size)

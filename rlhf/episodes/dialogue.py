@@ -317,9 +317,9 @@ class Dialogue:
         return message, error
 
     def _log_messages(self, query: Query, answer: Message, is_first: bool) -> None:
-        """Add a query's new messages and its answer to `sample.messages`.
+        """Add a query's new messages, except the assistant's, and then the sampled answer to `sample.messages`.
 
-        The assistant messages in a query are left out, so that each one in the log is a turn that was sampled.
+        If `is_first`, only the answer is added. A first query that is not the sample's prompt goes in `sample.opening`.
         """
         new = [message for message in query.messages[query.first_new_message :] if message["role"] != "assistant"]
         keys = list(map(_message_key, new))

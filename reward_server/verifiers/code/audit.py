@@ -143,7 +143,7 @@ class ComparisonAudit:
 
 
 def _answer_changes(comparison: _Comparison, operands: tuple[Any, ...]) -> bool | None:
-    """Return whether the operator answers differently for these operands, or None if it raises."""
+    """Redo the comparison on `operands`. Return whether it differs from the recorded result, or None if it raises."""
     try:
         return bool(comparison.apply(*operands) != comparison.answer)
     except Exception:

@@ -391,7 +391,10 @@ def _with_neighbours(text: str, spans: list[Span], chosen: Span) -> Chain:
 
 
 def _values_go_together(text: str, left: Span, right: Span) -> bool:
-    """Return True if two adjacent values are items of one list, ends of a range, or alternatives."""
+    """Return True if two adjacent values are alternatives, items of a list, or joined by " to ".
+
+    The steps of a worked equation are not a list, nor is a value followed by a remark in brackets.
+    """
     gap = text[left.end : right.start]
     # Worked equations follow one another as steps, and a remark in brackets explains.
     is_step = any(re.match(r"(?![a-z](?:_\w)? ?=[^=]*$).*=", span.text) for span in (left, right))
