@@ -151,15 +151,21 @@ def _saving_on_failure(run: Run) -> Iterator[None]:
         raise
 
 
-def _save_finished_steps(run: Run) -> None:
-    if run.rollouts:
+def _release_engine(run: Run) -> None:
+    """Take back the memory that the engine shares with the trainer, which it still holds after an evaluation."""
+    if run.rollouts and isinstance(run.recipe, Recipe) and not run.recipe.rollout.urls:
         run.rollouts.release()
+
+
+def _save_finished_steps(run: Run) -> None:
+    _release_engine(run)
     _checkpoint(run)
 
 
 def _checkpoint(run: Run) -> None:
     """Write the current step's checkpoint and prune older ones. Do nothing at step 0, or if it already exists."""
     if run.state.step and not checkpoint_path(run.folder, run.state.step).exists():
+        _release_engine(run)
         save_checkpoint(run.folder, run.recipe, run.state, run.models)
         _discard_old_checkpoints(run)
 
@@ -181,6 +187,7 @@ def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
 
 def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _: None) -> None:
     """Write the policy to `folder` as a Hugging Face model, atomically. `add_files` may first add to the draft."""
+    _release_engine(run)
     with drafting(folder, "The last checkpoint is whole, and the same command tries again.") as draft:
         run.ranks.run(run.weights.export, draft)
         add_files(draft)

@@ -66,6 +66,7 @@ class Rollouts:
         else:
             self._runner = ranks.cleanup.enter_context(closing(EpisodeRunner(recipe, policy)))
         self.chat = self._runner.chat
+        self._synced_version: int | None = None  # None once the engine may have dropped its weights
 
     def check_engine(self) -> None:
         """Raise InputError if the engine could not start, as far as that shows without any weights."""
@@ -108,15 +109,22 @@ class Rollouts:
         return context - new_tokens
 
     def sync(self, version: int) -> None:
-        """Give the engine the policy's current weights. `version` only labels them, with the steps trained."""
+        """Give the engine the policy's current weights, which `version` labels with the steps trained.
+
+        It does nothing if the engine got this version and has not been released since.
+        """
+        if version == self._synced_version:
+            return
+        self._synced_version = None
         if self._is_local:
             self._ranks.run(self._engine.load, version)
-            return
-        try:
-            self._engine.load(version)
-        except RunError:
-            raise_if_interrupted()  # a launcher's SIGTERM also ends the run's own servers
-            raise
+        else:
+            try:
+                self._engine.load(version)
+            except RunError:
+                raise_if_interrupted()  # a launcher's SIGTERM also ends the run's own servers
+                raise
+        self._synced_version = version
 
     def start(self, tasks: Sequence[Task], on_finished: OnFinished) -> PendingSamples:
         """Start an episode for each task, and return a function that waits for the samples, in the order of `tasks`.
@@ -133,6 +141,7 @@ class Rollouts:
 
         Call `sync` before sampling again.
         """
+        self._synced_version = None
         if self._is_local:
             self._ranks.run(self._engine.release)
         else:

@@ -2,9 +2,10 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -22,7 +23,8 @@ from rlhf.samplers.openai import FAILURE as ENDPOINT_FAILURE
 from rlhf.trainer.client import Model
 from rlhf.types import Prompt, Sample, Task, by_group
 
-PROMPTS_PER_ROUND = 256  # sampled together, which bounds the samples that are in memory
+PROMPTS_PER_ROUND = 256  # of one set and mode, which are scored together
+MAX_GROUPS_IN_FLIGHT = 512  # over all sets and modes, which bounds the samples that are in memory
 
 
 class ResponseSource(Protocol):
@@ -32,11 +34,19 @@ class ResponseSource(Protocol):
 
     def start(self, tasks: Sequence[Task], on_finished: Callable[[Sample], None]) -> Callable[[], list[Sample]]: ...
 
-    def release(self) -> None: ...
+
+@dataclass(frozen=True)
+class _Round:
+    """Consecutive prompts of one held-out set in one mode, whose responses are being generated."""
+
+    set_name: str
+    mode: str
+    prompts: dict[str, tuple[int, Prompt]]  # each with its index in the set, by group
+    wait: Callable[[], list[Sample]]
 
 
 class Evaluator:
-    """Samples and scores responses to held-out prompts. It holds one round of samples at a time."""
+    """Samples and scores responses to held-out prompts. Servers work on several sets and both modes side by side."""
 
     def __init__(
         self, recipe: Recipe, sets: EvalSets, rollouts: ResponseSource, scorer: Scorer, can_be_greedy: bool = True
@@ -53,18 +63,30 @@ class Evaluator:
         """Sample and score every held-out set with the current weights, and return the figures by the set's name.
 
         `steps_done` is the number of steps trained so far. The responses are left in the file
-        `responses_draft(output_dir)`, which the caller moves into the log.
+        `responses_draft(output_dir)`, which the caller moves into the log. The engine is not released, so that the next
+        step samples without another weight sync.
         """
         self._write_draft([], "wb")
         self._rollouts.sync(steps_done)
-        results: Results = {}
-        for name, held_out in self._sets.items():
-            scores = {mode: ScoreAccumulator(group_size) for mode, group_size in self._group_sizes.items()}
-            for mode, start in itertools.product(scores, range(0, len(held_out.prompts), PROMPTS_PER_ROUND)):
-                self._evaluate_round(steps_done, name, mode == "greedy", start, scores[mode])
-            results[name] = self._result(name, scores)
-        self._rollouts.release()
-        return results
+        sizes = self._group_sizes.items()
+        scores = {name: {mode: ScoreAccumulator(size) for mode, size in sizes} for name in self._sets}
+        for round_ in self._started_rounds():
+            self._score_round(steps_done, round_, scores[round_.set_name][round_.mode])
+        return {name: self._result(name, scores[name]) for name in self._sets}
+
+    def _started_rounds(self) -> Iterator[_Round]:
+        """Yield every round, by set and then by mode, once as many later ones have started as the bound allows."""
+        started: deque[_Round] = deque()
+        for (name, held_out), mode in itertools.product(self._sets.items(), self._group_sizes):
+            for start in range(0, len(held_out.prompts), PROMPTS_PER_ROUND):
+                prompts = held_out.prompts[start : start + PROMPTS_PER_ROUND]
+                while sum(len(round_.prompts) for round_ in started) + len(prompts) > MAX_GROUPS_IN_FLIGHT:
+                    yield started.popleft()
+                asked = {f"{name}/{index}": (index, prompt) for index, prompt in enumerate(prompts, start)}
+                tasks = [task for group, (_, prompt) in asked.items() for task in self._tasks(group, prompt, mode)]
+                started.append(_Round(name, mode, asked, self._rollouts.start(tasks, self._scorer.start)))
+        while started:
+            yield started.popleft()
 
     def _result(self, name: str, scores: dict[str, ScoreAccumulator]) -> dict[str, Any]:
         """Return a set's counts, and its figures in each mode of `scores`. A dropped prompt counts as wrong."""
@@ -89,28 +111,25 @@ class Evaluator:
         """Return the names of the rewards that apply to `prompt`, without the fallbacks."""
         return [name for name, entry in self._rewards.items() if applies(entry, prompt)]
 
-    def _evaluate_round(self, step: int, name: str, greedy: bool, start: int, scores: ScoreAccumulator) -> None:
-        """Sample and score one round of a set's prompts from index `start`. Add them to `scores` and to the draft."""
-        prompts = self._sets[name].prompts[start : start + PROMPTS_PER_ROUND]
-        asked = {f"{name}/{index}": (index, prompt) for index, prompt in enumerate(prompts, start)}
-        tasks = [task for group, (_, prompt) in asked.items() for task in self._tasks(group, prompt, greedy)]
-        wait_for_samples = self._rollouts.start(tasks, self._scorer.start)
-        samples = wait_for_samples()
+    def _score_round(self, step: int, round_: _Round, scores: ScoreAccumulator) -> None:
+        """Wait for a round's samples and score them. Add them to `scores` and to the draft."""
+        samples = round_.wait()
         answered = [sample for sample in samples if ENDPOINT_FAILURE not in sample.details]
         interruptibly(lambda: self._scorer.finish(answered, step + 1))
         if not self._recipe.has_rewards:
             samples = [replace(sample, reward=None) for sample in samples]
         lines = []
         for group in by_group(samples):
-            index, prompt = asked[str(group[0].group)]
+            index, prompt = round_.prompts[str(group[0].group)]
             scores.add(group, self._rewards_for(prompt))
-            lines.append(encode_group(step, name, index if prompt.row is None else prompt.row, greedy, prompt, group))
+            row = index if prompt.row is None else prompt.row
+            lines.append(encode_group(step, round_.set_name, row, round_.mode == "greedy", prompt, group))
         self._write_draft(itertools.chain.from_iterable(lines), "ab")
 
-    def _tasks(self, group: str, prompt: Prompt, greedy: bool) -> list[Task]:
+    def _tasks(self, group: str, prompt: Prompt, mode: str) -> list[Task]:
         config, rollout = self._recipe.eval, self._recipe.rollout
         task = partial(Task, group=group, prompt=prompt, max_tokens=response_budget(self._recipe)[1])
-        if greedy:
+        if mode == "greedy":
             return [task(member=0, temperature=0.0)]
         temperature = config.temperature or rollout.temperature
         return [
