@@ -98,7 +98,10 @@ def _looks_like_a_hub_name(path: Path) -> bool:
 
 
 def _open_dataset(source: SourceConfig, splits: Sequence[str], is_saved: bool) -> OpenSource:
-    """Open one split of a Hugging Face data set, from a `save_to_disk` folder if `is_saved` and else from the hub."""
+    """Open one split of a Hugging Face data set, from a `save_to_disk` folder if `is_saved` and else from the hub.
+
+    The split is the one that `source` names, or else the first of `splits` that the data set has.
+    """
     import datasets
 
     if is_saved and source.subset:

@@ -64,15 +64,22 @@ class Comparison:
     error: float
     limit: float
 
+    @property
+    def times_limit(self) -> float:
+        """The error as a multiple of the limit. It is infinite for a NaN, and for any error where none is allowed."""
+        if math.isnan(self.error) or (self.error and not self.limit):
+            return math.inf
+        return self.error / self.limit if self.error else 0.0
+
 
 def summarize(title: str, comparisons: Iterable[Comparison]) -> Finding:
-    """Return a failure that names the largest error over its limit, or else OK with the largest error of each kind.
+    """Return a failure that names the error furthest over its limit, or else OK with the largest error of each kind.
 
     A NaN fails. `title` starts the text of an OK, and a failure does not show it.
     """
     comparisons = list(comparisons)
-    if failed := [each for each in comparisons if math.isnan(each.error) or each.error > each.limit]:
-        worst = max(failed, key=lambda each: math.inf if math.isnan(each.error) else each.error)
+    if failed := [each for each in comparisons if each.times_limit > 1]:
+        worst = max(failed, key=lambda each: each.times_limit)
         return Finding(
             Status.FAILED,
             f"{worst.kind}: {worst.subject} is off by {worst.error:.1e}, and the limit is {worst.limit:.0e} "

@@ -11,7 +11,7 @@ from rlhf.config import load_recipe
 from rlhf.doctor import decoding_check
 from rlhf.doctor import kernel_checks as checks
 from rlhf.doctor.installation_checks import SUPPORTED
-from rlhf.doctor.parts import PartContext, Status, summarize
+from rlhf.doctor.parts import Comparison, PartContext, Status, summarize
 from rlhf.doctor.tiny_runs import WINDOW, shrink, write_model
 from rlhf.models.heads import HeadOptions, LogprobHead, soft_capped
 from rlhf.models.pretrained import open_pretrained
@@ -136,3 +136,10 @@ def test_a_shrunk_model_keeps_its_familys_ways(architecture, tmp_path):
 def test_the_supported_versions_are_the_requirements():
     ranges = re.findall(r"^(\w+)>=(\S+),<(\S+)", (ROOT / "requirements/trainer.txt").read_text(), re.MULTILINE)
     assert SUPPORTED.items() <= {name: (oldest, beyond) for name, oldest, beyond in ranges}.items()
+
+
+def test_a_failure_names_the_error_that_is_furthest_over_its_limit():
+    comparisons = [Comparison("bfloat16", "rough", 3e-2, 2e-2), Comparison("float32", "fine", 1e-3, 1e-5)]
+    assert summarize("", comparisons).text.startswith("float32: fine is off by 1.0e-03")
+    assert summarize("", [*comparisons, Comparison("export", "exact", 1e-9, 0)]).text.startswith("export: exact")
+    assert summarize("", [Comparison("export", "exact", 0.0, 0)]).status == Status.OK
