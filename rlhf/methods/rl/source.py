@@ -4,6 +4,8 @@ import logging
 import math
 from collections import deque
 from dataclasses import dataclass, field, replace
+from itertools import islice
+from statistics import median_low
 
 from rlhf.algorithms.advantages import is_flat
 from rlhf.algorithms.filters import label_untrained_for_log, needs_another_round, settle_failures
@@ -14,6 +16,8 @@ from rlhf.data.prompts import Draw
 from rlhf.episodes.rollouts import PendingSamples, Rollouts
 from rlhf.methods import Metrics
 from rlhf.rewards.scorer import Scorer
+from rlhf.runs.folder import RunFolder
+from rlhf.runs.logs import METRICS, read_step
 from rlhf.runs.resume import too_few_epochs
 from rlhf.runs.rollout_log import encode_early
 from rlhf.runs.state import DataState, RunState
@@ -26,6 +30,8 @@ log = logging.getLogger(__name__)
 
 MAX_FAILING_STEPS = 3  # in a row, in each of which over half of the episodes fail
 MAX_STEPS_WITHOUT_A_REWARD = 10
+RECENT_STEPS = 8  # whose numbers of rounds decide how many rounds start at once
+ROUNDS_METRIC = "dynamic_sampling/rounds"
 
 
 @dataclass(frozen=True)
@@ -37,14 +43,13 @@ class _Prompts:
     skipped: dict[str, int]  # the prompts that were passed over, by cause
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Round:
-    """One draw of `prompts_per_step` prompts whose episodes have been started. `wait()` returns their samples."""
+    """One draw of `prompts_per_step` prompts that no step has taken yet."""
 
     prompts: _Prompts
-    wait: PendingSamples
-    step: int  # the earliest that will train on it
-    weights_version: int
+    wait: PendingSamples | None = None  # returns the samples; None while the episodes have not been started
+    weights_version: int = 0  # of the engine when they started
 
 
 @dataclass
@@ -60,6 +65,9 @@ class _Collected:
 class RolloutSource:
     """Supplies each step with freshly sampled and scored groups, in the order in which their prompts were drawn.
 
+    On vLLM, rounds start before they are needed. One that no step takes within `rollout.max_staleness` is sampled
+    again with newer weights, so no prompt is lost, and timing never decides what a step trains on.
+
     `state` and the prompts' record change only when a batch is complete. A resumed run draws again the rounds that
     were drawn ahead, and `state.decided` makes them the same.
     """
@@ -69,8 +77,11 @@ class RolloutSource:
         self._record: PromptRecord = run.prompts
         self.state = self._seek(run.data)
         self._newest = self.state  # after the last round that was drawn
-        self._drawn: deque[_Prompts] = deque()  # not started yet
-        self._started: deque[_Round] = deque()
+        self._queue: deque[_Round] = deque()
+        # The local engine decodes only while it is waited for, so it gains nothing from an early start.
+        self._starts_early = recipe.rollout.engine == "vllm"
+        self._max_staleness = recipe.rollout.max_staleness if self._starts_early else 0
+        self._recent_rounds = deque(_logged_rounds(recipe, run.step) if self._starts_early else (), RECENT_STEPS)
         self._failing_steps = 0
         self._warn_if_steps_cut_epochs_short(run.step)
 
@@ -85,14 +96,17 @@ class RolloutSource:
             self._rollouts.sync(step - 1)
         while self._needs_a_round(batch):
             with clock("generate"):
-                self._start_rounds(step)
-                round_ = self._started.popleft()
+                self._start_rounds(step, batch, self._plan(step, rounds_taken=len(batch.prompts)))
+                round_ = self._queue.popleft()
+                assert round_.wait  # a plan begins with the current step
                 samples = round_.wait()  # from `Rollouts.start`; the local engine does all its decoding in here
             with clock("reward"):
-                self._score(round_, samples, batch)
+                self._score(step, round_, samples, batch)
+        with clock("generate"):
+            early_metrics = self._prepare_next_step(step, batch) if self._starts_early else {}
         with clock("sync"):
             self._rollouts.release()
-        return batch.samples, self._close_step(step, batch)
+        return batch.samples, self._close_step(step, batch) | early_metrics
 
     def last_step(self, steps_done: int) -> int:
         return last_step(self._recipe, sum(self._stream.sizes), self.state, steps_done)
@@ -125,23 +139,58 @@ class RolloutSource:
         rounds, groups = len(batch.prompts), self._recipe.rollout.prompts_per_step
         return rounds == 0 or needs_another_round(batch.samples, rounds, groups, self._recipe.algorithm)
 
-    def _start_rounds(self, step: int) -> None:
-        """Start the round that `step` needs next, unless it is under way, and as many more as staleness allows.
+    def _expected_rounds(self) -> int:
+        """Return how many rounds to start for a step, from the numbers that recent steps needed."""
+        recent = sorted(self._recent_rounds) or [1]
+        if self._max_staleness:  # a spare round is generated behind training, while a missing one stalls it
+            return recent[len(recent) * 3 // 4]
+        return median_low(recent)
 
-        By default no staleness is allowed, so this draws and starts exactly one round.
+    def _plan(self, step: int, rounds_taken: int = 0) -> list[int]:
+        """Return the step that each upcoming round is meant for, from `step` to `max_staleness` steps after it.
+
+        Later steps get only the fewest rounds that a recent step needed, so that few rounds become too stale.
         """
-        rollout = self._recipe.rollout
-        # Each step uses at least one round, so one that starts k rounds ahead is at most k steps stale.
-        ahead = rollout.max_staleness if rollout.engine == "vllm" else 0
+        own = [step] * max(self._expected_rounds() - rounds_taken, 1)
+        later = range(step + 1, step + 1 + self._max_staleness)
+        return own + [each for each in later for _ in range(min(self._recent_rounds, default=1))]
+
+    def _start_rounds(self, step: int, batch: _Collected, plan: list[int]) -> None:
+        """Start a round for each entry of `plan`, with the weights of `step`, unless it is under way already.
+
+        By default a plan has one entry, so this draws and starts exactly one round.
+        """
+        rollout, train = self._recipe.rollout, self._recipe.train
         # Even rounds past the run's end are drawn, so that a run that is made longer gets the prompts of a long one.
-        while len(self._started) + len(self._drawn) <= ahead:
-            self._drawn.append(self._draw_prompts())
-        while self._drawn and (not self._started or self._will_use_another_round(step)):
-            prompts = self._drawn.popleft()
-            sizes = rollout.samples_per_prompt, rollout.temperature, rollout.max_new_tokens
-            tasks = [task for group, draw in prompts.draws.items() for task in tasks_of(group, draw.prompt, *sizes)]
-            wait = self._rollouts.start(tasks, self._on_finished)
-            self._started.append(_Round(prompts, wait, step + len(self._started), weights_version=step - 1))
+        while len(self._queue) < len(plan):
+            self._queue.append(_Round(self._draw_prompts()))
+        epoch = batch.prompts[-1].state.epoch if batch.prompts else self.state.epoch
+        for planned_step, round_ in zip(plan, self._queue, strict=False):
+            is_past_the_end = planned_step > (train.steps or math.inf) or epoch >= (train.epochs or math.inf)
+            if planned_step > step and is_past_the_end:
+                break
+            if not round_.wait:
+                sizes = rollout.samples_per_prompt, rollout.temperature, rollout.max_new_tokens
+                draws = round_.prompts.draws.items()
+                tasks = [task for group, draw in draws for task in tasks_of(group, draw.prompt, *sizes)]
+                round_.wait, round_.weights_version = self._rollouts.start(tasks, self._on_finished), step - 1
+            epoch = round_.prompts.state.epoch
+
+    def _prepare_next_step(self, step: int, batch: _Collected) -> Metrics:
+        """Discard the samples that would be too stale for the next step, and start its rounds if staleness allows.
+
+        `batch` is the complete batch of `step`. Returns the number of discarded rounds, as a metric.
+        """
+        self._recent_rounds.append(len(batch.prompts))
+        discarded = 0
+        for round_ in self._queue:
+            if round_.wait and step - round_.weights_version > self._max_staleness:
+                if not self._max_staleness:  # the servers may share GPUs with the trainer, so they must fall idle
+                    round_.wait()
+                round_.wait = None
+                discarded += 1
+        self._start_rounds(step, batch, [each for each in self._plan(step + 1) if each <= step + self._max_staleness])
+        return {"dynamic_sampling/discarded_rounds": discarded} if self._recipe.algorithm.dynamic_sampling else {}
 
     def _draw_prompts(self) -> _Prompts:
         """Take the next `prompts_per_step` rows of the shuffled data, already tokenized, and number their groups."""
@@ -160,21 +209,15 @@ class RolloutSource:
     def _cursors(self) -> tuple[int, ...]:
         return tuple(self._stream.picker.cursors) if self._stream.picker else ()
 
-    def _will_use_another_round(self, step: int) -> bool:
-        """Return whether the run lasts long enough to train on one more round than have been started."""
-        train = self._recipe.train
-        has_steps_left = step + len(self._started) <= (train.steps or math.inf)
-        return has_steps_left and self._started[-1].prompts.state.epoch < (train.epochs or math.inf)
-
     def _on_finished(self, sample: Sample) -> None:
         """Start scoring a finished sample, without waiting, while the other samples are still being generated."""
         self._scorer.start(sample)
         if self._recipe.rollout.engine == "vllm" and self._recipe.log.rollouts == "all":
             encode_early(sample)
 
-    def _score(self, round_: _Round, samples: list[Sample], batch: _Collected) -> None:
+    def _score(self, step: int, round_: _Round, samples: list[Sample], batch: _Collected) -> None:
         """Wait for a round's rewards, and add it to the batch."""
-        metrics = interruptibly(lambda: self._scorer.finish(samples, round_.step))
+        metrics = interruptibly(lambda: self._scorer.finish(samples, step))
         for sample in samples:
             sample.weights_version = round_.weights_version
         batch.failed += filter(_has_failed, samples)
@@ -197,14 +240,13 @@ class RolloutSource:
             record.add(draw.source, draw.row, step, draw.epoch, rewards, is_flat(rewards))
         metrics = combine_rounds(batch.metrics) | {"data/epoch": state.epoch}
         if picker:
-            later = [*(round_.prompts for round_ in self._started), *self._drawn]
-            cursors = [draw.cursor for prompts in later for draw in prompts.draws.values() if draw.cursor]
+            cursors = [draw.cursor for round_ in self._queue for draw in round_.prompts.draws.values() if draw.cursor]
             state = replace(state, decided=(*cursors, *picker.decided))
             metrics["data/new_prompts"] = len(new)
             metrics["data/passed_over"] = sum(state.cursors) - sum(self.state.cursors) - len(draws)
             metrics["data/flat_share"] = record.flat_share()
         if self._recipe.algorithm.dynamic_sampling:
-            metrics["dynamic_sampling/rounds"] = len(batch.prompts)
+            metrics[ROUNDS_METRIC] = len(batch.prompts)
         self.state = state
         return metrics
 
@@ -285,6 +327,16 @@ def combine_rounds(rounds: list[Metrics]) -> Metrics:
     counts = ("/errors", "/timeouts", "/invalid_references", "num_overlong_prompts", "num_template_errors")
     values = {name: [metrics[name] for metrics in rounds if name in metrics] for row in rounds for name in row}
     return {name: sum(row) if name.endswith(counts) else sum(row) / len(row) for name, row in values.items()}
+
+
+def _logged_rounds(recipe: Recipe, steps_done: int) -> list[int]:
+    """Return how many rounds dynamic sampling needed in each of the last steps of a resumed run, from its metrics."""
+    path = RunFolder(recipe.output_dir).path / METRICS
+    if not (recipe.algorithm.dynamic_sampling and path.exists()):
+        return []
+    steps = range(1, steps_done + 1)[-RECENT_STEPS:]
+    # Only a step's own row is parsed, since a crash may have damaged what follows the checkpoint.
+    return [int(line.row.get(ROUNDS_METRIC, 1)) for step in steps for line in islice(read_step(path, step, dict), 1)]
 
 
 def _has_failed(sample: Sample) -> bool:

@@ -23,6 +23,7 @@ from rlhf.types import Sample, by_group
 from tests.support.runs import merge, write_rows
 from tests.support.samples import sequence
 
+DISCARDED, ROUNDS = "dynamic_sampling/discarded_rounds", "dynamic_sampling/rounds"
 INFORMATIVE = {"data": {"sampling": "informative"}}
 REWARDS = {
     "solved": lambda task: 1.0,
@@ -48,30 +49,57 @@ class Run:
     def __init__(self, recipe, tokenizer, state=None, record=None, step=0):
         self.recipe, self.tokenizer, self.step, self.record = recipe, tokenizer, step, record or PromptRecord()
         self.begun, self.rounds, self.metrics = 0, [], []
+        self.version, self.staleness, self.scored_at = None, [], []
+        # Each round takes a second, beside any number of others, and training takes longer than that.
+        self.now, self.waits, self.running, self.running_at_release = 0, [], set(), []
         stream = PromptStream(recipe.data, ChatFormat(tokenizer, recipe.data), recipe.seed, 20, False)
-        rollouts = SimpleNamespace(start=self.start, sync=lambda version: None, release=lambda: None)
+        rollouts = SimpleNamespace(start=self.start, sync=self.sync, release=self.release)
         run = RunState(step, state or DataState())
         run.prompts = self.record
         self.source = RolloutSource(recipe, stream, rollouts, SimpleNamespace(finish=self.score), run)
 
+    def sync(self, version):
+        self.version = version
+
+    def release(self):
+        self.running_at_release.append(len(self.running))
+
     def start(self, tasks, on_finished):
         self.begun += 1
+        number, version, ready_at = self.begun, self.version, self.now + 1
+        self.running.add(number)
         fixed = {"sequences": [sequence()], "finish_reason": "stop"}
         rewards = [REWARDS[task.prompt.content.split()[0]](task) for task in tasks]
         pairs = zip(tasks, rewards, strict=True)
-        return lambda: [Sample(group=task.group, prompt=task.prompt, reward=reward, **fixed) for task, reward in pairs]
+
+        def wait():
+            self.now = max(self.now, ready_at)
+            self.running.remove(number)
+            return [
+                Sample(group=task.group, prompt=task.prompt, reward=reward, response=str(version), **fixed)
+                for task, reward in pairs
+            ]
+
+        return wait
 
     def score(self, samples, step):
         if len(self.rounds) == self.fails_after:
             raise ConnectionError
         self.rounds.append([group[0].prompt.content for group in by_group(samples)])
+        self.scored_at.append(step)
         return {}
 
     def go(self, until=10**9):
         source = self.source
         while self.step < min(source.last_step(self.step), until):
             self.step += 1
-            self.metrics.append(source.next_batch(self.step, Clock())[1])
+            began = self.now
+            samples, metrics = source.next_batch(self.step, Clock())
+            self.metrics.append(metrics)
+            self.waits.append(self.now - began)
+            self.now += 1.5
+            assert all(sample.weights_version == int(sample.response) for sample in samples)
+            self.staleness.append(max(self.step - 1 - int(sample.response) for sample in samples))
             assert source.last_step(self.step) >= self.step
         return self
 
@@ -80,6 +108,7 @@ class Run:
         record = PromptRecord()
         self.record.save(folder / "record")
         record.load(folder / "record")
+        write_rows(folder / "metrics.jsonl", [{"step": step} | row for step, row in enumerate(self.metrics, 1)])
         run = Run(recipe, self.tokenizer, state, record, self.step)
         run.rounds, run.metrics = list(self.rounds), list(self.metrics)
         return run
@@ -87,6 +116,11 @@ class Run:
     @property
     def prompts(self):
         return [prompt for prompts in self.rounds for prompt in prompts]
+
+    @property
+    def data_metrics(self):
+        """A resumed run has no older rounds to discard."""
+        return [{name: value for name, value in row.items() if name != DISCARDED} for row in self.metrics]
 
     def kinds(self, after=0):
         return Counter(prompt.split()[0] for prompt in self.prompts[after:])
@@ -107,6 +141,7 @@ def start(tiny, folder):
             for number, (source, weight) in enumerate(zip(sources, weights, strict=False))
         ]
         base = {
+            "output_dir": str(folder),
             "model": {"name": "m"},
             "data": {"train": train},
             "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4},
@@ -198,13 +233,13 @@ def test_a_resumed_run_draws_what_an_unbroken_one_does(start, folder, sampling, 
         )  # fmt: skip
 
     whole, run = fresh().go(), fresh()
-    assert whole.begun == len(whole.rounds)
+    assert dynamic or whole.begun == len(whole.rounds)
     for number, stop in enumerate(sorted(stops)):
         recipe = whole.recipe if limit == "signal" else changed(whole, train={limit: stop})
         run = run.resumed(recipe, folder) if number else Run(recipe, run.tokenizer)
         run.go(stop if limit == "signal" else 10**9)
     run = run.resumed(whole.recipe, folder).go()
-    assert (run.rounds, run.metrics, run.source.state) == (whole.rounds, whole.metrics, whole.source.state)
+    assert (run.rounds, run.data_metrics, run.source.state) == (whole.rounds, whole.data_metrics, whole.source.state)
 
 
 def test_a_pick_made_ahead_that_no_longer_fits_repeats_no_prompt(start):
@@ -217,6 +252,65 @@ def test_a_pick_made_ahead_that_no_longer_fits_repeats_no_prompt(start):
 def test_rounds_are_begun_ahead_up_to_the_last(start):
     run = start(rows(solved=16), train={"epochs": 1}, rollout={"engine": "vllm", "max_staleness": 2})
     assert [run.go(step).begun for step in (1, 2, 3, 4)] == [3, 4, 4, 4]
+
+
+@pytest.fixture(scope="module")
+def dapo(start):
+    def run(needs, staleness, engine="vllm"):
+        """Step n finds its fourth useful prompt in its round number `needs[n]`. The data goes on with flat rows."""
+        kinds = [kind for rounds in needs for kind in ["solved"] * 4 * (rounds - 1) + ["shaped"] * 4]
+        data = [{"prompt": f"{kind} {number}"} for number, kind in enumerate(kinds + ["solved"] * 160)]
+        return start(
+            data, data={"shuffle": False}, algorithm={"dynamic_sampling": True}, train={"steps": len(needs)},
+            rollout={"engine": engine, "max_staleness": staleness},
+        )  # fmt: skip
+
+    return run
+
+
+@pytest.mark.parametrize(("staleness", "waits"), [(0, [5, 1, 1, 1]), (1, [3, 0, 0, 0]), (2, [2, 0, 0, 0])])
+def test_a_step_starts_at_once_the_rounds_that_recent_steps_needed(dapo, staleness, waits):
+    run = dapo([5] * 4, staleness).go()
+    assert (run.waits, run.begun, max(run.staleness)) == (waits, 20, staleness)
+    assert run.scored_at == [step for step in (1, 2, 3, 4) for _ in range(5)]
+
+
+def test_the_number_of_rounds_follows_a_change_in_need(dapo):
+    run = dapo([2] * 10 + [6] * 10 + [3] * 12, 1).go()
+    assert run.waits[14:] == [0] * 18
+    assert [row[DISCARDED] for row in run.metrics[:20] + run.metrics[-4:]] == [0] * 24
+
+
+@settings(max_examples=25)
+@given(needs=st.lists(st.integers(1, 10), min_size=2, max_size=10), staleness=st.integers(0, 3))
+def test_no_sample_is_too_stale_and_no_prompt_is_lost_to_staleness(dapo, needs, staleness):
+    """Compare tinker-cookbook #822 and prime-rl #2960, where stale work was dropped with its prompt."""
+    run = dapo(needs, staleness).go()
+    assert max(run.staleness) <= staleness
+    assert [row[ROUNDS] for row in run.metrics] == needs
+    assert [int(prompt.split()[1]) for prompt in run.prompts] == list(range(4 * sum(needs)))
+
+
+@pytest.mark.parametrize("has_log", [True, False])
+def test_rounds_in_flight_at_a_checkpoint_are_neither_lost_nor_repeated(dapo, folder, has_log):
+    """Compare OpenRLHF #1322 and NeMo-RL #3599, whose resumes skipped the prompts that were generated ahead."""
+    run = dapo([5, 5, 2, 5, 5], 1).go(3)
+    assert run.begun > len(run.rounds)
+    if not has_log:
+        run.metrics.clear()
+    run = run.resumed(run.recipe, folder).go()
+    assert [int(prompt.split()[1]) for prompt in run.prompts] == list(range(4 * 22))
+    assert run.waits[0] == (1 if has_log else 3)
+
+
+def test_without_staleness_spare_rounds_end_before_the_trainer_takes_the_gpus(dapo):
+    run = dapo([4, 1, 4], 0).go()
+    assert run.running_at_release == [0, 0, 0] and [row[DISCARDED] for row in run.metrics] == [0, 3, 0]
+
+
+def test_the_local_engine_starts_only_the_rounds_that_are_needed(dapo):
+    run = dapo([4, 1, 4], 1, engine="local").go()
+    assert (run.begun, run.staleness) == (9, [0, 0, 0])
 
 
 def test_a_step_that_is_broken_off_leaves_no_trace(start):
