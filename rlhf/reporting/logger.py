@@ -1,9 +1,10 @@
 """The logger of a training run, which the loop calls at each step and evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic
 
 from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.evaluation.comparability import eval_settings, evaluation_fingerprint
@@ -15,7 +16,7 @@ from rlhf.reporting.trackers import Excerpts, Tracker, evaluation_excerpts, step
 from rlhf.runs import logs
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import input_fingerprints
-from rlhf.runs.logs import EvaluationRow
+from rlhf.runs.logs import EvaluationRow, JsonObject, Line, Parsed
 from rlhf.runs.rollout_log import encode_rows
 from rlhf.runs.writing import sync
 from rlhf.runtime.clock import Clock
@@ -24,6 +25,21 @@ from rlhf.types import Sample
 EXCERPTS_EVERY = 10  # trackers get excerpts of responses at most this often, in steps
 MAX_EXCERPT_STEPS = 100  # and at about this many steps of a run at most
 _INCOMPARABLE = "was evaluated on other held-out rows, settings or rewards, or by an older release"
+
+
+@dataclass
+class _LogFollower(Generic[Parsed]):
+    """Reads a log that only grows, and parses each row once."""
+
+    path: Path
+    parse: Callable[[JsonObject], Parsed]
+    offset: int = 0  # in bytes, of the first row that has not been read
+
+    def new_lines(self) -> Iterator[Line[Parsed]]:
+        """Yield the rows that were appended since the last call."""
+        for line in logs.read_rows(self.path, self.parse, self.offset):
+            self.offset = line.span.stop
+            yield line
 
 
 @dataclass
@@ -43,6 +59,10 @@ class RunLogger:
         # Computed once, since later edits to the user's files do not change the code that is running.
         self._settings = eval_settings(self.recipe, input_fingerprints(self.recipe)) if self.recipe.data.eval else {}
         self._writer = ThreadPoolExecutor(1, "rollout-log")
+        self._evaluation_log = _LogFollower(self.folder.path / logs.EVALUATIONS, EvaluationRow.model_validate)
+        self._metrics_log = _LogFollower(self.folder.path / logs.METRICS, lambda row: row.get("reward/mean"))
+        self._evaluation_rows: list[EvaluationRow] = []
+        self._mean_rewards: dict[int, float] = {}  # by step
 
     def begin_step(self, step: int, samples: Sequence[Any]) -> None:
         """Start writing a step's rollouts on a background thread, so that the step trains meanwhile."""
@@ -88,9 +108,8 @@ class RunLogger:
         self.folder.append(logs.EVALUATIONS, [row.encode()])
         self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
         if step and isinstance(self.recipe, Recipe):
-            logged = logs.read_metrics(self.folder.path)
-            rewards = {at: metrics["reward/mean"] for at, metrics in logged.items() if "reward/mean" in metrics}
-            for warning in self._hacks.after_evaluation(evaluations, rewards, metric):
+            self._mean_rewards |= {at: mean for at, _, mean in self._metrics_log.new_lines() if mean is not None}
+            for warning in self._hacks.after_evaluation(evaluations, self._mean_rewards, metric):
                 self.console.warn(warning)
         for tracker in self.trackers:
             tracker(step, as_metrics(results), shown)
@@ -100,8 +119,9 @@ class RunLogger:
         return {row.step: row.sets for row in self.evaluation_rows()}
 
     def evaluation_rows(self) -> list[EvaluationRow]:
-        """Return the rows of the run's `eval.jsonl`, oldest first."""
-        return logs.read_evaluations(self.folder.path)
+        """Return the rows of the run's `eval.jsonl`, oldest first. Call it only after the folder was rewound."""
+        self._evaluation_rows += (line.row for line in self._evaluation_log.new_lines())
+        return list(self._evaluation_rows)
 
     def headlines(self) -> dict[int, float]:
         """Return the held-out score by step, for evaluations on the current rows and settings. Higher is better."""
