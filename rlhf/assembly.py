@@ -32,6 +32,7 @@ from rlhf.reporting.logger import RunLogger
 from rlhf.reporting.metrics import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
 from rlhf.rewards.scorer import Scorer, needs_reference, require_known_constraints
+from rlhf.runs.background_checkpoints import BackgroundCheckpoints
 from rlhf.runs.checkpoints import checkpoint_path, load_records, load_weights, verify_checkpoint
 from rlhf.runs.disk_space import require_disk_space
 from rlhf.runs.folder import RunFolder
@@ -61,6 +62,7 @@ class Run:
     learner: Learner
     evaluator: Evaluator | OfflineEvaluator | None
     rollouts: Rollouts | None  # None if the method samples nothing
+    checkpoints: BackgroundCheckpoints
 
     @property
     def last_step(self) -> int:
@@ -124,8 +126,9 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     weights = models.policy_weights(recipe.model.lora)
     learner, evaluator = method.start(models, weights)
     logger.row_fingerprints = evaluator.fingerprints if evaluator else {}
+    source, checkpoints = method.source, BackgroundCheckpoints(ranks, folder, recipe, models)
     return Run(
-        recipe, ranks, folder, logger, state, models, weights, method.source, learner, evaluator, method.rollouts
+        recipe, ranks, folder, logger, state, models, weights, source, learner, evaluator, method.rollouts, checkpoints
     )
 
 

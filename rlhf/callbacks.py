@@ -48,6 +48,9 @@ class Callbacks:
         hooked = list(filter(_has_hooks, given))
         self._hooks = _TrainerHooks(hooked, recipe) if hooked else None
 
+    def __bool__(self) -> bool:
+        return bool(self._functions or self._hooks)
+
     def begin(self, step: int, last_step: int, best: float | None) -> None:
         """Call each `TrainerCallback`'s `on_train_begin`. `step` steps are already done, and `best` is the best score.
 

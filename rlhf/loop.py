@@ -1,5 +1,6 @@
 """The training loop. It is plain Python on rank 0, and the same for every method, engine and number of ranks."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,8 @@ from rlhf.config.recipe import Recipe
 from rlhf.evaluation.best import best_steps, describe_best, new_best
 from rlhf.evaluation.figures import as_metrics
 from rlhf.runs.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
-from rlhf.runs.folder import saved_steps
+from rlhf.runs.folder import RunFolder, saved_steps
+from rlhf.runs.state import LearnerState
 from rlhf.runs.writing import drafting, publish
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import RunError, Stopped, describe_failure
@@ -23,7 +25,7 @@ MAX_NONFINITE_STREAK = 5
 
 def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
     """Train the remaining steps and export the model. At a stop signal, save a checkpoint and raise `Stopped`."""
-    with catching_signals():
+    with catching_signals(), run.checkpoints:
         try:
             _take_steps(run, callbacks)
         except Stopped:
@@ -43,9 +45,10 @@ def _take_steps(run: Run, callbacks: Callbacks) -> None:
         while state.step < run.last_step and not should_stop:
             _take_step(run, state.step + 1)
             actions = _notify(run, callbacks, Event("step", state.step, run.logger.last_metrics, run.folder.path))
-            is_due = state.step % run.recipe.train.checkpoint_every == 0 or state.step == run.last_step
-            if is_due or actions.stop or actions.save:
+            if state.step == run.last_step or actions.stop or actions.save:
                 _checkpoint(run)
+            elif state.step % run.recipe.train.checkpoint_every == 0:
+                _start_checkpoint(run)
             should_stop = _evaluate_if_due(run, callbacks, actions.stop or actions.evaluate) or actions.stop
 
 
@@ -57,6 +60,7 @@ def _take_step(run: Run, step: int) -> None:
     """
     clock = Clock()
     raise_if_interrupted()
+    run.checkpoints.raise_if_failed()
     with _saving_on_failure(run):
         batch, metrics = run.source.next_batch(step, clock)
     run.logger.begin_step(step, batch)
@@ -71,6 +75,7 @@ def _end_step(run: Run, batch: list[Any], metrics: dict[str, float], clock: Cloc
     run.logger.end_step(run.state.step, run.last_step, batch, metrics, clock)
     for model, streak in run.state.learner.nonfinite_streaks.items():
         if streak >= MAX_NONFINITE_STREAK:
+            run.checkpoints.wait()
             healthy = last_healthy(run.folder, run.state.learner)
             way_back = f" If the weights have diverged, move away the checkpoints after {healthy}." if healthy else ""
             raise RunError(
@@ -88,6 +93,7 @@ def _finish(run: Run, callbacks: Callbacks) -> None:
         console.say(f"A callback stopped the run after step {step}.")
     if step:
         _discard_old_checkpoints(run, has_ended=True)
+        run.checkpoints.wait()  # the export needs the disk space
         _export(run, run.folder.model)
         if run.rollouts and isinstance(run.recipe, Recipe) and run.recipe.rollout.urls:
             run.rollouts.sync(step)  # servers that outlive the run keep its last weights
@@ -101,7 +107,7 @@ def _finish(run: Run, callbacks: Callbacks) -> None:
 def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False) -> bool:
     """Evaluate the current step if it is due or requested, and return whether a callback then asked to stop.
 
-    It comes after the step's checkpoint, so a failure here loses nothing, and a resumed run makes up for it.
+    It comes after the step's checkpoint has started, so a failure here loses nothing, and a resumed run makes up for it.
     """
     step, train = run.state.step, run.recipe.train
     every = run.recipe.eval.every or (train.checkpoint_every if train.keep_best else None)
@@ -112,6 +118,8 @@ def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False)
         results = run.evaluator.evaluate(step)
         run.logger.evaluation(step, results)
     _keep_if_best(run)
+    if callbacks:  # one may copy the checkpoint of a step that did well
+        run.checkpoints.wait()
     event = Event("evaluation", step, as_metrics(results), run.folder.path, run.logger.headlines().get(step))
     actions = _notify(run, callbacks, event)
     if actions.save:
@@ -163,26 +171,44 @@ def _save_finished_steps(run: Run) -> None:
 
 
 def _checkpoint(run: Run) -> None:
-    """Write the current step's checkpoint and prune older ones. Do nothing at step 0, or if it already exists."""
+    """Write the current step's checkpoint, prune older ones, and wait for both. Step 0 has no checkpoint."""
+    run.checkpoints.wait()  # it may be this step's that is being written
     if run.state.step and not checkpoint_path(run.folder, run.state.step).exists():
         _release_engine(run)
         save_checkpoint(run.folder, run.recipe, run.state, run.models)
         _discard_old_checkpoints(run)
+        run.checkpoints.wait()
+
+
+def _start_checkpoint(run: Run) -> None:
+    """Write the current step's checkpoint beside training, and then prune. If memory is short, write it at once."""
+    run.checkpoints.wait()
+    _release_engine(run)
+    if run.checkpoints.fits_in_memory():
+        run.checkpoints.start(run.state)
+        _discard_old_checkpoints(run)
+    else:
+        _checkpoint(run)
 
 
 def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
-    """Delete all but the newest `train.keep_checkpoints` checkpoints and those of the best steps.
+    """Prune the run's checkpoints in the background, after the one that is being written, if any."""
+    learner = copy.deepcopy(run.state.learner)
+    run.checkpoints.enqueue(_prune, run.folder, run.recipe.train.keep_checkpoints, learner, has_ended)
+
+
+def _prune(folder: RunFolder, keep: int, learner: LearnerState, has_ended: bool) -> None:
+    """Delete all but the newest `keep` checkpoints and those of the best steps.
 
     While the newest may have diverged, the last one that was followed by a finite gradient is kept too.
     """
-    keep, learner = run.recipe.train.keep_checkpoints, run.state.learner
-    if len(saved_steps(run.folder.checkpoints)) <= keep:
+    if len(saved_steps(folder.checkpoints)) <= keep:
         return
-    spared = [checkpoint_path(run.folder, step) for step in best_steps(run.folder)]
+    spared = [checkpoint_path(folder, step) for step in best_steps(folder)]
     is_in_doubt = any(learner.nonfinite_streaks.values()) or (keep == 1 and not has_ended)
-    if is_in_doubt and (healthy := last_healthy(run.folder, learner)):
+    if is_in_doubt and (healthy := last_healthy(folder, learner)):
         spared.append(healthy)
-    discard_checkpoints(run.folder, keep, spared)
+    discard_checkpoints(folder, keep, spared)
 
 
 def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _: None) -> None:

@@ -8,7 +8,7 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -58,22 +58,39 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def save_checkpoint(folder: RunFolder, recipe: AnyRecipe, state: RunState, models: Models) -> None:
-    """Write the checkpoint of `state.step` into the run folder, whole or not at all."""
-    checkpoint = checkpoint_path(folder, state.step)
-    with drafting(checkpoint, "Earlier checkpoints are whole.") as draft:
+    """Write the checkpoint of `state.step` into the run folder, whole or not at all, straight from the models."""
+    with drafting_checkpoint(folder, state.step) as draft:
         write_checkpoint(draft, recipe, state, models)
-        folder.flush_logs()
-        publish(checkpoint)
-        folder.note_saved(state.step)
+        publish_checkpoint(folder, state.step)
+
+
+def drafting_checkpoint(folder: RunFolder, step: int) -> AbstractContextManager[Path]:
+    """Return the `drafting` context of the checkpoint of `step`."""
+    return drafting(checkpoint_path(folder, step), "Earlier checkpoints are whole.")
+
+
+def publish_checkpoint(folder: RunFolder, step: int) -> None:
+    """Flush the run's logs to the disk, and turn the finished draft of `step` into its newest checkpoint."""
+    folder.flush_logs()
+    publish(checkpoint_path(folder, step))
+    folder.note_saved(step)
 
 
 def write_checkpoint(draft: Path, recipe: AnyRecipe, state: RunState, models: Models) -> None:
     """Write all the files of a checkpoint into the folder `draft`."""
+    manifest = write_small_files(draft, recipe, state, models)
     checksums: dict[str, str] = {}
     for name, model in models.trained.items():
-        (draft / name).mkdir(parents=True, exist_ok=True)
         for written in model.ranks.run(save_snapshot, model.shard, draft / name):
             checksums |= {f"{name}/{file}": checksum for file, checksum in written.items()}
+    write_manifest(draft, manifest, checksums)
+
+
+def write_small_files(draft: Path, recipe: AnyRecipe, state: RunState, models: Models) -> dict[str, Any]:
+    """Write all of a checkpoint but its snapshots and `state.json`. Return a copy of the state for `write_manifest`."""
+    for name in models.trained:
+        (draft / name).mkdir(parents=True, exist_ok=True)
+        (draft / name / "step").write_text(str(state.step))
     policy = models.policy.shard
     policy.network.source.save_description(draft / "policy", policy.dtype)
     if state.reference:
@@ -81,23 +98,17 @@ def write_checkpoint(draft: Path, recipe: AnyRecipe, state: RunState, models: Mo
             save_file(state.reference, path)
     if state.prompts:
         state.prompts.save(draft / PROMPTS)
-    _write_manifest(draft, recipe, state, list(models.trained), dict(sorted(checksums.items())))
-
-
-def _write_manifest(
-    draft: Path, recipe: AnyRecipe, state: RunState, models: list[str], tensors: dict[str, str]
-) -> None:
-    """Write a checkpoint's recipe and `state.json`. `tensors` has the checksums of the files that the ranks wrote."""
-    for model in models:
-        (draft / model / "step").write_text(str(state.step))
     for name, text in recipe_files(recipe).items():
         (draft / name).write_text(text, encoding="utf-8")
+    return {"format_version": FORMAT_VERSION, **asdict(state), "models": list(models.trained)}
+
+
+def write_manifest(draft: Path, manifest: dict[str, Any], tensors: dict[str, str]) -> None:
+    """Write `state.json`, a checkpoint's last file. `tensors` has the checksums of the files that the ranks wrote."""
+    tensors = dict(sorted(tensors.items()))
     # Hidden files are left out, as they belong to the file system or a file browser.
     names = sorted(path.relative_to(draft).as_posix() for path in draft.rglob("[!.]*") if path.is_file())
-    stored = {
-        "format_version": FORMAT_VERSION,
-        **asdict(state),
-        "models": models,
+    stored = manifest | {
         "files": {name: (draft / name).stat().st_size for name in tensors},
         "checksums": {name: file_checksum(draft / name) for name in names if name not in tensors} | tensors,
     }

@@ -1,5 +1,6 @@
 """A trained model's float32 weights and AdamW moments as whole tensors, which any number of ranks can load."""
 
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,18 +26,34 @@ def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
     The ranks take turns, and each writes its file in the background while the next ones are gathered.
     Every rank must call it, and `folder` must exist. Frozen weights are not saved.
     """
-    topology = model.topology
     files: dict[str, Future[str]] = {}
     with ThreadPoolExecutor(1) as writer:
         writing: Future[str] | None = None
-        for number, bucket in enumerate(buckets(_whole_tensors(model), FILE_BYTES)):
+        for name, tensors in own_files(model):
             # `exception` waits for the last file. After a failed write this rank writes no more, but it
             # still joins the gathers, or the others would hang.
-            if number % topology.world_size == topology.rank and not (writing and writing.exception()):
-                name = f"state-{number:05}.safetensors"
-                writing = files[name] = writer.submit(_write, dict(bucket), folder / name)
-    topology.gather(None)  # once one rank has raised, another that is still writing would be taken for stuck
+            if not (writing and writing.exception()):
+                writing = files[name] = writer.submit(write_file, tensors, folder / name)
+    model.topology.gather(None)  # once one rank has raised, another that is still writing would be taken for stuck
     return {name: written.result() for name, written in files.items()}
+
+
+def own_files(model: ShardedModel) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Yield the name and the tensors of each file of a snapshot that this rank writes. They may be the live tensors.
+
+    Every rank must iterate to the end, since all ranks gather every tensor.
+    """
+    topology = model.topology
+    for number, bucket in enumerate(buckets(_whole_tensors(model), FILE_BYTES)):
+        if number % topology.world_size == topology.rank:
+            yield f"state-{number:05}.safetensors", dict(bucket)
+
+
+def snapshot_bytes(model: ShardedModel) -> int:
+    """Return the size of all the tensors in a model's snapshot."""
+    elements = sum(math.prod(_whole_shape(parameter)) for _, parameter in _trained(model))
+    copies = 1 + len(MOMENTS) if _has_moments(model) else 1
+    return elements * copies * torch.float32.itemsize
 
 
 def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
@@ -101,7 +118,7 @@ def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
             yield f"{moment}/{name}", model.backend.read(parameter, moment)
 
 
-def _write(tensors: dict[str, Tensor], path: Path) -> str:
+def write_file(tensors: dict[str, Tensor], path: Path) -> str:
     """Write one file of a snapshot, flush it to disk, and return its checksum."""
     with default_permissions(path):
         save_file({key: tensor.detach().contiguous() for key, tensor in tensors.items()}, path)
