@@ -64,6 +64,7 @@ def evaluate(
 
 def import_heavy(module: str) -> ModuleType:
     """Import a module that imports PyTorch, with the garbage collector paused, which saves seconds."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; PyTorch reads it once
     was_enabled = gc.isenabled()
     gc.disable()
     try:

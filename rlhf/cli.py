@@ -109,7 +109,6 @@ def _on_loopback(recipe: AnyRecipe | None) -> AbstractContextManager[None]:
 
 def _import_heavy(name: str) -> ModuleType:
     """Import a module that imports PyTorch, and exempt the libraries' objects from garbage collection for good."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; PyTorch reads it once
     module = import_heavy(name)
     gc.freeze()
     return module
