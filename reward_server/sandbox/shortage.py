@@ -107,7 +107,10 @@ def require_resources(folder: Path) -> None:
 
 
 def _disk_mark() -> bytes:
-    """Return the value that `mark_disk_shortage` last wrote. The kernel keeps no count of the writes it refused."""
+    """Return the value that `mark_disk_shortage` last wrote. If two reads differ, the disk ran short between them.
+
+    The kernel keeps no count of the writes that it refused.
+    """
     fcntl.lockf(_LOCKS, fcntl.LOCK_SH, 1, _DISK)
     mark = os.pread(_LOCKS, _MARK_BYTES, 0)
     fcntl.lockf(_LOCKS, fcntl.LOCK_UN, 1, _DISK)

@@ -133,7 +133,10 @@ class _RunningCommand:
 
 
 class Controller:
-    """Rank 0's side of the command loop."""
+    """Lets rank 0 run a call on every rank and collect the results, and tells the workers when a job begins and ends.
+
+    It also watches the workers. If one dies or goes silent, `run` raises RunError.
+    """
 
     def __init__(self, links: list[Link], topology: Topology) -> None:
         self.kill_workers: Callable[[], None] | None = None  # set if this process started them

@@ -118,7 +118,11 @@ class _ConnectionToTests(Connection):
         return look_up(self._namespace, key) if isinstance(key, str) else super()._exported_object(key)
 
     def _substitute(self, value: Any) -> Any:
-        """Choose how to send a library's number, a coroutine, an enum member or a subclass of a copied type."""
+        """Return what to send to the tests in place of `value`: itself, a plain copy, or a reference to it.
+
+        NumPy's and SymPy's numbers become Python's, unless the tests need more of them. A library's enum member goes by
+        name. A coroutine, or an object that needs a proxy, stays in this process and goes by reference.
+        """
         kind = type(value)
         if kind in COPIED or isinstance(value, BaseException):
             return value
