@@ -43,6 +43,7 @@ GPUS_PER_NODE = 8
 
 VLLM_WORKSPACE_BYTES = 2 * GIB  # an allowance for a batch's activations, the sampler's logits and CUDA graphs
 SATURATING_ROWS = 256  # with about this many sequences, decoding is bound by arithmetic and not by reading the weights
+VLLM_MAX_ROWS = 1024  # its default --max-num-seqs on an H100
 ASSUMED_PROMPT_TOKENS = 1024  # for a round's cache without `data.max_prompt_tokens`; longer prompts wait their turn
 SHARING_MARGIN = 0.05  # of a GPU, which must be left over for the estimates' errors if nothing is to move
 LOCAL_BYTES_PER_LOGIT = 24  # the local engine samples from float32 logprobs and their float64 running sum
@@ -289,6 +290,11 @@ def _useful_cache_bytes(job: Job, recipe: Recipe) -> float:
         new_tokens = recipe.eval.max_new_tokens or rollout.max_new_tokens
         rounds.append((SATURATING_ROWS, max(recipe.eval.samples_per_prompt, 1), new_tokens))
     sizes = [_vllm_cache_bytes(job, recipe, context, rows=1)]
+    if recurrent := job.shape.recurrent_layers:
+        # vLLM does not start without a block for each row that it may run. A block has the states of as many recurrent
+        # layers as there are other layers.
+        blocks_per_row = max(recurrent // max(job.shape.layers - recurrent, 1), 1)
+        sizes.append(_vllm_cache_bytes(job, recipe, 0, math.ceil(VLLM_MAX_ROWS / blocks_per_row)))
     for samples, group_size, new_tokens in rounds:
         rows, response = min(samples, SATURATING_ROWS), min(_response_tokens(recipe, new_tokens), context)
         prompts = math.ceil(rows / group_size) * prompt  # a group shares its prompt's blocks

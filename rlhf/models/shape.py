@@ -45,6 +45,7 @@ class ModelShape:
     saved_float32_width: float  # further activations that are saved in float32
     expert_width: int  # activations inside the chosen experts, which are always recomputed
     recurrent_state: float  # elements per sequence in an average layer
+    recurrent_layers: int
     backbone: Any = field(compare=False, repr=False)  # on the meta device
 
     @classmethod
@@ -79,6 +80,7 @@ class ModelShape:
             saved_float32_width=sum(in_float32 for _, in_float32 in saved) / len(layers),
             expert_width=chosen * 2 * sum(sum(weight.shape[1:]) for weight in experts[:2]),
             recurrent_state=sum(module.value_dim * module.head_k_dim for module in recurrent) / len(layers),
+            recurrent_layers=len(recurrent),
             backbone=backbone,
         )
 

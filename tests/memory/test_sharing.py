@@ -93,3 +93,12 @@ def test_a_trainer_that_stays_leaves_vllm_its_whole_context_and_every_phase_fits
     assert all(sum(phase.parts.values()) <= gib * GIB for phase in phases_of(tiny_round))
     if not tiny_round.sharing.trainer_offloads:
         assert cache_of(tiny_round) >= published_config(SMALL).max_position_embeddings * SMALL_BYTES_PER_TOKEN
+
+
+def test_a_recurrent_models_cache_has_a_block_for_each_sequence_that_vllm_may_run(job):
+    """With fewer blocks than its 1,024 sequences, vLLM refuses to start (vLLM #34094)."""
+    small = ["model.lora.rank=8", "data.max_prompt_tokens=256", "rollout.vllm.args=[--max-model-len=1024]"]
+    shared = job("Qwen/Qwen3.5-4B", *small, "rollout.prompts_per_step=2", "train.micro_batch_tokens=1024")
+    block = 8 * 32 * 128 * 128 * 4  # a third of the 24 recurrent layers, each with 32 heads' float32 states
+    assert moves(shared.sharing) != BOTH
+    assert shared.sharing.server_bytes > 4.2e9 * 2 + 1024 * block
