@@ -13,6 +13,13 @@ from rlhf.runtime.errors import first_line
 log = logging.getLogger(__name__)
 
 _build_failures: list[str] = []  # after the first, nothing more is tried
+# Inductor would otherwise choose the order of a sum by timing, and by the sizes that it happens to meet first. A
+# resumed run would then round differently.
+_FIXED_ROUNDING: dict[str, Any] = {
+    "emulate_precision_casts": True,
+    "deterministic": True,
+    "triton.mix_order_reduction": False,
+}
 
 
 def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
@@ -29,11 +36,12 @@ def fused(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
 def compiled(function: Callable[..., Any], rounds_as_eager: bool = True) -> Callable[..., Any]:
     """Return `function` under `torch.compile`, as one graph with static shapes. It compiles when first called.
 
-    `rounds_as_eager` keeps eager PyTorch's roundings to bfloat16. Unlike with `fused`, a failed build raises.
+    `rounds_as_eager` keeps eager PyTorch's roundings to bfloat16, and gives each sum one fixed order. Unlike with
+    `fused`, a failed build raises.
     """
     # Each width, dtype and gradient mode is a variant.
     torch._dynamo.config.recompile_limit = max(64, torch._dynamo.config.recompile_limit)
-    return torch.compile(function, dynamic=False, fullgraph=True, options={"emulate_precision_casts": rounds_as_eager})
+    return torch.compile(function, dynamic=False, fullgraph=True, options=_FIXED_ROUNDING if rounds_as_eager else {})
 
 
 def mark_dynamic(tensor: Tensor, *dimensions: int) -> Tensor:
