@@ -33,7 +33,7 @@ class OperatorRecorder(TorchDispatchMode):
         self.replays += 1
         for operator, arguments, keywords, result in self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(operator(*arguments, **keywords)), strict=True):
-                if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
+                if isinstance(old, Tensor) and old is not new and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
         return self.result
 
