@@ -47,9 +47,16 @@ def _take_steps(run: Run, callbacks: Callbacks) -> None:
             actions = _notify(run, callbacks, Event("step", state.step, run.logger.last_metrics, run.folder.path))
             if state.step == run.last_step or actions.stop or actions.save:
                 _checkpoint(run)
-            elif state.step % run.recipe.train.checkpoint_every == 0:
+            elif _is_checkpoint_due(run, state.step):
                 _start_checkpoint(run)
             should_stop = _evaluate_if_due(run, callbacks, actions.stop or actions.evaluate) or actions.stop
+            if not should_stop and _is_checkpoint_due(run, state.step + 1):
+                run.checkpoints.reserve_memory()
+
+
+def _is_checkpoint_due(run: Run, step: int) -> bool:
+    """Return whether `step` has a checkpoint after which training goes on."""
+    return step % run.recipe.train.checkpoint_every == 0 and step < run.last_step
 
 
 def _take_step(run: Run, step: int) -> None:
@@ -107,7 +114,7 @@ def _finish(run: Run, callbacks: Callbacks) -> None:
 def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False) -> bool:
     """Evaluate the current step if it is due or requested, and return whether a callback then asked to stop.
 
-    It comes after the step's checkpoint has started, so a failure here loses nothing, and a resumed run makes up for it.
+    The step's checkpoint is started first, so a failure here loses nothing, and a resumed run makes up for it.
     """
     step, train = run.state.step, run.recipe.train
     every = run.recipe.eval.every or (train.checkpoint_every if train.keep_best else None)
@@ -184,7 +191,7 @@ def _start_checkpoint(run: Run) -> None:
     """Write the current step's checkpoint beside training, and then prune. If memory is short, write it at once."""
     run.checkpoints.wait()
     _release_engine(run)
-    if run.checkpoints.fits_in_memory():
+    if run.checkpoints.reserve_memory():
         run.checkpoints.start(run.state)
         _discard_old_checkpoints(run)
     else:

@@ -6,18 +6,19 @@ rank 0 learns of it in the middle of a step, and even if the disk is full.
 
 import json
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rlhf.runtime.errors import first_line
 from rlhf.runtime.host_memory import bytes_below_peak, free_host_bytes
 from rlhf.runtime.topology import Topology
 from rlhf.trainer.engine import ShardedModel
-from rlhf.trainer.snapshot import FILE_BYTES, own_files, snapshot_bytes, write_file
+from rlhf.trainer.snapshot import own_file_sizes, own_files, write_file
 
 MAX_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for what grows meanwhile: rollouts, servers, and state that is offloaded
 
@@ -29,28 +30,33 @@ class BackgroundSnapshots:
         self._topology, self._models = topology, models
         self._store = topology.host_group.get_group_store()
         self._thread, self._closed = ThreadPoolExecutor(1, "snapshot"), threading.Event()
+        self._reserved: dict[str, Future[NDArray[np.float32]]] = {}  # a block of memory for each file
 
     def fits_in_memory(self) -> bool:
-        """Return whether this machine has enough free memory for the copies of all its ranks."""
-        topology, free = self._topology, free_host_bytes()
-        if topology.device.type == "cpu":  # the next step needs its activations and gradients again
-            free -= topology.local_size * bytes_below_peak()
-        needed = 0.0
-        for size in map(snapshot_bytes, self._models.values()):
-            share = size / topology.world_size + FILE_BYTES  # a rank may get one file more than others
-            needed += min(size, topology.local_size * share)
-        return needed <= MAX_SHARE_OF_FREE_MEMORY * free
+        """Return whether this machine has enough free memory for each of its ranks to make a copy like this rank's."""
+        free = free_host_bytes() / self._topology.local_size
+        if self._topology.device.type == "cpu":  # the next step needs its activations and gradients again
+            free -= bytes_below_peak()
+        return sum(self._file_sizes().values()) * torch.float32.itemsize <= MAX_SHARE_OF_FREE_MEMORY * free
+
+    def reserve(self) -> None:
+        """Allocate and fill the memory for the next copy on the thread, which takes the page faults out of `start`.
+
+        On a virtual machine, the faults can take ten times as long as the copy.
+        """
+        sizes = self._file_sizes()
+        self._reserved = {path: self._thread.submit(np.ones, size, np.float32) for path, size in sizes.items()}
 
     def start(self, checkpoint: Path, write_id: str) -> None:
         """Copy this rank's files to host memory, and start writing them into the folder `checkpoint`.
 
         Every rank must call it with the same `write_id`, which must be new. The models may change once it returns.
         """
-        copies = {
-            f"{name}/{file}": _copy_to_host(tensors)
-            for name, model in self._models.items()
-            for file, tensors in own_files(model)
-        }
+        reserved, self._reserved, copies = self._reserved, {}, {}
+        for name, model in self._models.items():
+            for file, tensors in own_files(model):
+                block = reserved.pop(f"{name}/{file}", None)
+                copies[f"{name}/{file}"] = _copy_to_host(tensors, block.result() if block else None)
         self._thread.submit(self._write_and_report, copies, checkpoint, write_id)
 
     def collect(self, write_id: str) -> dict[str, str] | None:
@@ -74,7 +80,16 @@ class BackgroundSnapshots:
     def close(self) -> None:
         """Wait for the file that is being written, and drop any others."""
         self._closed.set()
-        self._thread.shutdown()
+        self._thread.shutdown(cancel_futures=True)
+        self._reserved = {}
+
+    def _file_sizes(self) -> dict[str, int]:
+        """Return the number of elements in each of this rank's files, by its path in a checkpoint."""
+        return {
+            f"{name}/{file}": size
+            for name, model in self._models.items()
+            for file, size in own_file_sizes(model).items()
+        }
 
     def _write_and_report(self, copies: dict[str, dict[str, Tensor]], checkpoint: Path, write_id: str) -> None:
         checksums: dict[str, str] = {}
@@ -89,11 +104,12 @@ class BackgroundSnapshots:
         self._store.set(f"{write_id}/{self._topology.rank}", report)
 
 
-def _copy_to_host(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Copy float32 tensors into one new block of host memory."""
+def _copy_to_host(tensors: dict[str, Tensor], block: NDArray[np.float32] | None) -> dict[str, Tensor]:
+    """Copy float32 tensors into `block`, or into new host memory if there is no block of their size."""
     sizes = [tensor.numel() for tensor in tensors.values()]
-    # NumPy asks the kernel for huge pages and PyTorch does not. Small pages' faults take longer than the copy itself.
-    parts = torch.from_numpy(np.empty(sum(sizes), np.float32)).split(sizes)
+    if block is None or len(block) != sum(sizes):  # AdamW's moments appear with its first update
+        block = np.empty(sum(sizes), np.float32)  # NumPy asks the kernel for huge pages, and PyTorch does not
+    parts = torch.from_numpy(block).split(sizes)
     return {
         key: part.view(tensor.shape).copy_(tensor.detach())
         for (key, tensor), part in zip(tensors.items(), parts, strict=True)

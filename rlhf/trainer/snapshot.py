@@ -1,8 +1,7 @@
 """A trained model's float32 weights and AdamW moments as whole tensors, which any number of ranks can load."""
 
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,8 @@ from rlhf.trainer.engine import PassSettings, ShardedModel, Work
 
 FILE_BYTES = 2**28
 MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Reader = Callable[[Any, str | None], Tensor]  # gives a parameter's whole weight, or the moment that is named
 
 
 def save_snapshot(model: ShardedModel, folder: Path) -> dict[str, str]:
@@ -43,17 +44,13 @@ def own_files(model: ShardedModel) -> Iterator[tuple[str, dict[str, Tensor]]]:
 
     Every rank must iterate to the end, since all ranks gather every tensor.
     """
-    topology = model.topology
-    for number, bucket in enumerate(buckets(_whole_tensors(model), FILE_BYTES)):
-        if number % topology.world_size == topology.rank:
-            yield f"state-{number:05}.safetensors", dict(bucket)
+    return _own_files(model, model.backend.read)
 
 
-def snapshot_bytes(model: ShardedModel) -> int:
-    """Return the size of all the tensors in a model's snapshot."""
-    elements = sum(math.prod(_whole_shape(parameter)) for _, parameter in _trained(model))
-    copies = 1 + len(MOMENTS) if _has_moments(model) else 1
-    return elements * copies * torch.float32.itemsize
+def own_file_sizes(model: ShardedModel) -> dict[str, int]:
+    """Return the number of float32 elements in each of `own_files`, by name, without gathering anything."""
+    files = _own_files(model, lambda parameter, _: torch.empty(_whole_shape(parameter), device="meta"))
+    return {name: sum(map(torch.numel, tensors.values())) for name, tensors in files}
 
 
 def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
@@ -109,13 +106,20 @@ def _whole_shape(parameter: Any) -> list[int]:
     return list(getattr(parameter, "ds_shape", parameter.shape))
 
 
-def _whole_tensors(model: ShardedModel) -> Iterator[tuple[str, Tensor]]:
-    """Gather and yield each trained parameter's float32 weight and moments, with their keys in a snapshot."""
+def _own_files(model: ShardedModel, read: Reader) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    topology = model.topology
+    for number, bucket in enumerate(buckets(_whole_tensors(model, read), FILE_BYTES)):
+        if number % topology.world_size == topology.rank:
+            yield f"state-{number:05}.safetensors", dict(bucket)
+
+
+def _whole_tensors(model: ShardedModel, read: Reader) -> Iterator[tuple[str, Tensor]]:
+    """Read and yield each trained parameter's float32 weight and moments, with their keys in a snapshot."""
     has_moments = _has_moments(model)
     for name, parameter in _trained(model):
-        yield f"weight/{name}", model.backend.read(parameter, None)
+        yield f"weight/{name}", read(parameter, None)
         for moment in MOMENTS if has_moments else ():
-            yield f"{moment}/{name}", model.backend.read(parameter, moment)
+            yield f"{moment}/{name}", read(parameter, moment)
 
 
 def write_file(tensors: dict[str, Tensor], path: Path) -> str:

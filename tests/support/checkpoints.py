@@ -18,6 +18,13 @@ def wait_until(condition, process, seconds=600):
         time.sleep(0.002)
 
 
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
 def start_stalled(arguments, folder, env=None, **options):
     """The run hangs in a reward function at step 3. Returns its process, rank 0's, and all its descendants."""
     flag = folder / "stall"
