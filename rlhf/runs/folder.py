@@ -6,6 +6,7 @@ import math
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -36,6 +37,7 @@ LOCK = ".lock"  # also marks the folder as a run's
 _LAST_SAVED = ".last-saved"  # the newest checkpoint's step, which shows when the user has moved that checkpoint away
 _BEST = r"best(-\d+)?"
 _EXPORT = rf"model|{_BEST}"
+_READER_THREADS = 8
 
 
 class RunFolder:
@@ -125,7 +127,11 @@ class RunFolder:
     def note_written(self, *paths: Path) -> None:
         """Record these files, and the weights in these folders, as the run's own, so that it may overwrite them."""
         weights = (file for path in paths for file in path.rglob("*") if WEIGHT_FILE.fullmatch(file.name))
-        record_own_checksums(self.path, {file_checksum(file) for file in (*paths, *weights) if file.is_file()})
+        files = [file for file in (*paths, *weights) if file.is_file()]
+        with ThreadPoolExecutor(1) as flusher, ThreadPoolExecutor(_READER_THREADS) as readers:
+            flushes = flusher.map(sync, files)  # an export is flushed next anyway, so the disk may as well start now
+            record_own_checksums(self.path, set(readers.map(file_checksum, files)))
+            list(flushes)
 
     def note_saved(self, step: int) -> None:
         """Record `step` as that of the newest checkpoint."""
