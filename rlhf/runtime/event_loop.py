@@ -136,12 +136,8 @@ def untimed() -> AbstractContextManager[None]:
     return deadline.paused() if deadline else nullcontext()
 
 
-async def on_thread(function: Callable[[], Value], limit: float | Deadline) -> Value:
-    """Run a blocking function on a new thread, and await its result for at most `limit` seconds.
-
-    Raises TimeoutError after that. Python cannot kill a thread, so the function keeps running, on a daemon thread.
-    """
-    deadline = limit if isinstance(limit, Deadline) else Deadline(limit)
+def start_thread(function: Callable[[], Value]) -> Future[Value]:
+    """Start a blocking function on a new daemon thread, and return the future of its result."""
     outcome: Future[Value] = Future()
 
     def run() -> None:
@@ -151,6 +147,16 @@ async def on_thread(function: Callable[[], Value], limit: float | Deadline) -> V
             outcome.set_exception(as_error(error))
 
     threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return outcome
+
+
+async def on_thread(function: Callable[[], Value], limit: float | Deadline) -> Value:
+    """Run a blocking function on a new thread, and await its result for at most `limit` seconds.
+
+    Raises TimeoutError after that. Python cannot kill a thread, so the function keeps running, on a daemon thread.
+    """
+    deadline = limit if isinstance(limit, Deadline) else Deadline(limit)
+    outcome = start_thread(function)
     if not await deadline.wait(outcome):
         raise TimeoutError(f"no answer within {deadline.seconds:g} s")
     return outcome.result()

@@ -24,6 +24,7 @@ from rlhf.samplers.vllm.http_client import Server
 from rlhf.samplers.vllm.launch import OwnServers
 from rlhf.samplers.vllm.router import Router, RouterSampler, open_sessions
 from rlhf.samplers.vllm.serve_command import dtype_name
+from rlhf.samplers.vllm.streams import Streams
 from rlhf.samplers.vllm.transports import IpcHandle, ipc_handle, pack_for_ipc
 from rlhf.samplers.vllm.weight_update import Bucket, Updater, WeightUpdate
 
@@ -101,7 +102,8 @@ class VllmEngine:
         self._router = self._loop.call(Router, servers)
         self._sampler = RouterSampler(self._router)
         self._updater = Updater(recipe, self._router, self._ranks.topology.device, self._own.shared, self._own.sleep)
-        stack.callback(self._updater.disconnect, servers)
+        timeout = recipe.rollout.vllm.timeout
+        self._streams = Streams(self._ranks, self._loop, self._updater, self._source.bucket, timeout)
         stack.callback(self._loop.call, self._router.close)
         for server in servers:
             self._loop.submit(self._router.watch(server))
@@ -135,6 +137,8 @@ class VllmEngine:
         if not streams:
             self._give_up_gpus()
         self._loop.call(self._updater.prepare)
+        self._streams.connect()
+        self._loop.call(self._updater.zero_new_servers)
         for update in updates:
             if update.streamed:
                 self._stream(update)
@@ -168,8 +172,11 @@ class VllmEngine:
         self._loop.call(self._updater.post, update, "/start_weight_update")
         ranks.run(source.begin_stream, update)
         while ranks.run(source.gather_next_bucket)[0]:
-            handles = self._share_bucket(update) if self._own.shared else []
-            self._loop.call(self._updater.send, update, source.bucket, handles)
+            self._streams.wait()  # on a CPU, the last bucket was sent while this one was gathered
+            self._streams.start_sending(update, self._share_bucket(update) if self._own.shared else [])
+            if ranks.topology.device.type == "cuda":  # a broadcast to a dead server would block the next gather
+                self._streams.wait()
+        self._streams.wait()
         self._loop.call(self._updater.post, update, "/finish_weight_update")
 
     def _share_bucket(self, update: WeightUpdate) -> list[IpcHandle]:
@@ -213,7 +220,7 @@ class _WeightSource:
         self._weights, self._device = weights, topology.device
         self._on_gpu = self._device.type == "cuda"
         self._buckets: Iterator[Bucket] = iter(())
-        self.bucket: Bucket = []
+        self._bucket: Bucket = []
         self._shared_buffer: Tensor | None = None  # must outlive the servers' reading of it
 
     def offload(self, keep_weights: bool) -> None:
@@ -248,18 +255,19 @@ class _WeightSource:
         self._buckets = iter(buckets(weights, BUCKET_BYTES))
 
     def gather_next_bucket(self) -> bool:
-        """Replace `bucket` by the next few whole tensors, and return whether there were any."""
-        self.bucket, self._shared_buffer = [], None
-        self.bucket = [(name, tensor.detach()) for name, tensor in next(self._buckets, [])]
-        if self._on_gpu:
-            torch.cuda.synchronize(self._device)  # channels read the bucket on streams of their own
-        return bool(self.bucket)
+        """Replace the bucket by the next few whole tensors, and return whether there were any."""
+        self._bucket, self._shared_buffer = [], None
+        self._bucket = [(name, tensor.detach()) for name, tensor in next(self._buckets, [])]
+        return bool(self._bucket)
+
+    def bucket(self) -> Bucket:
+        return self._bucket
 
     def share_bucket(self, is_wanted: bool) -> IpcHandle | None:
-        """Copy `bucket` into one GPU buffer, and return its CUDA IPC handle. Return None on a CPU, or unless wanted."""
+        """Copy the bucket into one GPU buffer, and return its CUDA IPC handle. None on a CPU, or unless wanted."""
         if not (is_wanted and self._on_gpu):
             return None
-        self._shared_buffer = pack_for_ipc([tensor for _, tensor in self.bucket], self._device)
+        self._shared_buffer = pack_for_ipc([tensor for _, tensor in self._bucket], self._device)
         return ipc_handle(self._shared_buffer)
 
     def _weights_for(self, update: WeightUpdate) -> Weights:

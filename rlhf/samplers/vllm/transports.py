@@ -25,11 +25,15 @@ from torch.multiprocessing.reductions import reduce_tensor
 from rlhf.runtime.network import address_toward
 
 ALIGNMENT = 16  # bytes, of each tensor in an IPC buffer
+IPC_INIT_INFO = {"packed": True}  # for /init_weight_transfer_engine
 ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # torch reads only the first that is set
 
 
 class Channel(Protocol):
-    """A broadcast group with one server's workers. `join` and `send` block until the server does its part."""
+    """A broadcast group with one server's workers. `join` and `send` block until the server does its part.
+
+    `send` takes contiguous tensors.
+    """
 
     init_info: dict[str, Any]  # for /init_weight_transfer_engine
 
@@ -69,7 +73,7 @@ class GlooChannel:
     def send(self, tensors: Sequence[Tensor]) -> None:
         group = self._group  # held here, because its destructor would make `close` wait for a stuck broadcast
         for tensor in tensors:
-            group.broadcast(tensor.cpu().contiguous(), 0).wait()
+            group.broadcast(tensor.cpu(), 0).wait()
 
     def close(self) -> None:
         self._group = None
@@ -121,7 +125,7 @@ class NcclChannel:
     def send(self, tensors: Sequence[Tensor]) -> None:
         torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
-            staged = [tensor.to(self._device).contiguous() for tensor in tensors]
+            staged = [tensor.to(self._device) for tensor in tensors]
             for tensor in staged:
                 self._in_place("ncclBroadcast", tensor, 0)
             self._stream.synchronize()

@@ -5,22 +5,20 @@ A server that fails any of them is dropped while still paused, so it never sampl
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
-import anyio
 import torch
 from torch import Tensor
 
 from rlhf.config.recipe import Recipe
 from rlhf.models.precision import compute_dtype
-from rlhf.runtime.event_loop import on_thread
 from rlhf.samplers.vllm.http_client import ADAPTER, Server, ServerFault
 from rlhf.samplers.vllm.router import Router, on_each
-from rlhf.samplers.vllm.transports import Channel, GlooChannel, IpcHandle, NcclChannel, ipc_update_fields
+from rlhf.samplers.vllm.transports import IpcHandle, ipc_update_fields
 
 Content = Literal["merged", "base", "adapter"]
 Bucket = list[tuple[str, Tensor]]
@@ -88,13 +86,15 @@ async def _end_open_update(server: Server) -> None:
 
 
 class Updater:
-    """Updates all servers at once, on the router's loop: `begin`, `prepare`, `send` or `read_folder`, `resume`."""
+    """Makes each call of an update on all servers at once. It runs on the router's loop.
+
+    The order is `begin`, `prepare`, `connect`, `zero_new_servers`, `send` or `read_folder`, and `resume`.
+    """
 
     def __init__(self, recipe: Recipe, router: Router, device: torch.device, shared_gpus: bool, sleeps: bool) -> None:
         """`sleeps` says that the servers are asleep whenever an update begins."""
         self._recipe, self._router, self._device, self._shared_gpus = recipe, router, device, shared_gpus
         self._sleeps = sleeps
-        self._channels: dict[Server, Channel] = {}
         self._due: dict[Server, list[WeightUpdate]] = {}
 
     def receivers(self, update: WeightUpdate) -> list[Server]:
@@ -114,11 +114,10 @@ class Updater:
         self._router.hold()
         await on_each([server for server in self._router.servers if server.ready], Server.confirm)
         newcomers = [server for server in self._router.servers if not server.ready]
-        self.disconnect(newcomers)
         for server in newcomers:
             server.fault = None
         await on_each(newcomers, Server.handshake)
-        await on_each([server for server in self._router.alive if not server.ready], _require_workers_in_step)
+        await on_each(self._new_servers(), _require_workers_in_step)
         await on_each(self._router.alive, functools.partial(self._pause, version, stream_fits))
         needed = {update for server in self._router.alive for update in self._due[server]}
         return sorted(needed, key=lambda update: (update.content == "adapter", *astuple(update)))
@@ -141,83 +140,45 @@ class Updater:
         await server.label(version)  # first, so that a restart at any later moment shows as a missing label
 
     async def prepare(self) -> None:
-        """Make the paused servers ready to receive. If they slept, their weights take memory from here on.
-
-        A new server's weights are zeroed, so that a tensor which the update skips shows in its logprobs.
-        That is left out when streaming to a model with a vision or audio tower.
-        """
-        await on_each(self._router.alive, self._prepare)
-        self._disconnect_the_dropped()
-
-    async def _prepare(self, server: Server) -> None:
+        """Make the paused servers ready to receive. If they slept, their weights take memory from here on."""
         if self._sleeps:
-            await server.post("/wake_up?tags=weights")
-        if server.ready:
-            return
-        await _end_open_update(server)
-        streamed = self._due[server][0].streamed
-        if streamed:
-            await self._connect(server)
-        # vLLM may skip a tensor without an error. The first update is often what the server already holds, so the probe
-        # sees a skipped tensor only if it was zeroed. A stream would not restore a tower.
-        if not (streamed and server.info.has_tower):
-            await server.post("/weight_checker", action="reset")
+            await on_each(self._router.alive, lambda server: server.post("/wake_up?tags=weights"))
+        await on_each(self._new_servers(), _end_open_update)
 
-    async def _connect(self, server: Server) -> None:
-        if server.info.backend == "ipc":
-            await server.post("/init_weight_transfer_engine", init_info={"packed": True})
-            return
-        channel: Channel
-        try:
-            if server.info.backend == "nccl":
-                channel = NcclChannel(server.info.workers, self._device)
-            else:
-                channel = GlooChannel(server.url, server.info.workers, self._recipe.rollout.vllm.timeout)
-        except (OSError, RuntimeError) as error:
-            raise ServerFault(f"no weight stream can be opened: {error}. Try rollout.weight_sync=folder") from None
-        self._channels[server] = channel
+    def _new_servers(self) -> list[Server]:
+        """Return the servers that are joining or returning in this update, and have not failed."""
+        return [server for server in self._router.alive if not server.ready]
+
+    def unconnected(self) -> list[Server]:
+        """Return the new servers that need a stream."""
+        return [server for server in self._new_servers() if self._due[server][0].streamed]
+
+    async def connect(self, init_infos: dict[Server, dict[str, Any]]) -> None:
+        """Have each server open its end of a stream. A broadcast group forms only once the trainer joins it too."""
         await on_each(
-            [server],
-            lambda _: server.post("/init_weight_transfer_engine", init_info=channel.init_info),
-            lambda _: self._in_thread(channel.join),
+            init_infos, lambda server: server.post("/init_weight_transfer_engine", init_info=init_infos[server])
         )
 
-    async def _in_thread(self, transfer: Callable[[], None]) -> None:
-        try:
-            await on_thread(transfer, self._recipe.rollout.vllm.timeout)
-        except (RuntimeError, TimeoutError) as error:
-            await anyio.sleep(1)  # the server's own answer, if one comes, says more
-            raise ServerFault(f"the weight stream broke: {error}") from None
+    async def zero_new_servers(self) -> None:
+        """Zero the weights of new servers, so that a tensor which the update skips shows in their logprobs.
 
-    def disconnect(self, servers: Iterable[Server]) -> None:
-        """Close the broadcast channels to these servers."""
-        for server in servers:
-            if channel := self._channels.pop(server, None):
-                channel.close()
-
-    def _disconnect_the_dropped(self) -> None:
-        """Close the channels of dropped servers. A broadcast that waits for one would stall the trainer's GPU."""
-        self.disconnect(server for server in self._router.servers if server.fault is not None)
+        vLLM may skip one without an error, and the first update is often what the server already holds. A model with a
+        vision or audio tower is left as it is if it gets a stream, which would not restore the tower.
+        """
+        keeping = [server for server in self.unconnected() if server.info.has_tower]
+        zeroed = [server for server in self._new_servers() if server not in keeping]
+        await on_each(zeroed, lambda server: server.post("/weight_checker", action="reset"))
 
     async def post(self, update: WeightUpdate, route: str) -> None:
         """Post to `route` on every server that receives `update`."""
         await on_each(self.receivers(update), lambda server: server.post(route))
 
     async def send(self, update: WeightUpdate, bucket: Bucket, handles: Sequence[IpcHandle]) -> None:
-        """Send one bucket of tensors to the update's receivers: by the IPC `handles` if any, or else by broadcast."""
-        tensors = [tensor for _, tensor in bucket]
+        """Have the update's receivers load one bucket: from the IPC `handles` if any, or else from its broadcast."""
         info = describe(bucket)
         if handles:
-            info |= ipc_update_fields(tensors, handles)
-
-        async def broadcast(server: Server) -> None:
-            if channel := self._channels.get(server):
-                await self._in_thread(functools.partial(channel.send, tensors))
-
-        await on_each(
-            self.receivers(update), lambda server: server.post("/update_weights", update_info=info), broadcast
-        )
-        self._disconnect_the_dropped()
+            info |= ipc_update_fields([tensor for _, tensor in bucket], handles)
+        await on_each(self.receivers(update), lambda server: server.post("/update_weights", update_info=info))
 
     async def read_folder(self, update: WeightUpdate, folder: Path) -> None:
         """Have the update's receivers load its weights or adapter from `folder`."""
