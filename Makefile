@@ -15,7 +15,7 @@ GPU_TESTS := tests/models tests/trainer tests/samplers/local tests/samplers/vllm
 VERSION_TESTS := $(EXACT) tests/models tests/trainer tests/samplers/local tests/api/test_freeing_memory.py \
 	$(addprefix tests/reward_server/,sandbox/test_confine.py sandbox/test_shortage.py verifiers/code/test_verifier.py test_workers.py)
 
-.PHONY: install quickstart pipeline comparison test test-integration test-vllm test-docker test-gpu test-slow test-versions lint docs
+.PHONY: install quickstart pipeline comparison benchmark test test-integration test-vllm test-docker test-gpu test-slow test-versions lint docs
 
 install: .venv/.installed
 
@@ -27,6 +27,11 @@ pipeline: .venv/.installed
 
 comparison: .venv/.installed
 	$(BIN)/python benchmarks/grpo_vs_dr_grpo.py
+
+# It starts afresh, so that every figure is of this code and this run. The script alone resumes.
+benchmark: .venv/.dev-installed $(RLHF_VLLM)
+	rm -f runs/benchmark.jsonl
+	$(BIN)/python benchmarks/table.py $(BENCHMARK_ARGS)
 
 test: .venv/.dev-installed
 	$(BIN)/pytest $(PARALLEL) -m "not integration and not vllm and not docker and not slow" $(PYTEST_ARGS)

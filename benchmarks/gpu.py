@@ -1,88 +1,32 @@
 """rlhf on one GPU under default settings, beside a plain transformers loop and TRL, on random weights.
 
-Each side of a row runs in a process of its own, and one that fails does not stop the rest. Results are appended to a
-file as they come, and a second call measures only what is missing there.
+Each side of a row runs in a process of its own, and a second call measures only what is missing.
 """
 
 import argparse
-import json
-import math
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
 from gpu_rows import ROWS
-from workloads import hardware, read_rows
+from runner import SideProcess, make_parser, measure, pending, recorded, why_no_figure
+from workloads import hardware
 
 import rlhf
-from rlhf.runtime.processes import ChildProcess
 
 LIMIT, VLLM_LIMIT = 240, 360  # seconds for one side
 
 
-class SideProcess:
-    """A process that imports its libraries at once, and measures a job when `finish` is called."""
-
-    def __init__(self, job: dict, scratch: Path, options: argparse.Namespace) -> None:
-        self._work = Path(tempfile.mkdtemp(dir=scratch))
-        self._log = options.results.with_name(f"{options.results.stem}-{job['row']}-{job['side']}.log")
-        environment = os.environ | {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO", "PYTHONUNBUFFERED": "1"}
-        if job["side"] == "trl" and options.trl_path:
-            environment["PYTHONPATH"] = os.pathsep.join(filter(None, [options.trl_path, os.environ.get("PYTHONPATH")]))
-        gate, self._gate = os.pipe()
-        script = Path(__file__).with_name("gpu_side.py")
-        command = [sys.executable, str(script), json.dumps(job), str(self._work), str(gate)]
-        with self._log.open("w") as log:
-            self._child = ChildProcess(command, env=environment, stdout=log, stderr=log, pass_fds=[gate])
-        os.close(gate)
-
-    def finish(self, limit: float) -> dict:
-        """Let the job run for at most `limit` seconds, and return its result, or why it `failed`."""
-        with suppress(BrokenPipeError):  # an import has failed, as the log will say
-            os.write(self._gate, b"\n")
-        with suppress(subprocess.TimeoutExpired):
-            self._child.process.wait(limit)
-        status = self._child.process.poll()
-        self._child.stop(grace_seconds=10)  # so that it ends its vLLM server before the next side starts
-        if (self._work / "result.json").exists():
-            return read_rows(self._work / "result.json")[0]
-        shutil.rmtree(self._work, ignore_errors=True)  # a run that fails saves a checkpoint, which could fill the disk
-        if status is None:
-            return {"failed": f"not done after {limit:.0f} s; see {self._log}"}
-        lines = self._log.read_text(errors="replace").splitlines()
-        cause = next((line for line in reversed(lines) if "Error: " in line), lines[-1] if lines else "")
-        return {"failed": f"exit status {status}, {cause[:300]}; see {self._log}"}
-
-    def stop(self) -> None:
-        self._child.stop()
-        os.close(self._gate)
-
-
 def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", default=",".join(ROWS), help="joined by commas; all by default: %(default)s")
-    parser.add_argument("--results", type=Path, default=Path("runs/gpu-benchmark.jsonl"), help="logs go beside it")
+    parser = make_parser(__doc__, ROWS, "runs/gpu-benchmark.jsonl", steps=3)
     parser.add_argument("--small", action="store_true", help="tiny models and a 32nd of the tokens, for a CPU")
-    parser.add_argument("--steps", type=int, default=3, help="timed, after one that warms up")
-    parser.add_argument("--minutes", type=float, default=math.inf, help="end by then, and leave the rest for later")
-    parser.add_argument("--limit", type=float, help=f"seconds for one side; {LIMIT}, or {VLLM_LIMIT} with vLLM")
-    parser.add_argument("--again", action="store_true", help="measure rlhf even if the file has its result")
-    parser.add_argument("--no-baselines", action="store_true", help="measure only rlhf")
     parser.add_argument("--profile", action="store_true", help="also list the costliest kernels of one more step")
     parser.add_argument("--trl-path", help="a folder that TRL's side imports from first, such as one with vLLM")
     parser.add_argument("overrides", nargs="*", help="recipe keys for rlhf's side, such as train.zero_stage=3")
     options = parser.parse_intermixed_args()
-    options.rows = list(dict.fromkeys(options.rows.split(",")))
-    if unknown := [name for name in options.rows if name not in ROWS]:
-        parser.error(f"there is no row {unknown[0]!r}. The rows are {', '.join(ROWS)}.")
-    if options.steps < 1:
-        parser.error("--steps should be at least 1.")
     try:
         rlhf.load_recipe({"model": {"name": "unread"}, "data": {"train": "unread"}}, options.overrides)
     except rlhf.InputError as error:
@@ -96,47 +40,28 @@ def make_job(row: str, side: str, machine: str, options: argparse.Namespace) -> 
     return job | {"overrides": options.overrides, "profiles": options.profile} if side == "rlhf" else job
 
 
-def recorded(job: dict, path: Path) -> dict:
-    """Return the job's newest result in the file, or an empty one."""
-    return next((result for result in reversed(read_rows(path)) if result["job"] == job), {})
-
-
-def pending(jobs: list[dict], options: argparse.Namespace) -> list[dict]:
-    """Return the jobs to measure. Those that have failed before come last, as they may well fail again."""
-    fresh, failed = [], []
-    for job in jobs:
-        result, is_ours = recorded(job, options.results), job["side"] == "rlhf"
-        if options.no_baselines and not is_ours:
-            continue
-        if not result or (options.again and is_ours):
-            fresh.append(job)
-        elif "failed" in result:
-            failed.append(job)
-    return fresh + failed
-
-
-def measure(jobs: list[dict], options: argparse.Namespace, deadline: float) -> None:
-    """Run the jobs in turn, and record each result. The next job's process makes its imports meanwhile."""
+def measure_on_device(jobs: list[dict], options: argparse.Namespace) -> None:
+    """Measure each job in a new process. The next job's process makes its imports meanwhile."""
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         processes: list[SideProcess] = []
-        for index, job in enumerate(jobs):
-            limit = options.limit or (VLLM_LIMIT if ROWS[job["row"]].engine == "vllm" else LIMIT)
-            started = time.monotonic()
-            if deadline - started < limit / 2:
-                print(
-                    f"{len(jobs) - index} sides are left for another call: the next needs {limit / 2:.0f} s to spare."
-                )
-                return
+
+        def run(job: dict, limit: float) -> dict:
+            index = jobs.index(job)
             for upcoming in jobs[len(processes) : index + 2]:
-                processes.append(SideProcess(upcoming, Path(scratch), options))
+                variables = variables_of(upcoming, options)
+                processes.append(SideProcess("gpu_side.py", upcoming, options.results, Path(scratch), variables))
                 stack.callback(processes[-1].stop)
-            result = processes[index].finish(min(limit, deadline - started))
-            result |= {"job": job, "process_seconds": time.monotonic() - started}
-            with options.results.open("a") as file:
-                print(json.dumps(result), file=file)
-            print(f"[{result['process_seconds']:3.0f} s] {describe(job, result)}", flush=True)
-            if "profile" in result:
-                print(result["profile"], flush=True)
+            result = processes[index].measure(job, limit)
+            processes[index].stop()
+            return result
+
+        measure(jobs, options, run, lambda job: VLLM_LIMIT if ROWS[job["row"]].engine == "vllm" else LIMIT, describe)
+
+
+def variables_of(job: dict, options: argparse.Namespace) -> dict[str, str]:
+    if job["side"] == "trl" and options.trl_path:
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [options.trl_path, os.environ.get("PYTHONPATH")]))}
+    return {}
 
 
 def speed(result: dict) -> float | None:
@@ -147,12 +72,8 @@ def speed(result: dict) -> float | None:
 def describe(job: dict, result: dict) -> str:
     """Return one side's line: its speed, memory and seconds, or why it has none."""
     name = f"{job['row']:12}{job['side']:7}"
-    if "failed" in result:
-        return f"{name}failed: {result['failed']}"
-    if "skipped" in result:
-        return f"{name}left out: {result['skipped']}"
-    if not result:
-        return f"{name}not measured"
+    if reason := why_no_figure(result):
+        return name + reason
     first, *timed = result["steps"]
     typical = {key: median(step.get(key, 0.0) for step in timed) for key in timed[-1]}
     parts = [f"{speed(result):9,.0f} tokens/s", f"peak {result['peak_gib']:.1f} GiB"]
@@ -183,14 +104,11 @@ def compare(name: str, speeds: dict[str, float | None], is_full_size: bool) -> s
 
 
 def main() -> int:
-    options = parse_options()
-    deadline, machine = time.monotonic() + 60 * options.minutes, hardware()
-    options.results.parent.mkdir(parents=True, exist_ok=True)
-    options.results.touch()
+    options, machine = parse_options(), hardware()
     jobs = [make_job(name, side, machine, options) for name in options.rows for side in ROWS[name].sides]
     missing = pending(jobs, options)
     print(f"{machine}: measuring {len(missing)} of {len(jobs)} sides, into {options.results}", flush=True)
-    measure(missing, options, deadline)
+    measure_on_device(missing, options)
 
     results = [(job, recorded(job, options.results)) for job in jobs]
     print(f"\nrlhf has {' '.join(options.overrides) or 'default settings'}. The step in brackets warms up.")

@@ -3,7 +3,6 @@
 import functools
 import gc
 import importlib
-import json
 import os
 import random
 import resource
@@ -18,8 +17,9 @@ from pathlib import Path
 import torch
 import transformers
 from gpu_rows import ROWS, Row, model_settings
-from step import ON_GPU, train_with_trl, wait_for_device
+from runner import received_jobs, report
 from transformers import AutoModelForCausalLM
+from trl_steps import ON_GPU, train_with_grpo, wait_for_device
 from workloads import parity, random_model, rollouts, word_prompts, write_rows
 
 import rlhf
@@ -123,12 +123,13 @@ def measure_trl(row: Row, folder: Path, work: Path, steps: int) -> dict:
         import vllm
 
         vllm.LLM.__init__ = functools.partialmethod(vllm.LLM.__init__, compilation_config=VLLM_COMPILATION)
-    rows = train_with_trl(
-        str(folder), write_prompts(row, work, steps), work / "trl", max_steps=steps, activation_checkpointing=False,
-        use_vllm=row.engine == "vllm", vllm_gpu_memory_utilization=0.33, vllm_max_model_length=vllm_context(row),
-        num_generations=row.group_size, max_completion_length=row.response,
-        per_device_train_batch_size=row.group_size, gradient_accumulation_steps=row.groups,
-    )  # fmt: skip
+    settings = {
+        "max_steps": steps, "use_vllm": row.engine == "vllm", "vllm_gpu_memory_utilization": 0.33,
+        "vllm_max_model_length": vllm_context(row), "num_generations": row.group_size,
+        "max_completion_length": row.response, "per_device_train_batch_size": row.group_size,
+        "gradient_accumulation_steps": row.groups,
+    }  # fmt: skip
+    rows = train_with_grpo(str(folder), write_prompts(row, work, steps), work / "trl", settings)
     return {"steps": list(map(whole_step, rows))}
 
 
@@ -210,9 +211,7 @@ def measure(job: dict, work: Path) -> dict:
 
 
 if __name__ == "__main__":
-    job, work, gate = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-    importlib.import_module("rlhf.policy" if job["side"] == "rlhf" else "transformers.modeling_utils")
-    if os.read(gate, 1):  # waits until the side before this one has left the device
-        write_rows(work / "result.draft", [measure(job, work)])
-        (work / "result.draft").rename(work / "result.json")
+    importlib.import_module("rlhf.policy" if sys.argv[1] == "rlhf" else "transformers.modeling_utils")
+    for job, work in received_jobs():  # it comes once the side before this one has left the device
+        report(work, measure(job, work))
         os._exit(0)  # a process with NCCL or vLLM in it can hang as Python shuts down

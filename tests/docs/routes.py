@@ -14,6 +14,7 @@ ELSEWHERE = {
     r"python benchmarks/gpu.py": (
         "tests/end_to_end/test_gpu_benchmark.py::test_the_gpu_benchmark_runs_at_its_small_size"
     ),
+    r"make benchmark$|python benchmarks/table.py": "tests/end_to_end/test_benchmark_table.py::test_every_row_runs",
     r"rlhf export MODEL ": (
         "tests/runs/test_loading_and_exporting.py::test_a_quantized_model_is_refused_with_a_command_that_widens_it"
     ),

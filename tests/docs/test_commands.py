@@ -242,12 +242,8 @@ SCRIPTS = {
     "benchmarks/large_data.py": ("100", "parquet:"),
     "benchmarks/large_step.py": ("--samples 32 --tokens 20", "on 2 ranks"),
     "benchmarks/many_episodes.py": ("--samples 16 --tokens 20", "64 samples"),
-    "benchmarks/offline.py": ("--parts dpo --rows 2 --batch 2 --trl-settings 1", "TRL's rows per second"),
     "benchmarks/prompt_sampling.py": ("--seeds 1 --lr 1e-4 --epochs 0.1", "useful groups per generated token"),
     "benchmarks/report_page.py": ("--steps 2 --tokens 8", "MB"),
-    "benchmarks/step.py": ("--tokens 4 --steps 2", "TRL's tokens"),
-    "benchmarks/training.py": ("--repeats 1", "half the groups flat"),
-    "benchmarks/verifiers.py": ("--rounds 1", "100.0% agree"),
 }
 IN_THIS_PROCESS = ("examples/pipeline/run.py", "examples/loops/grpo.py", "benchmarks/grpo_vs_dr_grpo.py")
 
@@ -266,8 +262,6 @@ def test_every_script_has_a_small_size():
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_script(script, desk, tiny, monkeypatch, capsys):
     flags, expected = SCRIPTS[script]
-    verdicts = [{"verifier": "math", "prompt": "?", "response": "7", "reference": "7", "correct": True}]
-    write_rows(desk / "FILE.jsonl", verdicts)
     command = [str(ROOT / script), *split(script_lines()[script])[1][2:], *shlex.split(flags)]
     if script in IN_THIS_PROCESS:
         monkeypatch.setattr(sys, "argv", command)
