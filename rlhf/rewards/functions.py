@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import inspect
+import itertools
+import logging
 import math
 import os
 import statistics
@@ -11,7 +13,7 @@ import threading
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any, NamedTuple
@@ -24,11 +26,14 @@ from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.layout import answer_keys
 from rlhf.data.rows import normalize_name
+from rlhf.rewards.copies import RowCopies
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
 from rlhf.runtime.processes import ChildProcess, close_in_forks, ending_forks
 from rlhf.runtime.user_code import UserSettings, load_object
 from rlhf.types import Sample, by_group
+
+log = logging.getLogger(__name__)
 
 _NOT_COLUMNS = ("prompt", "completion", "completion_ids")
 _RESPONSE_PARAMETERS = {"completions", "completion_ids", "solution_str", "solution_strs"}
@@ -80,6 +85,8 @@ class RewardFunction:
             self._parameters = signature(function).parameters
         except (TypeError, ValueError):
             raise InputError(f"the reward {name} is not a Python function") from None
+        # A plain function of one sample gets its copy of the row just before its call, so it need not share any.
+        self._shares_large_values = inspect.iscoroutinefunction(function) or not self.is_per_sample
         self._required = [
             name
             for name, parameter in self._parameters.items()
@@ -113,34 +120,57 @@ class RewardFunction:
         A result is None where the function returned None. Raises RunError if it fails or returns a wrong type, and
         InputError if it requires an argument that the rows lack.
         """
+        copies = RowCopies(self._shares_large_values)
+        try:
+            scores = self._score(samples, progress, copies)
+            if not copies.were_changed():
+                return scores
+        except RunError:
+            if not copies.were_changed():
+                raise
+        # One sample may have been scored against what the function had changed for another.
+        self._shares_large_values = False
+        log.warning(
+            "The reward %s changes a large argument, so it is called again, and each sample now gets its own copy. "
+            "That takes memory for every sample. To avoid it, have the function copy what it changes.",
+            self._name,
+        )
+        return self.score(samples, progress)
+
+    def _score(self, samples: list[Sample], progress: Progress, copies: RowCopies) -> Scores:
+        """Do the work of `score`, with the rows' values as `copies` gives them."""
         logged: Logged = defaultdict(list)
         if self.is_per_sample:
-            values = self._call([_verl_arguments(sample) | _sample_columns(sample) for sample in samples], samples)
+            calls = (_verl_arguments(sample, copies) | _sample_columns(sample) for sample in samples)
+            values = self._call(calls, samples)
         elif "solution_strs" in self._parameters:
             rows = [
-                {f"{key}s": value for key, value in _verl_arguments(sample).items()} | _sample_columns(sample)
+                {f"{key}s": value for key, value in _verl_arguments(sample, copies).items()} | _sample_columns(sample)
                 for sample in samples
             ]
             [values] = self._call([{key: [row[key] for row in rows] for key in rows[0]}])
         else:
-            [values] = self._call([self._trl_arguments(samples, progress, logged)])
+            [values] = self._call([self._trl_arguments(samples, progress, logged, copies)])
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise RunError(f"the reward {self._name} should return a list of {len(samples)}, not {values!r:.100}")
         results = [self._to_result(value, logged) for value in values]
         return results, {key: statistics.fmean(numbers) for key, numbers in logged.items()}
 
-    def _call(self, calls: list[dict[str, Any]], samples: Sequence[Sample] = ()) -> list[Any]:
+    def _call(self, calls: Iterable[dict[str, Any]], samples: Sequence[Sample] = ()) -> list[Any]:
         """Call the function with each dict of arguments in `calls`, and return the list of its awaited results.
 
         Raises RunError if it fails. For per-sample calls, `samples` lets the message name the one that failed.
         """
-        calls = [self._select_arguments(arguments | self._options) for arguments in calls]
+        selected: Iterator[dict[str, Any]]
+        selected = (self._select_arguments(arguments | self._options) for arguments in calls)
+        # The calls take the same arguments, so a missing one shows here, and not as a failure of the function.
+        selected = itertools.chain([next(selected)], selected)
         values: list[Any] = []
         try:
             # In the caller's thread, because a function that sets an alarm works only in the main one.
             with self._lock, self._settings.applied(), ending_forks():
-                for arguments in calls:
+                for arguments in selected:
                     values.append(self._function(**arguments))
                 return self._loop.gather(values) if inspect.isawaitable(values[0]) else values
         except RunError:
@@ -163,7 +193,9 @@ class RewardFunction:
             raise InputError(f"the reward {self._name} takes {missing[0]!r}, but there is only {list(arguments)}")
         return {key: value for key, value in arguments.items() if self._takes_kwargs or key in self._parameters}
 
-    def _trl_arguments(self, samples: list[Sample], progress: Progress, logged: Logged) -> dict[str, Any]:
+    def _trl_arguments(
+        self, samples: list[Sample], progress: Progress, logged: Logged, copies: RowCopies
+    ) -> dict[str, Any]:
         """Return the keyword arguments that TRL passes: prompts, completions, and a list for each data column."""
 
         def log_extra(column: str, values: list[Any]) -> None:
@@ -173,12 +205,13 @@ class RewardFunction:
         wants_ids = self._takes_kwargs or "completion_ids" in map(normalize_name, self._parameters)
         answers = answer_columns(self._recipe)
         rows = [dict.fromkeys(answers, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
-        rows = [{normalize_name(key): value for key, value in row.items()} | row for row in copy.deepcopy(rows)]
+        rows = [{key: copies.of(value) for key, value in row.items()} for row in rows]
+        rows = [{normalize_name(key): value for key, value in row.items()} | row for row in rows]
         rows = [_sample_columns(sample) | row for sample, row in zip(samples, rows, strict=True)]
         self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
         columns = {key: [row.get(key, row.get(normalize_name(key))) for row in rows] for key in self._columns}
         arguments: dict[str, Any] = columns | {
-            "prompts": copy.deepcopy([sample.prompt.content for sample in samples]),
+            "prompts": [copies.of(sample.prompt.content) for sample in samples],
             "completions": [_completion(sample) for sample in samples],
             "completion_ids": _token_lists(samples) if wants_ids else None,
             "trainer_state": _trainer_state(progress) if self.takes_trainer_state else None,
@@ -274,14 +307,14 @@ def _completion(sample: Sample) -> Any:
     return sample.response if is_text else [{"role": "assistant", "content": sample.response}]
 
 
-def _verl_arguments(sample: Sample) -> dict[str, Any]:
+def _verl_arguments(sample: Sample, copies: RowCopies) -> dict[str, Any]:
     """Return the keyword arguments that verl passes to `compute_score` for one sample."""
-    metadata = copy.deepcopy(sample.prompt.metadata)
-    extra_info = metadata.get("extra_info")
+    metadata = sample.prompt.metadata
+    extra_info = copies.of(metadata.get("extra_info"))
     return {
-        "data_source": metadata.get("data_source"),
+        "data_source": copies.of(metadata.get("data_source")),
         "solution_str": sample.response,
-        "ground_truth": copy.deepcopy(sample.prompt.reference),
+        "ground_truth": copies.of(sample.prompt.reference),
         # verl counts the prompt and every message after it.
         "extra_info": (extra_info if isinstance(extra_info, dict) else {})
         | {"num_turns": 1 + max(len(sample.messages), 1), "rollout_reward_scores": {}},

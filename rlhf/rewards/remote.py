@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 import httpx
-import orjson
 from pydantic import ValidationError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
@@ -20,11 +19,13 @@ from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, Verif
 from reward_server.secrets import redact
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.balancing import ON_BYTES, BalancingTransport
+from rlhf.rewards.items import QueuedItem, RequestBody
 from rlhf.runtime.errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 
 BATCH_ITEMS = 16  # small, so that replies keep coming and a slow item holds few others back
+BATCH_BYTES = 4 * 2**20  # both sides hold every batch in flight, the service several times over
 _GATHER_SECONDS = 0.005
 _CHECK_SECONDS = 10
 _BACKOFF = wait_exponential(multiplier=0.1, max=5)
@@ -90,7 +91,7 @@ class RemoteVerifier:
     def __init__(self, verifier: str, urls: list[str], token: str | None, config: RewardConfig) -> None:
         self._verifier, self._config = verifier, config
         self._replicas = [_connect(url, token) for url in urls]
-        self._waiting: deque[tuple[bytes, asyncio.Future[Result]]] = deque()
+        self._waiting: deque[tuple[QueuedItem, asyncio.Future[Result]]] = deque()
         self._senders: set[asyncio.Task[None]] = set()
         self._failure: Exception | None = None
         self._errors, self._errors_since = 0, 0.0
@@ -115,15 +116,14 @@ class RemoteVerifier:
             if self._verifier not in served:
                 raise InputError(f"{key}.verifier: {replica.url} does not serve {self._verifier!r}, only {served}.")
 
-    async def score(self, item: bytes) -> Result:
-        """Queue one JSON-encoded item for the next batch, and return its result. Raises RunError in an outage."""
+    async def score(self, item: QueuedItem) -> Result:
+        """Queue one item for the next batch, and return its result. Raises RunError in an outage."""
         if self._failure:
             raise self._failure
         result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
         self._waiting.append((item, result))
-        starts_a_batch = len(self._waiting) % BATCH_ITEMS == 1
-        if starts_a_batch and len(self._senders) < self._config.concurrency * len(self._replicas):
-            self._senders.add(asyncio.create_task(self._drain_queue()))
+        if len(self._waiting) % BATCH_ITEMS == 1:  # it starts a batch
+            self._add_sender()
         return await result
 
     async def close(self) -> None:
@@ -134,12 +134,28 @@ class RemoteVerifier:
         for replica in self._replicas:
             await replica.client.aclose()
 
+    def _add_sender(self) -> None:
+        """Start one more task that sends batches, if the reward's `concurrency` allows it."""
+        if len(self._senders) < self._config.concurrency * len(self._replicas):
+            self._senders.add(asyncio.create_task(self._drain_queue()))
+
+    def _take_batch(self) -> list[tuple[QueuedItem, asyncio.Future[Result]]]:
+        """Remove the next items from the queue: as many as `BATCH_ITEMS` and `BATCH_BYTES` allow, and at least one."""
+        batch = [self._waiting.popleft()]
+        size = batch[0][0].size
+        while self._waiting and len(batch) < BATCH_ITEMS:
+            size += self._waiting[0][0].size
+            if size > BATCH_BYTES:
+                self._add_sender()  # `score` started one only for each full batch
+                break
+            batch.append(self._waiting.popleft())
+        return batch
+
     async def _drain_queue(self) -> None:
         """Send the queued items in batches until none is left. Items whose caller has cancelled are not sent."""
         await asyncio.sleep(_GATHER_SECONDS)
         while self._waiting:
-            batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH_ITEMS))]
-            batch = [(item, future) for item, future in batch if not future.cancelled()]
+            batch = [(item, future) for item, future in self._take_batch() if not future.cancelled()]
             if not batch:
                 continue
             results: list[Result] = []
@@ -157,24 +173,24 @@ class RemoteVerifier:
                     future.set_result(results[index])
         self._senders.discard(asyncio.current_task())
 
-    async def _score_batch(self, items: list[bytes], began: float) -> list[Result]:
+    async def _score_batch(self, items: list[QueuedItem], began: float) -> list[Result]:
         """Score items in one request, or one by one if the batch is too large or too slow for the service."""
-        body = orjson.dumps({"items": [orjson.Fragment(item) for item in items]})
+        body = RequestBody(items)
         reply = None
-        if len(body) <= MAX_BODY_BYTES and (len(items) == 1 or not self._is_splitting):
+        if body.size <= MAX_BODY_BYTES and (len(items) == 1 or not self._is_splitting):
             with contextlib.suppress(_Split):
-                reply = await self._post_until_answered(body, len(items), began)
+                reply = await self._post_until_answered(body, began)
         if reply and reply.status_code != 413:
             return _parse_results(reply, len(items))
         if len(items) == 1:
-            return [Result.error(f"the item has {len(body)} bytes, which is more than the service takes")]
+            return [Result.error(f"the item has {body.size} bytes, which is more than the service takes")]
         return [result for item in items for result in await self._score_batch([item], began)]
 
-    async def _post_until_answered(self, body: bytes, items: int, began: float) -> httpx.Response:
+    async def _post_until_answered(self, body: RequestBody, began: float) -> httpx.Response:
         """Send a batch, and further copies if it fails or is slow, and return the first reply to any of them.
 
-        `body` holds `items` items, and was first sent at the monotonic time `began`. A slow copy stays open, so that it
-        keeps its place in a queue. Raises _Split if the items must be sent singly, and RunError at the deadline.
+        `body` was first sent at the monotonic time `began`. A slow copy stays open, so that it keeps its place in a
+        queue. Raises _Split if the items must be sent singly, and RunError at the deadline.
         """
 
         def pause(state: RetryCallState) -> float:
@@ -185,16 +201,16 @@ class RemoteVerifier:
 
         posts: list[_Post] = []
         retrying = AsyncRetrying(retry=retry_if_exception_type(_Unavailable), wait=pause)
-        batches = 1 if items > 1 else 0
+        batches = 1 if len(body.items) > 1 else 0
         self._open_batches += batches
         try:
-            return await retrying(self._post_to_best_replica, body, items, began, posts)
+            return await retrying(self._post_to_best_replica, body, began, posts)
         finally:
             self._open_batches -= batches
             for post in posts:
                 post.task.cancel()
 
-    async def _post_to_best_replica(self, body: bytes, items: int, began: float, posts: list[_Post]) -> httpx.Response:
+    async def _post_to_best_replica(self, body: RequestBody, began: float, posts: list[_Post]) -> httpx.Response:
         """Send one more copy of a batch to the healthiest, least busy replica, and wait for any copy's reply."""
         if self._failure:
             raise self._failure
@@ -204,7 +220,7 @@ class RemoteVerifier:
         candidates = self._without_a_copy(posts) or self._replicas
         replica = min(candidates, key=lambda r: (max(r.avoid_until, now), r.in_flight, r.answered_at))
         replica.in_flight += 1
-        post = _Post(replica, sent_at=now, heard_at=now, items=items)
+        post = _Post(replica, sent_at=now, heard_at=now, items=len(body.items))
         post.task = asyncio.create_task(self._post(post, body))
         post.task.add_done_callback(lambda _: setattr(replica, "in_flight", replica.in_flight - 1))
         posts.append(post)
@@ -293,14 +309,14 @@ class RemoteVerifier:
             return max(deadline, self._split_at + min(timeout / 2, max(timeout / 8, _SINGLE_ITEM_SECONDS)))
         return deadline
 
-    async def _post(self, post: _Post, body: bytes) -> httpx.Response:
+    async def _post(self, post: _Post, body: RequestBody) -> httpx.Response:
         """Make one HTTP request. Raises _Unavailable for a temporary failure, and RunError for a refusal."""
         replica = post.replica
         try:
             reply = await replica.client.post(
                 f"/v1/verifiers/{quote(self._verifier)}/score",
                 content=body,
-                headers={"Prefer": "progress"},
+                headers={"Prefer": "progress", "Content-Length": str(body.size)},
                 extensions={ON_BYTES: post.note_progress},
             )
         except httpx.HTTPError as error:

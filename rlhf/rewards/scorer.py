@@ -1,6 +1,5 @@
 """The scorer, which runs all of a recipe's rewards on samples, sums them, and decides which responses are correct."""
 
-import json
 import logging
 import math
 import os
@@ -25,6 +24,7 @@ from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.rewards.embedded import EmbeddedServer
 from rlhf.rewards.functions import FunctionLoop, FunctionProcess, Progress, RewardFunction, Scores
+from rlhf.rewards.items import ItemEncoder
 from rlhf.rewards.remote import RemoteVerifier
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
@@ -95,6 +95,7 @@ class Scorer:
         self.entries = by_name(recipe.rewards)
         self._verifiers: dict[str, RemoteVerifier] = {}
         self._functions: dict[str, RewardFunction | FunctionProcess] = {}
+        self._items = ItemEncoder()
         self._lock = threading.Lock()
         self._requests: WeakKeyDictionary[Sample, _Requests] = WeakKeyDictionary()
         self._unscored: WeakKeyDictionary[Sample, _Unscored] = WeakKeyDictionary()
@@ -191,10 +192,10 @@ class Scorer:
                 content = opening
             elif prompt.system_prompt:
                 content = prompt.messages
-        item = {"prompt": content, "response": response, "reference": prompt.reference, "metadata": prompt.metadata}
+        fields: dict[str, object] = {"prompt": content, "response": response}
         if truncated:
-            item["truncated"] = True
-        return self._http.submit(self._verifiers[name].score(json.dumps(item).encode()))
+            fields["truncated"] = True
+        return self._http.submit(self._verifiers[name].score(self._items.encode(prompt, fields)))
 
     def _request(self, name: str, sample: Sample) -> Future[Result]:
         """Send a verifier the sample's response, prefixed by any `<think>` and prefill that its prompt ends with.
