@@ -142,10 +142,15 @@ def after_common_prefix(text: str, other: str) -> str:
 
 
 def common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
-    for index, (one, other) in enumerate(zip(first, second, strict=False)):
-        if one != other:
-            return index
-    return min(len(first), len(second))
+    """Return how many leading items two strings, or two lists, have in common."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:  # by halving, since comparing slices is far faster than a loop over a long text
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low
 
 
 def any_of(patterns: Iterable[str]) -> str:

@@ -17,7 +17,15 @@ from rlhf.chat.reasoning import (
     probe_reasoning_field,
     probe_reasoning_formats,
 )
-from rlhf.chat.rendering import PROBE_TOOL, PROBE_TOOL_NAME, USER_PROBE, Renderer, TemplateFailure, Tools
+from rlhf.chat.rendering import (
+    PROBE_TOOL,
+    PROBE_TOOL_NAME,
+    USER_PROBE,
+    Renderer,
+    TemplateFailure,
+    Tools,
+    literal_pattern,
+)
 from rlhf.chat.turns import Outline, TurnFormat, check_prompt_outline, outline_of
 from rlhf.config.data import SourcesConfig
 from rlhf.runtime.errors import InputError
@@ -108,6 +116,20 @@ class ChatFormat(Renderer):
         if missing := self.missing_stop_token:
             return self._model_stop_tokens | {self.tokenizer.convert_tokens_to_ids(missing)}
         return self._model_stop_tokens
+
+    @cached_property
+    def separators(self) -> re.Pattern[str]:
+        """A regex for the tokens after which a rendered chat can be cut, and its parts tokenized apart.
+
+        The end-of-turn token alone will not do, since gpt-oss and GLM write none between tool calls.
+        """
+        source, texts = self.template_source, {self.turns.end}
+        for token in self.tokenizer.added_tokens_decoder.values():
+            is_always_split_off = token.special and not token.normalized and not token.single_word
+            if is_always_split_off and token.content in source:
+                texts.add(token.content)
+        inside_another = {text for text in texts for other in self.control_ids if text in other and text != other}
+        return literal_pattern(texts - inside_another)
 
     # Where reasoning is
 

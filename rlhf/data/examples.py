@@ -3,16 +3,19 @@
 import functools
 import itertools
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
+from rlhf.chat.prefixes import render_prefixes
 from rlhf.chat.rendering import TemplateFailure, Tools
 from rlhf.chat.template import ChatFormat
 from rlhf.config.algorithm import OfflineAlgorithmConfig
 from rlhf.config.data import SourceConfig
 from rlhf.config.recipe import OfflineRecipe
+from rlhf.data.chat_tokens import ChatTokenizer, Overlong, Tokenize
 from rlhf.data.document_layout import Document, DocumentLayout
 from rlhf.data.legacy_fingerprint import LegacyLayout
 from rlhf.data.messages import is_masked, is_trained
@@ -20,15 +23,9 @@ from rlhf.data.rows import Rows
 from rlhf.data.sources import EVAL_SPLITS, OpenSource, best_rollouts, is_rollout, open_source
 from rlhf.data.table import LENGTH_TRIAL_ROWS, TEMPLATE_TRIAL_ROWS, RowTable, errors_from, require_few_template_failures
 from rlhf.runtime.errors import InputError
-from rlhf.types import Example, Message, TokenSequence
+from rlhf.types import Example, Mask, Message, TokenIds, TokenSequence
 
 OVERLONG, FAILED = "num_overlong_rows", "num_template_errors"  # why a row is dropped, by the name of its metric
-
-Tokenize = Callable[[str], list[int]]
-
-
-class Overlong(Exception):
-    """A row has more tokens than the limit."""
 
 
 class ExampleTable(RowTable):
@@ -123,8 +120,15 @@ class ExampleTable(RowTable):
 
 @dataclass
 class _MaskedTokens:
-    tokens: list[int]
-    trained: list[bool]  # for each token, whether it is in the loss
+    tokens: TokenIds
+    trained: Mask  # for each token, whether it is in the loss
+
+    @classmethod
+    def ending_with(cls, tokens: TokenIds, trained_count: int) -> Self:
+        """Return the tokens with only the last `trained_count` of them in the loss."""
+        trained = np.zeros(len(tokens), bool)
+        trained[len(tokens) - trained_count :] = True
+        return cls(tokens, trained)
 
 
 class Encoder:
@@ -164,13 +168,13 @@ class Encoder:
         if self._algorithm.spec.scores or self._algorithm.train_on == "all":
             prompt, completion = "", prompt + completion
         context, target = self._tokenize_apart(prompt, completion, self._tokenize)
-        tokens = self.chat.with_bos(context + target)
-        return _MaskedTokens(tokens, [False] * (len(tokens) - len(target)) + [True] * len(target))
+        tokens = self.chat.with_bos(context.tolist() + target.tolist())
+        return _MaskedTokens.ending_with(np.array(tokens, np.int32), len(target))
 
     def _encode_chats(
         self, prompt: list[Message], completions: list[list[Message]], tools: Tools
     ) -> list[list[_MaskedTokens]]:
-        tokenize = functools.partial(self._tokenize_by_turns, functools.cache(self._tokenize))
+        tokenize = ChatTokenizer(self._tokenize, self.chat.separators, self.limit)
         encoded = []
         for completion in completions:
             messages = self.chat.messages(prompt + completion)
@@ -189,7 +193,7 @@ class Encoder:
         if not scores and messages[-1]["role"] == "assistant" and not self.chat.turns.writes_its_end:
             text += self.chat.turns.end
         tokens = tokenize(text)
-        masked = _MaskedTokens(tokens, [True] * len(tokens))
+        masked = _MaskedTokens.ending_with(tokens, len(tokens))
         if not scores:
             self._mask_messages(masked, messages, tools, tokenize)
         return masked
@@ -201,83 +205,70 @@ class Encoder:
 
         A turn whose context continues the previous sequence joins it. Any other starts a new sequence.
         """
+
+        def render(history: list[Message], index: int) -> tuple[str, str]:
+            return self.chat.turns.turn([*history, self.chat.with_own_reasoning(messages[index])], tools)
+
         trained = [index for index in range(max(start, 1), len(messages)) if is_trained(messages[index])]
+        if self._algorithm.train_on == "last":
+            trained = trained[-1:]
         sequences: list[_MaskedTokens] = []
-        for index in trained[-1:] if self._algorithm.train_on == "last" else trained:
-            answer = self.chat.with_own_reasoning(messages[index])
-            context, target = self._tokenize_apart(*self.chat.turns.turn([*messages[:index], answer], tools), tokenize)
-            continues = sequences and context[: len(sequences[-1].tokens)] == sequences[-1].tokens
-            earlier = sequences.pop().trained if continues else []
-            mask = earlier + [False] * (len(context) - len(earlier)) + [True] * len(target)
-            sequences.append(_MaskedTokens(context + target, mask))
+        for prompt, completion in render_prefixes(messages, trained, render):
+            context, target = self._tokenize_apart(prompt, completion, tokenize)
+            masked = _MaskedTokens.ending_with(np.concatenate([context, target]), len(target))
+            if sequences and _starts_with(context, sequences[-1].tokens):
+                earlier = sequences.pop().trained
+                masked.trained[: len(earlier)] = earlier
+            sequences.append(masked)
         return sequences
 
     def _mask_messages(self, masked: _MaskedTokens, messages: list[Message], tools: Tools, tokenize: Tokenize) -> None:
         """Take the tokens of each masked message out of the loss of a whole chat, in place."""
 
-        def tokens_before(index: int) -> int:
-            if index == 0:
-                return 0
-            if index == len(messages):
-                return len(masked.tokens)
-            tokens = tokenize(self.chat.render_chat(messages[:index], False, tools))
-            if masked.tokens[: len(tokens)] != tokens:
+        def render(history: list[Message], _: int) -> tuple[str, str]:
+            return self.chat.render_chat(history, False, tools), ""
+
+        hidden = [index for index, message in enumerate(messages) if is_masked(message)]
+        tokens_before = {0: 0, len(messages): len(masked.tokens)}  # by the index of a message
+        ends = sorted({end for index in hidden for end in (index, index + 1)} - tokens_before.keys())
+        for end, (text, _) in zip(ends, render_prefixes(messages, ends, render), strict=True):
+            tokens = tokenize(text)
+            if not _starts_with(masked.tokens, tokens):
                 raise TemplateFailure(
                     "the chat template rewrites earlier turns, so a masked message cannot be found in the whole chat. "
                     "Set algorithm.train_on=assistant."
                 )
-            return len(tokens)
+            tokens_before[end] = len(tokens)
+        for index in hidden:
+            masked.trained[tokens_before[index] : tokens_before[index + 1]] = False
 
-        for index, message in enumerate(messages):
-            if is_masked(message):
-                start, end = tokens_before(index), tokens_before(index + 1)
-                masked.trained[start:end] = [False] * (end - start)
-
-    def _tokenize_apart(self, context: str, target: str, tokenize: Tokenize) -> tuple[list[int], list[int]]:
+    def _tokenize_apart(self, context: str, target: str, tokenize: Tokenize) -> tuple[TokenIds, TokenIds]:
         """Return the tokens of a context and of the text that follows it, with no token merged across the boundary.
 
         The context thus has the tokens that it has when the model is served.
         """
         before, whole = tokenize(context), tokenize(context + target)
-        if whole[: len(before)] == before:
+        if _starts_with(whole, before):
             return before, whole[len(before) :]
         # Tokenize the target after an anchor, since SentencePiece would put a space at the start of a text.
         for anchor in ("\n", "."):
-            start, joined = self._tokenize(anchor), self.chat.ids_until(anchor + target, self.limit)
-            if joined[: len(start)] == start:
+            start, joined = self._tokenize(anchor), np.array(self.chat.ids_until(anchor + target, self.limit), np.int32)
+            if _starts_with(joined, start):
                 return before, joined[len(start) :]
         return before, self._tokenize(target)
 
-    def _tokenize_by_turns(self, tokenize: Tokenize, text: str) -> list[int]:
-        """Tokenize a rendered chat one turn at a time, so that a cached `tokenize` handles each turn only once.
-
-        The result is that of the whole text, because a tokenizer splits at special tokens first.
-        """
-        end, tokens = self.chat.turns.end, list[int]()
-        pieces = text.split(end)
-        for number, piece in enumerate(pieces):
-            if number < len(pieces) - 1:
-                piece += end
-            # The previous turn's end token goes in front, as it may affect the spaces that follow it.
-            tokens += tokenize(end + piece)[1:] if number else tokenize(piece)
-            self._require_within_limit(tokens)
-        return tokens
-
-    def _tokenize(self, text: str) -> list[int]:
-        # The spare token is the end token that `_tokenize_by_turns` puts in front.
-        return self._require_within_limit(self.chat.ids_until(text, self.limit), spare=1)
-
-    def _require_within_limit(self, tokens: list[int], spare: int = 0) -> list[int]:
-        if len(tokens) > self.limit + spare:
+    def _tokenize(self, text: str) -> TokenIds:
+        tokens = np.array(self.chat.ids_until(text, self.limit), np.int32)
+        if len(tokens) > self.limit + 1:  # the spare token is the separator that `ChatTokenizer` puts in front
             raise Overlong
         return tokens
 
     def _predicted_sequence(self, masked: _MaskedTokens) -> TokenSequence:
         """Return the sequence for SFT or DPO, whose response starts at the first trained token."""
-        if not any(masked.trained[1:]):  # nothing predicts a sequence's first token
+        if not masked.trained[1:].any():  # nothing predicts a sequence's first token
             raise TemplateFailure("there is nothing to train")
-        tokens, start = self._checked_array(masked.tokens), masked.trained.index(True, 1)
-        mask = np.array(masked.trained[start:])
+        tokens, start = self._checked(masked.tokens), 1 + int(masked.trained[1:].argmax())
+        mask = masked.trained[start:]
         return TokenSequence(tokens[:start], tokens[start:], None if mask.all() else mask)
 
     def _scored_sequence(self, masked: _MaskedTokens) -> TokenSequence:
@@ -286,9 +277,17 @@ class Encoder:
         The model's one output is thus at the last token that is not padding. Transformers' classifiers read that token,
         even if the end token is also the pad token.
         """
-        tokens = self._checked_array(masked.tokens)
+        tokens = self._checked(masked.tokens)
         last = np.flatnonzero(tokens != self._tokenizer.pad_token_id).max(initial=0)
         return TokenSequence(tokens[: last + 1], np.zeros(1, np.int32))
 
-    def _checked_array(self, tokens: list[int]) -> np.ndarray:
-        return np.array(self.chat.require_embedded(self._require_within_limit(tokens)), np.int32)
+    def _checked(self, tokens: TokenIds) -> TokenIds:
+        """Return `tokens`. Raise Overlong if they are too many, and InputError if one has no embedding."""
+        if len(tokens) > self.limit:
+            raise Overlong
+        self.chat.require_embedded([int(tokens.max(initial=0))])
+        return tokens
+
+
+def _starts_with(tokens: TokenIds, prefix: TokenIds) -> bool:
+    return np.array_equal(tokens[: len(prefix)], prefix)
