@@ -12,7 +12,7 @@ import torch
 from rlhf.config.recipe import Recipe
 from rlhf.doctor.monitor import nearest_existing
 from rlhf.doctor.parts import Finding, PartContext, Status
-from rlhf.evaluation.evaluator import PROMPTS_PER_ROUND
+from rlhf.evaluation.evaluator import MAX_GROUPS_IN_FLIGHT
 from rlhf.models.hub import local_folder
 from rlhf.models.precision import compute_dtype
 from rlhf.plan import prefers_vllm
@@ -90,11 +90,13 @@ def _requests_to_vllm(recipe: Recipe) -> int:
     rollout = recipe.rollout
     if rollout.engine != "vllm" and not (rollout.engine == "auto" and prefers_vllm(recipe, ON_GPU)):
         return 0
-    rounds = [(rollout.prompts_per_step * (rollout.max_staleness + 1), rollout.samples_per_prompt)]
-    if recipe.data.eval:
-        rounds.append((PROMPTS_PER_ROUND, max(1, recipe.eval.samples_per_prompt)))
-    # A group is one request, until its samples' later turns set them apart.
-    return max(groups * (samples if rollout.environment else 1) for groups, samples in rounds)
+    rounds = recipe.algorithm.dynamic_sampling_max_rounds if recipe.algorithm.dynamic_sampling else 1
+    step, evaluation = rounds * rollout.prompts_per_step, MAX_GROUPS_IN_FLIGHT if recipe.data.eval else 0
+    if rollout.environment:  # a group is one request, until its samples' later turns set them apart
+        step *= rollout.samples_per_prompt
+        evaluation *= max(1, recipe.eval.samples_per_prompt)
+    # The rounds that were started for later steps go on during an evaluation.
+    return rollout.max_staleness * step + max(step, evaluation)
 
 
 def _other_descriptors(recipe: Recipe) -> int:
