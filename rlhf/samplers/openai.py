@@ -359,9 +359,6 @@ class EndpointEngine:
     def sync(self, version: int) -> None:
         """Do nothing, since the endpoint keeps its own weights."""
 
-    def release(self) -> None:
-        """Do nothing, since the endpoint shares no memory with this process."""
-
     async def _close(self) -> None:
         """Cancel the requests in flight, so that the server stops working on them, and close the client."""
         for task in self._rounds:
