@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from rlhf.assembly import Run
@@ -125,8 +126,10 @@ def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False)
         results = run.evaluator.evaluate(step)
         run.logger.evaluation(step, results)
     _keep_if_best(run)
-    if callbacks:  # one may copy the checkpoint of a step that did well
-        run.checkpoints.wait()
+    if callbacks:
+        run.checkpoints.wait()  # one may copy the checkpoint of a step that did well
+        if run.rollouts:  # one may need the engine's memory for a job of its own, or give the servers other weights
+            run.rollouts.release()
     event = Event("evaluation", step, as_metrics(results), run.folder.path, run.logger.headlines().get(step))
     actions = _notify(run, callbacks, event)
     if actions.save:
@@ -144,7 +147,7 @@ def _keep_if_best(run: Run) -> None:
 
 
 def _notify(run: Run, callbacks: Callbacks, event: Event) -> CallbackActions:
-    with _saving_on_failure(run):
+    with _saving_on_failure(run), run.checkpoints.in_use:
         return callbacks.notify(event)
 
 
@@ -200,11 +203,11 @@ def _start_checkpoint(run: Run) -> None:
 
 def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
     """Prune the run's checkpoints in the background, after the one that is being written, if any."""
-    learner = copy.deepcopy(run.state.learner)
-    run.checkpoints.enqueue(_prune, run.folder, run.recipe.train.keep_checkpoints, learner, has_ended)
+    keep, learner = run.recipe.train.keep_checkpoints, copy.deepcopy(run.state.learner)
+    run.checkpoints.enqueue(_prune, run.folder, keep, learner, has_ended, run.checkpoints.in_use)
 
 
-def _prune(folder: RunFolder, keep: int, learner: LearnerState, has_ended: bool) -> None:
+def _prune(folder: RunFolder, keep: int, learner: LearnerState, has_ended: bool, in_use: Lock) -> None:
     """Delete all but the newest `keep` checkpoints and those of the best steps.
 
     While the newest may have diverged, the last one that was followed by a finite gradient is kept too.
@@ -215,7 +218,7 @@ def _prune(folder: RunFolder, keep: int, learner: LearnerState, has_ended: bool)
     is_in_doubt = any(learner.nonfinite_streaks.values()) or (keep == 1 and not has_ended)
     if is_in_doubt and (healthy := last_healthy(folder, learner)):
         spared.append(healthy)
-    discard_checkpoints(folder, keep, spared)
+    discard_checkpoints(folder, keep, spared, in_use)
 
 
 def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _: None) -> None:

@@ -35,7 +35,7 @@ class BackgroundCheckpoints:
         self._snapshots = ranks.create(BackgroundSnapshots, ranks.topology, shards)
         self._thread, self._cancelled = ThreadPoolExecutor(1, "checkpoint"), threading.Event()
         self._tasks: deque[Future[None]] = deque()
-        self._has_memory = False
+        self.in_use = threading.Lock()  # no old checkpoint is deleted while a callback holds this
 
     def __enter__(self) -> Self:
         return self
@@ -55,19 +55,18 @@ class BackgroundCheckpoints:
     def reserve_memory(self) -> bool:
         """Have every rank prepare the host memory for the next `start`, and return whether all machines have enough.
 
-        The ranks do so in the background, so call it a step ahead. Calling it again before `start` costs nothing.
+        The ranks do so in the background, so call it a step ahead. A second call keeps what the first one reserved.
         """
-        if not self._has_memory and all(self._ranks.run(self._snapshots.fits_in_memory)):
+        if fits := all(self._ranks.run(self._snapshots.fits_in_memory)):
             self._ranks.run(self._snapshots.reserve)
-            self._has_memory = True
-        return self._has_memory
+        return fits
 
     def start(self, state: RunState) -> None:
         """Start the checkpoint of `state.step`. The state and the models may change once it returns.
 
         Call `wait` first, so that the disk holds only one unfinished checkpoint, and then `reserve_memory`.
         """
-        write_id, self._has_memory = uuid.uuid4().hex, False
+        write_id = uuid.uuid4().hex
         with drafting_checkpoint(self._folder, state.step) as draft:
             manifest = write_small_files(draft, self._recipe, state, self._models)
             self._ranks.run(self._snapshots.start, draft, write_id)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -22,7 +23,7 @@ from rlhf.config.stored import CONFIG, VARIABLES, read_stored, recipe_files
 from rlhf.models.weight_io import default_permissions
 from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runs.state import LearnerState, RunState
-from rlhf.runs.writing import discard, drafting, publish, set_aside
+from rlhf.runs.writing import drafting, mark_for_deletion, publish, remove_folder, set_aside
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.fingerprints import checksum, file_checksum
 from rlhf.runtime.ranks import Ranks
@@ -247,12 +248,17 @@ def _verify_checksums(checkpoint: Path, checksums: dict[str, str]) -> None:
 # Deleting old checkpoints
 
 
-def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path]) -> None:
-    """Delete all checkpoints but the newest `keep` and the `spared`. The user's files in them move to `earlier/N`."""
+def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path], in_use: Lock) -> None:
+    """Delete all checkpoints but the newest `keep` and the `spared`. The user's files in them move to `earlier/N`.
+
+    None disappears while another thread holds `in_use`.
+    """
     for old in set(list_checkpoints(folder)[:-keep]).difference(spared):
-        if not old.is_symlink() and (added := _user_files(old)):
-            log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, added, old))
-        discard(old)
+        with in_use:
+            if not old.is_symlink() and (added := _user_files(old)):
+                log.warning("%s is deleted. Your files from it are in %s.", old, set_aside(folder.path, added, old))
+            marked = mark_for_deletion(old)
+        remove_folder(marked)
 
 
 def _user_files(checkpoint: Path) -> list[Path]:

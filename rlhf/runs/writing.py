@@ -150,9 +150,9 @@ def _replaced_copy_of(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.replaced")
 
 
-def discard(folder: Path) -> None:
-    """Delete a folder. It is renamed first, so that a half-deleted folder is never taken for a complete one."""
-    remove_folder(folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}")))
+def mark_for_deletion(folder: Path) -> Path:
+    """Rename a folder, so that it is not taken for a complete one while it is being deleted. Return its new path."""
+    return folder.rename(folder.with_name(f"{folder.name}.old{PARTIAL}"))
 
 
 def remove_folder(folder: Path) -> None:

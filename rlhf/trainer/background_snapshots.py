@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rlhf.runtime.errors import first_line
 from rlhf.runtime.host_memory import bytes_below_peak, free_host_bytes
+from rlhf.runtime.network import local_ranks
 from rlhf.runtime.topology import Topology
 from rlhf.trainer.engine import ShardedModel
 from rlhf.trainer.snapshot import own_file_sizes, own_files, write_file
@@ -30,33 +31,39 @@ class BackgroundSnapshots:
         self._topology, self._models = topology, models
         self._store = topology.host_group.get_group_store()
         self._thread, self._closed = ThreadPoolExecutor(1, "snapshot"), threading.Event()
+        self._sizes: dict[str, int] = {}  # of this rank's files, in elements, by their paths in a checkpoint
         self._reserved: dict[str, Future[NDArray[np.float32]]] = {}  # a block of memory for each file
 
     def fits_in_memory(self) -> bool:
         """Return whether this machine has enough free memory for each of its ranks to make a copy like this rank's."""
-        free = free_host_bytes() / self._topology.local_size
+        if (sizes := self._file_sizes()) != self._sizes:  # AdamW's moments appear with a model's first update
+            self._sizes, self._reserved = sizes, {}
+        if self._reserved or not sizes:
+            return True
+        # If the launcher does not say how many ranks share this machine, all of them may.
+        free = free_host_bytes() / (self._topology.local_size if local_ranks() else self._topology.world_size)
         if self._topology.device.type == "cpu":  # the next step needs its activations and gradients again
             free -= bytes_below_peak()
-        return sum(self._file_sizes().values()) * torch.float32.itemsize <= MAX_SHARE_OF_FREE_MEMORY * free
+        return sum(sizes.values()) * torch.float32.itemsize <= MAX_SHARE_OF_FREE_MEMORY * free
 
     def reserve(self) -> None:
         """Allocate and fill the memory for the next copy on the thread, which takes the page faults out of `start`.
 
-        On a virtual machine, the faults can take ten times as long as the copy.
+        On a virtual machine, the faults can take ten times as long as the copy. Call `fits_in_memory` first.
         """
-        sizes = self._file_sizes()
-        self._reserved = {path: self._thread.submit(np.ones, size, np.float32) for path, size in sizes.items()}
+        for path, size in self._sizes.items():
+            if path not in self._reserved:  # NumPy asks the kernel for huge pages, and PyTorch does not
+                self._reserved[path] = self._thread.submit(np.ones, size, np.float32)
 
     def start(self, checkpoint: Path, write_id: str) -> None:
         """Copy this rank's files to host memory, and start writing them into the folder `checkpoint`.
 
-        Every rank must call it with the same `write_id`, which must be new. The models may change once it returns.
+        Every rank must call it after `reserve`, with the same new `write_id`. The models may change once it returns.
         """
         reserved, self._reserved, copies = self._reserved, {}, {}
         for name, model in self._models.items():
             for file, tensors in own_files(model):
-                block = reserved.pop(f"{name}/{file}", None)
-                copies[f"{name}/{file}"] = _copy_to_host(tensors, block.result() if block else None)
+                copies[f"{name}/{file}"] = _copy_to_host(tensors, reserved.pop(f"{name}/{file}").result())
         self._thread.submit(self._write_and_report, copies, checkpoint, write_id)
 
     def collect(self, write_id: str) -> dict[str, str] | None:
@@ -84,7 +91,6 @@ class BackgroundSnapshots:
         self._reserved = {}
 
     def _file_sizes(self) -> dict[str, int]:
-        """Return the number of elements in each of this rank's files, by its path in a checkpoint."""
         return {
             f"{name}/{file}": size
             for name, model in self._models.items()
@@ -99,17 +105,14 @@ class BackgroundSnapshots:
                     return
                 checksums[name] = write_file(copies.pop(name), checkpoint / name)  # frees the file's copy
             report = json.dumps({"checksums": checksums})
-        except Exception as error:
+        except BaseException as error:  # also a panic in safetensors, or rank 0 would wait for good
             report = json.dumps({"error": getattr(error, "strerror", None) or first_line(error)})
         self._store.set(f"{write_id}/{self._topology.rank}", report)
 
 
-def _copy_to_host(tensors: dict[str, Tensor], block: NDArray[np.float32] | None) -> dict[str, Tensor]:
-    """Copy float32 tensors into `block`, or into new host memory if there is no block of their size."""
-    sizes = [tensor.numel() for tensor in tensors.values()]
-    if block is None or len(block) != sum(sizes):  # AdamW's moments appear with its first update
-        block = np.empty(sum(sizes), np.float32)  # NumPy asks the kernel for huge pages, and PyTorch does not
-    parts = torch.from_numpy(block).split(sizes)
+def _copy_to_host(tensors: dict[str, Tensor], block: NDArray[np.float32]) -> dict[str, Tensor]:
+    """Copy float32 tensors into `block`, which has as many elements as all of them, and return views of it."""
+    parts = torch.from_numpy(block).split([tensor.numel() for tensor in tensors.values()])
     return {
         key: part.view(tensor.shape).copy_(tensor.detach())
         for (key, tensor), part in zip(tensors.items(), parts, strict=True)

@@ -49,8 +49,11 @@ def own_files(model: ShardedModel) -> Iterator[tuple[str, dict[str, Tensor]]]:
 
 def own_file_sizes(model: ShardedModel) -> dict[str, int]:
     """Return the number of float32 elements in each of `own_files`, by name, without gathering anything."""
-    files = _own_files(model, lambda parameter, _: torch.empty(_whole_shape(parameter), device="meta"))
-    return {name: sum(map(torch.numel, tensors.values())) for name, tensors in files}
+
+    def read_shape(parameter: Any, moment: str | None) -> Tensor:
+        return torch.empty(_whole_shape(parameter), dtype=torch.float32, device="meta")
+
+    return {name: sum(map(torch.numel, tensors.values())) for name, tensors in _own_files(model, read_shape)}
 
 
 def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:

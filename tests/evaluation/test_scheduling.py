@@ -72,6 +72,16 @@ def test_weights_are_loaded_once_a_step_and_the_engine_is_released_before_an_exp
         assert versions == [0, 1, 2, 3]
 
 
+def test_a_callback_runs_without_the_engines_memory(settings, monkeypatch):
+    """It may start a job of its own. Compare NeMo-RL #1159, where a skipped sync left both sides on the GPU."""
+    events = []
+    for method in ("load", "release"):
+        record_calls(monkeypatch, events, LocalEngine, method)
+    rlhf.train(settings, callbacks=lambda event: events.append(("callback", event.kind)))
+    names = [event[0] for event in events]
+    assert [names[index - 1] for index, name in enumerate(names) if name == "callback"] == ["release"] * 7
+
+
 def test_evaluations_parse_each_logged_row_once(settings, monkeypatch):
     def counting(path, *arguments):
         for line in read(path, *arguments):

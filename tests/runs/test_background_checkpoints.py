@@ -8,9 +8,7 @@ import threading
 import weakref
 from concurrent import futures
 
-import numpy as np
 import pytest
-import torch
 import transformers
 
 import rlhf
@@ -113,12 +111,32 @@ def test_a_checkpoint_appears_and_its_copy_is_freed_while_the_loop_is_busy(setti
     assert folders(rlhf.train(settings, callbacks=at_step(4, let_it_finish))) == ["3", "5"]
 
 
-def test_memory_that_was_reserved_before_the_first_update_is_too_small_and_is_replaced():
-    tensors = {"weight/a": torch.rand(2, 3).T, "exp_avg/a": torch.rand(3, 2)}
-    for size, is_used in ((12, True), (6, False)):
-        block = np.zeros(size, np.float32)
-        torch.testing.assert_close(background_snapshots._copy_to_host(tensors, block), tensors, rtol=0, atol=0)
-        assert block.any() == is_used
+@pytest.mark.parametrize(("free_per_weight", "seen_at_step_4"), [(100, ["3.partial"]), (20, ["3"])])
+def test_memory_is_checked_again_when_a_first_update_adds_moments(
+    settings, disk, monkeypatch, free_per_weight, seen_at_step_4
+):
+    """A weight's copy takes 16 bytes in the two models before the policy's first update, and 24 after it."""
+    settings = merge(settings, {"algorithm": {"name": "ppo", "critic_warmup_steps": 2}})
+    free, seen = 2 * free_per_weight * len(weights_of(settings["model"]["name"])), []
+    monkeypatch.setattr(background_snapshots, "free_host_bytes", lambda: free)
+    monkeypatch.setattr(background_snapshots, "bytes_below_peak", lambda: 0)
+    run = rlhf.train(settings, callbacks=at_step(4, lambda run: seen.extend(folders(run))))
+    assert seen == seen_at_step_4 and folders(run) == ["3", "5"]
+
+
+def test_no_checkpoint_is_deleted_under_a_callback_that_reads_it(settings, disk, tmp_path):
+    """The newest whole checkpoint is step 1's when the callback begins, and is due for deletion while it runs."""
+
+    def read_the_newest(run):
+        before = contents(run / "checkpoints/step-000001")
+        disk.release()
+        eventually(lambda: "3" in folders(run))
+        futures.wait(disk.checkpoints._tasks, 0.2)
+        assert contents(run / "checkpoints/step-000001") == before
+
+    settings = merge(settings, {"train": {"keep_checkpoints": 1}})
+    train(merge(settings, {"train": {"steps": 1}}))
+    assert folders(rlhf.train(settings, callbacks=at_step(4, read_the_newest))) == ["5"]
 
 
 def test_a_kill_during_the_write_leaves_the_only_checkpoint_and_resumes_bit_for_bit(settings, disk, tmp_path):

@@ -29,8 +29,8 @@ def tensor_bytes(folder):
     ids=["three at once", "ppo", "sgd", "one and a healthy one", "lora"],
 )
 def test_the_estimate_is_the_most_that_a_run_and_its_resume_add(tiny, tmp_path, monkeypatch, sections):
-    run, sizes, discard = tmp_path / "run", [], checkpoints.discard
-    monkeypatch.setattr(checkpoints, "discard", lambda old: (sizes.append(tensor_bytes(run)), discard(old)))
+    run, sizes, remove = tmp_path / "run", [], checkpoints.remove_folder
+    monkeypatch.setattr(checkpoints, "remove_folder", lambda old: (sizes.append(tensor_bytes(run)), remove(old)))
     settings = merge(live_settings(tiny(hidden_size=108, intermediate_size=256), tmp_path), sections)
     for steps in (4, 6):
         recipe = rlhf.load_recipe(merge(settings, {"train": {"steps": steps}}))

@@ -24,15 +24,17 @@ def model_of(gib, topology):
         ([96], 8, 8, "cuda", 2 * 96),
         ([96], 32, 8, "cuda", 2 * 24),
         ([96, 48], 8, 8, "cuda", 2 * (96 + 48)),
+        ([96], 8, None, "cuda", 2 * 96),
         ([3], 2, 2, "cpu", 2 * 3 + 2 * 5),  # each rank's step takes 5 GiB more than it holds now
     ],
-    ids=["one-node", "four-nodes", "with-a-critic", "cpu"],
+    ids=["one-node", "four-nodes", "with-a-critic", "launcher-does-not-say", "cpu"],
 )
 def test_a_machines_copies_take_at_most_half_its_free_memory(
     monkeypatch, sizes, world_size, local_size, device, least_free
 ):
-    topology = replace(connect(1), world_size=world_size, local_size=local_size, device=torch.device(device))
+    topology = replace(connect(1), world_size=world_size, local_size=local_size or 1, device=torch.device(device))
     snapshots = background_snapshots.BackgroundSnapshots(topology, {gib: model_of(gib, topology) for gib in sizes})
+    monkeypatch.setattr(background_snapshots, "local_ranks", lambda: local_size)
     monkeypatch.setattr(background_snapshots, "bytes_below_peak", lambda: 5 * GIB)
     for free, fits in ((least_free, True), (least_free - 1, False)):
         monkeypatch.setattr(background_snapshots, "free_host_bytes", lambda free=free: free * GIB)

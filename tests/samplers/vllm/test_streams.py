@@ -225,6 +225,15 @@ def test_servers_of_different_sizes_get_the_weights_in_every_worker(trainer, ser
     assert [server.sender_of(4) for server in servers] == [0, 1, 0]
 
 
+def test_a_resumed_run_takes_over_servers_that_a_crashed_one_left_connected(trainer, serve):
+    """TRL's server refused a second client (trl#6651), and prime-rl sent nothing at a resume (prime-rl#3016)."""
+    servers = [serve(), serve(workers=2)]
+    trainer("a", servers).sync(5)
+    resumed = trainer("aa", servers)
+    resumed.sync(3)
+    assert [server.sender_of(3) for server in servers] == [0, 1] and resumed.serving() == [True, True]
+
+
 def test_all_servers_receive_at_once_while_one_more_bucket_is_gathered(trainer, serve):
     servers = [serve() for _ in range(3)]
     run, together, gathered = trainer("aa", servers), threading.Barrier(3, timeout=60), []
