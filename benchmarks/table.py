@@ -92,8 +92,14 @@ def table_line(name: str, size: str, options: argparse.Namespace) -> list[str]:
     ours, theirs = (recorded(job, options.results) for job in jobs)
     parameters = count_parameters(llama_settings(options.layers * jobs[0]["input"]["scale"], options.tiny))
     described = row.input.format(**jobs[0]["input"], megabytes=round(4 * parameters / 1e6))
-    ratio = f"{theirs['seconds'] / ours['seconds']:.2f}×" if "seconds" in ours and "seconds" in theirs else ""
-    return [row.title, described, *cells_of(ours), row.peer_name, *cells_of(theirs), ratio]
+    return [row.title, described, *cells_of(ours), row.peer_name, *cells_of(theirs), ratio_cell(ours, theirs)]
+
+
+def ratio_cell(ours: dict, theirs: dict) -> str:
+    if "seconds" not in ours or "seconds" not in theirs:
+        return ""
+    ratio = theirs["seconds"] / ours["seconds"]
+    return f"{ratio:.2f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
 
 
 def markdown(names: list[str], sizes: list[str], options: argparse.Namespace) -> str:

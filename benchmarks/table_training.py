@@ -22,6 +22,7 @@ from workloads import parity, read_rows
 
 TRL_MICRO_BATCH = 4  # samples; as fast as 8, in less memory
 TRL_PACKED_LENGTH = 512
+TRL_PAIR_TOKENS = 512  # in a micro-batch. Short pairs are faster two at a time, and long ones alone
 TOOL_BUDGET = 4 * TURNS * TURN_WORDS  # tokens, ample since TRL also counts the tool's replies
 EVAL_SAMPLES, GENERATE_BATCH = 4, 64
 
@@ -167,13 +168,18 @@ def trl_offline_step(case: Case, method: str) -> dict:
     import trl
     from datasets import Dataset
 
-    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": case.size.count, "max_length": None}
+    rows, row_tokens = case.size.count, case.size.prompt + case.size.response
     if method == "sft":
-        tokens = case.size.count * (case.size.prompt + case.size.response)
+        tokens = rows * row_tokens
         length = math.gcd(tokens // 2, TRL_PACKED_LENGTH)
         settings = {
             "packing": True, "packing_strategy": "wrapped", "max_length": length, "per_device_train_batch_size": 2,
             "gradient_accumulation_steps": tokens // (2 * length),
+        }  # fmt: skip
+    else:
+        pairs = math.gcd(rows, max(1, TRL_PAIR_TOKENS // (2 * row_tokens)))
+        settings = {
+            "max_length": None, "per_device_train_batch_size": pairs, "gradient_accumulation_steps": rows // pairs,
         }  # fmt: skip
     name, clock = {"sft": "SFT", "reward_model": "Reward", "dpo": "DPO"}[method], StepClock()
     config = getattr(trl, f"{name}Config")(

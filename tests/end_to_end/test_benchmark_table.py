@@ -55,7 +55,8 @@ def test_both_sides_do_the_same_work_and_the_page_gets_their_ratio(tmp_path):
         [step] = side["steps"]
         assert 2 * 8 * 7 < step["tokens/response"] <= 2 * 8 * 8  # a response may end early
     [line] = table_in(output)
-    assert line[1] == "2 × 8 samples of 32 + 8 tokens" and line[-1] == f"{theirs['seconds'] / ours['seconds']:.2f}×"
+    assert line[1] == "2 × 8 samples of 32 + 8 tokens"
+    assert float(line[-1].removesuffix("×")) == pytest.approx(theirs["seconds"] / ours["seconds"], abs=0.006)
 
     status, output = benchmark(results, *flags, "--page", page)
     assert status == 0 and read_rows(results) == recorded, output
