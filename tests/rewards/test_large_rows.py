@@ -77,16 +77,16 @@ def test_a_functions_memory_does_not_grow_with_the_group(style, load):
 def test_samples_that_wait_for_a_verifier_share_their_row(server):
     size = 2**20
     samples = [one for row in range(4) for one in group_of(64, tests=str(row) * size)]
-    with Proxy(server, repeat("hang")) as proxy:
-        with Scorer(recipe({"verifier": "echo", "url": proxy.url, "concurrency": 1})) as scorer:
+    entry = {"verifier": "echo", "concurrency": 1}
+    with Proxy(server, repeat("hang")) as proxy, Scorer(recipe(entry | {"url": proxy.url})) as scorer:
 
-            def queue():
-                for one in samples:
-                    scorer.start(one)
-                eventually(lambda: proxy.bodies)
+        def queue():
+            for one in samples:
+                scorer.start(one)
+            eventually(lambda: proxy.bodies)
 
-            # The four rows, and a few copies of the one batch in flight, of which the proxy has one.
-            assert peak_bytes(queue) < 4 * size + 5 * remote.BATCH_BYTES
+        # The four rows, and a few copies of the one batch in flight, of which the proxy has one.
+        assert peak_bytes(queue) < 4 * size + 5 * remote.BATCH_BYTES
 
 
 def test_batches_are_bounded_in_bytes_and_each_item_has_its_own_row(server, monkeypatch):
