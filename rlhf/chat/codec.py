@@ -1,7 +1,9 @@
 """Conversion between an episode's messages and the model's own text, in both directions."""
 
 import copy
+import functools
 import re
+from collections.abc import Callable
 from typing import Any, Self
 
 from rlhf.chat.detokenizer import Detokenizer
@@ -12,6 +14,7 @@ from rlhf.types import Message, Prompt
 
 _PLACEHOLDER = "ASSISTANT-TURN-7f3a91"
 _MAX_CHARS_PER_TOKEN = 32  # assumed when truncating, to bound the tokenizer's work
+_MAX_CACHED_CHARS = 512  # for a longer text, the call of the tokenizer is a small part of its time
 
 
 class ChatCodec:
@@ -26,6 +29,7 @@ class ChatCodec:
         self._added_tokens = added = tokenizer.added_tokens_decoder
         self._special_pattern = literal_pattern(token.content for token in added.values() if token.special)
         self._closers = set(map(tokenizer.convert_tokens_to_ids, chat.turns.closers if chat.has_turns else ()))
+        self._cached_ids = functools.lru_cache(1024)(chat.ids)
 
     def for_prompt(self, prompt: Prompt) -> Self:
         """Return a codec that renders with the row's own system prompt and template arguments."""
@@ -107,6 +111,10 @@ class ChatCodec:
         turn = rendered[: len(rendered) - len(rest)]
         return rest if _without_whitespace(thought) in _without_whitespace(turn) else None
 
+    def ids_until(self, text: str, limit: int) -> list[int]:
+        """Tokenize as `ChatFormat.ids_until` does, but cache short texts, since many episodes get the same replies."""
+        return list(self._cached_ids(text)) if len(text) <= _MAX_CACHED_CHARS else self.chat.ids_until(text, limit)
+
     def without_closer(self, tokens: list[int], last_sampled: int, tools: Tools) -> list[int]:
         """Drop the template's end-of-turn tokens from the start of `tokens`, if the model has already sampled one.
 
@@ -134,16 +142,7 @@ class ChatCodec:
         def escape_token(token: re.Match[str]) -> str:
             return token[0] if token[0] in kept else escape_tag(token)
 
-        def escape(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {escape(key): escape(item) for key, item in value.items()}
-            if isinstance(value, list):
-                return list(map(escape, value))
-            if isinstance(value, str):
-                return self._special_pattern.sub(escape_token, _without_surrogates(value))
-            return value
-
-        return escape(message)
+        return _map_strings(lambda text: self._special_pattern.sub(escape_token, _without_surrogates(text)), message)
 
     def truncate(self, text: str, limit: int) -> str:
         """Return the text if it has at most `limit` tokens, or else its first `limit` tokens followed by "[cut]"."""
@@ -157,9 +156,20 @@ class ChatCodec:
         return self._tokenizer.decode(tokens[:limit]) + "\n[cut]"
 
 
+def _map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """Return a copy of a JSON value with `change` applied to each string, keys included."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {_map_strings(change, key): _map_strings(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(change, item) for item in value]
+    return value
+
+
 def _without_whitespace(text: str) -> str:
     return "".join(text.split())
 
 
 def _without_surrogates(text: str) -> str:
-    return text.encode(errors="replace").decode()
+    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -1,9 +1,12 @@
 """Decoding of sampled tokens to text, and finding stop strings in them."""
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from rlhf.chat.reasoning import END_THINKING, THINKING, escape_tag
 from rlhf.chat.rendering import literal_pattern
@@ -27,6 +30,7 @@ class Detokenizer:
         self._tag_tokens = {index: token.content for index, token in added.items() if token.content in reasoning_tags}
         self._tag_pattern = literal_pattern(self._tag_tokens.values())
         self._native_tag_pattern = literal_pattern(set(self._tag_tokens.values()) - {THINKING, END_THINKING})
+        self.decode_tail = functools.lru_cache(1024)(self._decode)  # a group's prompts all end with the same tokens
 
     def __call__(self, tokens: TokenIds, after: Sequence[int] = (), follows_tag: bool = False) -> tuple[str, str]:
         """Return (the text with all special tokens, the text with only those that are reasoning tags).
@@ -45,10 +49,10 @@ class Detokenizer:
     def decode(self, ids: list[int], after: Sequence[int] = ()) -> str:
         """Decode `ids` as the continuation of the tokens `after`, without which SentencePiece drops a leading space."""
         if after:
-            before, both = self._tokenizer.decode(list(after)), self._tokenizer.decode([*after, *ids])
+            before, both = self._decode(after), self._decode([*after, *ids])
             if both.startswith(before):
                 return both[len(before) :]
-        return self._tokenizer.decode(ids)
+        return self._decode(ids)
 
     def without_specials(self, text: str) -> str:
         """Remove every special token from the text, except `<think>` and `</think>`."""
@@ -57,6 +61,9 @@ class Detokenizer:
     def without_native_tags(self, text: str) -> str:
         """Replace each reasoning tag other than the think tags with a space, so that its two sides cannot join."""
         return self._native_tag_pattern.sub(" ", text)
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(np.array(ids))  # transformers checks a list's items one by one, but no array's
 
     def _decode_escaping_spelled_tags(self, ids: list[int], after: Sequence[int], follows_tag: bool) -> str:
         """Decode, and escape each reasoning tag that has a token of its own but was spelled with other tokens."""

@@ -94,7 +94,10 @@ class ReasoningParser:
         closing = any_of(each.closing for each in formats)
         framing = any_of(each.framing for each in formats)
         self._markup = re.compile(f"(?P<opening>{opening})|(?P<closing>{closing})|(?P<framing>{framing})")
-        self._any_markup = re.compile(f"{opening}|{closing}|{framing}")  # without groups it is several times as fast
+        # Without groups or empty alternatives, a search is several times as fast.
+        self._any_markup = re.compile(
+            any_of(pattern for each in formats for pattern in (each.opening, each.closing, each.framing))
+        )
 
     def is_left_open(self, prompt_end: str, prefill: str) -> bool:
         """Return whether sampling starts inside a reasoning block in a native format.

@@ -155,7 +155,7 @@ def common_prefix_length(first: Sequence[str], second: Sequence[str]) -> int:
 
 def any_of(patterns: Iterable[str]) -> str:
     """Join the non-empty regexes as alternatives. With none, the result never matches."""
-    return "|".join(filter(None, patterns)) or "(?!)"
+    return "|".join(filter(None, patterns)) or r"\A(?!)"  # anchored, so that a search does not try every position
 
 
 def literal_pattern(texts: Iterable[str]) -> re.Pattern[str]:

@@ -24,6 +24,8 @@ from rlhf.episodes.environment import AssistantTurn, Unsupported, blame, record_
 from rlhf.samplers.interface import Completion, Request, Sampler, derived_seed
 from rlhf.types import SAMPLER_LOGPROBS, Activity, Message, Sample, Task, TokenIds, TokenSequence, Turn, prefill_of
 
+_CALL_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
+
 
 @dataclass(frozen=True, kw_only=True)
 class EpisodeSettings:
@@ -204,7 +206,7 @@ class Dialogue:
         """Decode the `tokens` that were sampled after `query`."""
         codec, detokenize = self._codec, self._codec.detokenizer
         prefill, tail = prefill_of(query.messages), query.tokens[-TAIL:].tolist()
-        prompt_end = detokenize.decode(tail)
+        prompt_end = detokenize.decode_tail(tuple(tail))
         continues_text = prefill or not codec.chat.tokenizer.chat_template
         follows_think_tag = THINKING in prefill or prompt_end.rstrip().endswith((THINKING, END_THINKING))
         with_specials, plain = detokenize(tokens, tail if continues_text else (), follows_think_tag)
@@ -275,7 +277,7 @@ class Dialogue:
         query = functools.partial(
             Query, tools=tools, messages=messages, text=text, prefix_hashes=hashes, first_new_message=first_new
         )
-        tokens = codec.chat.require_embedded(codec.chat.ids_until(text if new_text is None else new_text, limit))
+        tokens = codec.chat.require_embedded(codec.ids_until(text if new_text is None else new_text, limit))
         if parent is None or new_text is None:
             return query(tokens=np.array(tokens, np.int32))
         kept = self.transcript.tokens_through(parent)
@@ -451,5 +453,4 @@ def _message_key(message: Message) -> tuple[str, ...]:
     An agent's copy of a message may have lost those.
     """
     calls = (without_nulls(call.get("function", call)) for call in message.get("tool_calls") or ())
-    texts = (json.dumps(call, sort_keys=True, default=str) for call in calls)
-    return message["role"], str(message.get("content") or "").strip(), *texts
+    return message["role"], str(message.get("content") or "").strip(), *map(_CALL_ENCODER.encode, calls)

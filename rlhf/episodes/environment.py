@@ -61,7 +61,7 @@ class Session:
     async def reset(self, prompt: Prompt, seed: int) -> str | list[Message] | None:
         """Begin the episode, and return what the model sees first, or None for the prompt unchanged.
 
-        All episodes of a group get the same `seed`.
+        All episodes of a group get the same `seed`, and the same `prompt`, which must not be changed.
         """
         return None
 

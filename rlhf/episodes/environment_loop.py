@@ -15,6 +15,8 @@ from rlhf.runtime.text import WarnOnce, printable
 
 log = logging.getLogger(__name__)
 
+QUERIES_PER_ITERATION = 16  # of the event loop
+
 
 class EnvironmentLoop:
     """Plays episodes against one environment. It raises InputError if the model cannot use the environment's tools."""
@@ -25,6 +27,7 @@ class EnvironmentLoop:
         self._environment, self._config, self._settings, self._model_name = environment, config, settings, model_name
         self._chat = settings.codec.chat
         self._has_checked_tools = False
+        self._pacing = asyncio.Semaphore(QUERIES_PER_ITERATION)
         self._warn_once = WarnOnce(log)
         self._require_tool_support(environment.tools)
 
@@ -60,7 +63,7 @@ class EnvironmentLoop:
     async def _reset(self, dialogue: Dialogue, session: Session) -> Query:
         """Reset the session and return the first query. The prompt is encoded again if its text or tools change."""
         sample, context = dialogue.sample, self._settings.context_length
-        opening = await session.reset(sample.prompt.copy(), self._settings.seed_for(sample.group) % 2**31)
+        opening = await session.reset(sample.prompt, self._settings.seed_for(sample.group) % 2**31)
         self._require_tool_support(session.tools)
         tools = session.tools or sample.prompt.tools
         if opening is not None or (session.tools and session.tools != self._chat.tools):
@@ -83,11 +86,21 @@ class EnvironmentLoop:
         dialogue.add_reward(reply.reward)
         if reply.done or not dialogue.allow_turn():
             return None
+        await self._wait_in_line()
         content, codec, limit = reply.content, self._settings.codec, self._config.max_reply_tokens
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         messages = messages or [{"role": "user", "content": ""}]  # with none, the last answer would be continued
         messages = [each | {"content": codec.truncate(str(each["content"]), limit)} for each in messages]
         return dialogue.query([*dialogue.history, *map(codec.escape_specials, messages)], tools)
+
+    async def _wait_in_line(self) -> None:
+        """Let only a few episodes build their next query in each iteration of the event loop, oldest first.
+
+        Otherwise thousands of replies that arrive together are all rendered before one request is sent. The episodes
+        then move in lockstep, and the trainer, the servers and the tools each work while the other two are idle.
+        """
+        async with self._pacing:
+            await asyncio.sleep(0)
 
     async def _close(self, session: Session) -> None:
         """Close the session, also if the episode is cancelled. A failure to close leaves the reward as it is."""

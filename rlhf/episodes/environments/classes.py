@@ -77,6 +77,7 @@ class _StepSession(Session):
         self._instance: Any = None
 
     async def reset(self, prompt: Prompt, seed: int) -> str | list[Message] | None:
+        prompt = prompt.copy()
         with seeded(seed):
             await self._code.call(self._create_instance)
             if "seed" in signature(self._instance.reset).parameters:
@@ -206,8 +207,8 @@ class _TrlSession(Session):
             return None
         if isinstance(prompt.content, str):
             return prompt.content + _observation_text(observation)
-        prompt.content[-1]["content"] += _observation_text(observation)
-        return prompt.content
+        *earlier, last = prompt.content
+        return [*earlier, last | {"content": last["content"] + _observation_text(observation)}]
 
     async def step(self, turn: AssistantTurn) -> Reply:
         if not self.tools:

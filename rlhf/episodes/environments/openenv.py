@@ -196,6 +196,7 @@ def _append_to_prompt(content: str | list[Message], text: str) -> str | list[Mes
     """Append `text` to the prompt's last user message, which comes before any prefill of the assistant's answer."""
     if isinstance(content, str):
         return f"{content}\n\n{text}"
+    content = [dict(message) for message in content]
     end = len(content) - 1 if content[-1]["role"] == "assistant" else len(content)
     if end and content[end - 1]["role"] == "user":
         content[end - 1]["content"] += f"\n\n{text}"

@@ -300,7 +300,8 @@ class Server:
 
     async def complete(self, request: Request, count: int) -> list[Completion]:
         """Sample `count` completions, the i-th with seed `request.seed + i`, cut off at the server's context."""
-        request = replace(request, max_tokens=min(request.max_tokens, self.max_tokens - len(request.tokens)))
+        if (tokens_left := self.max_tokens - len(request.tokens)) < request.max_tokens:
+            request = replace(request, max_tokens=tokens_left)
         if request.max_tokens < 1:
             return [
                 Completion(tokens=np.zeros(0, np.int32), logprobs=np.zeros(0, np.float32), finish_reason="length")
