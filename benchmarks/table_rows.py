@@ -32,8 +32,8 @@ class Row:
 
 
 SAMPLES = f"{{count}} × {GROUP} samples of {{prompt}} + {{response}} tokens"
-SHORT_PROMPTS = Size(2, 64, 32), Size(4, 96, 96)
-LONG_PROMPTS = Size(2, 256, 32), Size(2, 768, 64)
+SHORT_PROMPTS = Size(2, 64, 32), Size(4, 96, 64)
+LONG_PROMPTS = Size(2, 256, 32), Size(2, 512, 64)
 MODELS = Size(), Size(scale=10)
 
 
@@ -49,7 +49,7 @@ def vllm_row(title: str, rlhf: Side, trainer: str) -> Row:
 def offline_row(title: str, method: str, unit: str) -> Row:
     sides = training.offline_step, "TRL", training.trl_offline_step
     words = f"{{count}} {unit} of {{prompt}} + {{response}} tokens"
-    return Row(f"{title} step", *sides, words, Size(8, 64, 64), Size(16, 220, 100), {"method": method})
+    return Row(f"{title} step", *sides, words, Size(8, 64, 64), Size(8, 220, 100), {"method": method})
 
 
 def floor_row(title: str, rlhf: Side, floor_name: str, floor: Side, needs_vllm: bool = False) -> Row:
@@ -72,7 +72,8 @@ ROWS = {
     "rl-bfloat16": rl_row("bfloat16", (Size(1, 32, 16), SHORT_PROMPTS[0]), dtype="bfloat16"),
     "tools": Row(
         "RL step, tool use", training.tool_step, "TRL", training.trl_tool_step,
-        f"{{count}} × {GROUP} episodes of {TURNS} turns", Size(1, 64), Size(4, 64), model="tool_caller",
+        f"{{count}} × {GROUP} episodes of {TURNS} turns, from {{prompt}} tokens", Size(1, 64), Size(2, 128),
+        model="tool_caller",
     ),
     "vllm": vllm_row("in step", training.vllm_step, "GRPOTrainer"),
     "vllm-async": vllm_row("asynchronous", training.asynchronous_vllm_step, "AsyncGRPOTrainer"),
