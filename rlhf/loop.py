@@ -22,6 +22,7 @@ from rlhf.runtime.interrupts import catching_signals, raise_if_interrupted
 from rlhf.trainer.process_memory import clear_frames, collecting_garbage_rarely
 
 MAX_NONFINITE_STREAK = 5
+RESERVE_STEPS_AHEAD = 3  # preparing a checkpoint's host memory can take longer than one short step
 
 
 def train_to_the_end(run: Run, callbacks: Callbacks) -> None:
@@ -51,7 +52,8 @@ def _take_steps(run: Run, callbacks: Callbacks) -> None:
             elif _is_checkpoint_due(run, state.step):
                 _start_checkpoint(run)
             should_stop = _evaluate_if_due(run, callbacks, actions.stop or actions.evaluate) or actions.stop
-            if not should_stop and _is_checkpoint_due(run, state.step + 1):
+            coming = range(state.step + 1, state.step + 1 + RESERVE_STEPS_AHEAD)
+            if not should_stop and any(_is_checkpoint_due(run, step) for step in coming):
                 run.checkpoints.reserve_memory()
 
 

@@ -55,7 +55,7 @@ class BackgroundCheckpoints:
     def reserve_memory(self) -> bool:
         """Have every rank prepare the host memory for the next `start`, and return whether all machines have enough.
 
-        The ranks do so in the background, so call it a step ahead. A second call keeps what the first one reserved.
+        The ranks do so in the background, so call it early. A second call keeps what the first one reserved.
         """
         if fits := all(self._ranks.run(self._snapshots.fits_in_memory)):
             self._ranks.run(self._snapshots.reserve)

@@ -124,6 +124,17 @@ def test_memory_is_checked_again_when_a_first_update_adds_moments(
     assert seen == seen_at_step_4 and folders(run) == ["3", "5"]
 
 
+def test_memory_is_reserved_three_steps_ahead_and_only_once(settings, monkeypatch):
+    def note_and_reserve(snapshots):
+        reserve(snapshots)
+        blocks[len(steps)] = list(snapshots._reserved.values())
+
+    steps, blocks, reserve = [], {}, background_snapshots.BackgroundSnapshots.reserve
+    monkeypatch.setattr(background_snapshots.BackgroundSnapshots, "reserve", note_and_reserve)
+    rlhf.train(merge(settings, {"train": {"steps": 6, "checkpoint_every": 5}}), callbacks=steps.append)
+    assert list(blocks) == [2, 3, 4, 5] and blocks[2] and blocks[2] == blocks[5]
+
+
 def test_no_checkpoint_is_deleted_under_a_callback_that_reads_it(settings, disk, tmp_path):
     """The newest whole checkpoint is step 1's when the callback begins, and is due for deletion while it runs."""
 
