@@ -97,7 +97,7 @@ ROWS = {
     "export": floor_row("Export", overheads.export, "a file copy", overheads.file_copy),
     "verify-math": verifier_row("math", "math-verify", "math", 128, 512),
     "verify-code": verifier_row("code", "Python, no sandbox", "code", 32, 128),
-    "verify-gym": verifier_row("reasoning_gym", "reasoning-gym, no sandbox", "reasoning_gym", 32, 128),
+    "verify-gym": verifier_row("reasoning_gym", "reasoning-gym, no sandbox", "reasoning_gym", 16, 64),
     "verify-judge": verifier_row("judge", "httpx", "judge", 128, 512),
     "verify-reward-model": verifier_row("reward_model", "transformers", "reward_model", 8, 32),
     "verify-instructions": verifier_row("instructions", "Floor: an empty route", "empty"),

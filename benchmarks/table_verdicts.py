@@ -51,7 +51,8 @@ def reasoning_gym_item(rng: random.Random, size: Size, is_right: bool) -> dict:
 
     generator = rng.choice(["leg_counting", "gcd", "spell_backward"])
     entry = reasoning_gym.create_dataset(generator, size=1, seed=rng.randrange(2**31))[0]
-    response = f"{random_text(rng, size.response)} <answer>{entry['answer']}{'' if is_right else '1'}</answer>"
+    answer = entry["answer"] if is_right else f"1{entry['answer']}"  # spell_backward may accept trailing text
+    response = f"{random_text(rng, size.response)} <answer>{answer}</answer>"
     metadata = {"metadata": entry["metadata"]}
     return {"prompt": entry["question"], "response": response, "reference": entry["answer"], "metadata": metadata}
 
