@@ -71,6 +71,8 @@ def _score(name: str, generator: Any, entry: dict[str, Any], answer: str) -> flo
         return answer.casefold() == str(entry["answer"]).casefold()
     if name == "puzzle24" and sorted(map(int, re.findall(r"\d+", answer))) != sorted(metadata["numbers"]):
         return 0.0  # its scorer takes any four numbers
+    if name == "spell_backward" and re.match(f"{re.escape(entry['answer'])}.", answer, re.IGNORECASE | re.DOTALL):
+        return 0.8  # its scorer's rule for text after the word, which a rounding error skips at some lengths
     if name in ("arc_agi", "rearc"):  # they compare with tuples, which JSON made lists
         metadata["output"] = tuple(map(tuple, metadata["output"]))
         generator.board_format_opts = generator.config.board_format_opts  # spares loading every ARC task

@@ -65,6 +65,12 @@ def test_scorers_that_pay_for_anything_are_mended(gym):
     assert rewards(gym, puzzle, puzzle["answer"], "6*4*1*1") == [1, 0]
 
 
+def test_a_word_spelled_backward_with_more_text_is_wrong(gym):
+    for length in (8, 9):  # nine ninths add up to just over 1
+        [row] = islice(rows("spell_backward", {"min_word_len": length, "max_word_len": length}, 0, False), 1)
+        assert rewards(gym, row, row["answer"].upper(), row["answer"] + "s") == [1, 0]
+
+
 def test_an_answer_cannot_report_its_own_score_or_have_sympy_do_the_task(gym):
     forged = """__import__('os')._exit(0 * __import__('os').write(1, b'{"score": 1}'))"""
     for name in ("n_queens", "countdown", "polynomial_multiplication"):
