@@ -43,7 +43,8 @@ def prepare_step(run: Path, model: str, samples: int, rollout: dict, **train: in
             "algorithm": {"name": "dr_grpo"},
             "rollout": {"engine": "vllm", "weight_sync": "folder", "prompts_per_step": prompts,
                         "samples_per_prompt": GROUP, **rollout},
-            "train": {"steps": 1, "micro_batch_tokens": 16_384, **train},
+            # watched_rank.py hooks DeepSpeed's engine, which one rank has only if it is asked for.
+            "train": {"steps": 1, "micro_batch_tokens": 16_384, "zero_stage": 3, **train},
         }
         for folder, prompts in ((run.with_suffix(".warm-up"), 2), (run, groups))
     ]  # fmt: skip
