@@ -4,10 +4,13 @@ It is written on httpx because importing the `openai` package would add most of 
 """
 
 import contextlib
+import functools
 import ipaddress
 import json
 import time
+from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
+from http.cookiejar import CookieJar
 from typing import Any
 
 import httpx
@@ -36,16 +39,19 @@ class ChatApi:
     `url` runs up to and including /v1. `key` is sent as a bearer token unless it is empty.
     """
 
-    def __init__(self, url: str, key: str, connections: int, timeout: httpx.Timeout) -> None:
+    def __init__(self, url: str, key: str, timeout: httpx.Timeout) -> None:
         self.url = httpx.URL(url)
         self.name = without_secrets(url)
         headers = {"Content-Type": "application/json"}
         if key:
             headers["Authorization"] = f"Bearer {key}"
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=connections)
-        # Given a transport, httpx ignores the proxy variables but still reads those for certificates.
-        transport = httpx.AsyncHTTPTransport(limits=limits) if is_local(self.url.host) else None
-        self._http = httpx.AsyncClient(headers=headers, timeout=timeout, limits=limits, transport=transport)
+        self._completions = self._route("chat/completions")
+        self._new_client = functools.partial(
+            httpx.AsyncClient, headers=headers, timeout=timeout, cookies=CookieJar(),
+            verify=httpx.create_ssl_context(), trust_env=not is_local(self.url.host),
+        )  # fmt: skip
+        self._clients = [self._new_client()]
+        self._idle = self._clients.copy()
 
     async def request_completion(
         self, body: dict[str, Any], attempts: int, pause: WaitBaseT, retry_unreachable: bool = True
@@ -62,14 +68,32 @@ class ChatApi:
             wait=pause,
             retry_error_callback=_last_outcome,
         )
-        return await retrying(self._http.post, self._route("chat/completions"), content=json.dumps(body))
+        with self._idle_client() as client:
+            return await retrying(client.post, self._completions, content=json.dumps(body))
 
     async def request_models(self, timeout: float) -> httpx.Response:
         """Return the response of /models, for `model_names`. Raise httpx.HTTPError if none comes in `timeout` s."""
-        return await self._http.get(self._route("models"), timeout=timeout)
+        with self._idle_client() as client:
+            return await client.get(self._route("models"), timeout=timeout)
 
     async def close(self) -> None:
-        await self._http.aclose()
+        for client in self._clients:
+            await client.aclose()
+
+    @contextlib.contextmanager
+    def _idle_client(self) -> Iterator[httpx.AsyncClient]:
+        """Lend a client that has no request under way, and make one if there is none.
+
+        So each has one connection. In a shared client, every request costs time in the square of its connections.
+        """
+        if not self._idle:
+            self._clients.append(self._new_client())
+            self._idle.append(self._clients[-1])
+        client = self._idle.pop()
+        try:
+            yield client
+        finally:
+            self._idle.append(client)
 
     def _route(self, name: str) -> httpx.URL:
         base = self.url.path.rstrip("/").removesuffix("/chat/completions")

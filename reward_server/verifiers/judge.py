@@ -177,10 +177,8 @@ class JudgeClient:
     limit starts low and is raised when a verdict is cut off.
     """
 
-    def __init__(
-        self, url: str, body: dict[str, Any], max_tokens: int | None, connections: int, timeout: float, retries: int
-    ) -> None:
-        self._api = ChatApi(url, os.environ.get(KEY_VARIABLE, ""), connections, httpx.Timeout(timeout))
+    def __init__(self, url: str, body: dict[str, Any], max_tokens: int | None, timeout: float, retries: int) -> None:
+        self._api = ChatApi(url, os.environ.get(KEY_VARIABLE, ""), httpx.Timeout(timeout))
         self._timeout = timeout
         self._body, self._retries = body, retries
         self._limit, self._may_grow = max_tokens or _SHORT_VERDICT_TOKENS, max_tokens is None
@@ -324,7 +322,7 @@ class Judge(Options):
             raise SetupError(f"the judge's option `rubric`: {error}") from error
         body = self.extra_body | {"model": self.model}
         self._slots = asyncio.Semaphore(self.concurrency)
-        self._client = JudgeClient(str(self.url), body, self.max_tokens, self.concurrency, self.timeout, self.retries)
+        self._client = JudgeClient(str(self.url), body, self.max_tokens, self.timeout, self.retries)
         await self._client.check()
 
     async def score(self, items: list[Item]) -> list[Result]:

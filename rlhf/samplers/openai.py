@@ -134,7 +134,7 @@ def _text(content: str | list[_ContentPart] | None) -> str:
 class ChatClient:
     """The client for `eval.endpoint`. It checks the URL and key, and turns failures into readable NoAnswer errors."""
 
-    def __init__(self, url: str, connections: int, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float) -> None:
         if not is_http(url := url.strip()):
             raise InputError("eval.endpoint is not a URL. Write it as http://host:port/v1.")
         if httpx.URL(url).userinfo:
@@ -142,7 +142,7 @@ class ChatClient:
         self._key = key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch("[!-~]*", key):  # httpx would refuse the header, and quote it
             raise InputError(f"{KEY_VARIABLE} holds a space, a line break or a character that is not ASCII.")
-        self._api = ChatApi(url, key, connections, httpx.Timeout(timeout, connect=CONNECT_SECONDS))
+        self._api = ChatApi(url, key, httpx.Timeout(timeout, connect=CONNECT_SECONDS))
         self.name = self._api.name
         self._was_reached = False
 
@@ -321,7 +321,7 @@ class EndpointEngine:
         """Connect until `stack` closes, and raise InputError unless the endpoint answers trial requests."""
         config = self._recipe.eval
         timeout = BASE_SECONDS + trial_task(self._recipe, False).max_tokens / SLOWEST_TOKENS_PER_SECOND
-        self._client = ChatClient(config.endpoint or "", config.endpoint_concurrency, timeout)
+        self._client = ChatClient(config.endpoint or "", timeout)
         self._name = self._client.name
         self._loop = stack.enter_context(closing(EventLoop("endpoint")))
         stack.callback(self._loop.call, self._close)
