@@ -29,7 +29,7 @@ Tracker = Literal["tensorboard", "wandb"]
 DEFAULT_STEPS = 100
 LORA_RATE_FACTOR = 10  # LoRA's default learning rate over that of full fine-tuning
 OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}  # setting one of these keys of `train` clears the other
-CPU_MICRO_BATCH_TOKENS = 4096
+CPU_MICRO_BATCH_TOKENS = 2048  # more is no faster there, and activations are most of the memory
 CPU_LOCAL_BATCH_SIZE = 64
 
 
@@ -212,7 +212,7 @@ class EngineConfig(Section):
     """The keys of `train` that every method has: the DeepSpeed engine's, and those for checkpoints."""
 
     micro_batch_tokens: AutoOrCount = "auto"
-    """Tokens per micro-batch, in each sequence-parallel group. `auto` is 4,096 on a CPU, and fits a GPU's memory."""
+    """Tokens per micro-batch, in each sequence-parallel group. `auto` is 2,048 on a CPU, and fits a GPU's memory."""
     zero_stage: Annotated[int, Field(ge=0, le=3)] | Literal["auto"] = "auto"
     """DeepSpeed's ZeRO stage. `auto` is 3, or 0 on one rank without offload, where there is nothing to partition."""
     sequence_parallel: int = Field(default=1, ge=1)
