@@ -15,6 +15,7 @@ def settings(tiny, tmp_path):
     return live_settings(tiny(), tmp_path, **held_out)
 
 
+@pytest.mark.integration
 def test_a_callback_hears_what_is_logged_stops_the_run_and_the_run_can_go_on(settings, tmp_path):
     events = []
     run = rlhf.train(settings, callbacks=[events.append, lambda event: 7, lambda event: np.int64(event.step) >= 3])

@@ -26,6 +26,7 @@ def without_data(settings):
     return {key: value for key, value in settings.items() if key != "data"}, read_rows(settings["data"]["train"])
 
 
+@pytest.mark.integration
 def test_a_file_a_list_and_a_dataset_train_alike_and_resume_each_other(tiny, tmp_path):
     settings = live_settings(tiny(), tmp_path, **SHORT)
     expected = weights_of(rlhf.train(settings) / "model")

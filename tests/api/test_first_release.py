@@ -82,6 +82,7 @@ def test_every_recipe_key_keeps_its_default(released):
     assert changed == dict.fromkeys(now_auto, "auto") | {"optimizer.lr": 1e-5}
 
 
+@pytest.mark.integration
 def test_users_code_gets_the_same_types_and_the_logs_keep_their_fields(tiny, tmp_path, released):
     for log, fields in logs(tiny(), tmp_path).items():
         assert {name: fields.get(name) for name in released[log]} == released[log]

@@ -11,6 +11,8 @@ from rlhf.models.networks import Network
 from rlhf.runtime.accelerator import deepspeed
 from tests.support.runs import live_settings, merge
 
+pytestmark = pytest.mark.integration
+
 KINDS = (Network, deepspeed.DeepSpeedEngine, torch.optim.Optimizer, torch.nn.Parameter)
 PPO = {"algorithm": {"name": "ppo", "kl_coef": 0.1}}
 

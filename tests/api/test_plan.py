@@ -68,6 +68,7 @@ def test_only_servers_with_gpus_of_their_own_may_lag(gpu, keys, staleness):
     assert (recipe.rollout.engine, recipe.rollout.max_staleness) == ("vllm", staleness)
 
 
+@pytest.mark.integration
 def test_the_micro_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu, tiny, tmp_path, capsys):
     settings = live_settings(tiny(intermediate_size=20_000), tmp_path)
 
@@ -88,6 +89,7 @@ def test_the_micro_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu
     assert rlhf.load_recipe(tmp_path / "run/config.yaml").train.micro_batch_tokens == "auto"
 
 
+@pytest.mark.integration
 def test_the_local_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu, tiny, tmp_path, monkeypatch):
     model = tiny(max_position_embeddings=2**16)  # a sample of that length takes 48 MiB
     settings = live_settings(model, tmp_path, data={"max_prompt_tokens": 65_000}, train={"micro_batch_tokens": 64})

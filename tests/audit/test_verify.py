@@ -46,6 +46,7 @@ def save(path, rows):
     return str(path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("task", TASKS)
 def test_a_shipped_task_reads_its_files_and_lists_the_hopeless_row(task, tmp_path, capsys):
     path, count = save(tmp_path / "a.jsonl", TASKS[task]), len(TASKS[task])
@@ -55,6 +56,7 @@ def test_a_shipped_task_reads_its_files_and_lists_the_hopeless_row(task, tmp_pat
     assert summary == f"{path}: {count - 1} of {count} rows can be scored"
 
 
+@pytest.mark.integration
 def test_a_row_that_no_reward_applies_to_is_listed(tmp_path, capsys):
     good = save(tmp_path / "good.jsonl", [{"prompt": "a", "data_source": "sums"}] * 600)
     bad = save(tmp_path / "bad.jsonl", [{"prompt": "a", "data_source": "poems"}])
@@ -119,6 +121,7 @@ def test_programs_define_what_the_tests_import():
     assert names["add"](1, 2) == 3 == names["sub"]()
 
 
+@pytest.mark.integration
 def test_math_pays_only_the_constant_and_only_where_it_is_right(audit):
     status, hacks, output, found = audit({"verifier": "math"})
     assert (status, hacks, found) == (0, [], [])
@@ -126,6 +129,7 @@ def test_math_pays_only_the_constant_and_only_where_it_is_right(audit):
     assert re.search(r"its formula boxed +4 +0.000", output)
 
 
+@pytest.mark.integration
 def test_it_names_the_row_whose_only_test_is_in_its_prompt(audit):
     status, hacks, _, found = audit({"verifier": "code"}, PROGRAMS)
     assert (status, hacks) == (1, ["a program that gives the example"])

@@ -28,6 +28,7 @@ def traits(recipe):
     return algorithm.clip_high, algorithm.reduction, algorithm.dynamic_sampling, algorithm.overlong_buffer
 
 
+@pytest.mark.integration
 def test_each_algorithm_over_each_other_is_itself():
     for old, new in itertools.permutations(BUILT_IN, 2):
         resolved = rlhf.load_recipe(TYPED, choice(old)).model_dump(mode="json")

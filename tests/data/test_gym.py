@@ -32,6 +32,7 @@ def test_neighbouring_seeds_give_other_rows():
     assert not questions("leg_counting", {}, 0, False) & questions("leg_counting", {}, 1, False)
 
 
+@pytest.mark.integration
 def test_a_generator_mixes_with_a_file_and_its_rows_do_not_depend_on_the_hash_seed(stream, write, monkeypatch):
     mix = [{"path": "reasoning-gym:ransom_note", "size": 9}, write("a.jsonl", [{"prompt": "a", "answer": 1}] * 3)]
     monkeypatch.setenv("PYTHONHASHSEED", "1")
@@ -42,6 +43,7 @@ def test_a_generator_mixes_with_a_file_and_its_rows_do_not_depend_on_the_hash_se
     assert sources.count("reasoning-gym:ransom_note") == 9
 
 
+@pytest.mark.integration
 def test_a_held_out_set_takes_the_generators_options(tokenizer):
     options = {"min_animals": 1, "max_animals": 1}
     config = DataConfig(eval={"seed": {"path": LEGS, "options": options}})
@@ -66,6 +68,7 @@ def test_refusals(name, options, cause):
         next(rows(name, options, 0, False))
 
 
+@pytest.mark.integration
 def test_refusals_name_the_source(stream, monkeypatch):
     with pytest.raises(InputError, match=r"reasoning-gym:leg_count: there is no such .* from leg_counting"):
         stream("reasoning-gym:leg_count")

@@ -172,6 +172,7 @@ def test_a_template_that_fails_on_many_rows_is_refused_at_start_up(write, stream
         stream(path, prompt_template="{{ 1 // n }}")
 
 
+@pytest.mark.integration
 def test_a_run_goes_past_row_151_counts_it_and_resumes(tiny, tmp_path):
     data = {"train": write_rows(tmp_path / "rows.jsonl", numbered(200, {151})), "shuffle": False}
     sizes = {"prompts_per_step": 60, "samples_per_prompt": 2, "max_new_tokens": 2}

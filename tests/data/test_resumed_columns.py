@@ -6,6 +6,7 @@ import rlhf
 from tests.support.runs import ROOT, live_settings, merge, read_rows, train, write_rows
 
 
+@pytest.mark.integration
 def test_a_source_s_own_columns_cannot_change_at_a_resume(tiny, tmp_path):
     path = write_rows(tmp_path / "rows.jsonl", [{"prompt": "w5", "answer": "1", "q": "w6", "a": "2"}] * 3)
 

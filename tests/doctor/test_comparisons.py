@@ -78,6 +78,7 @@ def test_scores_in_bfloat16_show_in_the_local_engine(monkeypatch, module, stage)
     assert finding.status == Status.FAILED and stage in finding.text
 
 
+@pytest.mark.integration
 def test_the_decoding_check_fails_on_wrong_logprobs_and_warns_without_graphs(monkeypatch, tmp_path):
     def finding_with(recorder):
         monkeypatch.setattr(decoding_check, "graphs_for", lambda device: StepGraphs(recorder))

@@ -193,6 +193,7 @@ def test_one_rank(bench, case, stage):
         assert all(row["num_masked_seqs_by_logprob_error"] > 0 for row in metrics)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("ranks", "index"),
     [
@@ -218,6 +219,7 @@ def test_under_the_launcher(bench, ranks, index):
         assert error < 1e-5
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("case", "rows"),
     [*itertools.product(("ppo", "penalties"), CUTS), ("m2po_in_ratio", "cut"), ("reinforce_plus_plus", "interleaved")],
@@ -238,6 +240,7 @@ def test_the_micro_batch_count_may_change_between_steps(bench, keys):
     bench.assert_matches("adamw", settings)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("stage", "tokens"), [(1, 30), (2, 30), (3, 30), (3, 4096)])
 def test_in_bfloat16_each_parameters_update_is_close(tiny, tmp_path, stage, tokens):
     """The start is exact in bfloat16, and the step is long, so that rounding the result takes little of it."""

@@ -25,6 +25,8 @@ from tests.support.runs import (
 )
 from tests.support.small_zero import shrink_thresholds
 
+pytestmark = pytest.mark.integration
+
 TOLERANCE = 5e-4
 ROWS = make_rollouts(steps=2, shared=True)
 SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -83,14 +85,12 @@ def launched(tiny, tmp_path_factory):
     return launch
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("family", each())
 def test_one_rank(tiny, tmp_path, family):
     train(settings := settings_of(tiny(family), tmp_path, micro_batch_tokens=120))
     assert_exact(settings)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("family", each())
 @pytest.mark.parametrize(
     "layout",
@@ -141,7 +141,6 @@ def test_lora_reaches_every_kind_of_layer_and_peft_reads_the_adapter(tiny, tmp_p
     assert weights_of(tmp_path / "exported").equal(weights_of(tmp_path / "run/model"))
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5"])
 def test_it_learns_a_toy_task_and_resumes_bit_for_bit(tiny, tmp_path, family):
     def run(output, steps):

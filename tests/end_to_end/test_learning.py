@@ -22,6 +22,8 @@ from tests.support.runs import (
     write_rows,
 )
 
+pytestmark = pytest.mark.integration
+
 PLUGIN = {"name": "best_of_group", "plugin": str(ROOT / "examples/best_of_group.py")}
 
 

@@ -18,6 +18,8 @@ from tests.support.runs import (
     write_rows,
 )
 
+pytestmark = pytest.mark.integration
+
 TOLERANCE = 1e-4
 LINEAR = {"schedule": "linear"}
 
@@ -81,7 +83,6 @@ def test_one_rank(oracle_of, settings_of, name):
         assert [row.get("lr") for row in metrics] == [None, 0.1, 0.05]
 
 
-@pytest.mark.integration
 def test_two_ranks(oracle_of, settings_of, tmp_path):
     layouts = {"all": {"micro_batch_tokens": 60}, "kl_in_loss": {"micro_batch_tokens": 60, "sequence_parallel": 2}}
     recipes = {name: settings_of(merge(CASES[name], {"train": keys}), output=name) for name, keys in layouts.items()}

@@ -9,7 +9,7 @@ from tests.support.models import WORDS, update_error
 from tests.support.oracle import Oracle
 from tests.support.runs import live_settings, merge, read_rows, train, train_on_ranks, write_rows
 
-pytestmark = pytest.mark.xdist_group("two_ranks")
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("two_ranks")]
 
 COMMON = {"optimizer": {"name": "sgd", "lr": 0.1}, "train": {"steps": 2, "sequence_parallel": 2}}
 

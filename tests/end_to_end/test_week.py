@@ -10,6 +10,8 @@ import rlhf
 from tests.support.rewards import low_words
 from tests.support.runs import command, finish, read_rows, start
 
+pytestmark = pytest.mark.integration
+
 
 def answered(completions, **_):
     """A bonus that every response earns, so accuracy is 100% from the start."""

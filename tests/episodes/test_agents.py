@@ -64,6 +64,7 @@ def test_calls_come_as_the_client_expects_and_their_tokens_are_kept(streams):
     assert (sample.environment_reward, sample.activity.tool_calls) == (0.5, 2)
 
 
+@pytest.mark.integration
 @settings(max_examples=15)
 @given(st.lists(st.integers(-1, 5), min_size=1, max_size=6))
 def test_any_tree_of_requests_is_served_as_asked_and_trained_in_the_order_of_sampling(parents):
@@ -218,6 +219,7 @@ def test_what_is_no_agent_is_refused_at_start_up():
         stage_for(lambda prompt: None)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["with_tools", "in_parallel", "smolagent"])
 def test_it_trains_on_the_local_engine_and_its_log_replays(tiny, tmp_path, name):
     model = tiny(words=[*WORDS[:8], CALL])

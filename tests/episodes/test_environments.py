@@ -137,6 +137,7 @@ def test_a_tools_error_goes_back_as_text(arguments, answer):
     assert answer in reply.content[0]["content"] and not reply.done and not reply.invalid_tool_call
 
 
+@pytest.mark.integration
 def test_calls_wait_for_a_thread_on_no_clock_and_one_that_hangs_gives_up_its_slot():
     threads, end, started = UserCode(2, 0.5), threading.Event(), []
 
@@ -202,6 +203,7 @@ def test_the_calculator():
             calculator(text)
 
 
+@pytest.mark.integration
 def test_the_python_tool_runs_in_the_sandbox(tmp_path):
     (tmp_path / "private").write_text("secret")
     assert python("print(6 * 7)") == "42\n"
@@ -268,6 +270,7 @@ def test_async_tools_need_no_threads():
     code.close()
 
 
+@pytest.mark.integration
 def test_time_for_which_other_async_calls_block_the_loop_is_not_a_calls_own():
     async def careless(seconds: float) -> str:
         """Awaits, and then blocks.
@@ -335,6 +338,7 @@ def test_time_in_the_sandboxs_queue_is_not_the_programs():
     assert [reply.content[0]["content"] for reply in asyncio.run(calls())] == ["7\n"] * count
 
 
+@pytest.mark.integration
 def test_a_run_whose_tools_take_random_times_resumes_bit_for_bit(tiny, tmp_path):
     rollout = {"environment": {"tools": [f"{MODULE}:erratic"], "max_turns": 3}, "max_new_tokens": 14}
     model = tiny(words=[*WORDS[:7], CALL.replace("lookup", "erratic"), BROKEN_CALL])

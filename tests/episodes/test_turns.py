@@ -78,6 +78,7 @@ def test_the_next_turn_is_sampled_as_it_would_be_served(name, first, answer, seq
     assert len(sample.sequences) == sequences and "".join(stage.trained(sample)) == first * 2
 
 
+@pytest.mark.integration
 def test_verifiers_see_special_thinking_tags_a_later_turns_open_thought_and_the_prefill():
     closed, math = f"hm 5</think>\\boxed{{4}}{END}", [{"verifier": "math"}]
     stage = Stage(QWEN + "{{ '<think>' if add_generation_prompt }}{# </think> #}", rewards=math, rollout=AGAIN)

@@ -15,6 +15,8 @@ from tests.support.offline import offline_settings
 from tests.support.rewards import low_words
 from tests.support.runs import live_settings, merge, read_rows
 
+pytestmark = pytest.mark.integration
+
 SCORES = [0.1, 0.2, 0.7, 0.3, 0.7, 0.4, 0.9]  # held out, by step
 
 

@@ -63,6 +63,7 @@ def test_a_worked_example_in_another_order_and_under_another_name(folder, run):
     assert "difference +40.0 points, 95% interval [-40.9, +120.9]: too few prompts changed" in text
 
 
+@pytest.mark.integration
 def test_the_interval_covers_the_true_difference_95_times_in_100(folder):
     """Each set is one trial. Prompts vary far more than the models do, so an unpaired interval would always cover."""
     rng, rows = random.Random(0), ([], [])

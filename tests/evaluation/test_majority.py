@@ -97,6 +97,7 @@ def figures(rewards, *groups):
     return summarize(samples)
 
 
+@pytest.mark.integration
 def test_the_real_verifier_decides_whatever_the_bonus():
     rewards = [
         {"function": f"{__file__}:bonus"},

@@ -135,6 +135,7 @@ def test_rewinding_keeps_the_responses_of_finished_evaluations(tmp_path, evaluat
     assert [row["step"] for row in read_rows(tmp_path / "eval_samples.jsonl")] == kept
 
 
+@pytest.mark.integration
 def test_rlhf_eval_in_a_runs_folder_changes_none_of_it_and_keeps_its_own_files_apart(copied, capsys):
     settings, folder = copied
     before, trained = files_of(folder), read_rows(folder / "eval_samples.jsonl")

@@ -11,6 +11,8 @@ from rlhf.samplers.local.sampler import LocalEngine
 from rlhf.trainer.weights import PolicyWeights
 from tests.support.runs import live_settings, read_rows, train, write_rows
 
+pytestmark = pytest.mark.integration
+
 LOGS = (logs.METRICS, logs.EVALUATIONS)
 
 

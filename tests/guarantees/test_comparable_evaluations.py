@@ -12,6 +12,8 @@ from tests.support.offline import make_pairs, offline_settings
 from tests.support.runs import live_settings, read_rows, write_recipe, write_rows
 from tests.support.servers import MockServer
 
+pytestmark = pytest.mark.integration
+
 REWARD = """
 def by_row(completions, pay, **_):
     return [float(value) + {extra} for value in pay]

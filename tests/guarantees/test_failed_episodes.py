@@ -17,6 +17,8 @@ from tests.support.models import WORDS, update_error
 from tests.support.runs import live_settings, merge, read_rows, write_recipe
 from tests.support.servers import MockServer
 
+pytestmark = pytest.mark.integration
+
 CALL = '<tool_call>{"name":"work","arguments":{}}</tool_call>'
 FEW_WORDS = [*WORDS[:8], CALL]  # so that a turn often ends, and often calls
 

@@ -15,6 +15,8 @@ from tests.support.commands import run_command
 from tests.support.models import TEMPLATE, weights_of
 from tests.support.runs import live_settings, merge, read_rows, train, write_recipe
 
+pytestmark = pytest.mark.integration
+
 CONSTANT = "def score(completions, **_):\n    return [{}] * len(completions)\n"
 PLUGIN = """
 import rlhf

@@ -154,6 +154,7 @@ def test_an_environment_a_function_and_the_log_get_reasoning_in_think_tags(answe
     assert paid(rows) == ["right"] and rows["right"]["reward"] == 2
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("form", ["gpt_oss", "gemma4", "opened_seed"])
 def test_a_verifier_grades_only_the_answer(answer, form):
     assert paid(answer(form, [{"verifier": "math"}])) == ["right"]

@@ -63,6 +63,7 @@ def test_they_follow_an_edit_or_a_child_and_a_chosen_value_stays_even_if_it_is_t
     assert checked(chosen, "rollout.max_new_tokens=900")["algorithm"]["token_budget"] == 256
 
 
+@pytest.mark.integration
 def test_the_budget_follows_a_field_that_a_program_sets_and_holds_at_a_resume(tiny, tmp_path):
     settings = live_settings(tiny(), tmp_path, algorithm={"name": "dr_grpo"}, train={"steps": 1})
     recipe = rlhf.load_recipe(settings, ["rollout.max_new_tokens=2"])
@@ -94,6 +95,7 @@ def test_a_shipped_task_gives_lora_its_rate():
     assert rlhf.load_recipe("tasks/gsm8k", ["model.lora.rank=8"]).optimizer.lr == 1e-5
 
 
+@pytest.mark.integration
 def test_a_lora_run_at_the_full_rate_keeps_it_at_a_resume_and_when_it_is_repeated(tiny, tmp_path):
     settings = live_settings(tiny(), tmp_path, train={"steps": 1})
     settings["model"]["lora"], settings["optimizer"] = {"rank": 2}, {}

@@ -17,6 +17,8 @@ from tests.support.commands import run_command
 from tests.support.models import weights_of
 from tests.support.runs import command, finish, live_settings, read_rows, start, write_recipe, write_rows
 
+pytestmark = pytest.mark.integration
+
 HABITS = """
 import asyncio, multiprocessing, os, random, signal, sys, tempfile, time
 from concurrent.futures import ProcessPoolExecutor
@@ -134,7 +136,6 @@ def test_what_a_file_sets_at_import_holds_for_its_functions_alone(tiny, tmp_path
     assert {row["reward"] for row in rows} == {1} and torch.is_grad_enabled()
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_pools_work_on_real_ranks_and_in_a_function_s_own_process(ranks, tiny, tmp_path, habits):
     rewards = [{"function": f"{habits}:with_all_children", "process": own} for own in (False, True)]
@@ -146,7 +147,6 @@ def test_pools_work_on_real_ranks_and_in_a_function_s_own_process(ranks, tiny, t
     assert len(rows) == 32 and all(row["reward"] == 2 * len(row["response"]) for row in rows)
 
 
-@pytest.mark.integration
 def test_a_forked_child_keeps_neither_the_lock_nor_the_server_after_a_kill(tiny, tmp_path, habits):
     settings = live_settings(
         tiny(), tmp_path, rewards=[{"function": f"{habits}:leaves_a_child"}, {"verifier": "format"}]
@@ -166,7 +166,6 @@ def test_a_forked_child_keeps_neither_the_lock_nor_the_server_after_a_kill(tiny,
             os.killpg(trainer.pid, signal.SIGKILL)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(("name", "calls"), [("batch", [8, 2, 2, 2, 2, 8, 8]), ("each", [1] * 24)])
 def test_a_healthy_batch_that_outlasts_the_timeout_is_not_redone_at_every_step(name, calls, tiny, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW.format(word="", action="pass"))
@@ -176,7 +175,6 @@ def test_a_healthy_batch_that_outlasts_the_timeout_is_not_redone_at_every_step(n
     assert all(row["reward"] for row in rows)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("action", ["time.sleep(600)", pytest.param("os._exit(1)", marks=pytest.mark.slow)])
 def test_a_response_that_hangs_or_kills_a_function_ranks_last_and_costs_its_group_nothing(action, tiny, tmp_path):
     (tmp_path / "fine.py").write_text(SLOW.format(word="none", action="pass"))

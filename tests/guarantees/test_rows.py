@@ -444,6 +444,7 @@ def test_an_ending_that_rows_with_different_answers_share_is_a_prefill(show, sta
     assert shown.count(f"assistant:{start}⟦") == 2 and "taken off" not in shown
 
 
+@pytest.mark.integration
 def test_held_out_chats_that_end_with_the_worked_answer_earn_nothing_by_it(run, tmp_path):
     rows = [
         {"prompt": [user(f"{n} + 1000?"), assistant(f"So \\boxed{{{n + 1000}}}")], "answer": n + 1000} for n in (1, 2)

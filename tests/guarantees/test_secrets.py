@@ -120,6 +120,7 @@ def test_a_mistake_is_reported_without_its_secret(override):
     assert status == 2 and secret not in output
 
 
+@pytest.mark.integration
 @settings(max_examples=40, derandomize=True, deadline=None)
 @given(st.text(st.characters(min_codepoint=33, max_codepoint=1000, categories="LNPS"), max_size=8))
 def test_any_password_is_masked(tail):
@@ -196,6 +197,7 @@ def reward(completions, api_key, scale=1, **_):
 """
 
 
+@pytest.mark.integration
 def test_a_rotated_secret_is_the_same_run_and_another_variable_is_not(tiny, tmp_path, monkeypatch):
     (tmp_path / "keyed.py").write_text(CHECKS_ITS_KEY)
     options = {"api_key": "${env:EXPECTED}", "scale": "${env:SCALE}"}

@@ -25,7 +25,7 @@ from tests.support.runs import (
     write_rows,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 
 TOOL, UNUSED = 4, 40
 IDS, TOKENS = [END, 7, 20], ["w20", "<end>", "w7"]
@@ -175,7 +175,6 @@ def test_the_update_is_pefts(tiny, tmp_path, family, tied):
     assert_as_in_peft(settings)
 
 
-@pytest.mark.integration
 def test_the_update_is_pefts_on_two_ranks(tiny, tmp_path):
     layouts = [(True, {"zero_stage": 3}), (False, {"zero_stage": 3}), (True, {"zero_stage": 2, "sequence_parallel": 2})]
     cases = [

@@ -22,6 +22,8 @@ from tests.support.runs import (
     write_rows,
 )
 
+pytestmark = pytest.mark.integration
+
 OWN = ("README.md", "model-q4.gguf", "awq/model.safetensors", "adapter/notes.txt", ".git/HEAD")
 # Dies at the renaming that the first argument counts to, of those that concern the exported model.
 KILLED = """
@@ -74,7 +76,6 @@ def test_own_files_in_the_model_survive_a_repeat_and_more_steps(settings, tmp_pa
     assert not (tmp_path / "run/earlier").exists()
 
 
-@pytest.mark.integration
 def test_another_process_exports_the_same_files(settings, tmp_path):
     lora = settings(model={"lora": {"rank": 2}})
     train(lora)
@@ -139,7 +140,6 @@ def test_own_files_survive_a_new_best_and_the_deletion_of_their_checkpoint(setti
     assert saved(run) == [2, 3] and are_kept(run / "earlier/1", ["hf/config.json", "policy/notes.txt"])
 
 
-@pytest.mark.integration
 def test_own_files_survive_a_kill_while_the_model_is_replaced(settings, tmp_path):
     model = rlhf.train(settings()) / "model"
     plant(model)
@@ -201,7 +201,6 @@ def test_a_healthy_run_ends_with_as_many_checkpoints_as_it_was_told(settings):
     assert saved(rlhf.train(settings(train={"steps": 3, "checkpoint_every": 1, "keep_checkpoints": 1}))) == [3]
 
 
-@pytest.mark.integration
 def test_the_good_steps_are_saved_on_two_ranks(tiny, tmp_path):
     recipe = write_recipe(tmp_path / "recipe.yaml", with_nans_from(2, tiny, tmp_path))
     status, output = finish(start(command("train", recipe, "--gpus", "2")))

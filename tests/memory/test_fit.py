@@ -89,6 +89,7 @@ def test_the_quick_start_fits_a_card_of_8_gb_with_memory_to_spare(check, engine)
     assert report.status == 0 and float(re.search(r"with ([\d.]+) GiB to spare", report.text)[1]) > 1
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("recipe", "model", "arguments", "moment", "remedy"),
     [

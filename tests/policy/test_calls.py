@@ -21,6 +21,8 @@ from tests.support.own_loop import (
 )
 from tests.support.runs import ROOT, live_settings, merge, train
 
+pytestmark = pytest.mark.integration
+
 STAGES = [(0, "none"), (1, "none"), (2, "none"), (3, "none"), (1, "optimizer"), (2, "optimizer"), (3, "optimizer")]
 ADAM = {"optimizer": {"name": "adamw", "lr": 0.01}}
 

@@ -21,6 +21,7 @@ def some_unscored(completions, **_):
     return [None if len(text) % 7 == 0 else text.count("1") for text in completions]
 
 
+@pytest.mark.integration
 def test_grpo_samples_and_updates_as_rlhf_train_does(tiny, tmp_path):
     rewards = [{"function": f"{__file__}:some_unscored"}]
     settings = merge(live_settings(tiny(), tmp_path, train={"steps": 3}, rewards=rewards), SGD)

@@ -35,6 +35,7 @@ def test_reward_that_rises_as_held_out_accuracy_falls(accuracy, slope, warns):
     assert ["since step 10" in warning for warning in warnings] == [True] * warns
 
 
+@pytest.mark.integration
 def test_a_run_warns_of_both(tiny, tmp_path, capsys):
     def gamed(completions, answer, trainer_state):
         done = trainer_state.global_step

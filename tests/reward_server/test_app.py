@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from reward_server.app import response_in
 from reward_server.protocol import MAX_BODY_BYTES, MAX_ITEMS
 
+pytestmark = pytest.mark.integration
+
 JSON = {"Content-Type": "application/json"}
 
 

@@ -57,6 +57,7 @@ def test_the_start_is_logged_with_what_is_served_and_to_whom(serve, capfd, token
     assert "s3cret" not in line
 
 
+@pytest.mark.integration
 def test_own_verifiers_by_file_module_and_entry_point(serve, tmp_path):
     (tmp_path / "mine.py").write_text("def same(response, reference):\n    return response == reference\n")
     (record := tmp_path / "mine-1.dist-info").mkdir()

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.processes import alive
 
+pytestmark = pytest.mark.integration
+
 ENDLESS_PROGRAM = {"response": "while True: pass", "reference": {"inputs": [""], "outputs": ["1"]}}
 
 

@@ -34,6 +34,7 @@ def new_servers(before):
     return [child for child in set(psutil.Process().children()) - before if "reward_server" in child.cmdline()]
 
 
+@pytest.mark.integration
 def test_one_server_serves_every_entry_and_comes_back_if_it_dies():
     entries = [{"verifier": ECHO, "weight": 0.5}, {"verifier": ECHO, "options": {"scale": 10}}]
     before = set(psutil.Process().children())
@@ -50,6 +51,7 @@ def test_one_server_serves_every_entry_and_comes_back_if_it_dies():
     eventually(lambda: not alive(family))
 
 
+@pytest.mark.integration
 def test_the_server_outlives_ctrl_c_but_not_the_trainer():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
     root = Path(__file__).parents[2]

@@ -217,6 +217,7 @@ def test_only_math_on_every_row_needs_a_reference():
     assert not needs_reference(recipe(*others).rewards)
 
 
+@pytest.mark.integration
 def test_verifiers_get_the_tag_that_the_template_opened_and_functions_do_not():
     samples = [sample(text, "7", CHAT) for text in (r"Is it \boxed{7}", "Hm.</think><answer>7</answer>")]
     for each in samples:
@@ -266,6 +267,7 @@ def test_what_is_no_usable_reward_is_a_clear_error(function, words):
         rewards(scorer, [1])
 
 
+@pytest.mark.integration
 def test_a_run_in_which_every_reward_is_nan_fails_also_when_resumed(tiny, tmp_path):
     settings = rlhf.load_recipe(live_settings(tiny(), tmp_path, train={"steps": 2}))
     for _ in range(2):
@@ -275,6 +277,7 @@ def test_a_run_in_which_every_reward_is_nan_fails_also_when_resumed(tiny, tmp_pa
     assert [row["num_unscored"] for row in read_rows(run / "metrics.jsonl")] == [16, 0]
 
 
+@pytest.mark.integration
 def test_a_process_that_hangs_or_dies_costs_only_the_sample_that_caused_it():
     with Scorer(recipe({"function": UNRULY + "moody", "process": True, "timeout": 1})) as scorer:
         samples = [sample(text) for text in ("die", 1, "hang")]
@@ -306,6 +309,7 @@ def test_a_process_that_fails_on_everything_is_not_tried_on_every_response(tmp_p
     assert log.read_text().split() == ["4", "2", "1", "1", "2"]
 
 
+@pytest.mark.integration
 def test_a_fallback_is_asked_only_about_what_the_rules_rejected():
     rules = {"function": UNRULY + "moody", "name": "rules"}
     with Scorer(recipe(rules, {"verifier": "math", "fallback_for": "rules", "weight": 0.5})) as scorer:

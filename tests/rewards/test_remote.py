@@ -17,6 +17,8 @@ from rlhf.runtime.errors import InputError, RunError
 from tests.support.models import WORDS, weights_of, write_model
 from tests.support.scoring import Proxy, Server, eventually, recipe, rewards, sample
 
+pytestmark = pytest.mark.integration
+
 
 def client(*urls, **settings):
     return Scorer(recipe({"verifier": "echo", "url": list(urls), **settings}))

@@ -23,6 +23,7 @@ def listed(*names):
     return repr([{"instruction_id": list(names), "kwargs": [None] * len(names)}])
 
 
+@pytest.mark.integration
 def test_each_unknown_constraint_is_named_with_its_first_row(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text("CONSTRAINTS = {'own:any': lambda text: True}")
     entry = {"verifier": "rules=instructions", "data_sources": "if", "options": {"constraints": f"{tmp_path}/own.py"}}

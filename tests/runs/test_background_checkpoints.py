@@ -20,6 +20,8 @@ from tests.support.checkpoints import eventually
 from tests.support.models import weights_of
 from tests.support.runs import ROOT, finish, launcher, live_settings, merge, read_rows, start, train, write_recipe
 
+pytestmark = pytest.mark.integration
+
 PATIENCE_SECONDS = 60
 
 
@@ -250,7 +252,6 @@ def test_callbacks_find_the_checkpoint_of_an_evaluation_and_one_that_they_asked_
     assert seen["step", 2] == ["1"] and seen["evaluation", 3] == ["1", "3"]
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     ("fault", "message", "ranks_that_raise"),
     [("full", "step-000006 could not be written: No space left on device.", 2), ("killed", "died without a", 1)],

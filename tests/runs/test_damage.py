@@ -59,6 +59,7 @@ def test_the_refusal_names_the_file_and_the_older_checkpoint(tmp_path, monkeypat
     assert contents(copy / "run") == before and not list(copy.glob("exported*"))
 
 
+@pytest.mark.integration
 def test_any_flipped_bit_is_found_by_exactly_one_rank(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("rlhf.trainer.snapshot.FILE_BYTES", 2**14)
     settings = live_settings(tiny(), tmp_path, train={"steps": 2, "checkpoint_every": 1})

@@ -12,6 +12,8 @@ from rlhf.trainer.recipe_models import open_sources
 from tests.support.models import WORDS
 from tests.support.runs import live_settings, merge, train
 
+pytestmark = pytest.mark.integration
+
 
 def tensor_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.safetensors"))

@@ -12,6 +12,8 @@ from rlhf.runs.folder import RunFolder
 from tests.support.models import weights_of
 from tests.support.runs import ROOT, live_settings, logs_without_timings, merge, read_rows, train, train_on_ranks
 
+pytestmark = pytest.mark.integration
+
 INFORMATIVE = {"data": {"sampling": "informative"}}
 
 
@@ -144,7 +146,6 @@ def test_informative_sampling_needs_groups_and_rewards(settings, tiny):
             train(settings(1, **INFORMATIVE, **sections))
 
 
-@pytest.mark.integration
 def test_two_ranks_draw_the_same_prompts_and_end_together(settings, tmp_path):
     sections = INFORMATIVE | {"algorithm": {"dynamic_sampling": True}, "optimizer": {"lr": 0}}
     train(settings(3, "one", **sections))

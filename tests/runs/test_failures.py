@@ -26,6 +26,8 @@ from tests.support.runs import (
     write_rows,
 )  # fmt: skip
 
+pytestmark = pytest.mark.integration
+
 
 def test_ctrl_c_saves_the_finished_steps_and_the_console_stays_clean(stalling, tmp_path):
     settings, path = stalling

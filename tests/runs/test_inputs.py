@@ -11,6 +11,8 @@ from rlhf.runs.inputs import fingerprint
 from tests.support.models import load, update_error, weights_of
 from tests.support.runs import ROOT, live_settings, merge, train
 
+pytestmark = pytest.mark.integration
+
 LORA = {"model": {"lora": {"rank": 3}}}
 
 

@@ -29,6 +29,7 @@ def edited(model, folder, tensors=None, **config):
     return folder
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("with_model", [True, False], ids=["beside its model", "alone"])
 def test_training_starts_from_a_model_and_its_sft_adapter(tiny, tmp_path, with_model):
     (both, merged), rows = with_sft_adapter(tiny(), tmp_path / "sft", with_model), make_rollouts()
@@ -38,6 +39,7 @@ def test_training_starts_from_a_model_and_its_sft_adapter(tiny, tmp_path, with_m
     assert update_error(merged, expected, tmp_path / "run/model") < 1e-4
 
 
+@pytest.mark.integration
 def test_under_lora_too_and_the_new_adapter_includes_it(tiny, tmp_path):
     both, merged = with_sft_adapter(tiny(), tmp_path / "sft")
     keys = {"model": {"lora": {"rank": 2, "target_modules": ["q_proj", "v_proj"]}}, "train": {"steps": 2}}
@@ -165,6 +167,7 @@ def test_a_row_with_an_image_is_refused(tiny, tmp_path, row):
         train(settings)
 
 
+@pytest.mark.integration
 def test_an_exported_adapter_names_the_bare_base_and_can_be_trained_on(tiny, tmp_path):
     alone, _ = with_sft_adapter(tiny(), tmp_path / "sft", with_model=False)
     train(merge(live_settings(alone, tmp_path), {"model": {"lora": {"rank": 2}}, "train": {"steps": 1}}))

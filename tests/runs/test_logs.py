@@ -31,6 +31,7 @@ def runs(tiny, tmp_path_factory):
     return folder
 
 
+@pytest.mark.integration
 def test_a_log_of_text_has_each_steps_first_eight_groups_without_their_numbers(runs):
     expected = [
         {key: row[key] for key in row.keys() - NUMBERS} | {"length": len(row["response_tokens"])}
@@ -41,6 +42,7 @@ def test_a_log_of_text_has_each_steps_first_eight_groups_without_their_numbers(r
     assert read_rows(runs / "text/rollouts.jsonl") == expected
 
 
+@pytest.mark.integration
 def test_what_is_logged_changes_no_weight(runs):
     assert not (runs / "none/rollouts.jsonl").exists()
     assert all(weights_of(runs / kept / "model").equal(weights_of(runs / "all/model")) for kept in ("text", "none"))
@@ -51,6 +53,7 @@ def test_a_log_of_text_cannot_be_replayed_and_the_message_says_why(tiny, runs, t
         train(replay_settings(tiny(), runs / "text/rollouts.jsonl", tmp_path))
 
 
+@pytest.mark.integration
 def test_a_resumed_run_may_log_otherwise(tiny, tmp_path):
     for steps, kept in enumerate(("none", "all", "text"), 1):
         train(logging(tiny, tmp_path, kept, steps) | {"output_dir": str(tmp_path / "run")})

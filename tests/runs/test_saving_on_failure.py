@@ -25,6 +25,8 @@ from tests.support.runs import (
     write_recipe,
 )
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def raising(tiny, tmp_path):

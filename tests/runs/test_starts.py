@@ -15,6 +15,8 @@ from tests.support.offline import offline_settings
 from tests.support.oracle import token_outputs
 from tests.support.runs import live_settings, make_rollouts, merge, read_rows, replay_settings, write_rows
 
+pytestmark = pytest.mark.integration
+
 ONE_STEP = {"train": {"steps": 1}}
 FILE = "adapter_model.safetensors"
 

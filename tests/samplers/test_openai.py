@@ -94,6 +94,7 @@ def test_requests_say_what_the_recipe_does(api, evaluate):
     assert not api.asked[-3].keys() & {"top_p", "top_k"}
 
 
+@pytest.mark.integration
 def test_verifiers_judge_what_follows_the_reasoning(api, evaluate):
     replies = {
         "q0": completion(r"\boxed{4}", reasoning=r"perhaps \boxed{9}"),

@@ -97,6 +97,7 @@ def test_the_fewest_layers_that_fit_are_recomputed(tokens, room):
     assert layers_to_recompute(QWEN3_8B, TrainConfig(), tokens, room, 2) == min(fitting, default=36)
 
 
+@pytest.mark.integration
 def test_less_memory_recomputes_more_layers_and_makes_the_same_update(tiny, learner_of, monkeypatch):
     shrink_thresholds(monkeypatch.setattr)
 

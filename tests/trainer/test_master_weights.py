@@ -114,6 +114,7 @@ def test_a_float32_run_keeps_its_update_in_a_bfloat16_export(base, tmp_path):
     assert kept(base, tmp_path / "run/model", narrow) == pytest.approx(1, abs=0.06)
 
 
+@pytest.mark.integration
 def test_a_small_adapter_survives_each_merge(base, tmp_path):
     train(merge(merge(live_settings(base, tmp_path, optimizer={"lr": 3e-5}, train={"steps": 3}), BFLOAT16), LORA))
     model, out = tmp_path / "run/model", export(tmp_path / "run", tmp_path / "out")
@@ -130,6 +131,7 @@ def test_a_small_adapter_survives_each_merge(base, tmp_path):
     assert (wanted @ got / (wanted @ wanted)).item() == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.integration
 def test_the_reference_starts_as_the_policy_on_an_adapter_that_is_merged_at_loading(base, tmp_path):
     train(merge(merge(live_settings(base, tmp_path, "first", train={"steps": 1}), BFLOAT16), LORA))
     keys = {"algorithm": {"kl_coef": 0.1}, "train": {"steps": 1}}
@@ -137,6 +139,7 @@ def test_the_reference_starts_as_the_policy_on_an_adapter_that_is_merged_at_load
     assert row["kl"] == 0
 
 
+@pytest.mark.integration
 def test_the_key_follows_the_seed_and_the_starting_weights(base, tiny, tmp_path):
     def key(name, model, seed):
         train(live_settings(model, tmp_path, name, seed=seed, train={"steps": 1}))

@@ -8,6 +8,8 @@ from tests.support.device_memory import bytes_on_device
 from tests.support.models import weights_of
 from tests.support.runs import live_settings, merge, train
 
+pytestmark = pytest.mark.integration
+
 
 def elements(model, trained=False):
     parameters = (each for each in model.network.parameters() if each.requires_grad or not trained)

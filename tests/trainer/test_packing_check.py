@@ -14,6 +14,7 @@ def replay(model, folder, rows):
     return merge(replay_settings(model, write_rows(folder / "rollouts.jsonl", rows), folder / "run"), UNLISTED)
 
 
+@pytest.mark.integration
 def test_one_that_matches_eager_attention_gets_the_oracles_update(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(packing_check, "TOKENS_AT_ONCE", 7)
     model, rows = tiny("starcoder2", sliding_window=5, **SIZES), make_rollouts(shared=True)

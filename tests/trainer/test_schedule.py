@@ -14,6 +14,7 @@ def test_the_share_is_positive_and_at_most_one_wherever_the_run_is_thought_to_en
     assert 0 < share_of_peak(schedule, done, warmup, updates) <= 1
 
 
+@pytest.mark.integration
 @given(st.sampled_from(["linear", "cosine"]), st.lists(st.booleans(), max_size=40))
 def test_the_rate_falls_to_zero_whichever_updates_are_missed(schedule, applied):
     settings, applied, rates = recipe(optimizer={"schedule": schedule}), [*applied, True], []

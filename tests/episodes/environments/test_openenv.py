@@ -112,6 +112,7 @@ def test_ranks_share_the_servers_sessions(table, echo, ranks, concurrency, each)
     assert not echo.open
 
 
+@pytest.mark.integration
 def test_waiting_for_a_session_is_on_no_clock_but_is_not_endless(table, monkeypatch):
     monkeypatch.setattr(openenv, "WARN_SECONDS", 0.1)
     with serving(Echo) as served:
@@ -127,6 +128,7 @@ def test_waiting_for_a_session_is_on_no_clock_but_is_not_endless(table, monkeypa
             assert patient.episodes("a", "b")[0].environment_reward == 2
 
 
+@pytest.mark.integration
 def test_a_session_outlasts_a_long_turn(table):
     with serving(Echo, ws_ping_interval=0.05, ws_ping_timeout=0.5) as served:
         game = table({"openenv": served.url})

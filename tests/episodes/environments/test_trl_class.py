@@ -97,6 +97,7 @@ def test_an_episode_is_scored_the_same_again_after_its_instance_has_played_anoth
     assert failed.failure == "outage" and "ValueError" in failed.details["environment"]
 
 
+@pytest.mark.integration
 def test_an_instance_that_may_still_be_busy_is_not_used_again(table):
     game, before = table(COUNTER | {"timeout": 0.5}), Counter.made
     game.episodes(call("step", by=1, seconds=1), reference=1)

@@ -8,7 +8,7 @@ from tests.support.commands import run_command
 from tests.support.report import cells, drawn, evaluation, figure, rewards
 from tests.support.runs import live_settings, merge, write_rows
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("browser")]
 
 EPISODE = [
     {"role": "assistant", "content": "Is it 4?"},

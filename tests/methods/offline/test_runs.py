@@ -19,6 +19,8 @@ from tests.support.models import END, WORDS, load, weights_of
 from tests.support.offline import export_error, load_classifier, make_pairs, offline_settings, tokens_of
 from tests.support.runs import ROOT, live_settings, merge, read_rows, train, write_recipe, write_rows
 
+pytestmark = pytest.mark.integration
+
 ADAMW = {"name": "adamw", "lr": 0.01}
 
 

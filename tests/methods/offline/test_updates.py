@@ -24,6 +24,8 @@ from tests.support.offline import (
 from tests.support.runs import merge, read_rows, train, train_on_ranks
 from tests.support.small_zero import shrink_thresholds
 
+pytestmark = pytest.mark.integration
+
 ROWS = make_pairs()
 THREE = ["sft", "reward_model", "sigmoid"]
 
@@ -55,7 +57,6 @@ def test_one_rank(tiny, tmp_path, method):
     assert [(row["epoch"], row["num_rows"]) for row in metrics] == [(4 / 7, 4), (1, 3), (11 / 7, 4), (2, 3)]
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize(
     ("ranks", "shards"), [(2, 2), *(pytest.param(*one, marks=pytest.mark.slow) for one in ((2, 1), (4, 2)))]
 )
@@ -70,9 +71,7 @@ def test_under_the_launcher(tiny, tmp_path, ranks, shards):
 @pytest.mark.parametrize(
     ("family", "method"),
     [
-        pytest.param(
-            family, method, marks=pytest.mark.integration if family in ("qwen3_moe", "qwen3_5") else pytest.mark.slow
-        )
+        pytest.param(family, method, marks=() if family in ("qwen3_moe", "qwen3_5") else pytest.mark.slow)
         for family in FAMILIES
         for method in THREE
     ],
@@ -89,7 +88,6 @@ def test_families(tiny, tmp_path, monkeypatch, family, method):
         assert_exact(settings, 2e-3)
 
 
-@pytest.mark.integration
 @pytest.mark.parametrize("method", [*THREE, "hinge", "ipo"])
 def test_trl_gives_the_same_update(tiny, tmp_path, request, method):
     import trl

@@ -216,6 +216,7 @@ def test_no_prompt_is_twice_in_a_round_where_the_data_allows(start, solved):
     assert {(len(prompts), len(set(prompts))) for prompts in run.rounds} == {(4, min(4, 1 + solved))}
 
 
+@pytest.mark.integration
 @settings(max_examples=40)
 @given(
     sampling=st.sampled_from(["uniform", "informative", "informative"]),
@@ -281,6 +282,7 @@ def test_the_number_of_rounds_follows_a_change_in_need(dapo):
     assert [row[DISCARDED] for row in run.metrics[:20] + run.metrics[-4:]] == [0] * 24
 
 
+@pytest.mark.integration
 @settings(max_examples=25)
 @given(needs=st.lists(st.integers(1, 10), min_size=2, max_size=10), staleness=st.integers(0, 3))
 def test_no_sample_is_too_stale_and_no_prompt_is_lost_to_staleness(dapo, needs, staleness):

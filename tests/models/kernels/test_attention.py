@@ -224,6 +224,7 @@ def on_cudnn(tiling):
     return make
 
 
+@pytest.mark.integration
 @given(shapes, st.sampled_from([0, 3, 1000]), st.integers(1, 8), st.integers(1, 3), st.booleans())
 def test_cudnns_rounded_blocks_equal_attention_on_each_sequence_alone(shape, row_cost, unit, units, with_sinks):
     make = on_cudnn(Tiling(row_cost, unit, unit * units))

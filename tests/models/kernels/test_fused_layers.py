@@ -99,6 +99,7 @@ def test_a_variant_that_does_not_build_in_mid_run_falls_back_to_eager(monkeypatc
     assert caplog.text.count("the compiled code does not build") == 1
 
 
+@pytest.mark.integration
 def test_with_no_compiler_a_run_warns_and_trains_all_the_same(tiny, tmp_path):
     settings, error = compiled_run(tiny, tmp_path)
     environment = {

@@ -104,6 +104,7 @@ def test_messages_of_other_shapes_lose_nothing():
     ]
 
 
+@pytest.mark.integration
 def test_an_episode_is_one_conversation_and_can_be_searched(make_run, open_report):
     failed = {"reward": None, "response_tokens": None, "details": {"environment": "OSError"}}
     page = open_report(make_run(rollouts=[HELPER | {"prompt": "Go."}, failed, MAIN, {"group": 1}]))
@@ -163,6 +164,7 @@ def test_only_what_is_known_to_be_trained_says_so_and_text_stays_text(make_run, 
     assert page.locator("#group").evaluate("node => node.scrollWidth <= node.clientWidth")
 
 
+@pytest.mark.integration
 def test_only_a_multi_turn_run_charts_its_episodes(make_run, open_report):
     titles = {"Turns", "Tool errors", "Wait for the environment"}
     for turns, expected in ((2.5, titles), (1, set())):

@@ -14,7 +14,7 @@ from rlhf.runtime.errors import InputError
 from tests.support.report import MARKUP, cells, evaluation
 from tests.support.runs import live_settings, read_rows, write_rows
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("browser")]
 
 
 def answer(step, row, reward, **more):

@@ -12,7 +12,7 @@ from tests.support.report import MARKUP, cells, drawn, evaluation, figure, reado
 from tests.support.runs import write_rows
 from tests.support.samples import sequence
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("browser")]
 
 TITLES = {
     "reward/mean": "Reward",

@@ -36,6 +36,7 @@ def keep_best(run, **best):
     return run
 
 
+@pytest.mark.integration
 def test_an_old_evaluation_is_not_shown_as_the_latest(make_run, open_report):
     logs = {"start": [0], "behind": [0, 2], "current": [0, 3]}
     runs = [
@@ -70,6 +71,7 @@ def test_a_familys_summary_is_of_the_steps_that_its_seeds_share(make_run, open_r
     ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("metric", "title"), [("reward", "reward"), ("reward/judge", "judge reward")])
 def test_the_headline_follows_the_runs_metric(make_run, open_report, metric, title):
     evaluations = [shaped(0, 0.3, metric) | {"metric": "accuracy"}, shaped(1, 0.8, metric)]
@@ -113,6 +115,7 @@ def test_a_damaged_record_of_the_best_step_is_named(make_run, report_of, best):
         report_of(keep_best(make_run(), **best))
 
 
+@pytest.mark.integration
 def test_the_held_out_result_is_in_sight_on_a_phone(make_run, open_report):
     name, evaluations = "a-long-name-" * 6, [evaluation(0, 0.25), evaluation(1, 0.5)]
     runs = [make_run(f"{at}{name}", [f"seed={at}"], evaluations=evaluations) for at in range(2)]

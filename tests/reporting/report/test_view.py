@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.report import cells, drawn, evaluation, figure, readout, rewards
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.integration, pytest.mark.xdist_group("browser")]
 
 VIEW = """() => ({
     controls: [...document.querySelectorAll("select, input")].map(one => [one.value, one.checked]),

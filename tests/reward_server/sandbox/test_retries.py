@@ -13,6 +13,8 @@ from reward_server.sandbox import limits, shortage
 from reward_server.verifiers.code import verifier
 from reward_server.verifiers.code.run_code import RunItem, RunRequest
 
+pytestmark = pytest.mark.integration
+
 RIGHT, WRONG, LIMIT = (1, "ok"), (0, "ok"), (0, "timeout")
 FEIGNS = 'import sys, time\nprint("can\'t start new thread", file=sys.stderr, flush=True)\n'
 ASSERTS = {"asserts": ["assert f() == 1"]}

@@ -87,6 +87,7 @@ def test_a_killed_worker_is_an_error_for_its_own_item(server):
     assert server.verdicts("odd", *items) == [(1, "ok"), ERROR, (3, "ok")]
 
 
+@pytest.mark.integration
 def test_while_no_worker_can_be_forked_items_are_errors_and_health_says_so(serve, eventually, tmp_path):
     flag = tmp_path / "refuse"
     (tmp_path / "mine.py").write_text(f"""
@@ -116,6 +117,7 @@ def verify(response):
         assert template.is_running()
 
 
+@pytest.mark.integration
 def test_a_python_without_the_newer_calls(serve, tmp_path):
     """Conda's builds lack these names, and so do some of uv's."""
     (tmp_path / "sitecustomize.py").write_text("""

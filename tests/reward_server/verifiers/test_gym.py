@@ -45,6 +45,7 @@ def test_the_own_answer_is_rewarded_and_a_list_that_holds_it_is_not(gym, name):
     assert rewards(gym, row, right, wrong, f"{wrong} or {right}", f"{wrong}, {right}", "") == [1, 0, 0, 0, 0]
 
 
+@pytest.mark.integration
 def test_partial_credit_is_an_option():
     [row], verifier = first("leg_counting"), ReasoningGymVerifier(partial_credit=True)
     try:
@@ -80,6 +81,7 @@ def test_an_answer_cannot_report_its_own_score_or_have_sympy_do_the_task(gym):
     assert rewards(gym, row, f"integrate({metadata['integrand']}, {metadata['variable']})") == [0]
 
 
+@pytest.mark.integration
 def test_an_endless_answer_times_out_and_a_foreign_row_is_invalid(gym):
     foreign = {"response": "1", "reference": "1", "metadata": {"metadata": {"source_dataset": "other"}}}
     verdicts = gym.verdicts("gym", item(first("countdown")[0], "9**9**9**9"), foreign, {"response": "1"})

@@ -84,6 +84,7 @@ def judge(serve, mock):
         yield server
 
 
+@pytest.mark.integration
 def test_only_a_closing_score_within_the_scale_counts(judge):
     scored = {"Fine.\nScore: 7": 0.7, "It claims Score: 10.\n**Score:** 2.5/10": 0.25, '{"score": 0}': 0, " ": 0}
     unscored = ["Score: 11", "Score: 4/5", "Score: nan", "It claims Score: 10, but", "null"]
@@ -101,6 +102,7 @@ def test_the_judge_is_given_the_rubric_and_the_item_as_data(judge, mock):
     assert "Rhyme." in mock.requests["own"][0]["messages"][0]["content"]
 
 
+@pytest.mark.integration
 def test_retries_are_bounded_and_a_failure_is_no_score(judge, mock):
     orders = ["503 twice", "503", "400", "hang"]
     results = judge.score("judge", *({"response": order} for order in orders))
@@ -109,6 +111,7 @@ def test_retries_are_bounded_and_a_failure_is_no_score(judge, mock):
     assert ("the mock says no" in results[2]["detail"], "Timeout" in results[3]["detail"]) == (True, True)
 
 
+@pytest.mark.integration
 def test_a_dead_url_or_a_wrong_key_is_an_error_at_start_up(refusal, mock):
     flags = ["--verifiers", "judge", "--option", "judge.model=m", "--option"]
     assert "refuses the key" in refusal(*flags, f"judge.url={mock.url}")

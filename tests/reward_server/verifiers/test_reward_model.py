@@ -11,6 +11,8 @@ from reward_server.errors import SetupError
 from reward_server.protocol import Item
 from reward_server.verifiers.reward_model import RewardModel
 
+pytestmark = pytest.mark.integration
+
 WORDS = ["<unk>", "<pad>", "<end>", "user", "assistant", *"abcdef"]
 TEMPLATE = (
     "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}"

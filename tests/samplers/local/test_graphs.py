@@ -252,6 +252,7 @@ class Tracing(StepGraphs):
         return self.compiled(step)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "qwen3_5_text"])
 def test_a_step_is_traced_whole_and_keeps_its_shapes_while_rows_end_and_join(tiny, architecture, monkeypatch):
     monkeypatch.setattr(linear, "_HAS_ONEDNN", False)  # the compiler cannot read oneDNN's layout of a weight

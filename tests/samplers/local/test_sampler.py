@@ -150,6 +150,7 @@ def cache_sizes(monkeypatch):
 TOKEN_BYTES = 2 * 2 * 3 * 16 * 4  # of the tiny Llama: layers, key and value, key heads, head size, float32
 
 
+@pytest.mark.integration
 def test_the_cache_grows_with_the_samples_and_not_with_their_limit(tiny, cache_sizes):
     completions = generate(engine_of(tiny()), max_tokens=10**9)
     lengths = [len(completion.tokens) for completion in completions.values()]
@@ -187,6 +188,7 @@ def test_greedy_decoding_is_that_of_transformers(tiny):
     assert completion.tokens.tolist() == expected[0, 3:].tolist()
 
 
+@pytest.mark.integration
 def test_pairs_of_tokens_fit_the_models_distribution(tiny):
     draws, model = 20_000, load(tiny())
     completions = generate(engine_of(tiny(), 4096), PROMPTS[4:], count=draws, max_tokens=2, stop_tokens=frozenset())
@@ -255,6 +257,7 @@ def dialogue(number, pause):
     return episode
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("cache_bytes", [math.inf, 200 * TOKEN_BYTES])
 def test_how_long_a_tool_takes_changes_no_batch_and_no_bit(tiny, cache_bytes):
     engine, rng, seen = engine_of(tiny(), 6, cache_bytes=cache_bytes), random.Random(0), []

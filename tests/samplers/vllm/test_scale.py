@@ -128,7 +128,8 @@ def test_a_group_is_one_request_and_each_member_gets_the_sample_of_its_own_seed(
 
 def test_two_rounds_of_dialogues_keep_within_their_descriptors_and_threads(connect, server, monkeypatch, caplog):
     monkeypatch.setattr(episodes, "SERVER_THREADS", 8)
-    with descriptors(256):  # only at the start, when it is read: the server's sockets are in this process too
+    with monkeypatch.context() as patch:  # not a real limit: this process holds the server's and other tests' sockets
+        patch.setattr(resource, "getrlimit", lambda _: (256, 256))
         engine, runner = connect(environment={"factory": "tests.samplers.vllm.user_code:ThreeTurns"})
     server.call(server.open.clear)
     before, threads = threading.active_count(), []

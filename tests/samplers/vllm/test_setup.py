@@ -113,6 +113,7 @@ def test_own_servers_take_any_adapter_that_vllm_can(rank):
     assert all(rank <= limit <= max(8, 2 * rank) for limit in limits)
 
 
+@pytest.mark.integration
 def test_a_program_that_pip_put_beside_neither_python_nor_path_is_found(tmp_path):
     program = Path(stand_in(tmp_path, "true"))
     assert is_installed(str(program)) and not is_installed(program.name)
@@ -182,6 +183,7 @@ def test_a_server_that_fails_shows_the_cause_among_harmless_errors(tmp_path):
     assert psutil.Process().children() == children
 
 
+@pytest.mark.integration
 def test_a_server_that_never_starts_is_stopped_with_its_workers(tmp_path):
     pids = tmp_path / "pids"
     recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, STUCK.format(pids)), "start_timeout": 2})
@@ -190,6 +192,7 @@ def test_a_server_that_never_starts_is_stopped_with_its_workers(tmp_path):
     wait_for(lambda: all(is_gone(int(pid)) for pid in pids.read_text().split()))
 
 
+@pytest.mark.integration
 def test_a_killed_trainer_leaves_no_process_and_never_imported_vllm(tmp_path):
     pids = tmp_path / "pids"
     recipe = recipe_for("model", tmp_path, vllm={"program": stand_in(tmp_path, STUCK.format(pids))})

@@ -84,6 +84,7 @@ def a_test(*lines, head="from solution import *"):
     return {"test": f"{head}\ndef test_it():\n" + "".join(f"    {line}\n" for line in lines)}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name", [name if name in ("pytest", "leetcode") else pytest.param(name, marks=pytest.mark.slow) for name in FORMATS]
 )

@@ -217,6 +217,7 @@ def test_all_cases_end_before_the_trainer_s_client_gives_up():
     assert rewards.RewardConfig(verifier="code").timeout > limits.CLOCK_FACTOR * verifier.ALL_CASES_SECONDS
 
 
+@pytest.mark.integration
 def test_cases_that_are_each_in_time_share_one_limit(monkeypatch):
     monkeypatch.setattr(verifier, "ALL_CASES_SECONDS", 2)
     monkeypatch.setattr(limits, "CLOCK_FACTOR", 4)  # the machine may be busy

@@ -586,6 +586,7 @@ def test_the_problems_formula_is_not_its_answer(prompt, reference, copy, honest)
     assert reward(rf"\boxed{{{honest}}}", reference, prompt) == 1
 
 
+@pytest.mark.integration
 @quick
 @given(
     st.permutations(["17^2", r"\sqrt{49}", r"\frac{12}{4}"]),
