@@ -1,9 +1,17 @@
 """Copies of a data row's values for reward functions, which may change their arguments."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
+
+from rlhf.types import Sample
 
 MAX_PRIVATE_ENTRIES = 256  # in a value's lists and dicts. Strings are never copied, so their length does not count.
+
+
+class _LargeValue(NamedTuple):
+    original: Any
+    copies: list[Any]  # the first sample's, and then the one that the others share
+    places: dict[int, int]  # the order in which samples asked for it, by their ids
 
 
 class RowCopies:
@@ -16,24 +24,24 @@ class RowCopies:
 
     def __init__(self, shares_large: bool) -> None:
         self._shares_large = shares_large
-        # Each large original, by its id, with the first sample's copy and then the other samples'.
-        self._large: dict[int, tuple[Any, list[Any]]] = {}
+        self._large: dict[int, _LargeValue] = {}  # by the id of the original
 
-    def of(self, value: Any) -> Any:
-        """Return a deep copy of `value` for one sample."""
+    def of(self, value: Any, sample: Sample) -> Any:
+        """Return a deep copy of `value` for `sample`."""
         if id(value) not in self._large:
             if not self._shares_large or _count_entries(value) <= MAX_PRIVATE_ENTRIES:
                 return copy.deepcopy(value)
-            self._large[id(value)] = value, []
-        _, copies = self._large[id(value)]
-        if len(copies) < 2:
+            self._large[id(value)] = _LargeValue(value, [], {})
+        _, copies, places = self._large[id(value)]
+        index = min(places.setdefault(id(sample), len(places)), 1)
+        if index == len(copies):
             copies.append(copy.deepcopy(value))
-        return copies[-1]
+        return copies[index]
 
     def were_changed(self) -> bool:
         """Return whether the function has changed a value that some samples share."""
         try:
-            return any(len(copies) > 1 and copies != [value, value] for value, copies in self._large.values())
+            return any(len(places) > 2 and copies != [value, value] for value, copies, places in self._large.values())
         except (ValueError, RuntimeError):  # it now holds an array or a tensor, which compares element by element
             return True
 

@@ -85,8 +85,7 @@ class RewardFunction:
             self._parameters = signature(function).parameters
         except (TypeError, ValueError):
             raise InputError(f"the reward {name} is not a Python function") from None
-        # A plain function of one sample gets its copy of the row just before its call, so it need not share any.
-        self._shares_large_values = inspect.iscoroutinefunction(function) or not self.is_per_sample
+        self._shares_large_values = not self.is_per_sample  # concurrent calls would see one another's passing changes
         self._required = [
             name
             for name, parameter in self._parameters.items()
@@ -205,13 +204,16 @@ class RewardFunction:
         wants_ids = self._takes_kwargs or "completion_ids" in map(normalize_name, self._parameters)
         answers = answer_columns(self._recipe)
         rows = [dict.fromkeys(answers, sample.prompt.reference) | sample.prompt.metadata for sample in samples]
-        rows = [{key: copies.of(value) for key, value in row.items()} for row in rows]
+        rows = [
+            {key: copies.of(value, sample) for key, value in row.items()}
+            for sample, row in zip(samples, rows, strict=True)
+        ]
         rows = [{normalize_name(key): value for key, value in row.items()} | row for row in rows]
         rows = [_sample_columns(sample) | row for sample, row in zip(samples, rows, strict=True)]
         self._columns = self._columns | dict.fromkeys(key for row in rows for key in row if key not in _NOT_COLUMNS)
         columns = {key: [row.get(key, row.get(normalize_name(key))) for row in rows] for key in self._columns}
         arguments: dict[str, Any] = columns | {
-            "prompts": [copies.of(sample.prompt.content) for sample in samples],
+            "prompts": [copies.of(sample.prompt.content, sample) for sample in samples],
             "completions": [_completion(sample) for sample in samples],
             "completion_ids": _token_lists(samples) if wants_ids else None,
             "trainer_state": _trainer_state(progress) if self.takes_trainer_state else None,
@@ -310,11 +312,11 @@ def _completion(sample: Sample) -> Any:
 def _verl_arguments(sample: Sample, copies: RowCopies) -> dict[str, Any]:
     """Return the keyword arguments that verl passes to `compute_score` for one sample."""
     metadata = sample.prompt.metadata
-    extra_info = copies.of(metadata.get("extra_info"))
+    extra_info = copies.of(metadata.get("extra_info"), sample)
     return {
-        "data_source": copies.of(metadata.get("data_source")),
+        "data_source": copies.of(metadata.get("data_source"), sample),
         "solution_str": sample.response,
-        "ground_truth": copies.of(sample.prompt.reference),
+        "ground_truth": copies.of(sample.prompt.reference, sample),
         # verl counts the prompt and every message after it.
         "extra_info": (extra_info if isinstance(extra_info, dict) else {})
         | {"num_turns": 1 + max(len(sample.messages), 1), "rollout_reward_scores": {}},

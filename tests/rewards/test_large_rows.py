@@ -1,5 +1,6 @@
 """A row with large tests is held once for all its samples, and no reward can change it for another sample."""
 
+import asyncio
 import copy
 import json
 import random
@@ -65,7 +66,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("style", [style for style in STYLES if style != "verl_async"])
 def test_a_functions_memory_does_not_grow_with_the_group(style, load):
     tests = [{"input": str(number), "output": "x"} for number in range(500)]
     score = load(in_style(style, len))
@@ -146,3 +147,32 @@ def test_a_function_is_called_again_only_when_it_first_changes_a_shared_value(gr
 def test_a_function_that_fails_on_its_own_copies_stops_the_run(load):
     with pytest.raises(RunError, match="ZeroDivisionError"):
         load(in_style("trl", lambda tests: tests.pop() / 0))(group_of(4, list(range(300))))
+
+
+def test_concurrent_calls_do_not_see_a_change_that_is_undone(load):
+    async def grade(solution_str, ground_truth):
+        ground_truth.append(solution_str)
+        await asyncio.sleep(0)
+        length = len(ground_truth)
+        ground_truth.pop()
+        return length
+
+    assert load(grade)(group_of(4, list(range(300)))) == [301] * 4
+
+
+def test_a_change_is_noticed_in_a_value_that_is_in_two_columns(load):
+    def grade(completions, tests):
+        return list(map(reverse, tests))
+
+    tests = [{"n": number} for number in range(300)]
+    assert load(grade)(group_of(4, tests, tests=tests)) == [299] * 4
+
+
+def test_a_function_is_called_once_if_no_samples_shared_what_it_changed(load):
+    calls = []
+
+    def grade(completions, answer):
+        calls.append(completions)
+        return [numbers.pop() for numbers in answer]
+
+    assert load(grade)(group_of(2, list(range(300)))) == [299] * 2 and len(calls) == 1
