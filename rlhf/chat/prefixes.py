@@ -29,10 +29,15 @@ class _Edit(NamedTuple):
     completion: str
 
 
-def render_prefixes(messages: list[Message], ends: list[int], render: RenderPrefix) -> Iterator[tuple[str, str]]:
-    """Yield `render(messages[:end], end)` for each of the `ends`, which are positive and ascending."""
+def render_prefixes(
+    messages: list[Message], ends: list[int], render: RenderPrefix, is_own_template: bool
+) -> Iterator[tuple[str, str]]:
+    """Yield `render(messages[:end], end)` for each of the `ends`, which are positive and ascending.
+
+    A user's own template gets no excerpts. It might add text only at some lengths of a chat, which they would miss.
+    """
     edits = None
-    if len(ends) > 2 and ends[-1] >= MIN_MESSAGES_FOR_EXCERPTS:
+    if not is_own_template and len(ends) > 2 and ends[-1] >= MIN_MESSAGES_FOR_EXCERPTS:
         with suppress(TemplateFailure):  # the template may refuse an excerpt, and yet take the whole chat
             edits = _edits_from_excerpts(messages, ends, render)
     if edits is None:

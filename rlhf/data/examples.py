@@ -213,7 +213,7 @@ class Encoder:
         if self._algorithm.train_on == "last":
             trained = trained[-1:]
         sequences: list[_MaskedTokens] = []
-        for prompt, completion in render_prefixes(messages, trained, render):
+        for prompt, completion in render_prefixes(messages, trained, render, bool(self.chat.given_template)):
             context, target = self._tokenize_apart(prompt, completion, tokenize)
             masked = _MaskedTokens.ending_with(np.concatenate([context, target]), len(target))
             if sequences and _starts_with(context, sequences[-1].tokens):
@@ -231,7 +231,8 @@ class Encoder:
         hidden = [index for index, message in enumerate(messages) if is_masked(message)]
         tokens_before = {0: 0, len(messages): len(masked.tokens)}  # by the index of a message
         ends = sorted({end for index in hidden for end in (index, index + 1)} - tokens_before.keys())
-        for end, (text, _) in zip(ends, render_prefixes(messages, ends, render), strict=True):
+        prefixes = render_prefixes(messages, ends, render, bool(self.chat.given_template))
+        for end, (text, _) in zip(ends, prefixes, strict=True):
             tokens = tokenize(text)
             if not _starts_with(masked.tokens, tokens):
                 raise TemplateFailure(

@@ -148,6 +148,14 @@ def test_a_template_that_reads_far_back_gets_whole_histories(history, opening):
     assert encoded(encoder, messages) == turn_by_turn(encoder, messages)
 
 
+def test_a_users_own_template_keeps_text_that_shows_only_at_some_lengths():
+    reminder = "{{ m.content }}{{ ' (Rules!)' if loop.revindex <= 2 and loop.index % 20 == 0 }}"
+    template = CHATML.replace("HISTORY", reminder).replace("OPENING", "")
+    encoder, messages = encoder_for(template, "<|im_end|>", chat_template=template), long_chat(35)
+    expected = turn_by_turn(encoder, messages)
+    assert encoded(encoder, messages) == expected and len(expected) > 1
+
+
 def test_masked_messages_are_found_in_a_long_chat_that_is_trained_whole(monkeypatch):
     encoder = encoder_for(TEMPLATES["smollm2"], train_on="all")
     short, long = long_chat(40, masked=0.5), long_chat(400, masked=0.5)
