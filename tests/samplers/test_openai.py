@@ -78,7 +78,7 @@ def test_requests_say_what_the_recipe_does(api, evaluate):
     data = {"system_prompt": "Be brief", "chat_template_kwargs": {"enable_thinking": False}}
     sections = {"rollout": {"temperature": 0.7}, "eval": {"max_new_tokens": 9}}
     evaluate([{"prompt": "q"}], data=data | {"prompt_template": "Solve {{ prompt }}"}, **sections)
-    greedy, *sampled = api.asked
+    greedy, *sampled = sorted(api.asked, key=lambda body: body["temperature"])  # the modes run side by side
     assert greedy == {
         "model": MODEL,
         "messages": [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Solve q"}],
@@ -90,8 +90,9 @@ def test_requests_say_what_the_recipe_does(api, evaluate):
     assert len({body.pop("seed") for body in sampled}) == 2
     assert sampled == [greedy | {"temperature": 0.7, "top_p": 1, "top_k": -1, "min_p": 0}] * 2
     evaluate([{"prompt": own}], data=data, eval={"temperature": 0.6, "top_p": 0.9, "top_k": 20})
-    assert [api.asked[-1][key] for key in ("messages", "temperature", "top_p", "top_k")] == [own, 0.6, 0.9, 20]
-    assert not api.asked[-3].keys() & {"top_p", "top_k"}
+    greedy, *sampled = sorted(api.asked[-3:], key=lambda body: body["temperature"])
+    assert [sampled[-1][key] for key in ("messages", "temperature", "top_p", "top_k")] == [own, 0.6, 0.9, 20]
+    assert not greedy.keys() & {"top_p", "top_k"}
 
 
 @pytest.mark.integration
