@@ -79,7 +79,7 @@ def test_the_micro_batch_follows_the_gpu_and_a_resume_keeps_it_while_it_fits(gpu
         shown = capsys.readouterr().out.partition("micro-batches of ")[2].split()[0]
         return recorded["micro_batch_tokens"], int(shown.replace(",", ""))
 
-    assert size_of_step(1, None) == (None, 4096)
+    assert size_of_step(1, None) == (None, 2048)
     middling, shown = size_of_step(2, 16)
     assert 4096 < middling == shown < 32_768
     assert size_of_step(3, 140) == (middling, middling)
