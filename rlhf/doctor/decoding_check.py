@@ -25,7 +25,10 @@ PROMPT_LENGTHS, GROUP_SIZE, ROWS = (70, 33, 20, 1), 5, 9  # rows end and join, a
 def check_decoding(context: PartContext) -> Finding:
     """Sample from a tiny model, and compare each token's logprob with transformers'. Warn if CUDA graphs fail."""
     topology = connect(1)
-    device, folder = topology.device, write_model(context.folder / f"model-{topology.rank}", tiny_config())
+    device, folder = topology.device, context.folder / "model"
+    if topology.rank == 0:  # transformers saves nothing on other ranks
+        write_model(folder, tiny_config())
+    topology.gather(None)
     recipe = tiny_recipe(context, "decoding", model={"name": str(folder)}, rollout={"local_batch_size": ROWS})
     source, requests, graphs = open_pretrained(str(folder), "model.name"), _requests(), graphs_for(device)
     comparisons: list[Comparison] = []
