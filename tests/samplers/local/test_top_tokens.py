@@ -86,6 +86,8 @@ class Again:
     ids=["one turn", "environment", "agent"],
 )
 def test_a_tasks_cut_applies_to_every_turn(tiny, engine, environment):
+    if "agent" in (environment or {}):
+        pytest.importorskip("openai")  # `make test-versions` and a GPU's image lack it
     settings = recipe(rollout={"environment": environment, "stop": [f"w{index}" for index in range(5, 25)]})
     with closing(EpisodeRunner(settings, open_pretrained(str(tiny()), "model.name"))) as runner:
         prompt = Prompt(content="w5 w6", token_ids=np.int32(runner.chat.encode("w5 w6")))
