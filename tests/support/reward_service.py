@@ -53,6 +53,8 @@ def running(verifiers, *flags, options=(), env=None, cwd=None, program=PROGRAM) 
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()], env=inherited | (env or {}), cwd=cwd
         )
-    with process, httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+    # The client closes no idle connection, since httpx may close one that another thread has just taken.
+    limits = httpx.Limits(max_keepalive_connections=None, keepalive_expiry=None)
+    with process, httpx.Client(base_url=url, timeout=120, trust_env=False, limits=limits) as http:
         http.get("/health").raise_for_status()
         yield Server(process, http)
