@@ -17,7 +17,7 @@ from rlhf.runs.folder import RunFolder, saved_steps
 from rlhf.runs.state import LearnerState
 from rlhf.runs.writing import drafting, publish
 from rlhf.runtime.clock import Clock
-from rlhf.runtime.errors import RunError, Stopped, describe_failure
+from rlhf.runtime.errors import PluginError, RunError, Stopped, describe_failure
 from rlhf.runtime.interrupts import catching_signals, raise_if_interrupted
 from rlhf.trainer.process_memory import clear_frames, collecting_garbage_rarely
 
@@ -74,15 +74,23 @@ def _take_step(run: Run, step: int) -> None:
     with _saving_on_failure(run):
         batch, metrics = run.source.next_batch(step, clock)
     run.logger.begin_step(step, batch)
-    with clock("train"):
-        metrics |= run.learner.learn(step, batch)
-    run.state.step, run.state.data = step, run.source.state
+    try:
+        with clock("train"):
+            metrics |= run.learner.learn(step, batch)
+    except PluginError as error:
+        with _saving_on_failure(run):
+            if error.step_metrics is None:
+                run.state.prompts.take_back(step)
+            else:  # the weights of the last finished step are gone, so this one counts, without its remaining updates
+                _end_step(run, step, batch, metrics | error.step_metrics, clock)
+            raise
     with _saving_on_failure(run):
-        _end_step(run, batch, metrics, clock)
+        _end_step(run, step, batch, metrics, clock)
 
 
-def _end_step(run: Run, batch: list[Any], metrics: dict[str, float], clock: Clock) -> None:
-    run.logger.end_step(run.state.step, run.last_step, batch, metrics, clock)
+def _end_step(run: Run, step: int, batch: list[Any], metrics: dict[str, float], clock: Clock) -> None:
+    run.state.step, run.state.data = step, run.source.state
+    run.logger.end_step(step, run.last_step, batch, metrics, clock)
     for model, streak in run.state.learner.nonfinite_streaks.items():
         if streak >= MAX_NONFINITE_STREAK:
             run.checkpoints.wait()

@@ -22,6 +22,9 @@ Logprobs = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
 SAMPLER_LOGPROBS = "sampler_logprobs"  # a column: float32 [sampled tokens]
+# A column: float64 [sampled tokens], the weighted reward that was placed on each token, or NaN where none was. Only a
+# sample with process rewards has it. Its last token counts as placed, and bears what the others leave of its reward.
+TOKEN_REWARDS = "token_rewards"
 CANDIDATES = "candidates"  # a column: int32 [sampled tokens, K], further token ids whose logprobs are wanted
 
 
@@ -91,6 +94,14 @@ class Prompt:
     row: int | None = None  # a held-out prompt's index in its source, from 0
     system_prompt: str | None = None  # put before `content`: the row's `system` column, or else data.system_prompt
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs` column
+    max_new_tokens: int | None = None  # its source's own limit, if it has one
+    source_name: str | None = None  # in a mix, the name of its source, which stands in for a missing `data_source`
+
+    @property
+    def data_source(self) -> str | None:
+        """The name under which its samples also count in the metrics, if any."""
+        name = self.metadata.get("data_source")
+        return self.source_name if name is None else str(name)
 
     @property
     def messages(self) -> list[Message]:

@@ -49,10 +49,15 @@ def training_reward(sample: Sample, recipe: Recipe) -> float | None:
 
 
 def shaped_reward(sample: Sample, config: AlgorithmConfig, max_new_tokens: int) -> float | None:
-    """Return the reward less DAPO's overlong penalty, which grows over the budget's last `overlong_buffer` tokens."""
-    if sample.reward is None or not config.overlong_buffer:
+    """Return the reward less DAPO's overlong penalty, which grows over the budget's last `overlong_buffer` tokens.
+
+    The budget is `max_new_tokens`, unless the sample's source has its own.
+    """
+    budget = sample.prompt.max_new_tokens or max_new_tokens
+    buffer = config.overlong_buffer_of(budget)
+    if sample.reward is None or not buffer:
         return sample.reward
-    excess = (sample.length - (max_new_tokens - config.overlong_buffer)) / config.overlong_buffer
+    excess = (sample.length - (budget - buffer)) / buffer
     return sample.reward - config.overlong_penalty * min(max(excess, 0.0), 1.0)
 
 

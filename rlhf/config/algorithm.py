@@ -1,14 +1,16 @@
 """The `algorithm` section, for RL and for the offline methods."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
 
 from rlhf.config.registry import ALGORITHMS, AlgorithmSpec, Reduction, Statistic
-from rlhf.config.section import Section
+from rlhf.config.section import FreeForm, Section
 
 KlEstimator = Literal["k1", "k2", "k3", "k3_ratio"]
+SIMPO_BETA = 2.0
 
 
 class AlgorithmConfig(Section):
@@ -18,7 +20,11 @@ class AlgorithmConfig(Section):
     """A name that `rlhf algorithms` lists, or that `plugin` registers."""
     plugin: str | None = None
     """A Python file or module that calls `rlhf.register_algorithm`."""
+    options: FreeForm = Field(default_factory=dict)
+    """The plug-in's own settings, which it reads as `config.options`."""
 
+    credit: Literal["outcome", "process"] = "outcome"
+    """`process` leaves the rewards of turns, steps and tokens where they were earned. `outcome` uses only their sum."""
     norm_mean: Statistic | None = None
     """The rewards whose mean is subtracted from each reward."""
     norm_std: Statistic | None = None
@@ -28,7 +34,7 @@ class AlgorithmConfig(Section):
     reduction: Reduction | None = None
     """How token losses are weighted."""
     token_budget: int | None = Field(default=None, gt=0)
-    """The constant length of the `token_budget` reduction; `rollout.max_new_tokens` if null."""
+    """The constant length of the `token_budget` reduction; if null, the largest `max_new_tokens` in training."""
 
     clip_low: float | None = Field(default=None, ge=0, le=1)
     """The ratio is clipped below at 1 − this."""
@@ -119,7 +125,7 @@ class AlgorithmConfig(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self.kl_coef > 0 or self.log_kl
+        return self.kl_coef > 0 or self.log_kl or self.spec.needs_reference
 
     @property
     def reward_kl_coef(self) -> float:
@@ -131,27 +137,34 @@ class AlgorithmConfig(Section):
         """The weight of the KL penalty in the loss: 0 if the penalty is in the token rewards."""
         return 0.0 if self.kl_in_reward else self.kl_coef
 
-    def with_defaults(self, max_new_tokens: int, updates: int) -> "AlgorithmConfig":
+    def overlong_buffer_of(self, max_new_tokens: int) -> int:
+        """Return the overlong buffer of a response with this limit. By default it is a fifth of that, or 0."""
+        if self.overlong_buffer is not None:
+            return self.overlong_buffer
+        return max_new_tokens // 5 if self.spec.overlong_shaping else 0
+
+    def with_defaults(self, response_limits: Sequence[int], updates: int) -> "AlgorithmConfig":
         """Return a copy in which each null key has this algorithm's default, if it has one.
 
-        `updates` is the number of optimizer steps in one training step, over all its passes.
+        `response_limits` has each training source's `max_new_tokens`, and `updates` is the number of optimizer steps
+        in one training step, over all its passes. `overlong_buffer` stays null if it differs between the sources.
         """
-        spec = self.spec
+        spec, buffers = self.spec, {self.overlong_buffer_of(limit) for limit in response_limits}
         defaults = {
             "norm_mean": spec.norm_mean,
             "norm_std": spec.norm_std,
             "whiten_advantages": spec.whiten_advantages,
             "reduction": spec.reduction,
-            "token_budget": max_new_tokens if (self.reduction or spec.reduction) == "token_budget" else None,
+            "token_budget": max(response_limits) if (self.reduction or spec.reduction) == "token_budget" else None,
             "clip_low": spec.clip_low if spec.reads_clip_range else None,
             "clip_high": spec.clip_high if spec.reads_clip_range else None,
             "kl_in_reward": spec.allows_reward_kl,
             "force_on_policy_ratio": updates == 1 and self.sampler_correction != "in_ratio",
-            "overlong_buffer": max_new_tokens // 5 if spec.overlong_shaping else 0,
+            "overlong_buffer": buffers.pop() if len(buffers) == 1 else None,
             "dynamic_sampling": spec.dynamic_sampling,
             "default_teacher": next(iter(self.teachers)) if len(self.teachers) == 1 else None,
         }
-        filled = self.model_copy()
+        filled = self.model_copy(update={"options": {**spec.options, **self.options}} if spec.options else None)
         for key, value in defaults.items():
             if getattr(self, key) is None:
                 filled.set_default(key, value)
@@ -174,7 +187,7 @@ METHODS = {
     "reward_model": OfflineSpec(lr=1e-5, keys=("center_coef",), reads_pairs=True, scores=True),
     "dpo": OfflineSpec(
         lr=1e-6,
-        keys=("train_on", "loss", "beta", "label_smoothing", "sft_coef", "reference_model"),
+        keys=("train_on", "loss", "beta", "label_smoothing", "simpo_gamma", "sft_coef", "reference_model"),
         reads_pairs=True,
         needs_reference=True,
     ),
@@ -188,10 +201,12 @@ class OfflineAlgorithmConfig(Section):
     """The method."""
     train_on: Literal["assistant", "last", "all"] = "assistant"
     """Which tokens are trained: those of each assistant turn, of the last one, or, in SFT, of the whole row."""
-    loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
-    """DPO's loss."""
+    loss: Literal["sigmoid", "hinge", "ipo", "simpo", "orpo"] = "sigmoid"
+    """DPO's loss. `simpo` and `orpo` load no reference model."""
     beta: float = Field(default=0.1, gt=0)
-    """DPO's β."""
+    """DPO's β; 2 by default with `simpo`."""
+    simpo_gamma: float = Field(default=0.5, ge=0)
+    """SimPO's target margin."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     """The share of pairs that the `sigmoid` loss assumes to be mislabelled."""
     sft_coef: float = Field(default=0.0, ge=0)
@@ -209,4 +224,8 @@ class OfflineAlgorithmConfig(Section):
 
     @property
     def needs_reference(self) -> bool:
-        return self.spec.needs_reference
+        return self.spec.needs_reference and self.loss not in ("simpo", "orpo")
+
+    @property
+    def default_beta(self) -> float:
+        return SIMPO_BETA if self.loss == "simpo" else type(self).model_fields["beta"].default

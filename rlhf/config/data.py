@@ -31,6 +31,8 @@ class SourceConfig(Section):
     """Replaces `data.answer_key` for this source."""
     prompt_template: str | None = None
     """Replaces `data.prompt_template` for this source."""
+    max_new_tokens: int | None = Field(default=None, ge=1)
+    """Replaces `rollout.max_new_tokens` or `eval.max_new_tokens` for this source."""
     size: int | None = Field(default=None, ge=1)
     """How many rows a reasoning-gym generator makes; if null, 2,000 for training and 200 for evaluation."""
     seed: int | None = Field(default=None, ge=0)
@@ -74,7 +76,7 @@ class SourcesConfig(Section):
     chat_template_kwargs: FreeForm = Field(default_factory=dict)
     """Passed to the model's chat template, such as `{enable_thinking: false}`."""
     chat_template: str | None = Field(default=None, min_length=1)
-    """A Jinja file in place of the model's chat template, or `none`: text then reaches the model as it is."""
+    """A Jinja file, or a model whose template to use, in place of the model's own. With `none`, text stays as it is."""
     shuffle: bool = True
     """Reshuffle each epoch."""
 

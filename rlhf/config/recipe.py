@@ -231,6 +231,8 @@ class EngineConfig(Section):
     """How many of the newest checkpoints are kept."""
     keep_best: bool = False
     """Also keep the checkpoint that does best on `data.eval`. Its weights are in `best/`."""
+    fork_from: str | None = Field(default=None, min_length=1)
+    """A checkpoint of another run. This run starts with its weights, optimizer, step and place in the data."""
 
     _assigned: frozenset[str] = frozenset()  # which of `steps` and `epochs` a program has set since loading
 
@@ -387,6 +389,12 @@ class Recipe(BaseRecipe):
     train: TrainConfig = Field(default_factory=TrainConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
+
+    @property
+    def response_limits(self) -> list[int]:
+        """The most tokens that a response may have, for each training source."""
+        default = self.rollout.max_new_tokens
+        return [source.max_new_tokens or default for source in self.data.train] or [default]
 
     @property
     def has_rewards(self) -> bool:

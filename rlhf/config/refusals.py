@@ -24,6 +24,8 @@ def rl_refusals(recipe: Recipe) -> list[str]:
         _bounds_are_in_order,
         _adaptive_kl_needs_a_coefficient,
         _teachers_are_named,
+        _process_credit_fits_the_estimator,
+        _options_are_the_plugins_own,
         _rl_keys_have_an_effect,
         _samples_and_rewards_have_a_source,
         _optimizer_and_zero_settings_agree,
@@ -113,9 +115,10 @@ def _bounds_are_in_order(recipe: Recipe) -> Iterator[str]:
             f"{_shown(recipe, 'algorithm.advantage_clip_low')} is above "
             f"{_shown(recipe, 'algorithm.advantage_clip_high')}. Both are signed values: for ±2, write -2 and 2."
         )
-    if (algorithm.overlong_buffer or 0) > recipe.rollout.max_new_tokens:
+    if (algorithm.overlong_buffer or 0) > (shortest := min(recipe.response_limits)):
+        section = "rollout" if shortest == recipe.rollout.max_new_tokens else "data.train"
         yield (
-            f"{_shown(recipe, 'algorithm.overlong_buffer')} is above {_shown(recipe, 'rollout.max_new_tokens')}. "
+            f"{_shown(recipe, 'algorithm.overlong_buffer')} is above {section}.max_new_tokens={shortest}. "
             "The buffer is the last part of that budget, so lower it."
         )
 
@@ -139,6 +142,33 @@ def _teachers_are_named(recipe: Recipe) -> Iterator[str]:
         )
 
 
+def _process_credit_fits_the_estimator(recipe: Recipe) -> Iterator[str]:
+    algorithm, estimator = recipe.algorithm, recipe.algorithm.spec.estimator
+    if algorithm.credit != "process":
+        return
+    if estimator == "leave_one_out":
+        yield (
+            f"algorithm.credit=process: {_shown(recipe, 'algorithm.name')} compares the rewards of whole samples. "
+            "Use grpo or dr_grpo, or remove the key."
+        )
+    for key in ("norm_mean", "norm_std") if estimator in ("returns", "gae") else ():
+        if getattr(algorithm, key) != "none":
+            yield (
+                f"algorithm.credit=process with {_shown(recipe, f'algorithm.{key}')}: the {estimator} estimator takes "
+                f"each reward as it is. Set algorithm.{key}=none."
+            )
+
+
+def _options_are_the_plugins_own(recipe: Recipe) -> Iterator[str]:
+    known = recipe.algorithm.spec.options
+    for name in recipe.algorithm.options if known else ():
+        if name not in known:
+            yield (
+                f"algorithm.options.{name} is not an option of {_shown(recipe, 'algorithm.name')}. "
+                f"Choose from {', '.join(known)}."
+            )
+
+
 def unread_keys(recipe: Recipe) -> dict[str, str]:
     """Return the keys of `algorithm` that have no effect in this recipe, each with the setting that is the cause."""
     algorithm, spec = recipe.algorithm, recipe.algorithm.spec
@@ -153,8 +183,9 @@ def unread_keys(recipe: Recipe) -> dict[str, str]:
         ("gamma", spec.reads_token_rewards or spec.needs_critic, name),
         ("teachers teacher_key default_teacher", spec.needs_teacher, name),
         ("kl_in_reward", spec.allows_reward_kl, name),
-        ("overlong_buffer dynamic_sampling", spec.reads_rewards, name),
-        ("overlong_penalty", algorithm.overlong_buffer, f"{name} and algorithm.overlong_buffer=0"),
+        ("options", spec.has_functions, name),
+        ("credit overlong_buffer dynamic_sampling", spec.reads_rewards, name),
+        ("overlong_penalty", algorithm.overlong_buffer != 0, f"{name} and algorithm.overlong_buffer=0"),
         ("dynamic_sampling_max_rounds", algorithm.dynamic_sampling, f"{name} and algorithm.dynamic_sampling=false"),
         ("token_budget", algorithm.reduction == "token_budget", _shown(recipe, "algorithm.reduction")),
         ("kl_estimator", not algorithm.kl_in_reward, "algorithm.kl_in_reward=true"),
@@ -250,9 +281,15 @@ def _offline_keys_have_an_effect(recipe: OfflineRecipe) -> Iterator[str]:
         if key in unread and not algorithm.has_default(key):
             value = getattr(algorithm, key)
             yield f"algorithm.{key}={value} has no effect with algorithm.name={algorithm.name}. Remove the key."
-    if algorithm.label_smoothing and algorithm.loss != "sigmoid":
-        yield f"algorithm.label_smoothing has no effect with algorithm.loss={algorithm.loss}. Remove the key."
-    if algorithm.train_on == "all" and algorithm.needs_reference:
+    uses = {
+        "label_smoothing": algorithm.loss == "sigmoid",
+        "simpo_gamma": algorithm.loss == "simpo",
+        "reference_model": algorithm.needs_reference,
+    }
+    for key, is_used in uses.items():
+        if not is_used and key not in unread and not algorithm.has_default(key):
+            yield f"algorithm.{key} has no effect with algorithm.loss={algorithm.loss}. Remove the key."
+    if algorithm.train_on == "all" and algorithm.spec.reads_pairs and "train_on" not in unread:
         yield "algorithm.train_on=all would put the prompt into a pair's loss. Use assistant or last."
     named = [source.answer_key for source in (*recipe.data.train, *recipe.data.eval.values())]
     if algorithm.spec.reads_pairs and (any(named) or not recipe.data.has_default("answer_key")):

@@ -1,8 +1,8 @@
 """The RL algorithms, each as one entry of data. Other code reads an entry's fields, and never compares its name."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 from rlhf.runtime.user_code import load_module
@@ -33,9 +33,12 @@ class AlgorithmSpec:
     overlong_shaping: bool = False
     needs_critic: bool = False
     needs_teacher: bool = False
+    needs_reference: bool = False  # even with no KL term
     on_policy_only: bool = False
     allows_reward_kl: bool = False
     locked: tuple[Lockable, ...] = ()
+    top_k: int = 0  # its objective gets the logprobs of this many likeliest tokens
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # defaults; if it has any, no other is allowed
 
     def __post_init__(self) -> None:
         choices = [
@@ -56,6 +59,15 @@ class AlgorithmSpec:
             raise ValueError(f"{self.name}: the distill estimator needs needs_teacher=True")
         if self.allows_reward_kl and not self.reads_token_rewards:
             raise ValueError(f"{self.name}: allows_reward_kl needs an estimator that reads per-token rewards")
+        if not isinstance(self.top_k, int) or self.top_k < 0 or (self.top_k and not callable(self.objective)):
+            raise ValueError(f"{self.name}: top_k should be a count of tokens, for an objective that is a function")
+        if not isinstance(self.options, Mapping):
+            raise ValueError(f"{self.name}: options should map each option's name to its default")
+
+    @property
+    def has_functions(self) -> bool:
+        """True if its estimator or its objective is a user's function."""
+        return callable(self.estimator) or callable(self.objective)
 
     @property
     def reads_rewards(self) -> bool:

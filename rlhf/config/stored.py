@@ -124,7 +124,7 @@ def with_stored_defaults(recipe: AnyRecipe, saved: Settings) -> AnyRecipe:
     if recipe.model.lora and LR in derived and value_at(saved, LR) == default_lr(recipe):
         recipe.optimizer.lr = default_lr(recipe)
     if isinstance(recipe, Recipe):
-        for name, most in (("token_budget", math.inf), ("overlong_buffer", recipe.rollout.max_new_tokens)):
+        for name, most in (("token_budget", math.inf), ("overlong_buffer", min(recipe.response_limits))):
             key, value = f"algorithm.{name}", value_at(saved, f"algorithm.{name}")
             if key in derived and isinstance(value, int) and str(spelled_out.get(key)) == str(value) and value <= most:
                 recipe.algorithm.set_default(name, value)
@@ -176,7 +176,8 @@ class Layer(NamedTuple):
 def derived_values(recipe: AnyRecipe) -> Settings:
     """Return the defaults that validation filled in, and that no program has set since, by key."""
     algorithm, optimizer = recipe.algorithm, recipe.optimizer
-    unset = [key for key in _NULLABLE if key not in algorithm.model_fields_set] if isinstance(recipe, Recipe) else []
+    derivable = _NULLABLE if isinstance(recipe, Recipe) else {"beta"} & set(recipe.algorithm.spec.keys)
+    unset = [key for key in derivable if key not in algorithm.model_fields_set]
     values = {f"algorithm.{key}": getattr(algorithm, key) for key in unset if getattr(algorithm, key) is not None}
     return values if "lr" in optimizer.model_fields_set else values | {LR: optimizer.lr}
 
@@ -243,6 +244,6 @@ def _infer_derived(settings: Settings, text: bytes) -> Settings:
     if isinstance(old, Recipe):
         updates = old.train.updates_per_step * old.train.passes_per_step
         for key in _NULLABLE:
-            filled = old.algorithm.model_copy(update={key: None}).with_defaults(old.rollout.max_new_tokens, updates)
+            filled = old.algorithm.model_copy(update={key: None}).with_defaults(old.response_limits, updates)
             defaults[f"algorithm.{key}"] = getattr(filled, key)
     return {key: value for key, value in defaults.items() if value is not None}

@@ -30,10 +30,12 @@ def validate(settings: dict[str, Any], tolerated: Collection[str] = ()) -> AnyRe
         rate = default_lr(recipe)
         recipe.optimizer.set_default("lr", float(f"{rate * LORA_RATE_FACTOR:g}") if recipe.model.lora else rate)
     if isinstance(recipe, OfflineRecipe):
+        if "beta" not in recipe.algorithm.model_fields_set:
+            recipe.algorithm.set_default("beta", recipe.algorithm.default_beta)
         _raise_if_any(offline_refusals(recipe))
         return recipe
     updates = recipe.train.updates_per_step * recipe.train.passes_per_step
-    recipe.algorithm = recipe.algorithm.with_defaults(recipe.rollout.max_new_tokens, updates)
+    recipe.algorithm = recipe.algorithm.with_defaults(recipe.response_limits, updates)
     for key in unread_keys(recipe).keys() & tolerated:
         name = key.removeprefix("algorithm.")
         recipe.algorithm.set_default(name, AlgorithmConfig.model_fields[name].default)
@@ -43,9 +45,9 @@ def validate(settings: dict[str, Any], tolerated: Collection[str] = ()) -> AnyRe
 
 def parse(settings: dict[str, Any]) -> AnyRecipe:
     """Build the recipe and check each key's own value. It fills in no derived default, and checks no combination."""
-    optimizer = settings.get("optimizer")
-    if isinstance(optimizer, dict) and optimizer.get("lr") is None:
-        settings = settings | {"optimizer": {key: value for key, value in optimizer.items() if key != "lr"}}
+    for name, derived in (("optimizer", "lr"), ("algorithm", "beta")):  # null asks for the default
+        if isinstance(section := settings.get(name), dict) and section.get(derived) is None:
+            settings = settings | {name: {key: value for key, value in section.items() if key != derived}}
     return _validate_as(OfflineRecipe, settings) if _is_offline(settings) else _validate_as(Recipe, settings)
 
 

@@ -93,6 +93,8 @@ class PromptRecord:
 
     def __init__(self) -> None:
         self._sources: dict[int, np.ndarray] = {}
+        self._latest_step = 0
+        self._replaced: list[tuple[int, int, np.void]] = []  # the entries that the latest step has overwritten
 
     def __bool__(self) -> bool:
         return bool(self._sources)
@@ -116,6 +118,9 @@ class PromptRecord:
         rewards were all equal, and is ignored with fewer than two.
         """
         entry = self._sources[source][row]
+        if step != self._latest_step:
+            self._latest_step, self._replaced = step, []
+        self._replaced.append((source, row, entry.copy()))
         entry["draws"] += 1
         entry["step"] = step
         if rewards:
@@ -123,6 +128,12 @@ class PromptRecord:
         if len(rewards) > 1:
             entry["compared"] += 1
             entry["flat"], entry["epoch"] = _moving_average(entry["flat"], is_flat), epoch
+
+    def take_back(self, step: int) -> None:
+        """Undo what was added for `step`, the latest step, whose training has failed."""
+        while self._replaced and step == self._latest_step:
+            source, row, entry = self._replaced.pop()
+            self._sources[source][row] = entry
 
     def informative_probability(self, source: int, row: int, epoch: float) -> float:
         """Estimate the probability that the rewards of a prompt's next group differ, when its source is at `epoch`."""

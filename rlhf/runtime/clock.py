@@ -15,8 +15,10 @@ class Clock:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
-        yield
-        self._seconds[phase] += time.perf_counter() - started
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.perf_counter() - started
 
     def metrics(self) -> dict[str, float]:
         """Return the `time/...` metrics: seconds in each phase, and in the whole step so far."""

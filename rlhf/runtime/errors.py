@@ -26,6 +26,12 @@ class InputError(_Redacted, ValueError):
     """A mistake in a recipe, a flag or a data file. Commands exit with 2."""
 
 
+class PluginError(InputError):
+    """A plug-in's estimator or objective has failed. The models are whole, and can still be saved."""
+
+    step_metrics: dict[str, float] | None = None  # set if earlier updates of the step have changed the weights
+
+
 class RunError(_Redacted, RuntimeError):
     """A run cannot go on for a known reason, such as a service that stays down. Commands exit with 1."""
 

@@ -94,7 +94,9 @@ def test_the_decoding_check_fails_on_wrong_logprobs_and_warns_without_graphs(mon
             self.calls = []
             return result
 
-    monkeypatch.setattr(decoding_check, "connect", lambda _: SimpleNamespace(device=CPU, rank=0))
+    monkeypatch.setattr(
+        decoding_check, "connect", lambda _: SimpleNamespace(device=CPU, rank=0, gather=lambda _: [None])
+    )
     assert finding_with(OperatorRecorder()).status == Status.OK
     assert finding_with(Forgetful()).status == Status.FAILED
     finding = finding_with(Refusing())
