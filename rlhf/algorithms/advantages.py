@@ -5,21 +5,22 @@ Both are fixed on the whole step, before it is split into micro-batches, so no s
 `broadcast` estimator, and the `sequence_mean` reduction.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import get_args
 
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.trajectory import Trajectory, concatenate, in_chunks, in_loss
+from rlhf.algorithms.plugins import call_estimator
+from rlhf.algorithms.trajectory import Trajectory, concatenate, in_chunks, in_loss, placed_rewards
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.registry import EstimatorKey, Reduction, Statistic
-from rlhf.runtime.errors import InputError
-from rlhf.types import Turn, by_group
+from rlhf.types import by_group
 
 EPSILON = 1e-6  # added to a standard deviation before dividing by it
 
@@ -31,11 +32,8 @@ def assign_advantages(
 
     Returns the step's metrics, and the run's `running` reward statistics with this step added.
     """
-    assert config.norm_mean and config.norm_std
-    rewards, groups = [t.reward for t in trajectories], [t.group for t in trajectories]
-    normalized, running = normalize(rewards, groups, config.norm_mean, config.norm_std, running)
-    for trajectory, reward in zip(trajectories, normalized, strict=True):
-        trajectory.normalized_reward = reward
+    normalize_step = _normalize_placed_rewards if config.credit == "process" else _normalize_outcomes
+    running = normalize_step(trajectories, config, running)
     _run_estimator(trajectories, config)
 
     trained = in_loss(trajectories)
@@ -141,15 +139,43 @@ def normalize(
     group_moments = {group: Moments().including(members) for group, members in scored.items()}
     batch, running = Moments().including(step_rewards), running.including(step_rewards)
 
-    def normalized(reward: float, group: Hashable) -> float:
-        populations = {"group": group_moments[group], "batch": batch, "running": running, "none": None}
+    shifts, scales = {}, {}  # of the groups whose statistics are not flat
+    for group, own in group_moments.items():
+        populations = {"group": own, "batch": batch, "running": running, "none": None}
         centre, spread = populations[mean], populations[std]
-        if (centre and centre.flat) or (spread and spread.flat):
-            return 0.0
-        return (reward - (centre.mean if centre else 0.0)) / (spread.std + EPSILON if spread else 1.0)
+        if not ((centre and centre.flat) or (spread and spread.flat)):
+            shifts[group], scales[group] = centre.mean if centre else 0.0, spread.std + EPSILON if spread else 1.0
 
-    pairs = zip(rewards, groups, strict=True)
-    return [0.0 if reward is None else normalized(reward, group) for reward, group in pairs], running
+    normalized = [
+        0.0 if reward is None or group not in shifts else (reward - shifts[group]) / scales[group]
+        for reward, group in zip(rewards, groups, strict=True)
+    ]
+    return normalized, running
+
+
+def _normalize_outcomes(trajectories: Sequence[Trajectory], config: AlgorithmConfig, running: Moments) -> Moments:
+    """Set each trajectory's normalized reward, and return the `running` statistics with this step added."""
+    assert config.norm_mean and config.norm_std
+    rewards, groups = [t.reward for t in trajectories], [t.group for t in trajectories]
+    normalized, running = normalize(rewards, groups, config.norm_mean, config.norm_std, running)
+    for trajectory, reward in zip(trajectories, normalized, strict=True):
+        trajectory.normalized_reward = reward
+    return running
+
+
+def _normalize_placed_rewards(trajectories: Sequence[Trajectory], config: AlgorithmConfig, running: Moments) -> Moments:
+    """Normalize all the rewards that were placed on tokens together, as in section 4.1.3 of DeepSeekMath."""
+    assert config.norm_mean and config.norm_std
+    placed = {t: placed_rewards(t.sample, t.reward) for t in trajectories if t.reward is not None}
+    rewards = [reward for _, own in placed.values() for reward in own]
+    groups = [group for t, (positions, _) in placed.items() for group in [t.group] * len(positions)]
+    normalized, running = normalize(rewards, groups, config.norm_mean, config.norm_std, running)
+    remaining = iter(normalized)
+    for trajectory, (positions, _) in placed.items():
+        own = list(itertools.islice(remaining, len(positions)))
+        trajectory.normalized_reward = math.fsum(own)
+        trajectory.normalized_token_rewards = trajectory.spread(positions, own)
+    return running
 
 
 # An estimator takes a trajectory and the scored members of its group, which include itself and masked ones. It returns
@@ -158,7 +184,12 @@ Estimator = Callable[[Trajectory, Sequence[Trajectory], AlgorithmConfig], Tensor
 
 
 def broadcast(trajectory: Trajectory, group: Sequence[Trajectory], config: AlgorithmConfig) -> Tensor:
-    """Return the sample's normalized reward as a scalar, which is the advantage of all its tokens, as in GRPO."""
+    """Return the sample's normalized reward as a scalar, which is the advantage of all its tokens, as in GRPO.
+
+    With `credit: process`, each token gets the sum of the normalized rewards that were placed on it or after it.
+    """
+    if trajectory.normalized_token_rewards is not None:
+        return _discounted_sums(trajectory.normalized_token_rewards, 1.0)
     return torch.tensor(trajectory.normalized_reward, dtype=torch.float64)
 
 
@@ -197,27 +228,30 @@ assert set(ESTIMATORS) == set(get_args(EstimatorKey))
 
 def _run_estimator(trajectories: Sequence[Trajectory], config: AlgorithmConfig) -> None:
     """Set the advantages of each in-loss trajectory, and with a critic its value targets."""
-    spec = config.spec
-    estimator = spec.estimator if callable(spec.estimator) else ESTIMATORS[spec.estimator]
+    chosen, batch = config.spec.estimator, tuple(in_loss(trajectories))
+    estimator = functools.partial(call_estimator, chosen) if callable(chosen) else ESTIMATORS[chosen]
+    for trajectory in trajectories:
+        trajectory.batch = batch
     for group in by_group(t for t in trajectories if t.reward is not None):
         for trajectory in in_loss(group):
-            advantages = torch.as_tensor(estimator(trajectory, group, config), dtype=torch.float64)
-            if advantages.shape not in ((), (trajectory.length,)):
-                raise InputError(
-                    f"algorithm.name={spec.name}: its estimator returned shape {tuple(advantages.shape)} for a sample "
-                    f"of {trajectory.length} tokens; return one number, or one for each token"
-                )
-            trajectory.advantages = advantages.clone().expand(trajectory.length)
+            trajectory.advantages = estimator(trajectory, group, config).clone().expand(trajectory.length)
             if trajectory.values is not None:
                 trajectory.value_targets = gae(trajectory, group, config) + trajectory.values
+    for trajectory in trajectories:
+        trajectory.batch = ()  # a cycle would keep the step in memory until a garbage collection
 
 
 def _token_rewards(trajectory: Trajectory, config: AlgorithmConfig) -> Tensor:
-    """Return token rewards: −`reward_kl_coef` · (old − reference logprob), plus the normalized reward at the end."""
+    """Return token rewards: −`reward_kl_coef` · (old − reference logprob), plus the normalized reward at the end.
+
+    With `credit: process`, each reward is added where it was placed.
+    """
     rewards = torch.zeros(trajectory.length, dtype=torch.float64)
     if config.reward_kl_coef:
         assert trajectory.old is not None and trajectory.reference is not None
         rewards -= config.reward_kl_coef * (trajectory.old - trajectory.reference)
+    if trajectory.normalized_token_rewards is not None:
+        return rewards + trajectory.normalized_token_rewards
     rewards[-1] += trajectory.normalized_reward
     return rewards
 
@@ -250,13 +284,13 @@ def _penalize_turns(trajectories: Sequence[Trajectory], config: AlgorithmConfig)
         return {}
     messages = invalid_calls = malformed_turns = 0
     for trajectory in trajectories:
-        messages += sum(max(len(segment.turns), 1) for segment in trajectory.segments)
-        for turn, inside in _turn_masks(trajectory):
+        for turn, start, end in trajectory.turn_spans():
+            messages += 1
             if turn.invalid_tool_call and invalid is not None:
-                trajectory.advantages = trajectory.advantages.masked_fill(inside, invalid)
+                trajectory.advantages = trajectory.advantages.index_fill(0, torch.arange(start, end), invalid)
                 invalid_calls += 1
             elif turn.malformed_thinking and malformed is not None:
-                trajectory.advantages = trajectory.advantages.masked_fill(inside, malformed)
+                trajectory.advantages = trajectory.advantages.index_fill(0, torch.arange(start, end), malformed)
                 malformed_turns += 1
     return {
         "num_assistant_messages": messages,
@@ -265,17 +299,6 @@ def _penalize_turns(trajectories: Sequence[Trajectory], config: AlgorithmConfig)
         "invalid_tool_call_rate": invalid_calls / max(messages, 1),
         "malformed_thinking_rate": malformed_turns / max(messages, 1),
     }
-
-
-def _turn_masks(trajectory: Trajectory) -> Iterator[tuple[Turn, Tensor]]:
-    """Yield each turn with a mask that marks its tokens among the trajectory's sampled tokens."""
-    indices, offset = torch.arange(trajectory.length), 0
-    for segment in trajectory.segments:
-        actions = segment.actions
-        for turn in segment.turns:
-            start, end = (offset + actions.searchsorted([turn.start, turn.end])).tolist()
-            yield turn, (indices >= start) & (indices < end)
-        offset += len(actions)
 
 
 def _summarize_advantages(trajectories: Sequence[Trajectory]) -> tuple[float, float, float]:

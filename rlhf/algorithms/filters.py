@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rlhf.algorithms.advantages import is_flat
-from rlhf.algorithms.trajectory import Trajectory
+from rlhf.algorithms.trajectory import Trajectory, placed_rewards
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.recipe import Recipe
 from rlhf.types import NotTrained, Sample, by_group
@@ -143,8 +143,7 @@ def label_untrained_for_log(samples: Sequence[Sample], recipe: Recipe) -> None:
     kept = set(sample_dynamically(samples, rollout.prompts_per_step)[0] if config.dynamic_sampling else samples)
     for group in by_group(samples):
         raw = [sample.reward for sample in group if sample.reward is not None]
-        shaped = (shaped_reward(sample, config, rollout.max_new_tokens) for sample in group)
-        has_no_gradient = _ignores_flat_groups(config) and is_flat([reward for reward in shaped if reward is not None])
+        has_no_gradient = _ignores_flat_groups(config) and is_flat(_compared_rewards(group, recipe))
         for sample in group:
             if cause := _mask_cause(sample, training_reward(sample, recipe), config):
                 sample.not_trained = cause
@@ -152,6 +151,15 @@ def label_untrained_for_log(samples: Sequence[Sample], recipe: Recipe) -> None:
                 sample.not_trained = "flat" if is_flat(raw) else "surplus"
             elif has_no_gradient and not _has_turn_penalty(sample, config):
                 sample.not_trained = "flat"
+
+
+def _compared_rewards(group: list[Sample], recipe: Recipe) -> list[float]:
+    """Return the rewards that the normalizer compares in a group: one for each scored sample, or all placed ones."""
+    shaped = {sample: shaped_reward(sample, recipe.algorithm, recipe.rollout.max_new_tokens) for sample in group}
+    scored = {sample: reward for sample, reward in shaped.items() if reward is not None}
+    if recipe.algorithm.credit == "outcome":
+        return list(scored.values())
+    return [placed for sample, reward in scored.items() for placed in placed_rewards(sample, reward)[1]]
 
 
 def _ignores_flat_groups(config: AlgorithmConfig) -> bool:

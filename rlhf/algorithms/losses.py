@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rlhf.algorithms.plugins import call_objective
 from rlhf.algorithms.trajectory import Trajectory, concatenate, in_chunks
 from rlhf.config.algorithm import AlgorithmConfig, KlEstimator
 from rlhf.config.registry import ObjectiveKey
@@ -44,9 +45,11 @@ class PolicyInputs:
     sampler_logprobs: PerToken  # meaningless for the samples that have none
     old: PerToken | None  # None if the weights have not changed since the step began
     reference: PerToken | None
+    teacher: PerToken | None  # this and the next are sent only for a plug-in's objective
+    token_ids: NDArray[np.int64] | None
 
     @classmethod
-    def of(cls, batch: Sequence[Trajectory]) -> Self:
+    def of(cls, batch: Sequence[Trajectory], for_plugin: bool = False) -> Self:
         sampled = [t.sampler_logprobs for t in batch]
         return cls(
             lengths=[t.length for t in batch],
@@ -58,6 +61,8 @@ class PolicyInputs:
             ),
             old=None if batch[0].old is None else _as_float32(t.old for t in batch),
             reference=None if batch[0].reference is None else _as_float32(t.reference for t in batch),
+            teacher=_as_float32(t.teacher for t in batch) if for_plugin and batch[0].teacher is not None else None,
+            token_ids=torch.cat([t.token_ids for t in batch]).numpy() if for_plugin else None,
         )
 
 
@@ -86,11 +91,26 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
         totals = logprobs.new_zeros(len(lengths)).index_add(0, sample_index, log_ratio.detach())
         ratio = bounded_exp(totals[sample_index] / for_each_token(lengths)) * (logprobs - logprobs.detach()).exp()
 
-    # `clip` below, unless the algorithm names another.
-    objective = config.spec.objective if callable(config.spec.objective) else OBJECTIVES[config.spec.objective]
-    advantages = placed_like(batch.advantages, logprobs)
-    tokens = Tokens(logprobs=logprobs, ratio=ratio, advantages=advantages, sample_index=sample_index, band=band)
-    token_losses, clipped = objective(tokens, config)
+    reference = None if batch.reference is None else placed_like(batch.reference, logprobs)
+    tokens = Tokens(
+        logprobs=logprobs,
+        ratio=ratio,
+        entropy=entropy,
+        advantages=placed_like(batch.advantages, logprobs),
+        sample_index=sample_index,
+        band=band,
+        old=old,
+        sampler=sampler,
+        reference=reference,
+        teacher=None if batch.teacher is None else placed_like(batch.teacher, logprobs),
+        token_ids=None if batch.token_ids is None else placed_like(batch.token_ids, logprobs, torch.long),
+        top_logprobs=outputs["top_logprobs"] if config.spec.top_k else None,
+        top_tokens=outputs["top_tokens"].long() if config.spec.top_k else None,
+    )
+    if callable(objective := config.spec.objective):
+        token_losses, clipped, custom = call_objective(objective, tokens, config)
+    else:  # `clip` below, unless the algorithm names another
+        (token_losses, clipped), custom = OBJECTIVES[objective](tokens, config), {}
     corrections = sampler_correction(bounded_exp(old - sampler), config)  # by default this ratio, capped at 2
 
     zero = logprobs.new_zeros(())
@@ -100,8 +120,8 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
         "loss/entropy": -config.entropy_coef * (weights * entropy).sum() if config.entropy_coef else zero,
     }
     sums = {"entropy": entropy.sum(), "clip_fraction": clipped.sum(), "ratio/mean": ratio.sum()}
-    if batch.reference is not None:  # by default there is no KL term, and so no reference
-        reference = placed_like(batch.reference, logprobs)
+    sums |= {name: values.sum() for name, values in custom.items()}
+    if reference is not None:  # by default there is no KL term, and so no reference
         if config.kl_in_reward:
             kl = old - reference
         else:
@@ -114,13 +134,24 @@ def policy_loss(batch: PolicyInputs, outputs: Outputs, config: AlgorithmConfig, 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
-    """An objective's input: the sampled tokens of whole samples. Only `logprobs` and `ratio` carry a gradient."""
+    """An objective's input: the sampled tokens of whole samples, end to end.
+
+    Only `logprobs`, `ratio`, `entropy` and `top_logprobs` carry a gradient.
+    """
 
     logprobs: Tensor
     ratio: Tensor
+    entropy: Tensor
     advantages: Tensor
     sample_index: Tensor  # which sample a token belongs to, from 0
     band: Band  # 1 − clip_low, 1 + clip_high
+    old: Tensor  # the logprobs before the step's first update
+    sampler: Tensor  # the sampler's logprobs, or `old` for a replayed sample that has none
+    reference: Tensor | None  # the reference model's, if the run has one
+    teacher: Tensor | None
+    token_ids: Tensor | None  # None only for a built-in objective
+    top_logprobs: Tensor | None  # [tokens, top_k], likeliest first, if the algorithm has a `top_k`
+    top_tokens: Tensor | None
 
 
 # An objective returns each token's unweighted loss, and whether it clipped that token.

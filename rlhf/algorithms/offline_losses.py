@@ -12,6 +12,7 @@ from rlhf.algorithms.losses import Loss, Outputs, placed_like
 from rlhf.config.algorithm import OfflineAlgorithmConfig
 
 TIE = 1e-6  # two rewards this close differ only by float32's rounding
+MAX_MEAN_LOGPROB = -1e-12  # a completion whose every token is certain would have infinite odds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +47,13 @@ def reward_model_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgori
 
 
 def dpo_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig) -> Loss:
-    """Compute a micro-batch's share of the DPO loss, in its sigmoid, hinge or IPO form."""
+    """Compute a micro-batch's share of the DPO loss, in its sigmoid, hinge, IPO, SimPO or ORPO form.
+
+    The last two have no reference model, so their `batch.reference` is 0.
+    """
     logprobs = _completion_sums(batch, outputs["logprobs"])
     log_ratios = logprobs - placed_like(batch.reference, logprobs)
-    if config.loss == "ipo":
+    if config.loss in ("ipo", "simpo", "orpo"):
         log_ratios = log_ratios / placed_like(batch.tokens, logprobs)
     gap, beta, smoothing = log_ratios[:, 0] - log_ratios[:, 1], config.beta, config.label_smoothing
     match config.loss:
@@ -59,9 +63,17 @@ def dpo_loss(batch: PairInputs, outputs: Outputs, config: OfflineAlgorithmConfig
             losses = (1 - beta * gap).relu()
         case "ipo":
             losses = (gap - 1 / (2 * beta)).square()
+        case "simpo":
+            losses = -logsigmoid(beta * gap - config.simpo_gamma)
+        case "orpo":
+            log_odds = log_ratios - (-log_ratios.clamp(max=MAX_MEAN_LOGPROB).expm1()).log()
+            losses = -beta * logsigmoid(log_odds[:, 0] - log_odds[:, 1])
     terms = {"loss/preference": losses.sum() / batch.all_pairs}
+    if config.loss == "orpo":  # its own SFT term weighs each completion alike, and not each token
+        terms["loss/sft"] = -log_ratios[:, 0].sum() / batch.all_pairs
     if config.sft_coef:
-        terms["loss/sft"] = -config.sft_coef * logprobs[:, 0].sum() / batch.all_chosen_tokens
+        added = -config.sft_coef * logprobs[:, 0].sum() / batch.all_chosen_tokens
+        terms["loss/sft"] = terms.get("loss/sft", 0.0) + added
     return Loss(terms, _pair_metrics(batch, beta * log_ratios))
 
 

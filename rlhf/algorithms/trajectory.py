@@ -1,13 +1,16 @@
 """The record in which an RL step collects a sample's logprobs, advantages and weight."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.types import SAMPLER_LOGPROBS, Sample, TokenSequence
+from rlhf.types import SAMPLER_LOGPROBS, TOKEN_REWARDS, Sample, TokenSequence, Turn
 
 CHUNK_TOKENS = 2**16
 
@@ -27,10 +30,15 @@ class Trajectory:
     reference: Tensor | None = None  # the reference model's logprobs
     teacher: Tensor | None = None  # the teacher's logprobs
     values: Tensor | None = None  # the critic's values before the step's first update
-    normalized_reward: float = 0.0
+    normalized_reward: float = 0.0  # with `credit: process`, the sum of the next
+    normalized_token_rewards: Tensor | None = None  # only with `credit: process`
     advantages: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float64))
     value_targets: Tensor | None = None
     weight: float = 0.0  # of each of its tokens in the update's loss
+    # These are filled in only for a plug-in's estimator.
+    entropy: Tensor | None = None  # of the policy before the step's first update
+    columns: Mapping[str, Any] = field(default_factory=dict)  # its row of the data
+    batch: tuple["Trajectory", ...] = field(default=(), repr=False)  # the step's trajectories that are in the loss
 
     @property
     def group(self) -> str | int:
@@ -56,6 +64,51 @@ class Trajectory:
             return None
         parts = [torch.from_numpy(column) for column in columns]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    @property
+    def token_ids(self) -> Tensor:
+        """The sampled tokens, in int64."""
+        return torch.from_numpy(np.concatenate([one.response[one.actions] for one in self.segments], dtype=np.int64))
+
+    @property
+    def token_rewards(self) -> Tensor:
+        """The reward that was earned at each sampled token, which is mostly 0. They add up to `reward`."""
+        assert self.reward is not None
+        return self.spread(*placed_rewards(self.sample, self.reward))
+
+    @property
+    def turns(self) -> list[tuple[int, int]]:
+        """The (start, end) of each assistant turn among the sampled tokens. A plain response is one turn."""
+        return [(start, end) for _, start, end in self.turn_spans() if end > start]
+
+    def turn_spans(self) -> Iterator[tuple[Turn, int, int]]:
+        """Yield each assistant turn with its start and end among the sampled tokens."""
+        offset = 0
+        for segment in self.segments:
+            actions = segment.actions
+            for turn in segment.turns or [Turn(0, len(segment.response))]:
+                start, end = (offset + actions.searchsorted([turn.start, turn.end])).tolist()
+                yield turn, start, end
+            offset += len(actions)
+
+    def spread(self, positions: list[int], values: list[float]) -> Tensor:
+        """Return a tensor with `values` at these positions among the sampled tokens, and 0 at the others."""
+        dense = np.zeros(self.length)
+        if self.length:
+            dense[positions] = values
+        return torch.from_numpy(dense)
+
+
+def placed_rewards(sample: Sample, reward: float) -> tuple[list[int], list[float]]:
+    """Return the positions among a sample's sampled tokens at which rewards were placed, and those rewards.
+
+    The last token always has one: what the others leave of `reward`, so any penalty on the whole sample lands there.
+    """
+    columns = [one.columns.get(TOKEN_REWARDS, np.full(one.length, np.nan)) for one in sample.segments]
+    earlier = np.concatenate(columns)[:-1]
+    positions = np.flatnonzero(~np.isnan(earlier))
+    values = earlier[positions].tolist()
+    return [*positions.tolist(), len(earlier)], [*values, reward - math.fsum(values)]
 
 
 def in_loss(trajectories: Iterable[Trajectory]) -> list[Trajectory]:

@@ -1,10 +1,10 @@
 """The `algorithm` section, for RL and for the offline methods."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_serializer
 
 from rlhf.config.registry import ALGORITHMS, AlgorithmSpec, Reduction, Statistic
 from rlhf.config.section import FreeForm, Section
@@ -118,6 +118,10 @@ class AlgorithmConfig(Section):
     """The column that holds a row's teacher alias."""
     default_teacher: str | None = None
     """The alias for rows that name no known teacher; if null, the only teacher."""
+
+    @field_serializer("options")
+    def _options_as_dict(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        return dict(options)  # a plug-in's copy of this section holds another kind of mapping
 
     @property
     def spec(self) -> AlgorithmSpec:

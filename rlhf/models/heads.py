@@ -23,7 +23,7 @@ class HeadOptions:
 
     entropy_gradient: bool = False  # the loss may read the entropy
     marks_likeliest: bool = False  # in place of the entropy: 1 where no token is likelier than the sampled one
-    top_k: int = 0  # the ids and logprobs of this many likeliest tokens, with no gradient
+    top_k: int = 0  # the ids and logprobs of this many likeliest tokens
 
 
 PLAIN = HeadOptions()
@@ -108,6 +108,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 if width > 2:
                     outputs[chunk][part, 2:] = _other_logprobs(logits, wanted[:, 1:], options.top_k, *settings)
                 del logits
+        if options.top_k:  # their logprobs follow the candidates', and take their gradient in the same way
+            targets = torch.cat([targets, outputs[:, -options.top_k :].to(targets.dtype)], dim=1)
         ctx.save_for_backward(hidden, weight, token_rows, ids, targets)
         return outputs
 

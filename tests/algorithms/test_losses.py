@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rlhf
 from rlhf.algorithms.losses import (
     UNCLIPPED,
     PolicyInputs,
@@ -17,6 +19,7 @@ from rlhf.algorithms.losses import (
     value_loss,
 )
 from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics, sequence_error
+from rlhf.algorithms.offline_losses import PairInputs, dpo_loss
 from tests.support.samples import algorithm, trajectory, vector
 
 
@@ -122,3 +125,15 @@ def test_sequence_error_its_mask_and_its_metrics():
         },
         abs=1e-5,
     )  # fmt: skip
+
+
+@pytest.mark.parametrize("logprobs", [(0.0, -1.0), (-1.0, 0.0), (0.0, 0.0), (-1e-7, -1e-7), (-200.0, -1.0)])
+def test_orpo_stays_finite_on_a_certain_or_an_impossible_completion(logprobs):
+    config = rlhf.load_recipe({"model": {"name": "m"}, "algorithm": {"name": "dpo", "loss": "orpo"}}).algorithm
+    sizes = {"lengths": [1, 1], "completions": [0, 1], "tokens": np.ones((1, 2), int), "all_chosen_tokens": 1}
+    pair = PairInputs(reference=np.zeros((1, 2)), margins=np.zeros(1), all_pairs=1, **sizes)
+    logprobs = torch.tensor(logprobs, requires_grad=True)
+    loss = sum(dpo_loss(pair, {"logprobs": logprobs}, config).terms.values())
+    loss.backward()
+    assert loss.isfinite() and logprobs.grad.isfinite().all() and logprobs.grad[0] <= -1 and logprobs.grad[1] >= 0
+    assert not config.needs_reference

@@ -16,6 +16,8 @@ METHODS = {
     "sigmoid": {"name": "dpo", "beta": 0.3, "label_smoothing": 0.2, "sft_coef": 0.4},
     "hinge": {"name": "dpo", "loss": "hinge", "beta": 0.5},
     "ipo": {"name": "dpo", "loss": "ipo", "beta": 0.5},
+    "simpo": {"name": "dpo", "loss": "simpo"},
+    "orpo": {"name": "dpo", "loss": "orpo", "beta": 0.7},
 }
 
 
@@ -88,6 +90,14 @@ def figures_of(model, reference, rows, algorithm):
         rewards = torch.cat([model(input_ids=tokens_of(chat)[0][None]).logits[0] for chat, _ in chats])
         gap, margins = rewards[::2] - rewards[1::2], torch.tensor([row["margin"] for row in rows])
         loss = (-logsigmoid(gap - margins) + algorithm["center_coef"] * (rewards[::2] + rewards[1::2]) ** 2).mean()
+    elif algorithm.get("loss") in ("simpo", "orpo"):
+        means = torch.stack([logprobs_of(model, *chat)[0].mean() for chat in chats])
+        rewards = algorithm.get("beta", 2) * means
+        gap, odds = rewards[::2] - rewards[1::2], means.exp() / (1 - means.exp())
+        if algorithm["loss"] == "simpo":
+            loss = -logsigmoid(gap - 0.5).mean()
+        else:
+            loss = (-means[::2] - algorithm["beta"] * (odds[::2] / (odds[::2] + odds[1::2])).log()).mean()
     else:
         beta, kind, smoothing = algorithm["beta"], algorithm.get("loss"), algorithm.get("label_smoothing", 0)
         now, before = ([logprobs_of(one, *chat)[0] for chat in chats] for one in (model, reference))

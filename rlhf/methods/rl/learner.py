@@ -5,6 +5,7 @@ Each sample is wrapped in a `Trajectory`, a plain record that collects its rewar
 """
 
 import functools
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -27,17 +28,22 @@ from rlhf.algorithms.losses import (
     value_loss,
 )
 from rlhf.algorithms.mismatch import mask_by_sequence_error, mismatch_metrics
+from rlhf.algorithms.plugins import Options
 from rlhf.algorithms.trajectory import Trajectory, concatenate, in_loss
 from rlhf.config.recipe import Recipe
 from rlhf.methods import Metrics
 from rlhf.models.heads import PLAIN, HeadOptions
+from rlhf.rewards.functions import answer_columns
 from rlhf.runs.state import LearnerState
+from rlhf.runtime.errors import InputError, PluginError
 from rlhf.trainer.client import Batch, Model, PassResult
 from rlhf.trainer.engine import LossFunction
 from rlhf.trainer.packing_check import check_packing
 from rlhf.trainer.recipe_models import Models, teacher_of
 from rlhf.trainer.schedule import schedule_factor, updates_of_a_step
-from rlhf.types import Sample
+from rlhf.types import Prompt, Sample
+
+log = logging.getLogger(__name__)
 
 # These metrics add up over a step's updates. The others are averaged.
 _COUNTS = (
@@ -58,6 +64,12 @@ class RLLearner:
     def __init__(self, recipe: Recipe, models: Models, state: LearnerState, last_step: Callable[[int], int]) -> None:
         self._last_step = last_step
         self.recipe, self.config, self.models, self.state = recipe, recipe.algorithm, models, state
+        self._options = Options(self.config.options)
+        self._failure: PluginError | None = None  # of the objective, after an earlier update of the same step
+        if self.config.spec.has_functions:
+            self.config = self.config.model_copy(update={"options": self._options})
+        if (top_k := self.config.spec.top_k) > (vocabulary := models.policy.shard.network.source.vocabulary):
+            raise InputError(f"algorithm.name={self.config.name} has top_k={top_k}, and the model {vocabulary} tokens.")
 
     def learn(self, step: int, samples: Sequence[Sample]) -> Metrics:
         """Update the policy, and any critic, on one step's scored samples, and return the metrics."""
@@ -74,17 +86,44 @@ class RLLearner:
         trajectories = [Trajectory(sample, training_reward(sample, recipe)) for sample in samples]
         metrics |= apply_masks(trajectories, config)
         unmasked = in_loss(trajectories)
+        if callable(config.spec.estimator):
+            self._prepare_for_estimator(trajectories)
         self._run_frozen_passes(unmasked)
 
         # Give each of their tokens its advantage and its weight, and train.
-        advantage_metrics, self.state.running = assign_advantages(trajectories, config, self.state.running)
+        advantage_metrics, running = assign_advantages(trajectories, config, self.state.running)
         updates = cut_into_updates(trajectories, config, recipe.train.updates_per_step)
         metrics |= advantage_metrics | self._run_updates(step, updates)
 
+        self.state.running = running
         if config.kl_target:
             self.state.kl_coef, kl_metrics = adapt_kl_coef(in_loss(trajectories), config)
             metrics |= kl_metrics
-        return metrics | mismatch_metrics(unmasked, config)
+        metrics |= mismatch_metrics(unmasked, config)
+        if self._failure:
+            self._failure.step_metrics = metrics
+            raise self._failure
+        if "loss" in metrics:  # so both of a plug-in's functions have run
+            self._warn_of_unread_options()
+        return metrics
+
+    def _prepare_for_estimator(self, trajectories: list[Trajectory]) -> None:
+        """Fill in what only a plug-in's estimator reads: the data rows, and the policy's logprobs and entropies."""
+        answers = answer_columns(self.recipe)
+        for trajectory in trajectories:
+            trajectory.columns = _row_of(trajectory.sample.prompt, self.recipe.data.prompt_key, answers)
+        if trained := in_loss(trajectories):
+            batch = Batch([segment for t in trained for segment in t.segments])
+            outputs = self.models.policy.forward(batch, {"logprobs": (), "entropy": ()}).outputs
+            columns = (_join_segments(trained, outputs[name]) for name in ("logprobs", "entropy"))
+            for trajectory, logprobs, entropy in zip(trained, *columns, strict=True):
+                trajectory.old, trajectory.entropy = logprobs.double(), entropy.double()
+
+    def _warn_of_unread_options(self) -> None:
+        """Name each option that the plug-in has not read, once. A plug-in that lists its options has been checked."""
+        for name in sorted(self._options.unread.difference(self.config.spec.options)):
+            log.warning("algorithm.name=%s has not read algorithm.options.%s. Is it misspelt?", self.config.name, name)
+        self._options.unread.clear()
 
     def _run_frozen_passes(self, trajectories: list[Trajectory]) -> None:
         """Fill in the old, reference and teacher logprobs and the critic's values, as far as the advantages need them.
@@ -93,7 +132,7 @@ class RLLearner:
         """
         config, spec, models = self.config, self.config.spec, self.models
         threshold = config.seq_logprob_error_threshold
-        if threshold is not None or config.reward_kl_coef or spec.needs_teacher or callable(spec.estimator):
+        if threshold is not None or config.reward_kl_coef or spec.needs_teacher:
             _fill_in("old", models.policy, trajectories)
         if threshold is not None:
             mask_by_sequence_error(trajectories, threshold)
@@ -130,10 +169,17 @@ class RLLearner:
                 rows.append({"skipped_updates": int(trains_policy)})
                 continue
             results = []
-            if self.models.critic:
+            try:
+                if trains_policy:
+                    results.append(self._update_policy(batches[index], updates_left, weights_changed=done > 0))
+            except PluginError as error:
+                if done == 0:
+                    raise
+                self._failure = error
+                rows.append({"skipped_updates": passes * len(batches) - done})
+                break
+            if self.models.critic:  # after the policy, so that a plug-in's mistake leaves both as they were
                 results.append(self._update_critic(self.models.critic, batches[index], updates_left))
-            if trains_policy:
-                results.append(self._update_policy(batches[index], updates_left, weights_changed=done > 0))
             if any("nonfinite_updates" in result for result in results):
                 nonfinite.add(index)
             rows += results
@@ -144,10 +190,16 @@ class RLLearner:
         config, policy = self.config, self.models.policy
         band, band_metrics = self._clip_band(trajectories, weights_changed)
         loss = functools.partial(policy_loss, config=config, band=band)
-        batch = _as_batch(trajectories, loss, PolicyInputs.of, HeadOptions(entropy_gradient=config.entropy_coef > 0))
+        is_plugin = callable(config.spec.objective)
+        head = HeadOptions(entropy_gradient=is_plugin or config.entropy_coef > 0, top_k=config.spec.top_k)
+        batch = _as_batch(trajectories, loss, functools.partial(PolicyInputs.of, for_plugin=is_plugin), head)
         lr = self._learning_rate("policy", self.recipe.optimizer.lr, updates_left)
 
-        result = policy.forward_backward(batch, returns={"logprobs": ()}, balance_coef=config.router_balance_coef)
+        returns: dict[str, tuple[int, ...]] = {"logprobs": ()}
+        if any(t.sample.prompt.data_source is not None for t in trajectories):
+            returns["entropy"] = ()
+
+        result = policy.forward_backward(batch, returns, balance_coef=config.router_balance_coef)
         grad_norm = policy.optim_step(lr)
 
         logprobs = _join_segments(trajectories, result.outputs["logprobs"])
@@ -159,7 +211,13 @@ class RLLearner:
             return {"skipped_updates": 1, "nonfinite_updates": 1, **work_metrics}
         terms = dict.fromkeys(("loss/policy", "loss/kl", "loss/entropy"), 0.0) | result.terms
         summary = {"loss": math.fsum(terms.values()), **terms, "grad_norm": grad_norm, "lr": lr}
-        return summary | _token_means(batch, result) | band_metrics | work_metrics
+        return (
+            summary
+            | _token_means(batch, result)
+            | _source_entropies(trajectories, result)
+            | band_metrics
+            | work_metrics
+        )
 
     def _update_critic(self, critic: Model, trajectories: list[Trajectory], updates_left: int) -> Metrics:
         """Take one optimizer step on the value loss."""
@@ -243,6 +301,25 @@ def _token_means(batch: Batch, result: PassResult) -> Metrics:
     """Return the mean over the batch's sampled tokens of each figure that the loss summed."""
     tokens = sum(sequence.length for sequence in batch.sequences)
     return {name: total / tokens for name, total in result.sums.items()}
+
+
+def _source_entropies(trajectories: list[Trajectory], result: PassResult) -> Metrics:
+    """Return the mean entropy over the tokens of each data source, if the pass has returned the entropies."""
+    if "entropy" not in result.outputs:
+        return {}
+    by_source: dict[str, list[Tensor]] = defaultdict(list)
+    for trajectory, entropy in zip(trajectories, _join_segments(trajectories, result.outputs["entropy"]), strict=True):
+        if (source := trajectory.sample.prompt.data_source) is not None:
+            by_source[source].append(entropy)
+    return {f"source/{source}/entropy": concatenate(own).mean().item() for source, own in by_source.items()}
+
+
+def _row_of(prompt: Prompt, prompt_key: str, answer_keys: list[str]) -> dict[str, Any]:
+    """Return a prompt's row of the data. The prompt and the answer are under their own names and the usual ones."""
+    row = dict.fromkeys(["prompt", prompt_key], prompt.content) | dict.fromkeys(
+        ["answer", *answer_keys], prompt.reference
+    )
+    return {"data_source": prompt.data_source} | row | prompt.metadata
 
 
 def _merge_metrics(rows: list[Metrics]) -> Metrics:
