@@ -382,7 +382,9 @@ class Worker:
 
     def _watch(self) -> None:
         """Exit this process if rank 0 stays silent during a job for `STUCK_SECONDS` longer than the rank timeout."""
-        while self._link.silence <= self._patience + STUCK_SECONDS:
+        # The launcher ends every rank when one exits, so the rank that reports the cause must go first.
+        limit = self._patience + STUCK_SECONDS + (0 if self._reports_loss else GRACE_SECONDS)
+        while self._link.silence <= limit:
             time.sleep(BEAT_SECONDS)
             if self._open_jobs:
                 self._link.silence += BEAT_SECONDS
