@@ -113,7 +113,7 @@ class ReasoningParser:
         """Return a turn with its reasoning in `<think>` tags, and without its channel headers."""
         if not is_open and not self._any_markup.search(text):
             return text
-        pieces = list(self._pieces(text, is_open))
+        pieces = list(self.pieces(text, is_open))
         uses_native_tags = is_open or any(kind in ("opening", "closing") for kind, _ in pieces)
         output: list[str] = []
         follows_answer = False
@@ -133,11 +133,11 @@ class ReasoningParser:
         """Split a turn into its native-format reasoning and the rest. A `<think>` block stays in the rest."""
         if not is_open and not self._any_markup.search(text):
             return SplitTurn("", text)
-        pieces = list(self._pieces(text, is_open))
+        pieces = list(self.pieces(text, is_open))
         reasoning = "\n".join(piece.strip() for kind, piece in pieces if kind == "reasoning" and piece.strip())
         return SplitTurn(reasoning, "".join(piece for kind, piece in pieces if kind in ("answer", "framing")))
 
-    def _pieces(self, text: str, is_open: bool) -> Iterator[tuple[str, str]]:
+    def pieces(self, text: str, is_open: bool) -> Iterator[tuple[str, str]]:
         """Yield (kind, text) for each piece of a turn. The kinds are opening, reasoning, closing, framing, answer."""
         position = 0
         for match in self._markup.finditer(text):
