@@ -80,6 +80,16 @@ def trl_rl_step(case: Case, lora_rank: int | None = None, kl_coef: float = 0.0, 
     return time_grpo(case, {"beta": kl_coef, "bf16": dtype == "bfloat16"}, peft_config=lora)
 
 
+def plugin_step(case: Case) -> dict:
+    recipe = rl_recipe(case, case.steps + 1)
+    plugin = Path(__file__).parents[1] / "examples/methods/high_entropy_tokens.py"
+    return time_steps(recipe | {"algorithm": {"name": "high_entropy_tokens", "plugin": str(plugin)}})
+
+
+def trl_plugin_step(case: Case) -> dict:
+    return time_grpo(case, {"top_entropy_quantile": 0.2})
+
+
 def time_grpo(case: Case, settings: dict, **arguments: object) -> dict:
     """Time TRL's GRPOTrainer. `settings` go to its config, and `arguments` to the trainer."""
     batch = {
