@@ -70,7 +70,9 @@ ROWS = {
     "rl-kl": rl_row("KL term", kl_coef=0.04),
     # These inputs are smaller, since a CPU without bfloat16 instructions is many times slower.
     "rl-bfloat16": rl_row("bfloat16", (Size(1, 32, 16), SHORT_PROMPTS[0]), dtype="bfloat16"),
-    "rl-plugin": Row("RL step, plug-in", training.plugin_step, "TRL", training.trl_plugin_step, SAMPLES, *SHORT_PROMPTS),
+    "rl-plugin": Row(
+        "RL step, plug-in", training.plugin_step, "TRL", training.trl_plugin_step, SAMPLES, *SHORT_PROMPTS
+    ),
     "tools": Row(
         "RL step, tool use", training.tool_step, "TRL", training.trl_tool_step,
         f"{{count}} × {GROUP} episodes of {TURNS} turns, from {{prompt}} tokens", Size(1, 64), Size(2, 128),

@@ -33,10 +33,10 @@ class AlgorithmSpec:
     overlong_shaping: bool = False
     needs_critic: bool = False
     needs_teacher: bool = False
-    needs_reference: bool = False  # even with no KL term
     on_policy_only: bool = False
     allows_reward_kl: bool = False
     locked: tuple[Lockable, ...] = ()
+    needs_reference: bool = False  # even with no KL term
     top_k: int = 0  # its objective gets the logprobs of this many likeliest tokens
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # defaults; if it has any, no other is allowed
 
