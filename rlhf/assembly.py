@@ -7,37 +7,44 @@ from dataclasses import dataclass
 from rlhf.config import with_values
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.stored import with_stored_defaults
-from rlhf.data import PromptStream
 from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.best import require_held_out_rows
 from rlhf.evaluation.evaluator import Evaluator, OfflineEvaluator
-from rlhf.evaluation.held_out import HeldOutExamples, open_eval_sets
+from rlhf.evaluation.held_out import HeldOutExamples, open_held_out_prompts
 from rlhf.memory.vllm_budget import BOTH_MOVE, Sharing
 from rlhf.methods import BatchSource, Learner
 from rlhf.methods.offline import (
     ExampleSource,
     OfflineLearner,
     OfflineLoss,
-    encoder_for,
-    open_held_out,
-    open_training_rows,
+    open_held_out_tables,
+    open_training_tables,
 )
 from rlhf.methods.rl.learner import RLLearner
 from rlhf.methods.rl.replay import ReplaySource
-from rlhf.methods.rl.source import RolloutSource, require_rewards_for_informative_sampling
+from rlhf.methods.rl.source import RolloutSource, open_stream, require_rewards_for_informative_sampling
 from rlhf.models.pretrained import Pretrained
 from rlhf.plan import Plan, make_plan
 from rlhf.reporting.console import Console
 from rlhf.reporting.logger import RunLogger
 from rlhf.reporting.metrics import Throughput
 from rlhf.reporting.trackers import open_trackers, require_trackers
-from rlhf.rewards.scorer import Scorer, needs_reference, require_known_constraints
+from rlhf.rewards.scorer import Scorer, require_known_constraints
 from rlhf.runs.background_checkpoints import BackgroundCheckpoints
 from rlhf.runs.checkpoints import checkpoint_path, load_records, load_weights, verify_checkpoint
 from rlhf.runs.disk_space import require_disk_space
 from rlhf.runs.folder import RunFolder
+from rlhf.runs.forks import Fork, open_fork, release_parent, require_other_folder
 from rlhf.runs.inputs import confirm_bases, fingerprint, input_fingerprints, weights_checksum
-from rlhf.runs.resume import Change, changed_inputs, read_saved_run, record_changes, state_to_resume, update_engine
+from rlhf.runs.resume import (
+    Change,
+    SavedRun,
+    changed_inputs,
+    read_saved_run,
+    record_changes,
+    state_to_resume,
+    update_engine,
+)
 from rlhf.runs.starts import saved_lora
 from rlhf.runs.state import RunState
 from rlhf.runtime.errors import InputError
@@ -80,20 +87,22 @@ class _Method:
 
 
 def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
-    """Open the run folder, the data, the rewards and the models, and resume from the newest checkpoint if any."""
+    """Open the run folder, the data, the rewards and the models, and resume from the newest checkpoint if any.
+
+    A run that has none starts from `train.fork_from`, or else from `model.name`.
+    """
     console, folder = Console(), RunFolder(recipe.output_dir)
     require_trackers(recipe)
     require_held_out_rows(recipe)
+    require_other_folder(recipe, folder)
     ranks.cleanup.enter_context(folder.claimed())
     _require_shared_folder(ranks, folder)
 
-    if saved := read_saved_run(folder):
-        recipe = with_values(recipe, {"model.lora": saved_lora(recipe.model.lora, saved.settings)})
-        recipe = with_stored_defaults(recipe, saved.settings)
-    state, changes = state_to_resume(folder, recipe, saved)
+    saved = read_saved_run(folder)
+    if fork := open_fork(recipe, folder, saved):
+        ranks.cleanup.callback(fork.release_unless_begun, folder)
+    recipe, state, changes = _starting_point(folder, recipe, saved, fork)
     checkpoint = checkpoint_path(folder, state.step)
-    if state.step:
-        load_records(checkpoint, state)
     plan = make_plan(ranks, recipe, folder.base, state if state.step else None)
     recipe = plan.recipe
     state.micro_batch_tokens, state.local_batch_size = plan.chosen_micro_batch, plan.chosen_local_batch
@@ -101,24 +110,36 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
 
     method = _open_method(ranks, plan, state)
     last_step = method.source.last_step(state.step)
+    if fork and last_step <= state.step:
+        raise fork.nothing_to_train(f"train.epochs={recipe.train.epochs or 1:g}")
     changes += _update_inputs(folder, recipe, state, is_finished=state.step >= last_step)
-    require_disk_space(recipe, plan.sources, plan.dtype.itemsize, last_step)
-    if state.step:
+    require_disk_space(recipe, plan.sources, plan.dtype.itemsize, last_step, state.first_step)
+    if fork:
+        fork.verify(ranks, plan.resolved)
+    elif state.step:
         verify_checkpoint(ranks, checkpoint)
     _announce(console, ranks, plan, method, folder)
 
     models = load_models(ranks, plan.resolved, plan.sources)
     identify_bases(plan.resolved, state, models)
-    if state.step:
+    if fork:
+        notes = fork.load_weights(recipe, state, models)
+        console.say("\n  ".join([*(change.description for change in changes), *notes]))
+    elif state.step:
         console.say("\n  ".join([f"Resuming after step {state.step}", *(change.description for change in changes)]))
         load_weights(checkpoint, state, models)
 
     shape, device = shape_of(plan.sources.policy), ranks.topology.device
     throughput = Throughput(shape, bool(recipe.model.lora), plan.dtype, device, len(ranks))
     logger = ranks.cleanup.enter_context(closing(RunLogger(recipe, folder, console, throughput)))
-    if earlier := folder.rewind(state.step):
-        console.say(f"What was logged {f'after step {state.step}' if state.step else 'before'} is now in {earlier}")
+    logged = state.step if state.has_trained else 0
+    if earlier := folder.rewind(logged):
+        console.say(f"What was logged {f'after step {logged}' if logged else 'before'} is now in {earlier}")
     folder.write_recipe(recipe)
+    if fork:
+        fork.mark_begun()
+    else:
+        release_parent(folder)
     if changes and 0 < state.step < last_step:
         record_changes(folder, state.step + 1, changes)
     logger.trackers = open_trackers(recipe, folder.path, state.step, ranks.cleanup)
@@ -130,6 +151,23 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     return Run(
         recipe, ranks, folder, logger, state, models, weights, source, learner, evaluator, method.rollouts, checkpoints
     )
+
+
+def _starting_point(
+    folder: RunFolder, recipe: AnyRecipe, saved: SavedRun | None, fork: Fork | None
+) -> tuple[AnyRecipe, RunState, list[Change]]:
+    """Return the recipe with the defaults that were chosen earlier, the state to go on from, and what has changed."""
+    if saved:
+        recipe = with_values(recipe, {"model.lora": saved_lora(recipe.model.lora, saved.settings)})
+        recipe = with_stored_defaults(recipe, saved.settings)
+    if fork:
+        recipe = fork.complete(recipe)
+    state, changes = state_to_resume(folder, recipe, saved)
+    if fork:
+        state, changes = fork.starting_state(recipe)
+    elif state.step:
+        load_records(checkpoint_path(folder, state.step), state)
+    return recipe, state, changes
 
 
 def identify_bases(recipe: AnyRecipe, state: RunState, models: Models) -> None:
@@ -159,14 +197,13 @@ def _open_online(ranks: Ranks, recipe: Recipe, policy: Pretrained, state: RunSta
     require_rewards_for_informative_sampling(recipe)
     rollouts = Rollouts(ranks, recipe, policy)
     rollouts.check_engine()
-    held_out = open_eval_sets(recipe, rollouts.chat, rollouts.prompt_budget)
+    held_out = open_held_out_prompts(recipe, rollouts)
     scorer = ranks.cleanup.enter_context(Scorer(recipe))
-    budget = rollouts.prompt_budget("rollout.max_new_tokens", recipe.rollout.max_new_tokens)
-    stream = PromptStream(recipe.data, rollouts.chat, recipe.seed, budget, needs_reference(recipe.rewards))
+    stream = open_stream(recipe, rollouts)
     stream.check_held_out({name: one.table for name, one in held_out.items()})
     source = RolloutSource(recipe, stream, rollouts, scorer, state)
     scorer.last_step = source.last_step(state.step)
-    if not state.step:  # a run that resumes cannot change its rows
+    if not state.has_trained:  # a run that resumes cannot change its rows
         require_known_constraints(scorer, stream.rows(), *(one.prompts for one in held_out.values()))
     _require_teachers(recipe, stream.rows)
 
@@ -191,11 +228,10 @@ def _open_replay(recipe: Recipe, policy: Pretrained, state: RunState) -> _Method
 def _open_offline(ranks: Ranks, recipe: OfflineRecipe, policy: Pretrained, state: RunState) -> _Method:
     if not recipe.data.train:
         raise InputError("data.train is missing. Name a file of rows.")
-    encoder = encoder_for(recipe, policy)
-    held_out_tables = open_held_out(recipe, encoder)
+    held_out_tables = open_held_out_tables(recipe, policy)
     held_out = {name: HeldOutExamples.of(table) for name, table in held_out_tables.items()}
-    tables = open_training_rows(recipe, policy, encoder, held_out_tables)
-    source = ranks.cleanup.enter_context(closing(ExampleSource(recipe, tables, state.data)))
+    tables = open_training_tables(recipe, policy, held_out_tables)
+    source = ranks.cleanup.enter_context(closing(ExampleSource(recipe, tables, state.data, state.step)))
 
     def start(models: Models, weights: PolicyWeights) -> tuple[Learner, OfflineEvaluator | None]:
         loss = OfflineLoss(recipe.algorithm, models, [*tables, *held_out_tables.values()], state.reference)

@@ -16,10 +16,10 @@ from rlhf.episodes.rollouts import Rollouts
 from rlhf.evaluation.comparability import eval_settings, evaluation_fingerprint
 from rlhf.evaluation.evaluator import Evaluator, OfflineEvaluator
 from rlhf.evaluation.figures import MODES, Results, as_metrics, choose_metric, headlines
-from rlhf.evaluation.held_out import HeldOutExamples, open_endpoint_sets, open_eval_sets, response_budget
+from rlhf.evaluation.held_out import HeldOutExamples, open_endpoint_sets, open_held_out_prompts, response_budget
 from rlhf.evaluation.output import PassRates, set_last_eval_aside, write_figures, write_responses
 from rlhf.loop import train_to_the_end
-from rlhf.methods.offline import OfflineLoss, encoder_for, open_held_out
+from rlhf.methods.offline import OfflineLoss, open_held_out_tables
 from rlhf.plan import Plan, make_plan, with_engine
 from rlhf.reporting.console import Console, silenced_libraries
 from rlhf.rewards.scorer import Scorer
@@ -122,7 +122,7 @@ def _open_model(ranks: Ranks, recipe: Recipe) -> _ScoredModel:
         servers = rollouts.use_served_weights(*response_budget(recipe))
     else:
         rollouts.check_engine()
-    held_out = open_eval_sets(recipe, rollouts.chat, rollouts.prompt_budget)
+    held_out = open_held_out_prompts(recipe, rollouts)
     scorer = ranks.cleanup.enter_context(Scorer(recipe))
     if is_served:
         name = servers.model()
@@ -149,7 +149,7 @@ def _open_offline_model(ranks: Ranks, recipe: OfflineRecipe) -> _ScoredModel:
         raise InputError("DPO's figures compare model.name with another model. Name it in algorithm.reference_model.")
     plan = _plan_for_scoring(ranks, recipe)
     resolved, sources = plan.resolved, plan.sources
-    tables = open_held_out(resolved, encoder_for(resolved, sources.policy))
+    tables = open_held_out_tables(resolved, sources.policy)
     held_out = {name: HeldOutExamples.of(table) for name, table in tables.items()}
     policy = load_frozen(ranks, resolved, sources.policy)
     reference = load_frozen(ranks, resolved, sources.reference) if sources.reference else None

@@ -10,10 +10,13 @@ from typing import Any
 from rlhf.assembly import Run
 from rlhf.callbacks import CallbackActions, Callbacks, Event
 from rlhf.config.recipe import Recipe
+from rlhf.config.stored import as_written
 from rlhf.evaluation.best import best_steps, describe_best, new_best
 from rlhf.evaluation.figures import as_metrics
 from rlhf.runs.checkpoints import checkpoint_path, discard_checkpoints, last_healthy, save_checkpoint
 from rlhf.runs.folder import RunFolder, saved_steps
+from rlhf.runs.forks import release_parent
+from rlhf.runs.model_card import Training, write_cards
 from rlhf.runs.state import LearnerState
 from rlhf.runs.writing import drafting, publish
 from rlhf.runtime.clock import Clock
@@ -109,7 +112,7 @@ def _finish(run: Run, callbacks: Callbacks) -> None:
     if step < run.last_step:
         _checkpoint(run)
         console.say(f"A callback stopped the run after step {step}.")
-    if step:
+    if run.state.has_trained:
         _discard_old_checkpoints(run, has_ended=True)
         run.checkpoints.wait()  # the export needs the disk space
         _export(run, run.folder.model)
@@ -129,7 +132,7 @@ def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False)
     """
     step, train = run.state.step, run.recipe.train
     every = run.recipe.eval.every or (train.checkpoint_every if train.keep_best else None)
-    is_due = is_requested or step in (0, run.last_step) or (every is not None and step % every == 0)
+    is_due = is_requested or step in (run.state.first_step, run.last_step) or (every is not None and step % every == 0)
     if not is_due or not run.evaluator or step in run.logger.evaluations():
         return False
     with _saving_on_failure(run):
@@ -149,7 +152,9 @@ def _evaluate_if_due(run: Run, callbacks: Callbacks, is_requested: bool = False)
 
 def _keep_if_best(run: Run) -> None:
     """Export the current step and keep its checkpoint, if `train.keep_best` is set and its evaluation is the best."""
-    if run.recipe.train.keep_best and (found := new_best(run.folder, run.state.step, run.logger.evaluation_rows())):
+    if not (run.recipe.train.keep_best and run.state.has_trained):
+        return
+    if found := new_best(run.folder, run.state.step, run.logger.evaluation_rows()):
         place, best = found
         _checkpoint(run)
         _export(run, place, best.write)
@@ -167,7 +172,7 @@ def _saving_on_failure(run: Run) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if run.state.step and run.ranks.are_alive:
+        if run.state.has_trained and run.ranks.are_alive:
             clear_frames(error)  # they may hold the memory that ran out
             try:
                 _save_finished_steps(run)
@@ -191,9 +196,9 @@ def _save_finished_steps(run: Run) -> None:
 
 
 def _checkpoint(run: Run) -> None:
-    """Write the current step's checkpoint, prune older ones, and wait for both. Step 0 has no checkpoint."""
+    """Write the current step's checkpoint, prune older ones, and wait for both. The starting step has none."""
     run.checkpoints.wait()  # it may be this step's that is being written
-    if run.state.step and not checkpoint_path(run.folder, run.state.step).exists():
+    if run.state.has_trained and not checkpoint_path(run.folder, run.state.step).exists():
         _release_engine(run)
         save_checkpoint(run.folder, run.recipe, run.state, run.models)
         _discard_old_checkpoints(run)
@@ -218,11 +223,13 @@ def _discard_old_checkpoints(run: Run, has_ended: bool = False) -> None:
 
 
 def _prune(folder: RunFolder, keep: int, learner: LearnerState, has_ended: bool, in_use: Lock) -> None:
-    """Delete all but the newest `keep` checkpoints and those of the best steps.
+    """Delete all but the newest `keep` checkpoints and those of the best steps, and a fork's links to its parent's.
 
     While the newest may have diverged, the last one that was followed by a finite gradient is kept too.
     """
-    if len(saved_steps(folder.checkpoints)) <= keep:
+    if saved := saved_steps(folder.checkpoints):
+        release_parent(folder)
+    if len(saved) <= keep:
         return
     spared = [checkpoint_path(folder, step) for step in best_steps(folder)]
     is_in_doubt = any(learner.nonfinite_streaks.values()) or (keep == 1 and not has_ended)
@@ -236,6 +243,8 @@ def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _
     _release_engine(run)
     with drafting(folder, "The last checkpoint is whole, and the same command tries again.") as draft:
         run.ranks.run(run.weights.export, draft)
+        training = Training(as_written(run.recipe), run.state.step, run.logger.evaluation_rows())
+        write_cards(draft, run.models.policy.shard.network.source.base_name, training, replaces=folder)
         add_files(draft)
         run.folder.note_written(draft)
         publish(folder)

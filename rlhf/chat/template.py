@@ -75,6 +75,8 @@ class ChatFormat(Renderer):
 
     def for_row(self, system: str | None, template_kwargs: dict[str, Any]) -> Self:
         """Return the format with a row's own system prompt and template arguments, which override the recipe's."""
+        if template_kwargs.items() <= self._template_kwargs.items():  # a prompt repeats its source's
+            template_kwargs = {}
         if not template_kwargs and system in (None, self._recipe_system):
             return self
         row = copy.copy(self)
@@ -309,7 +311,7 @@ def plain_with_system(text: str, system: str | None) -> str:
     return f"{system}\n\n{text}" if system else text
 
 
-def read_chat_template(setting: str) -> str | None:
+def read_template_file(setting: str) -> str | None:
     """Return the Jinja source in the file that `data.chat_template` names, or None if the setting is "none"."""
     if setting.lower() == "none":
         return None
@@ -319,7 +321,9 @@ def read_chat_template(setting: str) -> str | None:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         cause = "it is not UTF-8 text" if isinstance(error, UnicodeError) else getattr(error, "strerror", error)
-        raise InputError(f"data.chat_template={setting:.200} should be a Jinja file or none: {cause}") from None
+        raise InputError(
+            f"data.chat_template={setting:.200} should be a Jinja file or none, or name a model: {cause}"
+        ) from None
     if "messages" not in text or path.suffix.lower() == ".json":
         raise InputError(f"data.chat_template={setting} is not a Jinja file that reads `messages`")
     return text

@@ -1,9 +1,23 @@
 """Paths of a model's files on this machine, in a folder, a checkpoint or the hub's cache. Importable without torch."""
 
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import try_to_load_from_cache
+
+HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+COMMIT = re.compile(r"[0-9a-f]{40}")
+_SNAPSHOT = re.compile(rf"/models--(\w[\w.-]*)/snapshots/({COMMIT.pattern})$")
+
+
+class HubOrigin(NamedTuple):
+    """The hub repository that a model's files come from, and its commit."""
+
+    name: str
+    revision: str
 
 
 def local_folder(name: str) -> Path:
@@ -16,6 +30,14 @@ def local_folder(name: str) -> Path:
     if not isinstance(cached := try_to_load_from_cache(name, "config.json"), str):
         raise FileNotFoundError(name)
     return Path(cached).parent
+
+
+def hub_origin(name: str) -> HubOrigin | None:
+    """Return the origin of a cached hub model, given its name or its folder in any cache. Any other model has none."""
+    with suppress(OSError, ValueError):
+        if found := _SNAPSHOT.search(local_folder(name).resolve().as_posix()):
+            return HubOrigin(found[1].replace("--", "/"), found[2])
+    return None
 
 
 def is_checkpoint(name: str) -> bool:

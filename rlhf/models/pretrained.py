@@ -20,16 +20,18 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AddedToken, AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 from transformers.utils import CHAT_TEMPLATE_DIR, CHAT_TEMPLATE_FILE, CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 from rlhf.models.families import FAMILIES, Family, family_of
-from rlhf.models.hub import described_in
+from rlhf.models.hub import COMMIT, described_in, hub_origin, weight_files
 from rlhf.models.lora.merging import read_adapter, stored_vocabulary
 from rlhf.runtime.errors import InputError, first_line
 
 ADAPTER_CONFIG = "adapter_config.json"
+# In an adapter's folder: where this machine has the hub model that it names. An upload leaves this subfolder out.
+LOCAL_BASE = ".cache/huggingface/rlhf-base.txt"
 
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}{{ eos_token }}"
 
@@ -49,6 +51,7 @@ _MODEL_FILES = (
     "*licen[cs]e", "*licen[cs]e*.md", "licen[cs]e.txt", "licen[cs]e.pdf", "license-model", "copying",
     "notice", "notice.md", "notice.txt", "use_policy*", "usage_policy*",
 )  # fmt: skip
+_DOWNLOADED = ["*.py", *(spell(one) for one in _MODEL_FILES for spell in (str.lower, str.upper, str.capitalize))]
 _MODULE = re.compile(rb'"(\w+)\.[A-Z]\w*"|from \.(\w+) import')  # custom code, in `auto_map` or in an import
 
 
@@ -62,7 +65,7 @@ class Pretrained:
     tokenizer: Any
     generation_config: GenerationConfig
     files: Files  # what an export copies, with the recipe's changes
-    base_name: str  # the base model that an exported adapter names
+    base_name: str  # the folder or hub name of the base model, to which an exported adapter applies
     base_vocabulary: int  # the vocabulary size of `weights`, to which an adapter may have added tokens
     merges_adapter: bool = True  # its adapter is merged at loading; if False, that adapter is trained further
 
@@ -119,6 +122,21 @@ class Pretrained:
         if template != self.tokenizer.chat_template:
             self.tokenizer.chat_template = template
             _set_chat_template(self.files, template)
+
+    def add_tokens(self, tokens: list[AddedToken]) -> None:
+        """Add tokens to the tokenizer, and to its files that are exported. The embedding is not resized."""
+        self.tokenizer.add_tokens(tokens)
+        ids = {token.content: self.tokenizer.convert_tokens_to_ids(token.content) for token in tokens}
+        entries = {ids[token.content]: token.__getstate__() for token in tokens}
+        if has_json := "tokenizer.json" in self.files:
+            with _edit_json(self.files, "tokenizer.json") as settings:
+                settings["added_tokens"] += [{"id": number, **entry} for number, entry in entries.items()]
+        with _edit_json(self.files, TOKENIZER_CONFIG) as settings:
+            if "added_tokens_decoder" in settings or not has_json:
+                settings.setdefault("added_tokens_decoder", {}).update({str(n): entry for n, entry in entries.items()})
+        if "added_tokens.json" in self.files:
+            with _edit_json(self.files, "added_tokens.json") as settings:
+                settings |= ids
 
     def save_description(self, folder: Path, dtype: torch.dtype, untied: bool = False) -> None:
         """Write the config, tokenizer and other small files of a model folder whose weights are in `dtype`.
@@ -190,7 +208,7 @@ def locate_weights(name: str) -> str:
     For an adapter that is its base model. For a folder that holds both, it is a temporary folder of links to all but
     the adapter's files.
     """
-    base = _base_of(name)
+    base = base_of(name)
     if not find_file(base, ADAPTER_CONFIG):
         return base
     if not Path(base, CONFIG_NAME).exists():
@@ -204,13 +222,28 @@ def locate_weights(name: str) -> str:
     return str(view)
 
 
-def _base_of(name: str) -> str:
+def base_of(name: str) -> str:
     """Return the model that the adapter in `name` applies to, or `name` if that is a whole model."""
     if not (adapter := find_file(name, ADAPTER_CONFIG)) or Path(name, CONFIG_NAME).exists():
         return name
-    if not (base := json.loads(adapter.read_bytes()).get("base_model_name_or_path")) or base == name:
+    settings = json.loads(adapter.read_bytes())
+    if not (base := settings.get("base_model_name_or_path")) or base == name:
         raise ValueError(f"it holds only an adapter, and base_model_name_or_path in {ADAPTER_CONFIG} is {base!r}")
-    return base
+    if Path(base).is_dir() or not COMMIT.fullmatch(revision := str(settings.get("revision"))):
+        return base
+    with suppress(OSError):
+        if hub_origin(local := Path(name, LOCAL_BASE).read_text(encoding="utf-8")) == (base, revision):
+            return local
+    return base if hub_origin(base) == (base, revision) else _snapshot_of(base, revision)
+
+
+def _snapshot_of(name: str, revision: str) -> str:
+    """Return the folder of one commit of a hub model, with its weights. They are downloaded if the cache lacks them."""
+    with suppress(OSError):
+        folder = Path(snapshot_download(name, revision=revision, local_files_only=True))
+        if all(path.exists() for path in weight_files(folder)):
+            return str(folder)
+    return snapshot_download(name, revision=revision, allow_patterns=[*_DOWNLOADED, "model*.safetensors*"])
 
 
 def _open(name: str, weights: str) -> Pretrained:
@@ -233,7 +266,7 @@ def _open(name: str, weights: str) -> Pretrained:
         generation = GenerationConfig.from_pretrained(name if GENERATION_CONFIG_NAME in own else weights)
     else:
         generation = GenerationConfig.from_model_config(config)
-    return Pretrained(name, weights, config, tokenizer, generation, files, _base_of(name), base_vocabulary)
+    return Pretrained(name, weights, config, tokenizer, generation, files, base_of(name), base_vocabulary)
 
 
 @contextmanager
@@ -353,8 +386,7 @@ def _read_files(name: str, known_file: str) -> Files:
     folder = Path(name)
     if not folder.is_dir():
         with suppress(OSError):  # offline, the cache has all that there is to copy
-            spellings = [spell(one) for one in _MODEL_FILES for spell in (str.lower, str.upper, str.capitalize)]
-            snapshot_download(name, allow_patterns=[*spellings, "*.py"])
+            snapshot_download(name, allow_patterns=_DOWNLOADED)
         if not (known := find_file(name, known_file)):
             raise FileNotFoundError(f"it has no {known_file}")
         folder = known.parent

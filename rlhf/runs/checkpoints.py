@@ -36,7 +36,7 @@ FORMAT_VERSION = 4
 MANIFEST = "state.json"  # holds the RunState, and the checksums of all the other files
 REFERENCE = "reference.safetensors"
 PROMPTS = "prompts.parquet"
-_CONTENTS = {MANIFEST, CONFIG, VARIABLES, "policy", "critic", REFERENCE, PROMPTS}
+CONTENTS = {MANIFEST, CONFIG, VARIABLES, "policy", "critic", REFERENCE, PROMPTS}
 _READER_THREADS = 4
 
 
@@ -138,7 +138,8 @@ def load_weights(checkpoint: Path, state: RunState, models: Models) -> None:
     `state` is only read, for each model's number of updates.
     """
     for name, model in models.trained.items():
-        model.ranks.run(load_snapshot, model.shard, checkpoint / name, state.learner.updates.get(name, 0))
+        updates = state.learner.updates.get(name, 0) - state.optimizer_start.get(name, 0)
+        model.ranks.run(load_snapshot, model.shard, checkpoint / name, updates)
 
 
 def load_records(checkpoint: Path, state: RunState) -> None:
@@ -263,7 +264,7 @@ def discard_checkpoints(folder: RunFolder, keep: int, spared: Iterable[Path], in
 
 def _user_files(checkpoint: Path) -> list[Path]:
     """List the files and folders in a checkpoint that the run did not write."""
-    found = [path for path in checkpoint.glob("[!.]*") if path.name not in _CONTENTS]
+    found = [path for path in checkpoint.glob("[!.]*") if path.name not in CONTENTS]
     with suppress(OSError, ValueError, KeyError, TypeError):  # format 1 does not list its files
         stored = json.loads((checkpoint / MANIFEST).read_bytes())
         own = {checkpoint.joinpath(*Path(name).parts[:2]) for name in stored["checksums"]}

@@ -11,11 +11,11 @@ from rlhf.trainer.recipe_models import ModelSources, shape_of
 
 
 def require_disk_space(
-    recipe: AnyRecipe, sources: ModelSources, bytes_per_weight: int, last_step: int | None = None
+    recipe: AnyRecipe, sources: ModelSources, bytes_per_weight: int, last_step: int | None = None, first_step: int = 0
 ) -> None:
     """Raise InputError if the disk of `output_dir` has less free space than the rest of the run needs."""
     folder = RunFolder(recipe.output_dir)
-    needed, free = needed_bytes(recipe, sources, bytes_per_weight, last_step), free_bytes(folder)
+    needed, free = needed_bytes(recipe, sources, bytes_per_weight, last_step, first_step), free_bytes(folder)
     if free is not None and needed > free:
         keep = recipe.train.keep_checkpoints
         most = keep + 1 + int(recipe.train.keep_best)
@@ -42,16 +42,19 @@ def checkpoint_bytes(recipe: AnyRecipe, sources: ModelSources) -> int:
     return parameters * 4 * copies
 
 
-def needed_bytes(recipe: AnyRecipe, sources: ModelSources, bytes_per_weight: int, last_step: int | None = None) -> int:
+def needed_bytes(
+    recipe: AnyRecipe, sources: ModelSources, bytes_per_weight: int, last_step: int | None = None, first_step: int = 0
+) -> int:
     """Return the most bytes that the rest of the run adds to its folder at any moment, not counting logs.
 
     `bytes_per_weight` is that of the exported model. A run of epochs counts as endless unless `last_step` is given.
+    A fork starts after `first_step`.
     """
     train, folder = recipe.train, RunFolder(recipe.output_dir)
     last_step = last_step or train.steps or 10**9
     checkpoint, saved = checkpoint_bytes(recipe, sources), saved_steps(folder.checkpoints)
     model = shape_of(sources.policy).parameters * bytes_per_weight
-    done = max(saved, default=0)
+    done = max(saved, default=first_step)
     if done >= last_step:
         return model
     if train.keep_best:  # any evaluation may add a checkpoint, and the old best stays until the new one is complete

@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForSequenceClassification
 
+from rlhf.config.files import read_yaml
 from rlhf.config.recipe import ModelConfig
 from rlhf.config.stored import CONFIG, VARIABLES, read_stored
 from rlhf.models.backbones import skeleton
@@ -21,9 +22,11 @@ from rlhf.models.lora.tokens import ROWS
 from rlhf.models.networks import Network, language_model, network_of, reward_model
 from rlhf.models.pretrained import ADAPTER_CONFIG, Pretrained, as_classifier, open_unchecked, quantization
 from rlhf.models.weight_io import PublishedLayout, dequantized_weights
-from rlhf.runs.checkpoints import MANIFEST, PROMPTS, find_checkpoint, read_state, verify_tensors
+from rlhf.runs.checkpoints import MANIFEST, PROMPTS, checkpoint_path, find_checkpoint, read_state, verify_tensors
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.inputs import fingerprint, weights_checksum
+from rlhf.runs.logs import read_evaluations
+from rlhf.runs.model_card import Training, write_cards
 from rlhf.runs.state import RunState
 from rlhf.runs.writing import sync, sync_tree, write_error
 from rlhf.runtime.errors import InputError
@@ -49,14 +52,29 @@ def export(source: Path, folder: Path, base_name: str | None = None, dtype_name:
         return None
     state = read_state(checkpoint)
     with replacing_folder(folder) as draft:
-        _checkpoint_weights(checkpoint, state, base_name, dtype).export(draft)
+        weights, base = _checkpoint_weights(checkpoint, state, base_name, dtype)
+        weights.export(draft)
+        write_cards(draft, base, _training_of(checkpoint, state))
     return state.step
+
+
+def _training_of(checkpoint: Path, state: RunState) -> Training:
+    """Return what a model card says of a checkpoint. Its results are known only while it lies in its run folder."""
+    run, evaluations = RunFolder(checkpoint.absolute().parent.parent), []
+    if checkpoint.absolute() == checkpoint_path(run, state.step):
+        with suppress(InputError, OSError):  # a damaged log must not keep the weights from their owner
+            evaluations = read_evaluations(run.path)
+    is_own_loop = not (state.data.position or state.data.fingerprint)  # a `Policy` reads no data itself
+    return Training(read_yaml(checkpoint / CONFIG), state.step, evaluations, is_own_loop)
 
 
 def _checkpoint_weights(
     checkpoint: Path, state: RunState, base_name: str | None, dtype: torch.dtype | None
-) -> NetworkWeights:
-    """Load a checkpoint's policy. It holds only trained weights, so any others are read from the run's base model."""
+) -> tuple[NetworkWeights, str]:
+    """Load a checkpoint's policy, and return it with the name of the run's base model.
+
+    A checkpoint holds only trained weights, so any others are read from that model.
+    """
     settings = read_stored(checkpoint / CONFIG)
     model = ModelConfig.model_validate(settings["model"])
     verify_tensors(checkpoint, under="policy/")
@@ -66,9 +84,9 @@ def _checkpoint_weights(
     empty = skeleton(description.config, AutoModelForSequenceClassification if is_reward_model else None)
     network = network_of(empty, description)
     network.layout = PublishedLayout(empty)
+    exported = RunFolder(checkpoint.parent.parent).base / "model.name"  # if the run started from a checkpoint
+    name = base_name or (str(folder_to_load(exported, bool(model.lora))) if exported.exists() else model.name)
     if model.lora or not network.layout.is_all_trained:
-        exported = RunFolder(checkpoint.parent.parent).base / "model.name"  # if the run started from a checkpoint
-        name = base_name or (str(folder_to_load(exported, bool(model.lora))) if exported.exists() else model.name)
         continues_adapter = bool(model.lora and model.lora.reuse)
         network = _load_base(name, dtype, state, is_reward_model, merges_adapter=not continues_adapter)
         network.source = replace(description, name=name, weights=name, base_name=network.source.base_name)
@@ -76,7 +94,7 @@ def _checkpoint_weights(
         network.add_adapters(model.lora)
     _load_trained_weights(network, checkpoint / "policy")
     network.rounding_key = state.settle_rounding_key(settings["seed"])
-    return NetworkWeights(network, model.lora, dtype)
+    return NetworkWeights(network, model.lora, dtype), name
 
 
 def folder_to_load(folder: Path, wants_adapter: bool) -> Path:
@@ -94,6 +112,7 @@ def _export_adapter_or_quantized(source: Pretrained, folder: Path, dtype: torch.
             dtype = dtype or (torch.bfloat16 if source.config.dtype == torch.bfloat16 else torch.float32)
             network = _load(source, dtype, is_reward_model=read_adapter(source.name)[0].task_type == "SEQ_CLS")
             NetworkWeights(network.requires_grad_(False), None, dtype).export(draft)
+        write_cards(draft, source.base_name, None)
 
 
 @contextmanager

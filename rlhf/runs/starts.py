@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rlhf.chat.template import read_chat_template
 from rlhf.config.recipe import AnyRecipe, LoraConfig, OfflineRecipe
+from rlhf.models.chat_templates import apply_chat_template
 from rlhf.models.hub import is_checkpoint
 from rlhf.models.lora.adapters import stored_adapter_settings
 from rlhf.models.lora.tokens import token_ids, untrained_tokens
@@ -31,7 +31,7 @@ def export_starts(recipe: AnyRecipe, into: Path, keys: tuple[str, ...] = ("",), 
     for key, name in names.items():
         first_key = next(other for other in names if names[other] == name)  # keys that name one model share its export
         folder = into / first_key
-        if key == first_key and again and (is_checkpoint(name) or not _is_export_of(folder, name)):
+        if key == first_key and again and (is_checkpoint(name) or not is_export_of(folder, name)):
             shutil.rmtree(folder, ignore_errors=True)
         if is_checkpoint(name) and not folder.exists():
             export(Path(name), folder, dtype_name=None if recipe.model.dtype == "auto" else recipe.model.dtype)
@@ -41,7 +41,7 @@ def export_starts(recipe: AnyRecipe, into: Path, keys: tuple[str, ...] = ("",), 
     return folders
 
 
-def _is_export_of(folder: Path, name: str) -> bool:
+def is_export_of(folder: Path, name: str) -> bool:
     """Return whether `folder` was exported from the checkpoint `name`, or `name` is a path inside `folder`."""
     is_inside = Path(name).resolve().is_relative_to(folder.resolve())
     return is_inside or ((folder / ORIGIN).exists() and (folder / ORIGIN).read_bytes() == name.encode())
@@ -70,13 +70,13 @@ def starting_lora(recipe: AnyRecipe) -> tuple[LoraConfig | None, str | None]:
     source = open_pretrained(recipe.model.name, "model.name", recipe.model.unlisted)
     lora, adapter_note = _choose_adapter(source, recipe.model.lora)
     notes = [adapter_note] if adapter_note else []
+    added = apply_chat_template(source, recipe.data.chat_template)[0] if recipe.data.chat_template else []
     if lora.train_tokens:
         token_ids(source.tokenizer, lora.train_tokens, source.vocabulary)  # raises for an unknown token
     is_reward_model = isinstance(recipe, OfflineRecipe) and recipe.algorithm.spec.scores
-    if lora.train_tokens is None and not is_reward_model:
-        if recipe.data.chat_template:
-            source.use_chat_template(read_chat_template(recipe.data.chat_template))
-        if tokens := untrained_tokens(source, recipe.data):
+    if lora.train_tokens is None:
+        untrained = [] if is_reward_model else untrained_tokens(source, recipe.data)
+        if tokens := list(dict.fromkeys([*untrained, *added])):
             lora = lora.model_copy(update={"train_tokens": tokens})
             notes.append(f"Also training the tokens that the base never did: {printable(' '.join(tokens))}")
     return lora, "\n".join(notes) or None

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 PARTIAL = ".partial"  # the suffix of what is being written or deleted
 EARLIER = "earlier"  # the folder for what would otherwise be overwritten
 OWN_CHECKSUMS = ".written"  # of the weights and recipes that the run wrote, and so may overwrite
-WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|best\.json")
+# The files of an export that hold or describe its weights, and so change from one step to the next.
+WEIGHT_FILE = re.compile(r"(adapter_)?model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|best\.json|README\.md")
 
 
 def sync(path: Path) -> None:

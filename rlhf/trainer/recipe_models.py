@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from rlhf.chat.template import ChatFormat, read_chat_template
+from rlhf.chat.template import ChatFormat
 from rlhf.config.algorithm import AlgorithmConfig
 from rlhf.config.recipe import AnyRecipe, LoraConfig, OfflineRecipe
+from rlhf.models.chat_templates import apply_chat_template
 from rlhf.models.families import FAMILIES
 from rlhf.models.networks import Network, language_model, reward_model, value_model
 from rlhf.models.precision import compute_dtype
@@ -55,14 +56,16 @@ class Models:
 def open_policy(recipe: AnyRecipe) -> Pretrained:
     """Open the config and tokenizer of `model.name`, and give it the recipe's chat template."""
     policy = open_pretrained(recipe.model.name, "model.name", recipe.model.unlisted)
-    if template := recipe.data.chat_template:
-        policy.use_chat_template(read_chat_template(template))
+    template = recipe.data.chat_template
+    stops = apply_chat_template(policy, template)[1] if template else []
     if isinstance(recipe, OfflineRecipe) and recipe.algorithm.spec.scores:
         return as_classifier(policy)
     if isinstance(recipe, OfflineRecipe) and policy.is_classifier:
         raise InputError(
             f"model.name={policy.name} is a classifier, and {recipe.algorithm.name} needs a language model."
         )
+    for token in stops:
+        policy.stop_at(token)
     if template and policy.tokenizer.chat_template:
         policy.stop_at(ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens).turns.end)
     return policy

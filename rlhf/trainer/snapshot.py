@@ -70,10 +70,10 @@ def load_snapshot(model: ShardedModel, folder: Path, updates: int) -> None:
     model.forward_backward([Work()], PassSettings())
     model.optim_step(0.0)
     for name, parameter in _trained(model):
-        for moment in MOMENTS:
+        for moment in MOMENTS if _has_moments(model) else ():
             if (key := f"{moment}/{name}") in files:
                 model.backend.write(parameter, moment, files[key].get_tensor(key))
-            elif _has_moments(model):  # it was saved before its first update
+            else:  # it was saved before its first update, or by SGD
                 model.backend.write(parameter, moment, torch.zeros(_whole_shape(parameter)))
     for state in model.optimizer.state.values():
         if "step" in state:

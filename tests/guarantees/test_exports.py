@@ -39,7 +39,7 @@ LORA = {"model": {"lora": {"rank": 4}}}
 def small_files(folder):
     paths = (path for path in folder.rglob("[!.]*") if path.is_file() and path.suffix != ".safetensors")
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-    return {name: content for name, content in files.items() if not name.startswith("adapter")}
+    return {name: content for name, content in files.items() if not name.startswith(("adapter", "README"))}
 
 
 def export(source, folder, *flags):
@@ -121,7 +121,7 @@ def test_every_export_has_the_bases_own_files_and_none_about_its_weights(publish
     assert json.loads(best.pop("best.json"))["step"] and best == expected
     assert small_files(lora_run / "model/adapter") == {n: c for n, c in expected.items() if n != "config.json"}
     assert [path.name for path in (lora_run / "model").glob("*.safetensors")] == ["model.safetensors"]
-    assert not (lora_run / "model/.env").exists()
+    assert not (lora_run / "model/.env").exists() and "old weights" not in (lora_run / "model/README.md").read_text()
 
 
 def test_no_other_file_of_the_bases_folder_reaches_an_export_or_a_checkpoint(lora_run):

@@ -14,9 +14,10 @@ from rlhf.config.recipe import LoraConfig
 from rlhf.models.backbones import layers_of, skeleton
 from rlhf.models.experts import expert_weights
 from rlhf.models.families import FAMILIES, family_of
+from rlhf.models.hub import hub_origin
 from rlhf.models.lora.merging import Factors, StartingAdapter, is_within, read_adapter
 from rlhf.models.lora.tokens import TrainedTokens, token_ids
-from rlhf.models.pretrained import Pretrained
+from rlhf.models.pretrained import LOCAL_BASE, Pretrained
 from rlhf.models.weight_io import default_permissions
 from rlhf.runtime.errors import InputError
 
@@ -108,17 +109,25 @@ class Adapter:
         )
 
     def write(self, folder: Path, base_name: str) -> None:
-        """Save the adapter's config and weights to `folder` in PEFT's format, with `base_name` as its base model."""
+        """Save the adapter's config and weights to `folder` in PEFT's format, with `base_name` as its base model.
+
+        A base from the hub is named as the hub names it, with its commit, even if the run read it from a cache's path.
+        """
+        origin = hub_origin(base_name)
         config = self.targets.peft_config(
             self.rank,
             self.alpha,
-            base_model_name_or_path=base_name,
+            base_model_name_or_path=origin.name if origin else base_name,
+            revision=origin.revision if origin else None,
             task_type="SEQ_CLS" if SCORE in self.replaced else "CAUSAL_LM",
             modules_to_save=[module for module in self.replaced if module != SCORE] or None,
             trainable_token_indices=dict.fromkeys(self.token_rows, self.token_ids) or None,
         )
         config.target_modules = sorted(config.target_modules)  # PEFT's set has another order in each process
         config.save_pretrained(folder)
+        if origin and Path(base_name).is_dir():
+            (folder / LOCAL_BASE).parent.mkdir(parents=True, exist_ok=True)
+            (folder / LOCAL_BASE).write_text(str(Path(base_name).resolve()), encoding="utf-8")
         tensors = {f"{module}.{_PEFT_TOKEN_ROWS}": rows for module, rows in self.token_rows.items()}
         for layer, (a, b) in self.factors.items():
             tensors |= {f"{layer}.lora_A.weight": a, f"{layer}.lora_B.weight": b}
