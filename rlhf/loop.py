@@ -243,7 +243,7 @@ def _export(run: Run, folder: Path, add_files: Callable[[Path], None] = lambda _
     _release_engine(run)
     with drafting(folder, "The last checkpoint is whole, and the same command tries again.") as draft:
         run.ranks.run(run.weights.export, draft)
-        training = Training(as_written(run.recipe), run.state.step, run.logger.evaluation_rows())
+        training = Training(as_written(run.recipe), run.state.step, run.logger.evaluation_rows(), run.state.first_step)
         write_cards(draft, run.models.policy.shard.network.source.base_name, training, replaces=folder)
         add_files(draft)
         run.folder.note_written(draft)

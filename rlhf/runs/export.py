@@ -65,7 +65,7 @@ def _training_of(checkpoint: Path, state: RunState) -> Training:
         with suppress(InputError, OSError):  # a damaged log must not keep the weights from their owner
             evaluations = read_evaluations(run.path)
     is_own_loop = not (state.data.position or state.data.fingerprint)  # a `Policy` reads no data itself
-    return Training(read_yaml(checkpoint / CONFIG), state.step, evaluations, is_own_loop)
+    return Training(read_yaml(checkpoint / CONFIG), state.step, evaluations, state.first_step, is_own_loop)
 
 
 def _checkpoint_weights(

@@ -7,7 +7,7 @@ own folder, and keeps them until it has a checkpoint of its own.
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ class Fork:
         state.bases, state.base_checksums, state.inputs = {}, {}, {}  # `load_weights` compares those that matter
         state.free_data(self.settings)
         if any(key.startswith(("seed", "data.", "rollout.")) for key in changes):
-            state.data = replace(state.data, decided=())
+            state.data = state.data.without_plans()
         if changes.keys() & {"algorithm.kl_coef", "algorithm.kl_target"}:
             state.learner.kl_coef = None
         if "optimizer.name" in changes:

@@ -43,6 +43,7 @@ class Training:
     settings: dict[str, Any]  # the recipe, with its variables unexpanded
     step: int
     evaluations: Sequence[EvaluationRow] = ()
+    first_step: int = 0  # the step at which the run was forked from another
     is_own_loop: bool = False  # a program trained them through a `Policy`, so the recipe's algorithm did not
 
 
@@ -94,7 +95,11 @@ def _card(base: str, training: Training | None, is_adapter: bool) -> str:
         parts.append(f"These are the weights of {named}, merged or dequantized by `rlhf export`.")
         return "\n\n".join(parts) + "\n\n"
     how = f"with `{method}`" if method else "in a custom loop, through `rlhf.Policy`"
-    parts.append(f"Trained {how} up to step {training.step}, starting from {named}. That model's licence applies.")
+    parts.append(f"Trained {how} up to step {training.step}, starting from {named}. See that model's licence too.")
+    if training.first_step:
+        parts.append(f"The first {training.first_step} steps are those of a parent run, whose recipe may differ.")
+    if is_adapter and method != "reward_model":
+        parts.append("PEFT keeps the base's stop tokens, so give `generate` this folder's `GenerationConfig`.")
     if is_adapter and not hub_name:
         parts.append(
             f"The adapter fits only that model. To share it, publish the base too, and put the base's hub name in "

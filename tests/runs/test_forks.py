@@ -72,6 +72,7 @@ def test_with_no_change_it_ends_with_the_parents_weights_and_leaves_the_parent_a
     [origin] = read_rows(fork / "changes.jsonl")
     assert (origin["step"], origin["after"]) == (3, str(run / "checkpoints/step-000002"))
     assert contents(run) == before and not (fork / "base").exists()
+    assert "The first 2 steps are those of a parent" in (fork / "model/README.md").read_text()
 
 
 @pytest.mark.parametrize("method", ["lora", "sft"])

@@ -63,7 +63,7 @@ def test_every_export_has_a_card_with_the_recipe_and_the_results(trained, tmp_pa
                 "prompts.jsonl",
                 "rewards.py:low_words",
             )
-            assert rlhf.load_recipe(recipe).model.name == "acme/tiny-base"
+            assert rlhf.load_recipe(recipe | {"rewards": [{"verifier": "math"}]}).model.name == "acme/tiny-base"
     assert (tmp_path / "out/README.md").read_text() == (run / "model/README.md").read_text()
 
 
