@@ -23,6 +23,7 @@ from rlhf.config.rewards import by_name
 from rlhf.runtime.errors import InputError, report_failure
 from rlhf.runtime.launcher import Nodes, follow_launcher, holding_signals, is_supervised, launch, supervisor_arguments
 from rlhf.runtime.network import GLOO_INTERFACE, LOOPBACK, NCCL_INTERFACE, on_loopback
+from rlhf.runtime.text import printable
 
 _EXIT_SECONDS = 10
 _MAX_GPU_GIB = 2000
@@ -178,16 +179,21 @@ def _algorithms(options: argparse.Namespace) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     from rlhf.reporting.report.page import write_report
+    from rlhf.reporting.report.watch import watch_report
 
-    write_report(options.runs, options.out)
-    print(f"Wrote {options.out}")
+    if options.watch:
+        watch_report(options.runs, options.out, lambda line: print(printable(line), flush=True))
+    else:
+        write_report(options.runs, options.out)
+        print(f"Wrote {options.out}")
 
 
 def _compare(options: argparse.Namespace) -> None:
     from rlhf.evaluation.compare import compare
     from rlhf.reporting.console import describe_comparison
 
-    comparison = compare(options.runs, options.steps, options.metric, options.worst)
+    groups = [options.runs, options.vs] if options.vs else [[run] for run in options.runs]
+    comparison = compare(groups, options.steps, options.metric, options.worst)
     print(json.dumps(comparison, indent=1) if options.json else describe_comparison(comparison))
 
 
@@ -220,7 +226,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         (_check, "validate a recipe, and print it with every default filled in"),
         (_verify, "list the rows that the verifiers could never score"),
         (_report, "write one page that shows or compares runs"),
-        (_compare, "compare two runs' held-out results on the same prompts"),
+        (_compare, "compare the held-out results of two runs, or of two groups of seeds"),
         (_export, "write a checkpoint's weights as a Hugging Face model"),
         (_vllm, "start a vLLM server for a recipe to train against"),
         (_algorithms, "list the algorithms"),
@@ -253,6 +259,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parsers[_report].add_argument("runs", metavar="RUN", nargs="+", type=Path, help="a run folder")
     parsers[_report].add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE.html")
+    parsers[_report].add_argument("--watch", action="store_true", help="keep the page current until the runs finish")
     _add_compare_flags(parsers[_compare])
     parsers[_export].add_argument(
         "checkpoint",
@@ -276,6 +283,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         options.overrides += rest  # overrides that come after a flag
     if options.command is _check and (mistake := _memory_flags_error(options)):
         parser.error(mistake)
+    if options.command is _compare and not options.vs and len(options.runs) != 2:
+        parser.error("compare takes two runs, or two groups with --vs between them: runs/a-* --vs runs/b-*")
     if options.command is _verify and options.out and not options.audit:
         parser.error("--out goes with --audit")
     if options.command in _MULTI_RANK_COMMANDS and (mistake := _launch_flags_error(options)):
@@ -327,14 +336,22 @@ def _add_vllm_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_compare_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("runs", metavar="RUN", nargs=2, type=Path, help="the output_dir of a training run or of `rlhf eval`")
+    add("runs", metavar="RUN", nargs="+", type=Path, help="the output_dir of a training run or of `rlhf eval`")
+    add(
+        "--vs",
+        metavar="RUN",
+        nargs="+",
+        type=Path,
+        action="extend",
+        help="the second group, to compare with those before it",
+    )
     add(
         "--steps",
         nargs=2,
         type=_step_or_last,
         default=[None, None],
         metavar="STEP",
-        help="one for each; `last` by default",
+        help="one for each run or group; `last` by default",
     )
     add("--metric", metavar="NAME", help="accuracy, reward or reward/NAME; the runs' own headline by default")
     add("--worst", type=_non_negative, default=3, metavar="N", help="show the N prompts that fell most (default: 3)")

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from reward_server.secrets import masked
+from rlhf.config.environment import EnvironmentConfig
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.runs.inputs import Inputs
 from rlhf.runtime.fingerprints import digest
 
 _DATA_KEYS = {"system_prompt", "chat_template", "chat_template_kwargs", "max_prompt_tokens", "max_tokens"}
+_SOURCE_KEYS = {"system_prompt", "chat_template_kwargs", "max_new_tokens"}  # that a held-out set may have of its own
 _ENVIRONMENT_KEYS = {"tools", "factory", "agent", "max_turns", "max_reply_tokens"}
 
 
@@ -24,11 +26,18 @@ def eval_settings(recipe: AnyRecipe, inputs: Inputs) -> dict[str, Any]:
     data = recipe.data.model_dump(mode="json", include=_DATA_KEYS)
     data["chat_template"] = _hash_of_files(inputs, "data.chat_template") or data["chat_template"]
     settings = {f"data.{key}": masked(value, key) for key, value in data.items()}
+    held_out = {key: recipe.data.sources[key] for key in recipe.data.eval_keys}
+    for key, source in held_out.items():
+        own = source.model_dump(mode="json", include=_SOURCE_KEYS, exclude_none=True)
+        settings |= {f"{key}.{name}": masked(value, name) for name, value in own.items()}
     if isinstance(recipe, OfflineRecipe):
         algorithm = recipe.algorithm.model_dump(mode="json", exclude={"reference_model"})
         return settings | {f"algorithm.{key}": value for key, value in algorithm.items()}
-    settings |= _sampling_settings(recipe) | {"rollout.environment": _environment_settings(recipe)}
-    code = {"rollout.environment": _hash_of_files(inputs, "rollout.environment.")}
+    environments = {"rollout.environment": recipe.rollout.environment} | {
+        f"{key}.environment": recipe.environment_of(key) for key, source in held_out.items() if source.environment
+    }
+    settings |= _sampling_settings(recipe) | {key: _environment_settings(one) for key, one in environments.items()}
+    code = {key: _hash_of_files(inputs, f"{key}.") for key in environments}
     for index, (name, entry) in enumerate(by_name(recipe.rewards).items()):
         settings[f"rewards.{name}"] = _reward_settings(entry)
         code[f"rewards.{name}"] = _hash_of_files(inputs, f"rewards.{index}.")
@@ -53,10 +62,10 @@ def _sampling_settings(recipe: Recipe) -> dict[str, Any]:
     return settings | {"eval.temperature": temperature, "eval.top_p": config.top_p, "eval.top_k": config.top_k}
 
 
-def _environment_settings(recipe: Recipe) -> dict[str, Any] | None:
-    if not recipe.rollout.environment:
+def _environment_settings(environment: EnvironmentConfig | None) -> dict[str, Any] | None:
+    if not environment:
         return None
-    fields = recipe.rollout.environment.model_dump(include=_ENVIRONMENT_KEYS)
+    fields = environment.model_dump(include=_ENVIRONMENT_KEYS)
     fields["tools"] = list(map(_object_name, fields["tools"]))
     return fields | {key: _object_name(fields[key]) for key in ("factory", "agent") if fields[key]}
 

@@ -160,8 +160,10 @@ def _describe_figures(figures: dict[str, Any], metric: str) -> str:
 
 def describe_comparison(comparison: dict[str, Any]) -> str:
     """Return the result of `evaluation.compare.compare` as text for the terminal."""
-    runs = zip(("first: ", "second:"), comparison["runs"], strict=True)
-    lines = [f"{label} {run['folder']}, {run.get('model') or 'step ' + str(run['step'])}" for label, run in runs]
+    lines = [
+        f"{run['group'] + ':':<7} {run['folder']}, {run.get('model') or 'step ' + str(run['step'])}"
+        for run in comparison["runs"]
+    ]
     lines += [f"warning: {warning}" for warning in comparison["warnings"]]
     for found in comparison["differences"]:
         lines += ["", *_difference_lines(found, comparison["metric"])]
@@ -179,8 +181,11 @@ def _difference_lines(found: dict[str, Any], metric: str) -> Iterator[str]:
     prompts = f"{found['prompts']} prompts" if found["prompts"] > 1 else "1 prompt"
     yield f"{found['set']}, {found['mode']}, {prompts}: {metric} {change(found['first'], found['second'])}"
     unit = " points" if metric == "accuracy" else ""
-    bounds = f", 95% interval [{', '.join(map(signed, interval))}]" if interval else ""
+    over = " over seeds and prompts" if "by_run" in found else ""
+    bounds = f", 95% interval{over} [{', '.join(map(signed, interval))}]" if interval else ""
     yield f"  difference {signed(found['difference'])}{unit}{bounds}: {_verdict(changed, interval)}"
+    for side, means in found.get("by_run", {}).items():
+        yield f"  {side + ' by run:':<14} {', '.join(format_metric(mean, metric) for mean in means)}"
     yield f"  {found['better']} better, {found['worse']} worse, {found['prompts'] - changed} the same"
     for example in found["worst"]:
         first, second = example["first"], example["second"]

@@ -80,10 +80,11 @@ class HealthMonitor:
                 f"too easy or too hard, or the reward cannot read the answers; look at {log}."
             )  # fmt: skip
         if (truncated := self._recent_mean("truncated_fraction") or 0) >= 0.9:
-            turns = f" or rollout.environment.max_turns={rollout.environment.max_turns}" if rollout.environment else ""
+            limits = dict(recipe.response_limit(key) for key in recipe.data.train_keys or [None])
+            limits |= {f"{key}.max_turns": environment.max_turns for key, environment in recipe.environments.items()}
+            where = " or ".join(f"{key}={value}" for key, value in limits.items())
             yield "truncated", (
-                f"{truncated:.0%} of responses are truncated at rollout.max_new_tokens={rollout.max_new_tokens}"
-                f"{turns}. Raise it, or ask for shorter answers."
+                f"{truncated:.0%} of responses are truncated at {where}. Raise it, or ask for shorter answers."
             )  # fmt: skip
         entropy = self._recent_mean("entropy")
         if entropy is not None and entropy < max(0.01, 0.05 * (self._first_entropy or 0)):

@@ -18,6 +18,9 @@ ELSEWHERE = {
     r"rlhf export MODEL ": (
         "tests/runs/test_loading_and_exporting.py::test_a_quantized_model_is_refused_with_a_command_that_widens_it"
     ),
+    r"for seed in |rlhf (compare|report) runs/\S*\*": (
+        "tests/docs/test_experiments.py::test_the_guides_seeds_are_trained_watched_and_compared"
+    ),
     r"make docs$": "tests/docs/test_manual.py::test_generated_tables_are_current",
     r"pip install \.$": "tests/end_to_end/test_installed.py::test_commands_work_from_an_installed_package",
     r"pip install (-r requirements/reward-server.txt|--no-deps \.)$": (

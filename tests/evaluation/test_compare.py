@@ -72,7 +72,7 @@ def test_the_interval_covers_the_true_difference_95_times_in_100(folder):
         for own, gain in zip(rows, (0, 0.1), strict=True):
             drawn = {f"{trial} {at}": [int(rng.random() < p + gain) for _ in "12"] for at, p in enumerate(chances)}
             own += responses(drawn, name=str(trial))
-    found = compare([folder("a", rows[0]), folder("b", rows[1])], [None, None], None, 0)["differences"]
+    found = compare([[folder("a", rows[0])], [folder("b", rows[1])]], [None, None], None, 0)["differences"]
     assert len(found) == 400
     assert 0.925 < fmean(low < 0.1 < high for low, high in (one["interval"] for one in found)) < 0.975
 

@@ -5,10 +5,11 @@ Their logs may hold many gigabytes, so a sample is taken to fit a budget of char
 
 import json
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, combinations, count, zip_longest
+from itertools import accumulate, chain, combinations, count, pairwise, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -59,34 +60,53 @@ class _LoggedSequence:
     outcome: JsonObject  # the reward and its reasons, which are the same in all the episode's rows
     messages: list[JsonObject]
     is_conversation: bool
+    process_rewards: JsonObject
     masked: bool
     tokens: int
     turns: list[_Turn]
 
 
-def sample_groups(path: Path, steps: Sequence[int], characters: int) -> list[JsonObject]:
-    """Read about `characters` of rollout groups from the log at `path`: the first few of steps spread over `steps`.
+class _StepSample(NamedTuple):
+    """The first groups of one step, the characters that each takes, and how many groups the step has in all."""
 
-    Returns one `{"step", "total", "groups"}` for each step that is shown, in order of step.
-    """
-    if not steps or not path.exists():
-        return []
-    per_step = characters / min(len(steps), TRAINING_STEPS_SHOWN)
-    sampled = []
-    for step in _coarse_to_fine(steps):
-        groups = _read_groups(path, step)
-        kept, size = [], 0
-        for group in groups:
-            kept.append(group)
-            size += _characters(group)
-            if size >= per_step:
+    groups: list[JsonObject]
+    sizes: list[int]
+    total: int
+
+    def cut_to(self, characters: float) -> "_StepSample":
+        """Return the sample up to the group with which it reaches `characters`."""
+        count = bisect_left(list(accumulate(self.sizes)), characters) + 1
+        return _StepSample(self.groups[:count], self.sizes[:count], self.total)
+
+
+class GroupSampler:
+    """Samples about `characters` of rollout groups from the log at `path`. It keeps them for when the log has grown."""
+
+    def __init__(self, path: Path, characters: int) -> None:
+        self._path, self._characters = path, characters
+        self._by_step: dict[int, _StepSample] = {}
+
+    def sample(self, steps: Sequence[int]) -> list[JsonObject]:
+        """Return `{"step", "total", "groups"}`, with the first few groups, for steps spread over `steps`, in order."""
+        if not steps or not self._path.exists():
+            return []
+        per_step = self._characters / min(len(steps), TRAINING_STEPS_SHOWN)  # it only falls as the run goes on
+        left, chosen = self._characters, {}
+        for step in _coarse_to_fine(steps):
+            chosen[step] = (self._by_step.get(step) or self._read(step)).cut_to(per_step)
+            left -= sum(chosen[step].sizes)
+            if left <= 0:
                 break
-        if kept:
-            sampled.append({"step": step, "total": len(groups), "groups": kept})
-        characters -= size
-        if characters <= 0:
-            break
-    return sorted(sampled, key=lambda entry: entry["step"])
+        self._by_step = chosen
+        return [
+            {"step": step, "total": one.total, "groups": one.groups}
+            for step, one in sorted(chosen.items())
+            if one.groups
+        ]
+
+    def _read(self, step: int) -> _StepSample:
+        groups = _read_groups(self._path, step)
+        return _StepSample(groups, list(map(_characters, groups)), len(groups))
 
 
 def _read_groups(path: Path, step: int) -> list[JsonObject]:
@@ -107,7 +127,7 @@ def _parse_sequence(row: JsonObject) -> _LoggedSequence:
     return _LoggedSequence(
         group_key=repr(row["group"]),
         episode_key=object() if row.get("episode") is None else repr(row["episode"]),  # with no id, it stands alone
-        group={"id": shown_text(row["group"]), **_shown_prompt(row)},
+        group={"id": shown_text(row["group"]), **_shown_prompt(row), **_shown_source(row)},
         outcome={
             "reward": shown_number(row["reward"]),
             "correct": _is_correct(row),
@@ -117,10 +137,44 @@ def _parse_sequence(row: JsonObject) -> _LoggedSequence:
         },
         messages=shown_messages(row.get("messages") or row.get("response")),
         is_conversation=bool(row.get("messages")),
+        process_rewards=_shown_process_rewards(row),
         masked=bool(row.get("mask_sample")),
         tokens=tokens,
         turns=turns,
     )
+
+
+def _shown_source(row: JsonObject) -> JsonObject:
+    return {} if row.get("data_source") is None else {"source": shown_text(row["data_source"])}
+
+
+def _shown_process_rewards(row: JsonObject) -> JsonObject:
+    """Return where a response earned its rewards, or nothing if it has only a final one.
+
+    `turnRewards` has an entry for each assistant message. `marks` has an [end, reward] for each place in the text.
+    """
+    placed, text = row.get("step_rewards") or [], row.get("response") or ""
+    if not row.get("messages"):
+        return {"marks": _shown_marks(text, placed)} if placed and text else {}
+    turns = row.get("turn_rewards") or []
+    shown: JsonObject = {"turnRewards": list(map(shown_number, turns))} if turns else {}
+    is_within_a_turn = any(text[end : end + 1] not in ("", "\n") for end, _ in placed)
+    if is_within_a_turn or len(placed) > sum(reward is not None for reward in turns):
+        # The offsets count in the text as it was sampled, from which the messages' calls and reasoning were parsed.
+        shown |= {"sampledText": shown_text(text), "marks": _shown_marks(text, placed)}
+    return shown
+
+
+def _shown_marks(text: str, placed: Sequence[tuple[int, float]]) -> list[tuple[int, float | None]]:
+    """Move rewards from offsets in `text` to offsets in `shown_text(text)`. Those of a middle that is cut add up."""
+    short, half = _shortened(text), MAX_TEXT_CHARACTERS // 2
+    totals: dict[int, float] = {}
+    for end, reward in placed:
+        if short != text and end > half:
+            end = len(short) - min(half, len(text) - end)
+        totals[end] = totals.get(end, 0.0) + reward
+    lengths = (len(printable(short[start:end])) for start, end in pairwise([0, *totals]))
+    return list(zip(accumulate(lengths), map(shown_number, totals.values()), strict=True))
 
 
 def _parse_turn(turn: JsonObject) -> _Turn:
@@ -143,6 +197,7 @@ def _shown_episode(sequences: Sequence[_LoggedSequence]) -> JsonObject:
     """Join the logged sequences of one episode into the single response that the page shows."""
     first = next((sequence for sequence in sequences if sequence.is_conversation), sequences[0])
     response = first.outcome | {
+        **first.process_rewards,
         "messages": first.messages,
         "tokens": sum(sequence.tokens for sequence in sequences),
         "masked": any(sequence.masked for sequence in sequences),
@@ -358,11 +413,14 @@ def shown_number(value: Any) -> float | None:
 
 def shown_text(value: Any) -> str:
     """Return a string, or any other value as JSON, with control characters escaped and a very long middle cut out."""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if (excess := len(text) - MAX_TEXT_CHARACTERS) > 0:
-        half = MAX_TEXT_CHARACTERS // 2
-        text = f"{text[:half]}\n[… {excess:,} characters left out of the report …]\n{text[-half:]}"
-    return printable(text)
+    return printable(_shortened(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)))
+
+
+def _shortened(text: str) -> str:
+    if (excess := len(text) - MAX_TEXT_CHARACTERS) <= 0:
+        return text
+    half = MAX_TEXT_CHARACTERS // 2
+    return f"{text[:half]}\n[… {excess:,} characters left out of the report …]\n{text[-half:]}"
 
 
 def _shown_prompt(row: JsonObject) -> JsonObject:

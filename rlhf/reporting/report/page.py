@@ -1,8 +1,8 @@
 """The report page: the runs' metrics, evaluations and recipes, put into one HTML file with its styles and scripts."""
 
 import json
-import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from html import escape
 from importlib.resources import files
@@ -14,11 +14,14 @@ from reward_server.secrets import for_sharing
 from rlhf.config.stored import CONFIG, read_stored
 from rlhf.evaluation.best import read_bests
 from rlhf.evaluation.figures import MODES, are_comparable, choose_metric, is_offline, metric_of, why_no_headline
-from rlhf.reporting.report.excerpts import sample_groups, sample_held_out, shown_number, shown_text
+from rlhf.evaluation.seeds import PER_RUN_KEYS
+from rlhf.reporting.report.excerpts import GroupSampler, sample_held_out, shown_number, shown_text
+from rlhf.reporting.report.metric_log import MetricLog, file_stamp
 from rlhf.runs import logs
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import EvaluationRow, JsonObject
-from rlhf.runtime.errors import InputError
+from rlhf.runs.writing import write_whole
+from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.text import printable
 
 # Limits for all runs together. They bound the page's size, and so how long it takes to open.
@@ -26,9 +29,20 @@ GROUP_CHARACTERS = 2_000_000
 HELD_OUT_CHARACTERS = 3_000_000
 
 _SIGNATURE = " · RLHF report</title>".encode()  # the reports of every release have it
-_SCRIPTS = ("page", "series", "line_chart", "curves", "summary", "responses", "held_out", "groups", "main")
+_SCRIPTS = (
+    "page",
+    "series",
+    "line_chart",
+    "curves",
+    "sources",
+    "summary",
+    "responses",
+    "held_out",
+    "groups",
+    "live",
+    "main",
+)
 _COUNTS = ("prompts", "dropped_prompts", "rows", "samples")  # in a set's result, and not drawn as figures
-_PER_RUN_KEYS = ("seed", "output_dir")
 _ABSENT = "not set"
 
 Settings = dict[str, str]  # a recipe's values as the page shows them, by dotted key
@@ -36,121 +50,161 @@ Settings = dict[str, str]  # a recipe's values as the page shows them, by dotted
 
 def write_report(runs: list[Path], out: Path) -> None:
     """Write the HTML report of the run folders `runs` to `out`. An existing file is replaced only if it is a report."""
+    out = check_out(out)
+    folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
+    for folder in folders:
+        require_run(folder)
+    report = page_data([RunReader(folder, folders) for folder in folders])
+    write_out(out, render(report, encode(report)))
+
+
+def check_out(out: Path) -> Path:
+    """Return `out` with `~` expanded. Raise InputError if a report must not be written there."""
     out = out.expanduser()
     if out.resolve().suffix.lower() not in (".html", ".htm"):  # none of a run's own files has such a name
         raise InputError(f"--out {out} must name a file that ends in .html, and not a link to another kind of file.")
-    folders = list(dict.fromkeys(run.expanduser().resolve() for run in runs))
-    try:
-        _refuse_foreign_page(out)
-        page = _render(_page_data(folders))
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
+    with _reading():
+        if out.is_dir():
+            raise InputError(f"--out {out} is a folder. Name a file.")
+        if out.is_file() and out.stat().st_size:
+            with out.open("rb") as file:
+                if _SIGNATURE not in file.read(2**16):
+                    raise InputError(f"{out} exists, and is not a report. Name another file with --out.")
+    return out
+
+
+def write_out(out: Path, text: str) -> None:
+    """Replace the file at `out` atomically, so that a browser never loads half of it."""
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(page, encoding="utf-8")
+        write_whole(out.resolve(), text)
     except OSError as error:
         raise InputError(f"--out {out} cannot be written: {error.strerror}") from None
+    except RunError as error:
+        raise InputError(f"--out {error}") from None
 
 
-def _refuse_foreign_page(out: Path) -> None:
-    if out.is_file() and out.stat().st_size:
-        with out.open("rb") as file:
-            if _SIGNATURE not in file.read(2**16):
-                raise InputError(f"{out} exists, and is not a report. Name another file with --out.")
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}") from None
 
 
-def _render(report: JsonObject) -> str:
-    """Return the page's HTML, with the data in `report`, the styles and the scripts inlined."""
+def encode(report: JsonObject) -> str:
+    """Return the page's data as JSON. With every "<" escaped, no text can end the script element that holds it."""
+    return json.dumps(report, separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c")
+
+
+def render(report: JsonObject, data: str, is_live: bool = False) -> str:
+    """Return the page's HTML, with `data` (the encoded `report`), the styles and the scripts inlined.
+
+    Only a live page may load scripts from beside it.
+    """
     assets = files(__package__) / "assets"
-    names = [run["name"] for run in report["runs"]]
     return Template((assets / "page.html").read_text("utf-8")).substitute(
-        title=escape(" and ".join(names) if len(names) < 3 else f"{len(names)} runs"),
+        title=escape(report["title"]),
+        script_sources=" 'self' file:" if is_live else "",
         style=(assets / "page.css").read_text("utf-8"),
-        # With every "<" escaped, no text can end the script element that holds the data.
-        data=json.dumps(report, separators=(",", ":"), ensure_ascii=False, allow_nan=False).replace("<", "\\u003c"),
+        data=data,
         script="\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),
     )
 
 
-def _page_data(folders: Sequence[Path]) -> JsonObject:
-    for folder in folders:
-        _require_run(folder)
-    names = _distinct_names(folders)
-    runs = [{"name": name, **_run_data(folder, len(folders))} for folder, name in zip(folders, names, strict=True)]
-    recipes = [run["recipe"] for run in runs]
-    return {"runs": runs, "families": _families(recipes, names), "differing": _differing_keys(recipes)}
-
-
-def _require_run(folder: Path) -> None:
-    if not folder.is_dir():
-        raise InputError(f"{folder} is not a folder. Give a run's output_dir.")
-    is_checkpoint = (folder / "state.json").exists()
-    has_started = (folder / CONFIG).is_file() and not is_checkpoint
-    if not has_started and not any((folder / name).is_file() for name in (logs.METRICS, logs.EVAL_FIGURES)):
-        holds_runs = any(folder.glob(f"*/{logs.METRICS}"))
-        advice = f"For the runs inside it, give {folder / '*'}" if holds_runs else "Give a training run's output_dir."
-        raise InputError(f"{folder} is not a run folder: it has no {logs.METRICS}. {advice}")
-
-
-def _distinct_names(folders: Sequence[Path]) -> list[str]:
-    """Return each folder's name, with as many parent folders as it takes to tell it from the others."""
-    names = []
-    for folder in folders:
-        depth = 1
-        while any(other.parts[-depth:] == folder.parts[-depth:] for other in folders if other != folder):
-            depth += 1
-        names.append(printable(str(Path(*folder.parts[-depth:]))))
-    return names
-
-
-def _run_data(folder: Path, run_count: int) -> JsonObject:
-    """Return all that the page shows of one run. The run gets an equal share of the page's size limits."""
-    metrics = logs.read_metrics(folder)
-    steps = list(metrics)
-    evaluated, best = _read_evaluations(folder), _newest_best(folder)
-    held_out = sample_held_out(
-        folder / logs.EVAL_SAMPLES,
-        steps=evaluated.steps,
-        best=best["step"] if best else None,
-        metric=evaluated.metric,
-        characters=HELD_OUT_CHARACTERS // run_count,
-    )
-    changes = _read_changes(folder)
+def page_data(readers: Sequence["RunReader"]) -> JsonObject:
+    """Return all that the page shows of the runs as they are now."""
+    with _reading():
+        runs = [reader.read() for reader in readers]
+    names, recipes = [run["name"] for run in runs], [run["recipe"] for run in runs]
     return {
-        "recipe": _with_history(read_recipe(folder / CONFIG), changes),
-        "changes": [{"step": change.step, "key": change.key} for change in changes],
-        "steps": steps,
-        "metrics": _metric_columns(metrics),
-        "nonfinite": _nonfinite_steps(metrics),
-        "metric": printable(evaluated.metric),
-        "evaluations": evaluated.entries,
-        "evaluatedModel": evaluated.model,
-        "best": best,
-        "heldOut": held_out,
-        "sampled": sample_groups(folder / logs.ROLLOUTS, steps, GROUP_CHARACTERS // run_count),
+        "title": " and ".join(names) if len(names) < 3 else f"{len(names)} runs",
+        "runs": runs,
+        "families": _families(recipes, names),
+        "differing": _differing_keys(recipes),
     }
 
 
-# Training metrics
+def is_run(folder: Path) -> bool:
+    """Return whether `folder` holds a training run that has started, or the figures of `rlhf eval`."""
+    is_checkpoint = (folder / "state.json").exists()
+    has_started = (folder / CONFIG).is_file() and not is_checkpoint
+    return has_started or any((folder / name).is_file() for name in (logs.METRICS, logs.EVAL_FIGURES))
 
 
-def _metric_columns(metrics: dict[int, JsonObject]) -> dict[str, list[float | None]]:
-    """Return each metric's value at every step, with None where it is missing or not finite."""
-    names = sorted({name for row in metrics.values() for name in row})
-    columns = {printable(name): [shown_number(row.get(name)) for row in metrics.values()] for name in names}
-    return {name: values for name, values in columns.items() if any(value is not None for value in values)}
+def require_run(folder: Path) -> None:
+    """Raise InputError unless `folder` is a run's."""
+    with _reading():
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder. Give a run's output_dir.")
+        if is_run(folder):
+            return
+        holds_runs = any(folder.glob(f"*/{logs.METRICS}"))
+    advice = f"For the runs inside it, give {folder / '*'}" if holds_runs else "Give a training run's output_dir."
+    raise InputError(f"{folder} is not a run folder: it has no {logs.METRICS}. {advice}")
 
 
-def _nonfinite_steps(metrics: dict[int, JsonObject]) -> dict[str, list[int]]:
-    """Return the steps at which each metric was NaN or infinite, by the metric's name."""
-    steps: dict[str, list[int]] = {}
-    for step, row in metrics.items():
-        names = {name for name, value in row.items() if isinstance(value, float) and not math.isfinite(value)}
-        if row.get("nonfinite_updates"):  # the trainer counts such a gradient, and does not log its norm
-            names.add("grad_norm")
-        for name in sorted(names):
-            steps.setdefault(printable(name), []).append(step)
-    return steps
+def _distinct_name(folder: Path, folders: Sequence[Path]) -> str:
+    """Return a folder's name, with as many parent folders as it takes to tell it from the others."""
+    depth = 1
+    while any(other.parts[-depth:] == folder.parts[-depth:] for other in folders if other != folder):
+        depth += 1
+    return printable(str(Path(*folder.parts[-depth:])))
+
+
+class RunReader:
+    """Reads what the page shows of one run. Reading again parses only what the run has logged since."""
+
+    def __init__(self, folder: Path, folders: Sequence[Path]) -> None:
+        """`folders` are those of all the page's runs, which share its size limits equally."""
+        self._folder, self._name, self._run_count = folder, _distinct_name(folder, folders), len(folders)
+        self._forget_steps()
+        self._held_out: JsonObject = {}
+        self._held_out_stamp: object = None
+
+    def read(self) -> JsonObject:
+        """Return all that the page shows of the run."""
+        if self._metrics.was_rewound():
+            self._forget_steps()
+        self._metrics.read_new_rows()
+        steps, changes = self._metrics.steps, _read_changes(self._folder)
+        return {
+            "name": self._name,
+            "recipe": _with_history(read_recipe(self._folder / CONFIG), changes),
+            "changes": [{"step": change.step, "key": change.key} for change in changes],
+            "steps": steps,
+            "metrics": self._metrics.columns(),
+            "nonfinite": self._metrics.nonfinite_steps(),
+            **self._read_held_out(),
+            "sampled": self._groups.sample(steps),
+        }
+
+    def _forget_steps(self) -> None:
+        self._metrics = MetricLog(self._folder / logs.METRICS)
+        self._groups = GroupSampler(self._folder / logs.ROLLOUTS, GROUP_CHARACTERS // self._run_count)
+
+    def _read_held_out(self) -> JsonObject:
+        """Return the held-out figures and responses, which are read again only after another evaluation."""
+        folder, best = self._folder, _newest_best(self._folder)
+        stamp = [best, *(file_stamp(folder / name) for name in (logs.EVALUATIONS, logs.EVAL_FIGURES, CONFIG))]
+        if stamp != self._held_out_stamp:
+            evaluated = _read_evaluations(folder)
+            responses = sample_held_out(
+                folder / logs.EVAL_SAMPLES,
+                steps=evaluated.steps,
+                best=best["step"] if best else None,
+                metric=evaluated.metric,
+                characters=HELD_OUT_CHARACTERS // self._run_count,
+            )
+            self._held_out_stamp = stamp
+            self._held_out = {
+                "metric": printable(evaluated.metric),
+                "evaluations": evaluated.entries,
+                "evaluatedModel": evaluated.model,
+                "best": best,
+                "heldOut": responses,
+            }
+        return self._held_out
 
 
 # Held-out figures
@@ -308,7 +362,7 @@ def _differing_keys(recipes: Sequence[Settings]) -> list[str]:
 
 def _families(recipes: Sequence[Settings], names: Sequence[str]) -> list[JsonObject]:
     """Group the runs that differ only in seed and folder, and name each group by the settings that set it apart."""
-    keys = [key for key in _differing_keys(recipes) if key not in _PER_RUN_KEYS]
+    keys = [key for key in _differing_keys(recipes) if key not in PER_RUN_KEYS]
     members: dict[object, list[int]] = {}
     for index, recipe in enumerate(recipes):
         family = tuple(map(recipe.get, keys)) if recipe else index  # a run with no recipe stands alone

@@ -4,7 +4,7 @@ from itertools import permutations
 
 import pytest
 
-from rlhf.reporting.report.excerpts import sample_groups, shown_messages
+from rlhf.reporting.report.excerpts import GroupSampler, shown_messages
 from rlhf.runtime.errors import InputError
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -52,7 +52,7 @@ HELPER = sequence((7, {"order": 2}), (8, {"order": 3, "malformed_thinking": True
 def responses_of(tmp_path, make_run):
     def read(*rows):
         run = make_run(f"run{len(list(tmp_path.iterdir()))}", rollouts=rows)
-        return sample_groups(run / "rollouts.jsonl", [1], 10**9)[0]["groups"][0]["responses"]
+        return GroupSampler(run / "rollouts.jsonl", 10**9).sample([1])[0]["groups"][0]["responses"]
 
     return read
 

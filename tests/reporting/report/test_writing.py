@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import pytest
 
-from rlhf.reporting.report.excerpts import sample_groups
+from rlhf.reporting.report.excerpts import GroupSampler
 from rlhf.reporting.report.page import write_report
 from rlhf.runtime.errors import InputError
 
@@ -149,9 +149,9 @@ def test_sampled_groups_are_whole_and_those_of_their_step(make_run, seed):
         expected.setdefault(row["step"], {}).setdefault(row["group"], []).append(row["response"])
     log = make_run(rollouts=rows) / "rollouts.jsonl"
 
-    assert [entry["step"] for entry in sample_groups(log, steps, 10**9)] == list(expected)
+    assert [entry["step"] for entry in GroupSampler(log, 10**9).sample(steps)] == list(expected)
     for characters in (10**9, rng.randrange(1, 20_000)):
-        for entry in sample_groups(log, steps, characters):
+        for entry in GroupSampler(log, characters).sample(steps):
             groups = list(expected[entry["step"]].values())
             texts = [[response["messages"][0]["text"] for response in group["responses"]] for group in entry["groups"]]
             assert entry["total"] == len(groups)
@@ -163,7 +163,7 @@ def test_a_long_run_is_sampled_from_end_to_end_in_little_memory(make_run):
     rows = ({"step": step, "group": index // 2, "response": "x" * 1000} for step in steps for index in range(16))
     log = make_run(rollouts=rows) / "rollouts.jsonl"
     tracemalloc.start()
-    sampled = sample_groups(log, steps, 100_000)
+    sampled = GroupSampler(log, 100_000).sample(steps)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     shown = [entry["step"] for entry in sampled]
@@ -175,5 +175,5 @@ def test_a_long_run_is_sampled_from_end_to_end_in_little_memory(make_run):
 
 def test_a_very_long_text_keeps_its_ends_and_says_what_is_missing(make_run):
     log = make_run(rollouts=[{"response": "start" + "x" * 49_992 + "end"}]) / "rollouts.jsonl"
-    [message] = sample_groups(log, [1], 1)[0]["groups"][0]["responses"][0]["messages"]
+    [message] = GroupSampler(log, 1).sample([1])[0]["groups"][0]["responses"][0]["messages"]
     assert re.fullmatch(r"startx{9995}\n\[… 30,000 characters left out of the report …\]\nx{9997}end", message["text"])

@@ -10,11 +10,11 @@ const chosenSeries = (report) => seriesOf(report, isAveraged(report), address.al
 
 // Sets up the controls above the charts, and returns a function that draws the whole section.
 function startCurves(report) {
-  const lastStep = Math.max(1, ...report.runs.map(lastStepOf));
+  const axis = axisOf(report.runs);
   const standard = standardPanels(report.runs);
   const further = everyPanel(report.runs).filter(({ metric }) => !standard.some((panel) => panel.metric === metric));
   const smoothings = SMOOTHINGS.map((steps) => [steps, steps > 1 ? `${steps} steps` : "none"]);
-  const usual = SMOOTHINGS.findLast((steps) => steps <= lastStep / 80) ?? 1;
+  const usual = SMOOTHINGS.findLast((steps) => steps <= (axis.lastStep - axis.firstStep) / 80) ?? 1;
   byId("averaging").hidden = !hasSeeds(report);
   byId("average").onchange = ({ target }) => changeCurves({ average: Number(target.checked) });
   byId("smoothing").onchange = ({ target }) => changeCurves({ smooth: target.value });
@@ -33,10 +33,14 @@ function startCurves(report) {
     byId("curve-tools").classList.toggle("sticks", byId("curve-tools").offsetHeight < 130);
 
     const panels = [...standard, ...added.map((panel) => ({ ...panel, added: true }))];
-    const unlogged = drawCharts(panels, { series, lastStep, smoothing }, ({ metric }) => {
+    const onRemove = ({ metric }) => {
       changeCurves({ add: names.filter((name) => name !== metric) });
       byId("more").focus({ preventScroll: true });
-    }).map(({ title, advice }) => (advice ? `${title} (${advice})` : title));
+    };
+    const view = { series, axis, smoothing, onRemove, lastFigure: phaseFigure(series) };
+    const unlogged = drawCharts(byId("charts"), panels, view).map(({ title, advice }) =>
+      advice ? `${title} (${advice})` : title,
+    );
     const absent = unlogged.length ? `Not logged: ${unlogged.join(", ")}.` : "";
     byId("unlogged").textContent = series.length ? absent : "No run is selected.";
   };
@@ -77,14 +81,14 @@ function startAdding(select, button) {
 }
 
 // Draws a chart for each panel, with the series and the smoothing in `view`. Returns the panels that no run has logged.
-function drawCharts(panels, view, onRemove) {
+function drawCharts(container, panels, view) {
   hideReadout();
   const plots = panels.map((panel) => plotOf(panel, view)).filter(({ panel, steps }) => steps.length || panel.added);
-  const figures = plots.map((plot) => figure(plot, onRemove));
-  fill(byId("charts"), ...figures, phaseFigure(view.series));
+  const figures = plots.map((plot) => figure(plot, view.onRemove));
+  fill(container, ...figures, view.lastFigure);
   plots.forEach((plot, at) => {
     if (!plot.steps.length) return;
-    const chart = new LineChart(figures[at].querySelector("canvas"), chartOptions(plot, view.lastStep));
+    const chart = new LineChart(figures[at].querySelector("canvas"), chartOptions(plot, view.axis));
     attachReadout(chart, plot.steps, (step) => readPlot(plot, step));
   });
   return panels.filter((panel) => !plots.some((plot) => plot.panel === panel));
@@ -94,7 +98,7 @@ function drawCharts(panels, view, onRemove) {
 function plotOf(panel, view) {
   const smoothing = panel.heldOut ? 1 : view.smoothing;
   const lines = view.series.map((series) => {
-    const curves = series.runs.map(panel.curve);
+    const curves = series.runs.map((run) => panel.curve(run, series));
     const points = averaged(smoothing > 1 ? curves.map((curve) => smoothed(curve, smoothing)) : curves);
     const broken = series.runs.flatMap(({ nonfinite }) =>
       Object.hasOwn(nonfinite, panel.metric) ? nonfinite[panel.metric] : [],
@@ -129,9 +133,9 @@ function figure({ panel, smoothing, lines, steps }, onRemove) {
 // More than six bands would hide the lines, so then only the readout gives the ranges.
 const hasBands = (lines) => lines.filter(({ points }) => points.length).length <= 6;
 
-function chartOptions({ panel: { min, format }, lines, smoothing }, lastStep) {
+function chartOptions({ panel: { min, format }, lines, smoothing }, axis) {
   const datasets = lines.flatMap((line) => datasetsOf(line, smoothing > 1 && lines.length <= 3, hasBands(lines)));
-  return { datasets, lastStep, min, format, decorate: (chart) => drawMarks(chart, lines) };
+  return { datasets, ...axis, min, format, decorate: (chart) => drawMarks(chart, lines) };
 }
 
 // Returns a series' line, followed by the two edges of its band or else by its values before smoothing.

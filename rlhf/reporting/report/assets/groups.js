@@ -25,7 +25,7 @@ function startGroups(runs) {
     change({ search: target.value || null, ...(!searchable(address.get("search")) && { step: null }) }, "search");
   byId("group-run").hidden = runs.length === 1;
 
-  address.watch(["run", "step", "kind", "search"], () => {
+  address.watch("groups", ["run", "step", "kind", "search"], () => {
     const run = offerRuns(byId("group-run"), runs, address.get("run"));
     const search = showSearch(byId("group-search"), address.get("search"));
     const steps = [["all", "All steps"], ...run.sampled.map(({ step }) => [step, `Step ${step}`])];
@@ -38,7 +38,7 @@ function startGroups(runs) {
       .flatMap(({ step, groups }) => groups.map((group, at) => ({ key: `${step}.${at}`, step, isShaped, ...group })))
       .map((group) => withFlatMarked(group, run.recipe))
       .filter((group) => isOfKind(group.responses))
-      .filter((group) => !search || searchable(textOf(group, group.responses)).includes(search));
+      .filter((group) => !search || searchable(joined(group.source, textOf(group, group.responses))).includes(search));
     const isPart = search && chosen === "all" && run.sampled.length < run.steps.length;
     const where = isPart ? ` in the page's ${counted(run.sampled.length, "step")}` : "";
     byId("sample-note").textContent = describeSample(run);
@@ -46,7 +46,7 @@ function startGroups(runs) {
     byId("browser").hidden = !groups.length;
     browser.list(groups, address.get("group"));
   });
-  address.watch(["group"], () => browser.choose(address.get("group")));
+  address.watch("group", ["group"], () => browser.choose(address.get("group")));
 }
 
 const GROUP_RELATIVE = ["grpo", "dr_grpo", "dapo", "gspo", "sapo", "cispo", "m2po", "rloo"];
@@ -63,7 +63,8 @@ function withFlatMarked(group, recipe) {
     turns.some(({ flags }) => flags.length) &&
     !["invalid_tool_call_advantage", "malformed_thinking_advantage"].every(isOff);
   const isFlat = scored(group.responses).length > 1 && !KINDS["Rewards differ"](group.responses);
-  if (!byRewardsAlone || isPenalized || !isFlat) return group;
+  const hasProcessCredit = recipe["algorithm.credit"]?.includes("process"); // equal totals may be earned differently
+  if (!byRewardsAlone || isPenalized || hasProcessCredit || !isFlat) return group;
   const marked = (one) => (one.notTrained || one.reward === null ? one : { ...one, notTrained: "flat" });
   return { ...group, responses: group.responses.map(marked) };
 }
@@ -111,7 +112,7 @@ function groupView(group) {
     : `${count("correct")} of ${responses.length} Correct`;
   const unscored = count("unscored") ? `, ${count("unscored")} unscored` : "";
   return [
-    element("h3", {}, "Prompt", note(` · step ${step}, group ${id}`)),
+    element("h3", {}, "Prompt", note(` · ${joined(`step ${step}, group ${id}`, group.source)}`)),
     ...promptViews(group),
     element("h3", {}, "Responses", note(` · ${scored(responses).length ? tally + unscored : "none was scored"}`)),
     ...responses.map((response) => responseView(response, isShaped)),

@@ -25,7 +25,7 @@ function startHeldOut(runs) {
   }
   byId("held-search").oninput = ({ target }) => change({ "held.search": target.value || null }, "held.search");
 
-  address.watch(HELD_KEYS, () => {
+  address.watch("held-out", HELD_KEYS, () => {
     view = chooseHeldOut(runs);
     const kinds = kindsOfPrompt(view);
     const kind = kinds.find(({ key }) => key === address.get("held.kind")) ?? kinds[0];
@@ -51,7 +51,7 @@ function startHeldOut(runs) {
     browser.list(found, address.get("held.row"));
     if (!found.length) fill(byId("held"), note("No such prompt is in the page.", "p"));
   });
-  address.watch(["held.row"], () => browser.choose(address.get("held.row")));
+  address.watch("held.row", ["held.row"], () => browser.choose(address.get("held.row")));
 }
 
 // Sets the controls from the address, and returns what they choose. `before` is undefined at the first evaluation.

@@ -25,34 +25,49 @@ function valueTicks(values, min) {
   return Array.from({ length: last - first + 1 }, (_, at) => Number(((first + at) * spacing).toPrecision(12)));
 }
 
-// Returns round steps from 0 on, and then `lastStep`. A round step too near to it is left out.
-function stepTicks(lastStep) {
-  const spacing = Math.max(1, tickSpacing(0, lastStep));
-  return [...Array.from({ length: Math.round(lastStep / spacing) }, (_, at) => at * spacing), lastStep];
+// Returns `firstStep`, round steps, and `lastStep`. A round step too near to either is left out.
+function stepTicks(firstStep, lastStep) {
+  const spacing = Math.max(1, tickSpacing(0, lastStep - firstStep));
+  const [first, last] = [Math.floor(firstStep / spacing + 1.5), Math.round(lastStep / spacing)];
+  return [firstStep, ...Array.from({ length: last - first }, (_, at) => (first + at) * spacing), lastStep];
+}
+
+// Splits a line's points wherever two are more than `maxGap` steps apart.
+function splitAtGaps(points, maxGap) {
+  const pieces = [];
+  points.forEach((point, at) => {
+    if (!at || point.x - points[at - 1].x > maxGap) pieces.push([]);
+    pieces.at(-1).push(point);
+  });
+  return pieces;
 }
 
 // The chart fills its canvas, and draws itself again when that changes size.
 // A data set is {data: [{x, y}], colour, width, hasDots, fillDownTo}. It is drawn as a line or, with the points
 // `fillDownTo`, as a band. `format` writes the y axis's labels, and `decorate(chart)` draws on top of the data.
+// No line joins points that are more than `maxGap` steps apart.
 class LineChart {
-  constructor(canvas, { datasets, lastStep, min, format, decorate }) {
-    Object.assign(this, { canvas, context: canvas.getContext("2d"), datasets, lastStep, format, decorate });
+  constructor(canvas, { datasets, firstStep, lastStep, maxGap = Infinity, min, format, decorate }) {
+    const context = canvas.getContext("2d");
+    Object.assign(this, { canvas, context, datasets, firstStep, lastStep, maxGap, format, decorate });
     const values = datasets.flatMap(({ data }) => data.map(({ y }) => y));
     this.ticks = valueTicks(values, min);
     canvas.chart = this;
     this.draw();
-    new ResizeObserver(() => {
-      const isResized = canvas.clientWidth !== this.width || canvas.clientHeight !== this.height;
-      if (canvas.isConnected && isResized) this.draw();
+    new ResizeObserver((_, observer) => {
+      if (!canvas.isConnected) observer.disconnect();
+      else if (canvas.clientWidth !== this.width || canvas.clientHeight !== this.height) this.draw();
     }).observe(canvas);
   }
 
   xOf(step) {
-    return this.area.left + (step / this.lastStep) * (this.area.right - this.area.left);
+    const share = (step - this.firstStep) / (this.lastStep - this.firstStep);
+    return this.area.left + share * (this.area.right - this.area.left);
   }
 
   stepAt(x) {
-    return ((x - this.area.left) / (this.area.right - this.area.left)) * this.lastStep;
+    const share = (x - this.area.left) / (this.area.right - this.area.left);
+    return this.firstStep + share * (this.lastStep - this.firstStep);
   }
 
   yOf(value) {
@@ -102,15 +117,21 @@ class LineChart {
       context.fillText(labels[at], left - 1.5 * TICK_LENGTH, y);
     });
     Object.assign(context, { textAlign: "center", textBaseline: "top" });
-    for (const step of stepTicks(this.lastStep)) context.fillText(plain(step), this.xOf(step), bottom + TICK_LENGTH);
+    for (const step of stepTicks(this.firstStep, this.lastStep)) {
+      context.fillText(plain(step), this.xOf(step), bottom + TICK_LENGTH);
+    }
     context.fillText("step", (left + right) / 2, this.height - FONT_SIZE - 1);
   }
 
   drawDataset({ data, colour, width, hasDots, fillDownTo }) {
     const through = (points) => `M${points.map(({ x, y }) => `${this.xOf(x)} ${this.yOf(y)}`).join("L")}`;
-    if (fillDownTo) this.fill(through([...data, ...fillDownTo.toReversed()]), colour);
-    if (width) this.stroke(through(data), colour, width);
-    if (hasDots) this.fill(data.map(({ x, y }) => circlePath(this.xOf(x), this.yOf(y), 2.5)).join(""), colour);
+    const pieces = splitAtGaps(data, this.maxGap);
+    const lowerEdges = fillDownTo && splitAtGaps(fillDownTo, this.maxGap);
+    if (fillDownTo) pieces.forEach((piece, at) => this.fill(through([...piece, ...lowerEdges[at].reverse()]), colour));
+    if (!width) return;
+    this.stroke(pieces.map(through).join(""), colour, width);
+    const dots = hasDots ? data : pieces.filter((piece) => piece.length === 1).flat();
+    this.fill(dots.map(({ x, y }) => circlePath(this.xOf(x), this.yOf(y), 2.5)).join(""), colour);
   }
 }
 

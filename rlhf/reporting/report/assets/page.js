@@ -28,11 +28,12 @@ function offer(select, options, wanted, otherwise = options[0]?.[0]) {
   return chosen;
 }
 
-// Replaces a node's children, and keeps the keyboard focus at the same position among them.
+// Replaces a node's children, and keeps the keyboard focus at the same position among its buttons.
 function fillKeepingFocus(node, ...children) {
-  const at = [...node.children].indexOf(document.activeElement);
+  const buttons = () => [...node.querySelectorAll("button")];
+  const at = buttons().indexOf(document.activeElement);
   fill(node, ...children);
-  node.children[at]?.focus({ preventScroll: true });
+  buttons()[at]?.focus({ preventScroll: true });
 }
 
 function plain(value) {
@@ -62,7 +63,7 @@ function placeAfterKey({ key, altKey, ctrlKey, metaKey }, place, count, page) {
 // The state of the view is kept only in the URL's fragment, so a reload, Back and a shared link show the same thing.
 const address = {
   values: new URLSearchParams(location.hash.slice(1)),
-  watchers: [],
+  watchers: new Map(),
   gesture: null,
 
   get: (key) => address.values.get(key),
@@ -89,10 +90,11 @@ const address = {
   },
 
   // Calls `draw` now, and whenever one of the keys changes. With no keys, that is any key.
-  watch(keys, draw) {
+  // A later watcher with the same `name` replaces this one, as when a live page gets new data.
+  watch(name, keys, draw) {
     const read = () => (keys ? JSON.stringify(keys.map(address.all)) : String(address.values));
     let drawn = read();
-    address.watchers.push(() => {
+    address.watchers.set(name, () => {
       const now = read();
       if (now === drawn) return;
       drawn = now;

@@ -13,7 +13,7 @@ function promptViews({ prompt, reference }) {
 }
 
 function responseView(response, isShaped) {
-  const { reward, tokens, truncated, masked, notTrained, sequences, verdicts } = response;
+  const { reward, tokens, truncated, masked, notTrained, sequences, verdicts, marks, sampledText } = response;
   const facts = [
     tokens !== null && counted(tokens, "token"),
     sequences && counted(sequences, "sequence"),
@@ -28,9 +28,38 @@ function responseView(response, isShaped) {
     { className: `response ${isShaped ? "neutral" : outcome(response)}` },
     element("span", { className: "outcome" }, reward === null ? "Unscored" : `Reward ${reward}`),
     note(joined(...facts)),
-    ...conversationView(response),
+    ...(marks && !sampledText ? [] : conversationView(response)),
+    marks && rewardedView(sampledText ?? response.messages[0].text, marks, sampledText && "rewards within the turns"),
     ...verdicts.map(verdictView),
   );
+}
+
+// Process rewards: each is shown where it was earned.
+
+const MAX_REWARD_BADGES = 60; // more would bury the text, so then only the shading and its tooltips remain
+
+const signed = (reward) => (reward > 0 ? "+" : "") + rounded(reward);
+const signOf = (reward) => (reward > 0 ? "gain" : reward < 0 ? "loss" : "");
+const rewardBadge = (reward, label = "") =>
+  element("b", { className: `earned ${signOf(reward)}` }, label + signed(reward));
+
+// Returns a text with each reward after the part that earned it, which is shaded by the reward's size.
+// A mark is [end, reward], where `end` counts code points.
+function rewardedView(text, marks, caption) {
+  const characters = [...text];
+  const isDense = marks.length > MAX_REWARD_BADGES;
+  // The last holds the final reward, which would make all the others pale.
+  const largest = marks.slice(0, -1).reduce((most, [, reward]) => Math.max(most, Math.abs(reward)), 0) || 1;
+  const parts = marks.flatMap(([end, reward], at) => {
+    const earner = characters.slice(marks[at - 1]?.[0] ?? 0, end).join("");
+    const body = earner.replace(/\n+$/, ""); // a badge stays on the line that earned it
+    const style = `--strength: ${Math.round(30 * Math.min(1, Math.abs(reward) / largest))}%`;
+    const shaded = element("span", { className: `earner ${signOf(reward)}`, title: signed(reward), style }, body);
+    return [shaded, (!isDense || at === marks.length - 1) && rewardBadge(reward), earner.slice(body.length)];
+  });
+  const hint = isDense && `${counted(marks.length, "reward")}; point at the text to read one`;
+  const rest = characters.slice(marks.at(-1)[0]).join("");
+  return messageView("", "rewarded", [caption, hint], element("pre", {}, ...parts, rest));
 }
 
 const excerptOf = ({ prompt }, otherwise) =>
@@ -52,7 +81,7 @@ const messageText = ({ reasoning, text, name, calls = [] }) =>
 
 // Returns the elements that show `messages`. Only an episode has `turns`: one for each assistant message, or an empty
 // list if the log's turns do not match them.
-function conversationView({ messages, turns, sequences, masked, reward, notTrained, isHeldOut }) {
+function conversationView({ messages, turns, turnRewards, sequences, masked, reward, notTrained, isHeldOut }) {
   if (!messages.length) return [note("The log holds no text.", "p")];
   const sampled = turns ? messages.filter(({ role }) => role === "assistant") : [];
   const kind = isHeldOut || masked || notTrained || reward === null ? "sampled" : "trained";
@@ -65,7 +94,7 @@ function conversationView({ messages, turns, sequences, masked, reward, notTrain
     if (message.role === "tool") return [replyView(message, context)];
     const index = sampled.indexOf(message);
     const own = index < 0 ? context : kind;
-    const caption = index < 0 ? [context] : turnCaption(index, status, turns[index]);
+    const caption = index < 0 ? [context] : turnCaption(index, status, turns[index], turnRewards?.[index]);
     const calls = (message.calls ?? []).flatMap((call) => {
       const reply = direct.get(call.number);
       if (reply) return [callView(call, own), replyView(reply, context)];
@@ -108,9 +137,10 @@ function sequenceDividers(messages, turns, late) {
   return dividers;
 }
 
-function turnCaption(index, status, turn) {
+function turnCaption(index, status, turn, reward) {
   const flags = (turn?.flags ?? []).map((flag) => element("b", { className: "flag" }, flag));
-  return [`turn ${index + 1}`, element("b", {}, status), turn && counted(turn.tokens, "token"), ...flags];
+  const earned = typeof reward === "number" && rewardBadge(reward, "reward ");
+  return [`turn ${index + 1}`, element("b", {}, status), turn && counted(turn.tokens, "token"), ...flags, earned];
 }
 
 function spokenViews({ role, reasoning, text, calls }) {
@@ -205,7 +235,7 @@ function startBrowser(list, pane, { entry, detail, onChoose }) {
     else return;
     event.preventDefault();
   };
-  pane.addEventListener("keydown", ({ key }) => key === "Escape" && buttons[chosen]?.focus());
+  pane.onkeydown = ({ key }) => void (key === "Escape" && buttons[chosen]?.focus());
 
   return {
     choose,

@@ -11,12 +11,25 @@ function metricCurve(run, name) {
   return values.map((y, index) => ({ x: run.steps[index], y })).filter((point) => point.y !== null);
 }
 
+const loggedMetrics = (runs) =>
+  unique(runs.flatMap((run) => [...Object.keys(run.metrics), ...Object.keys(run.nonfinite)])).sort();
+
 // SFT, reward models and DPO sample nothing, so their recipes have no rollouts.
 const isOffline = (run) => "train.batch_size" in run.recipe;
 const isMultiTurn = (run) =>
   metricCurve(run, "turns/mean").some(({ y }) => y > 1) || metricCurve(run, "tools/calls").some(({ y }) => y > 0);
 const isTrained = (run) => run.evaluatedModel === null;
-const lastStepOf = (run) => run.steps.at(-1) ?? 0;
+// A fork starts at its parent's step, and any other run at 0.
+const startOf = (run) => Math.max(0, run.steps.length ? run.steps[0] - 1 : (run.evaluations[0]?.step ?? 0));
+const lastStepOf = (run) => run.steps.at(-1) ?? startOf(run);
+
+// Returns the steps at the two ends of the charts' x axis.
+function axisOf(runs) {
+  const logged = runs.filter((run) => isTrained(run) && (run.steps.length || run.evaluations.length));
+  const starts = logged.flatMap((run) => [startOf(run), run.evaluations[0]?.step ?? Infinity]);
+  const firstStep = starts.length && runs.every(isTrained) ? Math.min(...starts) : 0;
+  return { firstStep, lastStep: Math.max(firstStep + 1, ...runs.map(lastStepOf)) };
+}
 
 function heldOutCurve(run, { set, mode, figure }) {
   return run.evaluations
@@ -139,7 +152,8 @@ function standardPanels(runs) {
   ].filter(({ metric }) => runs.some((run) => isMultiTurn(run) && metric in run.metrics));
   const gradient = metricPanel("grad_norm", "Gradient norm", { about: "before clipping", min: 0 });
   const time = metricPanel("time/step", "Time per step", { about: "seconds", min: 0 });
-  if (runs.every(isOffline)) return [...offline, ...heldOut, gradient, metricPanel("lr", "Learning rate"), time];
+  const rate = metricPanel("lr", "Learning rate");
+  if (runs.every(isOffline)) return [...offline, ...heldOut, ...customPanels(runs), gradient, rate, time];
   // Under a shaped reward, Correct and Incorrect tell little.
   const isShaped = !runs.some(hasVerdicts);
   const accuracy = metricPanel("accuracy", "Training accuracy", { about: "responses that were right", ...share });
@@ -158,10 +172,17 @@ function standardPanels(runs) {
     metricPanel("entropy", "Entropy", { about: "nats per token" }),
     gradient,
     metricPanel("clip_fraction", "Clipping", { about: "tokens whose ratio was clipped", ...share }),
+    ...customPanels(runs),
     ...offline,
     time,
   ];
 }
+
+// Returns a panel for each metric that a plug-in logs as `custom/NAME`.
+const customPanels = (runs) =>
+  loggedMetrics(runs)
+    .filter((name) => name.startsWith("custom/"))
+    .map((name) => metricPanel(name, name.slice("custom/".length)));
 
 function heldOutPanel({ set, mode }, figure) {
   const which = { set, mode, figure };
@@ -200,6 +221,6 @@ function headlinePanels(runs) {
 
 // Returns every panel that "Add a metric" can offer.
 function everyPanel(runs) {
-  const logged = unique(runs.flatMap((run) => [...Object.keys(run.metrics), ...Object.keys(run.nonfinite)])).sort();
-  return [...logged.map((name) => metricPanel(name, name, { about: "as logged" })), ...heldOutPanels(runs, () => true)];
+  const logged = loggedMetrics(runs).map((name) => metricPanel(name, name, { about: "as logged" }));
+  return [...logged, ...heldOutPanels(runs, () => true)];
 }

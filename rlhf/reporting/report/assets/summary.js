@@ -65,9 +65,9 @@ function heldOutCell(runs, panel) {
   const [first, last] = [points.length > 1 && points[0], points.at(-1)];
   const facts = joined(rangeText(last, curves.length, format), someOf(curves, runs));
   const isBehind = runs.some((run) => lastStepOf(run) > last.x);
-  if (isBehind && !last.x) {
+  if (isBehind && runs.every((run) => last.x <= startOf(run))) {
     const why = runs.some((run) => panel.curve(run).length > 1) ? "no later step in common" : "not evaluated since";
-    return [valueView(format(last.y), note(" at step 0")), facts && note(facts), warning(why)];
+    return [valueView(format(last.y), note(` at step ${last.x}`)), facts && note(facts), warning(why)];
   }
   const steps = first ? `step ${first.x} → ${last.x}` : `step ${last.x}`;
   const isWhole = !isBehind && first?.x === 0;
@@ -102,7 +102,8 @@ function voteFigures(runs, panel) {
 function votesCell(runs, panel, figures) {
   const evaluated = runs.filter((run) => panel.curve(run).length);
   const steps = atCommonSteps(evaluated.map(panel.curve))[0]?.map(({ x }) => x) ?? [];
-  const isStale = !steps.at(-1) && runs.some(lastStepOf);
+  const end = steps.at(-1) ?? 0;
+  const isStale = runs.every((run) => end <= startOf(run)) && runs.some((run) => run.steps.length);
   const lines = figures.flatMap((figure) => {
     const curves = evaluated.map((run) => heldOutCurve(run, { ...panel.heldOut, figure }));
     const at = (step) => ({ y: mean(curves.map((curve) => curve.find(({ x }) => x === step)?.y)) });
@@ -145,6 +146,7 @@ function progressCell(runs) {
   const epochs = runs.flatMap((run) => [...metricCurve(run, "epoch"), ...metricCurve(run, "data/epoch")].slice(-1));
   const plannedEpochs = Number(runs[0].recipe["train.epochs"]);
   const ofEpochs = plannedEpochs && !planned ? ` of ${plain(plannedEpochs)}` : "";
+  const forks = runs.filter((run) => startOf(run) && (run.recipe["train.fork_from"] ?? "null") !== "null");
   const skipped = sum(runs.map((run) => run.nonfinite.grad_norm?.length ?? 0));
   return [
     valueView(span(done, plain), Math.min(...done) < planned && note(` of ${plain(planned)}, unfinished`)),
@@ -155,6 +157,7 @@ function progressCell(runs) {
           rounded,
         )}${ofEpochs}`,
       ),
+    forks.length && note(`forked at step ${span(forks.map(startOf), plain)}`),
     bestView(runs),
     changesView(runs),
     skipped && warning(`gradient not finite in ${counted(skipped, "step")}`),
