@@ -258,10 +258,10 @@ def _is_cut_off(text: str, end_token: bool | None, keeps_tokens: bool) -> bool:
 
 
 def _require_reward(result: Result) -> float:
-    """Return the result's reward. If it has none, raise HTTPException 422 for an invalid reference, or else 503."""
-    if result.reward is None:
+    """Return the result's total. If it has none, raise HTTPException 422 for an invalid reference, or else 503."""
+    if (total := result.total) is None:
         raise HTTPException(422 if result.status == "invalid_reference" else 503, f"{result.status}: {result.detail}")
-    return result.reward
+    return total
 
 
 def response_in(query: str, prompt: str) -> str:

@@ -17,7 +17,8 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from reward_server.errors import SetupError
-from reward_server.protocol import Item, Result
+from reward_server.protocol import BAD_STEPS, Item, Result, is_list, read_steps
+from reward_server.secrets import redact
 from reward_server.signatures import signature
 from reward_server.verifiers.base import Verifier
 
@@ -161,16 +162,28 @@ def _verifier_class(function: Callable[..., Any]) -> type[Verifier]:
         def judge(self, item: Item) -> Result:
             item.metadata = item.metadata or {}
             arguments = {name: getattr(item, name) for name in fields} | {name: getattr(self, name) for name in options}
-            return _as_result(function(**arguments))
+            return _as_result(function(**arguments), item)
 
     return create_model("FunctionVerifier", __base__=FunctionVerifier, **options)
 
 
-def _as_result(returned: Any) -> Result:
-    """Convert a user function's number or `(number, detail)` to a Result: an error unless the number is finite."""
+def _as_result(returned: Any, item: Item) -> Result:
+    """Convert a user function's reward or `(reward, detail)` to a Result: an error unless its numbers are finite.
+
+    The reward is a number, or a dict with `score`, `steps` or both.
+    """
     reward, detail = returned if isinstance(returned, tuple) and len(returned) == 2 else (returned, "")
+    steps = []
+    if isinstance(reward, dict) and reward.keys() & {"score", "steps", "tokens"}:
+        if is_list(reward.get("tokens")):
+            return Result.error(f"{BAD_STEPS}a verifier sees no tokens, so it gives 'steps' and not 'tokens'")
+        try:
+            steps = item.as_sent(read_steps(reward.get("steps"), len(item.response)))
+        except ValueError as error:
+            return Result.error(redact(f"{BAD_STEPS}{error}"))
+        reward = reward.get("score", 0.0 if is_list(reward.get("steps")) else None)
     if hasattr(reward, "item"):  # a NumPy or torch scalar
         reward = reward.item()
     if not isinstance(reward, numbers.Real) or not math.isfinite(reward):
         return Result.error(f"the verifier returned {reward!r}, not a finite number")
-    return Result.ok(float(reward), str(detail))
+    return Result(reward=float(reward), status="ok", detail=str(detail), steps=steps)

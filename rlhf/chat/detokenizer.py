@@ -62,6 +62,14 @@ class Detokenizer:
         """Replace each reasoning tag other than the think tags with a space, so that its two sides cannot join."""
         return self._native_tag_pattern.sub(" ", text)
 
+    def blank_native_tags(self, text: str) -> str:
+        """Return `without_native_tags` with a space for each character of a tag, so that no offset changes."""
+        return self._native_tag_pattern.sub(lambda tag: " " * len(tag[0]), text)
+
+    def hides(self, token: int) -> bool:
+        """Return whether a token is left out of a response's text: it is special, and no reasoning tag."""
+        return token in self._hidden_ids
+
     def _decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(np.array(ids))  # transformers checks a list's items one by one, but no array's
 

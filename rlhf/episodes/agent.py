@@ -9,7 +9,7 @@ from typing import Any
 
 from reward_server.signatures import signature
 from rlhf.chat.codec import ChatCodec
-from rlhf.config.recipe import EnvironmentConfig
+from rlhf.config.environment import EnvironmentConfig
 from rlhf.episodes.dialogue import Dialogue
 from rlhf.episodes.environment import describe
 from rlhf.episodes.gateway import Gateway, HiddenToolsCheck

@@ -22,7 +22,18 @@ from rlhf.data.messages import read_conversation
 from rlhf.data.rows import BadRow, without_nulls
 from rlhf.episodes.environment import AssistantTurn, Unsupported, blame, record_failure
 from rlhf.samplers.interface import Completion, Request, Sampler, derived_seed
-from rlhf.types import SAMPLER_LOGPROBS, Activity, Message, Sample, Task, TokenIds, TokenSequence, Turn, prefill_of
+from rlhf.types import (
+    SAMPLER_LOGPROBS,
+    Activity,
+    Message,
+    Sample,
+    Task,
+    TokenIds,
+    TokenSequence,
+    Turn,
+    TurnSpan,
+    prefill_of,
+)
 
 _CALL_ENCODER = json.JSONEncoder(sort_keys=True, default=str)
 
@@ -94,7 +105,7 @@ class Dialogue:
         self.history: list[Message] = []  # the latest turn's messages and its answer
         self._history_hashes = [0]  # as `Query.prefix_hashes`
         self._past_turns: list[_PastTurn] = []
-        self._responses: list[str] = []  # the text of each turn
+        self._responses: list[str] = []  # the text of each turn, after what parts it from the one before
         self._logged_messages: set[tuple[str, ...]] = set()
         self._requests = self._in_flight = 0
         self._idle_since = time.monotonic()
@@ -161,7 +172,7 @@ class Dialogue:
             sample.details["context"] = f"the context was full in a turn that began at {self._overflow_at} tokens"
             if not self.transcript:  # there is nothing to score
                 sample.environment_reward = None
-        sample.response = "\n".join(self._responses)
+        sample.response = "".join(self._responses)
         sample.sequences = self.transcript.sequences(has_mask=self._is_multi_turn)
         if not sample.sequences:
             no_logprobs = {SAMPLER_LOGPROBS: np.zeros(0, np.float32)}
@@ -222,14 +233,18 @@ class Dialogue:
 
     def _add_response(self, text: _TurnText) -> None:
         """Append a turn to the text that rewards see. The scorer adds the first turn's prefill and opening tag."""
-        if not self._responses:
-            self.sample.thinking_is_open = text.starts_in_reasoning
-            self._responses.append(text.response)
-        else:
-            if self._ends_in_reasoning:  # unclosed, the previous turn's reasoning would take in this turn
-                self._responses[-1] += END_THINKING
+        spans, lead, start = self.sample.turn_spans, "", 0
+        if spans:
+            # Unclosed, the previous turn's reasoning would take in this turn.
+            closing_tag = END_THINKING if self._ends_in_reasoning else ""
             opening_tag = THINKING if text.starts_in_reasoning else ""
-            self._responses.append(opening_tag + text.prefill + text.response)
+            lead = f"{closing_tag}\n{opening_tag}{text.prefill}"
+            start = spans[-1].end + len(lead)
+        else:
+            self.sample.thinking_is_open = text.starts_in_reasoning
+        self._responses.append(lead + text.response)
+        native_text = None if text.response == text.plain else text.plain
+        spans.append(TurnSpan(start, start + len(text.response), 0.0, native_text, text.starts_in_native_reasoning))
         self._ends_in_reasoning = text.ends_in_reasoning
 
     @contextmanager
@@ -285,11 +300,13 @@ class Dialogue:
         return query(tokens=np.concatenate([kept, np.array(tokens, np.int32)]), continues_turn=parent)
 
     def add_reward(self, reward: float | None) -> None:
-        """Add an environment's or agent's reward to the sample. None, NaN or infinity leaves the sample unscored."""
+        """Add an environment's or agent's reward for the latest turn. None, NaN or infinity unscores the sample."""
         if reward is None or self.sample.environment_reward is None or not math.isfinite(reward):
             self.sample.environment_reward = None
         else:
             self.sample.environment_reward += float(reward)
+            if self.sample.turn_spans:
+                self.sample.turn_spans[-1].reward += float(reward)
             self.activity.penalties += min(0.0, float(reward))
             self.activity.ended_on_penalty = bool(reward < 0)
 

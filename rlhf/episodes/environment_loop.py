@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rlhf.chat.rendering import Tools
-from rlhf.config.recipe import EnvironmentConfig
+from rlhf.config.environment import EnvironmentConfig
 from rlhf.episodes.dialogue import Dialogue, EpisodeSettings, Query
 from rlhf.episodes.environment import AssistantTurn, Environment, Session, ToolReply, Unsupported, describe
 from rlhf.runtime.text import WarnOnce, printable

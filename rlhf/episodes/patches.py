@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from rlhf.config.recipe import EnvironmentConfig
+from rlhf.config.environment import EnvironmentConfig
 from rlhf.episodes.environment import Unsupported
 from rlhf.runtime.network import LOOPBACK
 

@@ -20,13 +20,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reward_server.protocol import Result
+from reward_server.protocol import Result, is_list
 from reward_server.secrets import redact, remember
 from reward_server.signatures import signature
 from rlhf.config.recipe import Recipe
 from rlhf.data.layout import answer_keys
 from rlhf.data.rows import normalize_name
 from rlhf.rewards.copies import RowCopies
+from rlhf.rewards.process import as_float, bad_process_rewards, with_process_rewards
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, as_error
 from rlhf.runtime.processes import ChildProcess, close_in_forks, ending_forks
@@ -109,9 +110,12 @@ class RewardFunction:
         return "solution_str" in self._parameters
 
     @property
+    def _is_trl(self) -> bool:
+        return not self._parameters.keys() & {"solution_str", "solution_strs"}
+
+    @property
     def takes_trainer_state(self) -> bool:
-        is_trl = not self._parameters.keys() & {"solution_str", "solution_strs"}
-        return is_trl and (self._takes_kwargs or "trainer_state" in map(normalize_name, self._parameters))
+        return self._is_trl and (self._takes_kwargs or "trainer_state" in map(normalize_name, self._parameters))
 
     def score(self, samples: list[Sample], progress: Progress) -> Scores:
         """Call the function on `samples`, and return (a result for each, the mean of each metric that it logged).
@@ -153,7 +157,7 @@ class RewardFunction:
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(samples):
             raise RunError(f"the reward {self._name} should return a list of {len(samples)}, not {values!r:.100}")
-        results = [self._to_result(value, logged) for value in values]
+        results = [self._to_result(value, sample, logged) for value, sample in zip(values, samples, strict=True)]
         return results, {key: statistics.fmean(numbers) for key, numbers in logged.items()}
 
     def _call(self, calls: Iterable[dict[str, Any]], samples: Sequence[Sample] = ()) -> list[Any]:
@@ -220,30 +224,40 @@ class RewardFunction:
             "log_metric": lambda name, value: _log(logged, name, value),
             "log_extra": log_extra,
         }
-        if samples[0].environment:
-            arguments["environments"] = [sample.environment.instance for sample in samples]
+        if "action_masks" in self._parameters:  # as long as the tokens, so only for a function that names it
+            arguments["action_masks"] = list(map(_action_mask, samples))
+        if any(sample.environment for sample in samples):  # in a mix, only some sources may have one
+            arguments["environments"] = [sample.environment and sample.environment.instance for sample in samples]
         return arguments
 
-    def _to_result(self, value: Any, logged: Logged) -> Result | None:
-        """Convert one sample's returned number, or dict with a `score`, to a result. None stays None.
+    def _to_result(self, value: Any, sample: Sample, logged: Logged) -> Result | None:
+        """Convert one sample's returned number, or dict with a `score`, `steps` or `tokens`, to a result.
 
-        A dict's other numbers are appended to `logged`. NaN or infinity gives an error result, and any other type
-        raises RunError.
+        None stays None. A dict's other numbers are appended to `logged`. A score of NaN or infinity gives an error
+        result. Any other type, and malformed `steps` or `tokens`, raise RunError.
         """
-        extracted = None
-        if isinstance(value, dict) and "score" in value:
+        extracted, lists = None, {}
+        if isinstance(value, dict):
+            lists = {key: value[key] for key in ("steps", "tokens") if is_list(value.get(key))}
+        if isinstance(value, dict) and ("score" in value or lists):
             if "pred" in value:  # verl's name for the answer that a function extracted
                 extracted = "" if value["pred"] is None else str(value["pred"]).strip()
-            for key in value.keys() - {"score"}:
+            for key in value.keys() - {"score", *lists}:
                 _log(logged, key, value[key])
-            value = value["score"]
+            value = value.get("score", 0.0)
         if value is None:
             return None
-        if (number := _as_float(value)) is None:
+        if (number := as_float(value)) is None:
             raise RunError(f"the reward {self._name} should give a number, None or a 'score', not {_shown(value)}")
         if not math.isfinite(number):
             return Result.error(f"the function returned {number}")
-        return Result.ok(number, extracted=extracted)
+        result = Result.ok(number, extracted=extracted)
+        if not lists:
+            return result
+        try:
+            return with_process_rewards(result, sample, self._is_trl and _is_given_as_messages(sample), **lists)
+        except ValueError as error:
+            raise bad_process_rewards(self._name, sample, error) from None
 
 
 def answer_columns(recipe: Recipe) -> list[str]:
@@ -276,15 +290,8 @@ async def _gather(values: list[Awaitable[Any]]) -> list[Any]:
 
 
 def _log(logged: Logged, name: str, value: Any) -> None:
-    if (number := _as_float(value)) is not None and math.isfinite(number):
+    if (number := as_float(value)) is not None and math.isfinite(number):
         logged[name].append(number)
-
-
-def _as_float(value: Any) -> float | None:
-    try:
-        return float(value) if hasattr(value, "__float__") and not isinstance(value, str) else None
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # such as a tensor of two elements
-        return None
 
 
 def _shown(value: Any) -> str:
@@ -301,11 +308,22 @@ def _token_lists(samples: list[Sample]) -> list[list[int]]:
     return [objects[tokens].tolist() for tokens in responses]
 
 
+def _action_mask(sample: Sample) -> list[bool]:
+    """Return, for each of a sample's `completion_ids`, whether the policy sampled it."""
+    masks = [np.isin(np.arange(len(sequence.response)), sequence.actions) for sequence in sample.sequences]
+    return np.concatenate(masks).tolist()
+
+
+def _is_given_as_messages(sample: Sample) -> bool:
+    """Return whether a TRL function gets the parsed messages of a sample, and not the text of its `response`."""
+    return bool(sample.messages and (sample.activity or not isinstance(sample.prompt.content, str)))
+
+
 def _completion(sample: Sample) -> Any:
     """Return a response as TRL passes it: text for a text prompt, and messages for a chat or a multi-turn episode."""
-    is_text = isinstance(sample.prompt.content, str)
-    if sample.messages and (sample.activity or not is_text):
+    if _is_given_as_messages(sample):
         return copy.deepcopy(sample.messages)
+    is_text = isinstance(sample.prompt.content, str)
     return sample.response if is_text else [{"role": "assistant", "content": sample.response}]
 
 

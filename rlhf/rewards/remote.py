@@ -15,7 +15,7 @@ import httpx
 from pydantic import ValidationError
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
-from reward_server.protocol import MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList
+from reward_server.protocol import BAD_STEPS, MAX_BODY_BYTES, TOKEN_VARIABLE, Result, VerifierList, read_steps
 from reward_server.secrets import redact
 from rlhf.config.rewards import RewardConfig
 from rlhf.rewards.balancing import ON_BYTES, BalancingTransport
@@ -376,6 +376,11 @@ def _parse_results(reply: httpx.Response, count: int) -> list[Result]:
 
 
 def _parse_result(raw: object) -> Result:
+    if isinstance(raw, dict) and "steps" in raw:
+        try:
+            raw = raw | {"steps": read_steps(raw["steps"])}
+        except ValueError as error:
+            return Result.error(redact(f"{BAD_STEPS}{error}"))
     with contextlib.suppress(ValidationError):
         result = Result.model_validate(raw)
         if result.status in ("error", "invalid_reference"):

@@ -16,15 +16,17 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from reward_server.errors import InvalidReference
-from reward_server.protocol import TOKEN_VARIABLE, Result
+from reward_server.protocol import BAD_STEPS, TOKEN_VARIABLE, Result, read_steps, without_prefix
 from reward_server.secrets import redact
 from reward_server.verifiers.instructions.reference import UNKNOWN, read_constraints
 from rlhf.chat.reasoning import THINKING
+from rlhf.chat.template import ChatFormat
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import RewardConfig, by_name
 from rlhf.rewards.embedded import EmbeddedServer
 from rlhf.rewards.functions import FunctionLoop, FunctionProcess, Progress, RewardFunction, Scores
 from rlhf.rewards.items import ItemEncoder
+from rlhf.rewards.process import RewardPlacer, bad_process_rewards, clear_process_rewards
 from rlhf.rewards.remote import RemoteVerifier
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.event_loop import EventLoop, wait_for
@@ -95,7 +97,7 @@ class Scorer:
         self.entries = by_name(recipe.rewards)
         self._verifiers: dict[str, RemoteVerifier] = {}
         self._functions: dict[str, RewardFunction | FunctionProcess] = {}
-        self._items = ItemEncoder()
+        self._items, self._placer = ItemEncoder(), RewardPlacer()
         self._lock = threading.Lock()
         self._requests: WeakKeyDictionary[Sample, _Requests] = WeakKeyDictionary()
         self._unscored: WeakKeyDictionary[Sample, _Unscored] = WeakKeyDictionary()
@@ -146,11 +148,12 @@ class Scorer:
             if names and sample not in self._requests:
                 self._requests[sample] = _Requests({name: self._request(name, sample) for name in names})
 
-    def finish(self, samples: Sequence[Sample], step: int) -> dict[str, float]:
+    def finish(self, samples: Sequence[Sample], step: int, chat: ChatFormat | None = None) -> dict[str, float]:
         """Score `samples` in place, release their environments, and return the `reward/...` metrics.
 
         This sets each sample's `reward`, `rewards`, `details`, `failure`, `correct` and `vote`. Reward functions run on
-        the caller's thread, and see `step` as the trainer's.
+        the caller's thread, and see `step` as the trainer's. With `chat`, the policy's format, process rewards are
+        also placed on the samples' tokens, as training needs. Without it they only count in the sums.
         """
         samples = list(dict.fromkeys(samples))
         for sample in samples:
@@ -168,6 +171,8 @@ class Scorer:
             self._release_environment(sample, results)
             self._record_rewards(sample, verdicts[sample])
         self._record_correctness(verdicts)
+        if chat:
+            self._placer.place(verdicts, {name: entry.weight for name, entry in self.entries.items()}, chat)
         for name in self.entries:
             metrics |= _metrics(name, [result for result in results[name].values() if result])
         return metrics
@@ -176,8 +181,10 @@ class Scorer:
         """Run the one reward `name` on `samples`, wait, and return its results without setting the samples' rewards.
 
         Its weight, `data_sources` and `fallback_for` are ignored. A result is None where a function returned None.
+        Its `reward` includes any process rewards.
         """
-        return self._run_reward(name, samples, 1, {})[0]
+        results = self._run_reward(name, samples, 1, {})[0]
+        return [result and Result(**dict(result) | {"reward": result.total, "steps": []}) for result in results]
 
     def ask(
         self, name: str, prompt: Prompt, response: str, truncated: bool = False, opening: list[Message] | None = None
@@ -202,16 +209,16 @@ class Scorer:
 
         Returns a future of the result.
         """
-        tag = THINKING if sample.thinking_is_open else ""
-        # An empty response must not be rewarded for its prefill.
-        prefill = prefill_of(sample.prompt.content) if sample.response.strip() else ""
-        return self.ask(name, sample.prompt, tag + prefill + sample.response, sample.truncated, sample.opening)
+        return self.ask(
+            name, sample.prompt, _verifier_prefix(sample) + sample.response, sample.truncated, sample.opening
+        )
 
     def _clear_scores(self, sample: Sample) -> None:
         """Undo any earlier scoring of `sample`, or remember its state if there was none."""
         if before := self._unscored.get(sample):
             sample.failure, sample.details = before.failure, dict(before.details)
             sample.reward = sample.correct = sample.vote = None
+            clear_process_rewards(sample)
         else:
             self._unscored[sample] = _Unscored(sample.failure, dict(sample.details), sample.environment is not None)
 
@@ -252,7 +259,8 @@ class Scorer:
         if name in self._functions:
             return self._functions[name].score(samples, Progress(step, self.last_step))
         futures = [requests.get(sample, {}).get(name) or self._request(name, sample) for sample in samples]
-        return [wait_for(future) for future in futures], {}
+        answers = zip(samples, map(wait_for, futures), strict=True)
+        return [_with_checked_steps(name, sample, result) for sample, result in answers], {}
 
     def _lacks_environment(self, sample: Sample) -> bool:
         """Return whether reward functions must skip `sample`, because its environment failed or was released."""
@@ -270,7 +278,7 @@ class Scorer:
 
     def _record_rewards(self, sample: Sample, results: dict[str, Result]) -> None:
         """Set a sample's rewards, their weighted sum, their details, and the kind of failure if it is unscored."""
-        sample.rewards = {name: result.reward for name, result in results.items()}
+        sample.rewards = {name: result.total for name, result in results.items()}
         for name, result in results.items():
             if result.status != "ok":
                 sample.details[name] = redact(f"{result.status}: {result.detail}")
@@ -292,7 +300,8 @@ class Scorer:
         none. Raises RunError if the sum is beyond ±MAX_REWARD.
         """
         terms = [None if value is None else self.entries[name].weight * value for name, value in sample.rewards.items()]
-        has_environment_reward = self._recipe.rollout.environment_gives_rewards or sample.environment_reward
+        gives_rewards = self._recipe.environment_gives_rewards(sample.prompt.source_key)
+        has_environment_reward = gives_rewards or sample.environment_reward
         if self.entries and not terms and not has_environment_reward:
             source = sample.prompt.metadata.get("data_source")
             self._warn_unscored(sample, f"no reward applies to it (its data_source is {source!r})")
@@ -308,7 +317,7 @@ class Scorer:
 
     def _record_correctness(self, verdicts: dict[Sample, dict[str, Result]]) -> None:
         """Set each sample's `correct`, and its `vote` if one of its rewards extracts answers."""
-        batch = [self._values_for_correctness(sample) for sample in verdicts]
+        batch = [self._values_for_correctness(sample, results) for sample, results in verdicts.items()]
         correctness = _Correctness(self.entries, batch, self._extracting, self._recipe.eval.metric)
         for (sample, results), values in zip(verdicts.items(), batch, strict=True):
             if first := next((name for name in results if name in self._extracting), None):
@@ -316,13 +325,14 @@ class Scorer:
             if sample.failure != "outage":
                 sample.correct = sample.failure is None and correctness.is_right(values)
 
-    def _values_for_correctness(self, sample: Sample) -> Values:
-        if not self._recipe.rollout.environment_gives_rewards:
-            return sample.rewards
+    def _values_for_correctness(self, sample: Sample, results: dict[str, Result]) -> Values:
+        scores = {name: result.reward for name, result in results.items()}  # good steps do not make an answer right
+        if not self._recipe.environment_gives_rewards(sample.prompt.source_key):
+            return scores
         earned, activity = sample.environment_reward, sample.activity
         if earned is not None and activity and not activity.ended_on_penalty:
             earned -= activity.penalties  # penalties in earlier turns do not make a win incorrect
-        return sample.rewards | {_ENVIRONMENT: earned}
+        return scores | {_ENVIRONMENT: earned}
 
     def _warn_unscored(self, sample: Sample, reason: str, key: tuple[str, str] | None = None) -> None:
         origin = sample.prompt.origin or "A sample"
@@ -334,6 +344,27 @@ def _gets_system_prompt(entry: RewardConfig) -> bool:
     if entry.url:  # a service may have a judge or a reward model under any name
         return entry.kind not in _IGNORE_SYSTEM_PROMPT
     return entry.kind in ("judge", "reward_model")
+
+
+def _verifier_prefix(sample: Sample) -> str:
+    """Return the text that verifiers get before a response: any `<think>` and prefill that its prompt ends with."""
+    tag = THINKING if sample.thinking_is_open else ""
+    # An empty response must not be rewarded for its prefill.
+    return tag + (prefill_of(sample.prompt.content) if sample.response.strip() else "")
+
+
+def _with_checked_steps(name: str, sample: Sample, result: Result) -> Result:
+    """Return a verifier's result with its steps as offsets in `sample.response`. Raises RunError if they are bad."""
+    if result.status == "error" and result.detail.startswith(BAD_STEPS):
+        raise bad_process_rewards(name, sample, result.detail.removeprefix(BAD_STEPS))
+    if not result.steps:
+        return result
+    prefix = len(_verifier_prefix(sample))
+    try:
+        steps = read_steps(result.steps, prefix + len(sample.response))
+    except ValueError as error:
+        raise bad_process_rewards(name, sample, error) from None
+    return result.model_copy(update={"steps": without_prefix(steps, prefix)})
 
 
 def _is_caused_by_response(result: Result) -> bool:
@@ -350,7 +381,7 @@ def _metrics(name: str, results: list[Result]) -> dict[str, float]:
         return {}
     statuses: list[str] = [result.status for result in results]
     metrics = {label: float(statuses.count(status)) for status, label in _STATUS_METRICS.items()}
-    if scores := [result.reward for result in results if result.reward is not None]:
+    if scores := [total for result in results if (total := result.total) is not None]:
         metrics["mean"] = statistics.fmean(scores)
     return {f"reward/{name}/{key}": value for key, value in metrics.items()}
 

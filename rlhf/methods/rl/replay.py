@@ -3,29 +3,42 @@
 import functools
 import hashlib
 import json
+import logging
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from pydantic import ValidationError
 
 from rlhf.algorithms.filters import label_untrained_for_log
 from rlhf.config.recipe import Recipe
 from rlhf.data.rows import MAX_ROW_BYTES, ROW_TOO_LARGE
 from rlhf.methods import Metrics
+from rlhf.rewards.process import (
+    clear_process_rewards,
+    has_process_rewards,
+    last_token,
+    placed_rewards,
+    set_token_rewards,
+)
 from rlhf.runs.rollout_log import RolloutRow
 from rlhf.runs.state import RunState
 from rlhf.runtime.clock import Clock
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.text import WarnOnce
 from rlhf.types import Prompt, Sample, by_group
+
+log = logging.getLogger(__name__)
 
 
 class RolloutFile:
     """A `rollouts.jsonl` to replay. Every row is checked at the start, and only its offset is kept in memory."""
 
     def __init__(self, recipe: Recipe, vocabulary: int, first_step: int) -> None:
-        self._recipe = recipe
+        self._recipe, self._warn_once = recipe, WarnOnce(log)
         self._path = Path(recipe.rollout.replay_path or "").expanduser()
         self._lines: dict[int, list[tuple[int, int]]] = defaultdict(list)  # line number, offset
         self._digests: dict[int, bytes] = defaultdict(bytes)
@@ -65,6 +78,8 @@ class RolloutFile:
                     first.mask_sample |= sample.mask_sample
                     first.finish_reason = "length" if sample.truncated else first.finish_reason
         samples = list(episodes.values())
+        for sample in filter(has_process_rewards, samples):
+            self._complete_token_rewards(sample)
         label_untrained_for_log(samples, self._recipe)
         return samples
 
@@ -75,6 +90,20 @@ class RolloutFile:
     def fingerprint(self, steps: int) -> str:
         """Hash the rows of the first `steps` steps only, so that the file may grow between a stop and a resume."""
         return hashlib.sha256(b"".join(self._digests[step] for step in range(1, steps + 1))).hexdigest()
+
+    def _complete_token_rewards(self, sample: Sample) -> None:
+        """Give all of an episode's rows `token_rewards` that add up to its reward, or none if it is unscored."""
+        if sample.reward is None or not sample.length:
+            clear_process_rewards(sample)
+            return
+        rewards, last = placed_rewards(sample), last_token(sample)
+        total = np.nansum(rewards)
+        if np.nan_to_num(rewards[last]) and not math.isclose(total, sample.reward, rel_tol=1e-4, abs_tol=1e-4):
+            self._warn_once(
+                "%s: its token_rewards add up to %g, and its reward is %g. Here and in other such rows, the last "
+                "token gets what the others leave of the reward.", sample.prompt.origin, total, sample.reward,
+            )  # fmt: skip
+        set_token_rewards(sample, rewards)
 
     def _index(self, row: RolloutRow, number: int, offset: int, vocabulary: int) -> None:
         """Check a row's tokens and reward, and record where in the file it is."""
@@ -87,8 +116,19 @@ class RolloutFile:
                     f"{self._path}, row {number}: its reward is {row.reward}, and that of row {first} is {reward}. "
                     "Rows with the same group and episode are one episode, and share its reward."
                 )
+        if (
+            self._recipe.algorithm.credit == "process"
+            and (row.step_rewards or row.turn_rewards)
+            and row.token_rewards is None
+        ):
+            raise InputError(
+                f"{self._path}, row {number}: algorithm.credit=process trains on token_rewards, and the row has only "
+                "step_rewards or turn_rewards. Add token_rewards, with a number or null for each of response_tokens."
+            )
         self._lines[row.step].append((number, offset))
         content = repr((row.group, row.prompt_tokens, row.response_tokens, row.reward)).encode()
+        if row.token_rewards is not None:
+            content += np.array(row.token_rewards, np.float64).tobytes()
         self._digests[row.step] = hashlib.sha256(self._digests[row.step] + content).digest()
 
     def _parse(self, line: bytes, number: int) -> RolloutRow:
