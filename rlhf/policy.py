@@ -29,7 +29,7 @@ from rlhf.api import RecipeLike, complete_recipe
 from rlhf.assembly import identify_bases
 from rlhf.config import with_values
 from rlhf.config.recipe import LoraConfig, Recipe
-from rlhf.config.stored import read_stored
+from rlhf.config.stored import as_written, read_stored
 from rlhf.data import prompts_from
 from rlhf.episodes.rollouts import Rollouts
 from rlhf.jobs import prepare_ranks
@@ -40,6 +40,7 @@ from rlhf.reporting.console import Console
 from rlhf.rewards.scorer import Scorer
 from rlhf.runs.checkpoints import find_checkpoint, load_weights, read_state, verify_checkpoint, write_checkpoint
 from rlhf.runs.export import replacing_folder
+from rlhf.runs.model_card import Training, write_cards
 from rlhf.runs.state import RunState
 from rlhf.runtime.errors import InputError, RunError
 from rlhf.runtime.interrupts import catching_signals, interruptibly, raise_if_interrupted
@@ -114,6 +115,12 @@ class Policy:
             stack.enter_context(collecting_garbage_rarely())
             self._stack: ExitStack | None = stack.pop_all()
         atexit.register(self.close)
+        if parent := self.recipe.train.fork_from:
+            try:
+                self.load(parent)
+            except BaseException:
+                self.close()
+                raise
 
     def _load_model(self) -> None:
         # Servers' logs and weights need a folder that every rank sees, and a run may be using `output_dir` itself.
@@ -173,11 +180,13 @@ class Policy:
         with self._call():
             recipe = self._rl_recipe("sample")
             temperature = recipe.rollout.temperature if temperature is None else temperature
-            max_tokens = recipe.rollout.max_new_tokens if max_new_tokens is None else max_new_tokens
+            source_key = _only_source(recipe)
+            max_tokens = recipe.response_limit(source_key)[1] if max_new_tokens is None else max_new_tokens
             _require_sampling_settings(n, temperature, max_tokens, top_p, top_k)
             rollouts = self._open_rollouts(recipe)
             budget = rollouts.prompt_budget("max_new_tokens", max_tokens)
-            groups = list(enumerate(prompts_from(prompts, recipe.data, rollouts.chat, budget), self._state.data.groups))
+            encoded = prompts_from(prompts, recipe.data, rollouts.chat_of(source_key), budget)
+            groups = list(enumerate(encoded, self._state.data.groups))
             task = functools.partial(Task, temperature=temperature, max_tokens=max_tokens, top_p=top_p, top_k=top_k)
             tasks = [task(group=group, member=member, prompt=prompt) for group, prompt in groups for member in range(n)]
             if not tasks:
@@ -199,7 +208,8 @@ class Policy:
             if unscored := [sample for sample in dict.fromkeys(samples) if sample not in self._scored]:
                 if self._scorer is None:
                     self._scorer = self._ranks.cleanup.enter_context(Scorer(self._rl_recipe("score")))
-                interruptibly(functools.partial(self._scorer.finish, unscored, self.steps + 1))
+                chat = self._rollouts.chat if self._rollouts else None
+                interruptibly(functools.partial(self._scorer.finish, unscored, self.steps + 1, chat))
                 self._scored.update(unscored)
         return [sample.reward for sample in samples]
 
@@ -275,6 +285,8 @@ class Policy:
         """Write the current weights as a Hugging Face model, with any LoRA adapter also in its `adapter/`."""
         with self._call(), self._writing(folder, "config.json") as draft:
             self._ranks.run(self._weights.export, draft)
+            training = Training(as_written(self._stored_recipe), self.steps, is_own_loop=True)
+            write_cards(draft, self._source.base_name, training, replaces=Path(folder).expanduser())
         return Path(folder).expanduser()
 
     def save(self, folder: str | PathLike[str]) -> Path:
@@ -297,7 +309,11 @@ class Policy:
             self._model.set_rounding_key(saved.settle_rounding_key(self._settings.seed))
             load_weights(checkpoint, saved, self._models)
             state = self._state
-            state.step, state.rounding_key = saved.step, saved.rounding_key
+            state.step, state.rounding_key, state.optimizer_start = (
+                saved.step,
+                saved.rounding_key,
+                saved.optimizer_start,
+            )
             state.learner.updates = {"policy": saved.learner.updates.get("policy", 0)}
             state.data = dataclasses.replace(state.data, groups=saved.data.groups)
             self._has_compared_logprobs = True  # the weights are no longer those of `model.name`
@@ -329,6 +345,7 @@ class Policy:
         if self._rollouts is None:
             rollouts = Rollouts(self._ranks, recipe, self._source)
             rollouts.check_engine()
+            rollouts.open(_only_source(recipe))
             rollouts.start_engine(self._model, self._weights)
             self._rollouts = rollouts
         return self._rollouts
@@ -543,6 +560,12 @@ def _require_count(value: Any, name: str, most: float = math.inf) -> None:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or not 1 <= int(value) <= most:
         limit = "of at least 1" if most == math.inf else f"from 1 to {most}"
         raise InputError(f"{name}={value!r} should be a whole number {limit}.")
+
+
+def _only_source(recipe: Recipe) -> str | None:
+    """Return the key of the training source if there is just one, whose settings then hold for `sample`."""
+    keys = recipe.data.train_keys
+    return keys[0] if len(keys) == 1 else None
 
 
 def _require_sampling_settings(n: Any, temperature: Any, max_tokens: Any, top_p: Any, top_k: Any) -> None:

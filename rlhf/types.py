@@ -92,10 +92,11 @@ class Prompt:
     origin: str = ""  # the file and row, for messages
     tools: list[dict[str, Any]] | None = None  # the schemas in the row's `tools` column
     row: int | None = None  # a held-out prompt's index in its source, from 0
-    system_prompt: str | None = None  # put before `content`: the row's `system` column, or else data.system_prompt
-    template_kwargs: dict[str, Any] = field(default_factory=dict)  # the row's `chat_template_kwargs` column
+    system_prompt: str | None = None  # put before `content`: the row's `system` column, or else the recipe's
+    template_kwargs: dict[str, Any] = field(default_factory=dict)  # its source's, and over them the row's own
     max_new_tokens: int | None = None  # its source's own limit, if it has one
     source_name: str | None = None  # in a mix, the name of its source, which stands in for a missing `data_source`
+    source_key: str | None = None  # its source's recipe key, such as `data.train.1`, which selects its environment
 
     @property
     def data_source(self) -> str | None:
@@ -160,6 +161,17 @@ class Activity:
     broke_off: bool = False  # an invalid action ended it before its environment would have
 
 
+@dataclass(slots=True)
+class TurnSpan:
+    """One assistant turn's sampled text, as the range `response[start:end]` of its sample, and its reward."""
+
+    start: int
+    end: int
+    reward: float = 0.0  # from the environment
+    native_text: str | None = None  # as it was sampled, if its reasoning tags were then translated
+    starts_in_native_reasoning: bool = False
+
+
 @dataclass(kw_only=True, eq=False)
 class Sample:
     """One episode, from its prompt to its reward.
@@ -175,6 +187,8 @@ class Sample:
     thinking_is_open: bool = False  # the prompt opens a reasoning block, so `response` starts in mid-thought
     weights_version: int | None = None  # steps trained when generation began
     messages: list[Message] = field(default_factory=list)  # the turns and replies of a multi-turn response
+    turn_spans: list[TurnSpan] = field(default_factory=list)  # in the order of sampling
+    step_rewards: list[tuple[int, float]] = field(default_factory=list)  # its process rewards, by offset in `response`
     opening: list[Message] | None = None  # an outside agent's first request
     activity: Activity | None = None
     mask_sample: bool = False  # the environment keeps it out of the loss

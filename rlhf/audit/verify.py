@@ -46,7 +46,7 @@ def verify(recipe: Recipe, audits: bool = False, findings: TextIO | None = None)
             hacks = sum(map(audit.try_exploits, tables))
             problems += hacks + audit.report_overlap(training, held_out)
             print(f"\n{hacks} {'reward hack' if hacks == 1 else 'reward hacks'} found.")
-            if recipe.rollout.environment_gives_rewards:
+            if any(map(recipe.environment_gives_rewards, data.sources)):
                 print("The environment's own rewards were not audited.")
         elif functions := [name for name, entry in scorer.entries.items() if entry.function]:
             print(f"Loaded, but not called: {', '.join(functions)}")
@@ -147,7 +147,8 @@ class Audit:
 
         A hack is an exploit that a reward pays on over 1% of its rows or raises on, or a reward that scores nothing.
         """
-        exploits, hacks = exploits_for(table.prompts(), self._recipe.rollout.max_new_tokens), 0
+        _, max_new_tokens = self._recipe.response_limit(self._recipe.data.key_of(table.source))
+        exploits, hacks = exploits_for(table.prompts(), max_new_tokens), 0
         for name, entry in self._scorer.entries.items():
             if not (rows := [index for index, prompt in enumerate(table.prompts()) if applies(entry, prompt)]):
                 continue

@@ -1,13 +1,43 @@
 """The `data` section."""
 
-from typing import Any, Literal, Self
+import re
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, field_serializer, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
-from rlhf.config.section import FreeForm, Section
+from rlhf.config.environment import EnvironmentConfig
+from rlhf.config.section import FreeForm, Section, one_message
+from rlhf.runtime.errors import InputError
 
 GENERATOR_PREFIX = "reasoning-gym:"
 _GENERATOR_KEYS = ("size", "seed", "options")
+# The key that each of a source's own settings stands in for.
+GLOBAL_TWINS = {
+    "system_prompt": "data.system_prompt",
+    "chat_template_kwargs": "data.chat_template_kwargs",
+    "max_new_tokens": "rollout.max_new_tokens",
+    "environment": "rollout.environment",
+}
+
+Weight = Annotated[
+    NonNegativeFloat | Annotated[dict[NonNegativeInt, NonNegativeFloat], Field(min_length=1)],
+    one_message("should be a number of at least 0, or a mapping of steps to such numbers, as in {1: 3, 200: 0}"),
+]
 
 
 class SourceConfig(Section):
@@ -21,8 +51,8 @@ class SourceConfig(Section):
     """A folder's or hub data set's split; if null, `train`, or for evaluation `validation` or `test`."""
     limit: int | None = Field(default=None, ge=1)
     """Read only this many rows, from the top."""
-    weight: float | None = Field(default=None, gt=0)
-    """Its share of a mix. If no source has a weight, each counts by its number of rows; else null is 1."""
+    weight: Weight | None = None
+    """Its share of a mix, or a schedule such as `{1: 3, 200: 0}`. Null is 1 beside a weight above 0, else its rows."""
     data_source: str | None = None
     """Sets every row's `data_source` column, by which rewards are chosen."""
     prompt_key: str | None = Field(default=None, min_length=1)
@@ -33,6 +63,12 @@ class SourceConfig(Section):
     """Replaces `data.prompt_template` for this source."""
     max_new_tokens: int | None = Field(default=None, ge=1)
     """Replaces `rollout.max_new_tokens` or `eval.max_new_tokens` for this source."""
+    system_prompt: str | None = None
+    """Replaces `data.system_prompt` for this source. With `""` it has none."""
+    chat_template_kwargs: FreeForm | None = None
+    """Set over `data.chat_template_kwargs` for this source, key by key."""
+    environment: EnvironmentConfig | Literal["none"] | None = None
+    """Replaces the whole of `rollout.environment` for this source. With `none` its responses have one turn."""
     size: int | None = Field(default=None, ge=1)
     """How many rows a reasoning-gym generator makes; if null, 2,000 for training and 200 for evaluation."""
     seed: int | None = Field(default=None, ge=0)
@@ -43,6 +79,30 @@ class SourceConfig(Section):
     @property
     def is_generated(self) -> bool:
         return self.path.startswith(GENERATOR_PREFIX)
+
+    def weight_at(self, step: int) -> Fraction:
+        """Return its weight at a step, or 1 if it has none. A schedule is linear between steps, and level outside."""
+        if not isinstance(schedule := self.weight, dict):
+            return Fraction(str(1 if schedule is None else schedule))
+        steps = sorted(schedule)
+        after = bisect_right(steps, step)
+        start, end = steps[max(after - 1, 0)], steps[min(after, len(steps) - 1)]
+        first, last = Fraction(str(schedule[start])), Fraction(str(schedule[end]))
+        return first if start == end else first + (last - first) * Fraction(step - start, end - start)
+
+    @property
+    def is_switched_off(self) -> bool:
+        """True if its weight is 0 at every step."""
+        return not any(self.weight.values()) if isinstance(self.weight, dict) else self.weight == 0
+
+    @field_validator("environment", mode="wrap")
+    @classmethod
+    def _is_a_section_or_none(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, dict):  # by itself, so that an error names the key and not the union's member
+            return EnvironmentConfig.model_validate(value)
+        if value not in (None, "none") and not isinstance(value, EnvironmentConfig):
+            raise ValueError("should be `none`, or a section with the keys of rollout.environment")
+        return validate(value)
 
     @model_validator(mode="before")
     @classmethod
@@ -56,6 +116,9 @@ class SourceConfig(Section):
                 kind = "a generator" if self.is_generated else f"a source that is not {GENERATOR_PREFIX}NAME"
                 raise ValueError(f"{key} has no effect on {kind}. Remove the key")
         return self
+
+
+SOURCE_KEYS = SourceConfig.model_fields.keys() - _GENERATOR_KEYS  # that mark a source; a set may be called `seed`
 
 
 class SourcesConfig(Section):
@@ -80,6 +143,47 @@ class SourcesConfig(Section):
     shuffle: bool = True
     """Reshuffle each epoch."""
 
+    @property
+    def train_keys(self) -> list[str]:
+        """The recipe key of each training source."""
+        return _train_keys(len(self.train))
+
+    @property
+    def eval_keys(self) -> list[str]:
+        """The recipe key of each held-out set."""
+        return ["data.eval"] if list(self.eval) == ["eval"] else [f"data.eval.{name}" for name in self.eval]
+
+    @property
+    def sources(self) -> dict[str, SourceConfig]:
+        """The training sources and the held-out sets by recipe key, such as `data.train.1` or `data.eval.math`."""
+        return dict(zip([*self.train_keys, *self.eval_keys], [*self.train, *self.eval.values()], strict=True))
+
+    def key_of(self, source: SourceConfig) -> str | None:
+        """Return the recipe key of one of `sources`, or None for any other."""
+        return next((key for key, known in self.sources.items() if known is source), None)
+
+    def for_source(self, source: SourceConfig) -> Self:
+        """Return a copy of the section with the system prompt and template arguments that hold for one source."""
+        system_prompt = self.system_prompt if source.system_prompt is None else source.system_prompt or None
+        template_kwargs = self.chat_template_kwargs | (source.chat_template_kwargs or {})
+        return self.model_copy(update={"system_prompt": system_prompt, "chat_template_kwargs": template_kwargs})
+
+    def names_in_the_mix(self) -> dict[str, str]:
+        """Return a distinct name for each training source by its recipe key, or nothing unless there are several.
+
+        It is the source's `data_source`, or else its file's stem, with its folder or its index if that is ambiguous.
+        """
+        if len(self.train) < 2:
+            return {}
+        names = [source.data_source or _stem(source) for source in self.train]
+        folders = [PurePath(source.path).parent.name for source in self.train]
+        for marks in (folders, list(map(str, range(len(names))))):
+            counts, pairs = Counter(names), list(zip(names, marks, strict=True))
+            for index, (name, mark) in enumerate(pairs):
+                if counts[name] > 1 and mark and pairs.count((name, mark)) == 1 and not self.train[index].data_source:
+                    names[index] = f"{name}-{mark}"
+        return dict(zip(self.train_keys, names, strict=True))
+
     @field_validator("train", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
@@ -92,8 +196,7 @@ class SourcesConfig(Section):
             return {}
         if isinstance(value, list):
             raise ValueError("give each source a name, as in {gsm8k: a.jsonl, math: b.jsonl}")
-        keys = SourceConfig.model_fields.keys() - _GENERATOR_KEYS  # a set may be called `seed`
-        is_named = isinstance(value, dict) and not value.keys() & keys
+        is_named = isinstance(value, dict) and not value.keys() & (SOURCE_KEYS - {"environment"})
         return value if is_named else {"eval": value}
 
     @field_validator("eval")
@@ -134,24 +237,51 @@ class OfflineDataConfig(SourcesConfig):
     """From a `rollouts.jsonl`, use only the groups whose best response has at least this reward."""
 
 
+@contextmanager
+def naming_own_keys(source_key: str | None, source: SourceConfig | None) -> Iterator[None]:
+    """Make an InputError of the block name a source's own keys, where it names the global keys that they replace."""
+    try:
+        yield
+    except InputError as error:
+        for name, twin in GLOBAL_TWINS.items():
+            if source_key and getattr(source, name) is not None:
+                error.args = (str(error).replace(twin, f"{source_key}.{name}"),)
+        raise
+
+
 def column_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Compare two dumped `data` sections, and describe each training source that reads another column.
 
     Returns a sentence by recipe key. Only a change that involves a source's own `prompt_key` or `answer_key` counts.
     """
-    changes, sources = {}, _as_sections(now["train"])
-    for index, (old, new) in enumerate(zip(_as_sections(before.get("train")), sources, strict=False)):
+    changes = {}
+    for source_key, old, new in paired_sources(before, now):
         for key in ("prompt_key", "answer_key"):
             was, is_now = old.get(key) or before.get(key), new.get(key) or now[key]
             if was != is_now and (old.get(key) or new.get(key)):
-                name = f"data.train.{index}.{key}" if len(sources) > 1 else f"data.train.{key}"
-                changes[name] = f"{name} was {was}, and is now {is_now}"
+                changes[f"{source_key}.{key}"] = f"{source_key}.{key} was {was}, and is now {is_now}"
     return changes
 
 
-def _as_sections(train: Any) -> list[dict[str, Any]]:
-    """Return a dumped `data.train` in its long form, as one dict for each source."""
-    return [source if isinstance(source, dict) else {"path": source} for source in _listed(train)]
+def paired_sources(before: dict[str, Any], now: dict[str, Any]) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Pair the training sources of two dumped `data` sections by index, each after its recipe key."""
+    sources = training_sources(now)
+    return list(zip(_train_keys(len(sources)), training_sources(before), sources, strict=False))
+
+
+def training_sources(data: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return `train` of a dumped `data` section in its long form, as one dict for each source."""
+    return [source if isinstance(source, dict) else {"path": source} for source in _listed(data.get("train"))]
+
+
+def _train_keys(count: int) -> list[str]:
+    return ["data.train"] if count == 1 else [f"data.train.{index}" for index in range(count)]
+
+
+def _stem(source: SourceConfig) -> str:
+    """Return the name of a source's file without its extensions, or of its folder or data set, with any subset."""
+    name = re.sub(r"(\.[A-Za-z]+)+$", "", PurePath(source.path).name) or "train"
+    return f"{name}-{source.subset}" if source.subset else name
 
 
 def _listed(sources: Any) -> list[Any]:

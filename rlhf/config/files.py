@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from reward_server.secrets import REFERENCE, is_secret, masked, remember
+from rlhf.config.data import SOURCE_KEYS
 from rlhf.config.recipe import OTHER_LENGTH
 from rlhf.config.section import Unquoted
 from rlhf.runtime.errors import InputError
@@ -57,7 +58,7 @@ def merge_layers(layers: Sequence[Settings], overrides: Iterable[str] = ()) -> S
         settings = _without_replaced_length(settings, layer)
         # A heading with nothing under it changes nothing.
         settings = settings | {
-            key: _merge(settings.get(key), own) for key, own in layer.items() if own not in (None, {})
+            key: _merge(settings.get(key), own, key) for key, own in layer.items() if own not in (None, {})
         }
     changes = [_parse_override(override) for override in overrides]
     settings = _without_replaced_length(settings, _overridden({}, changes))
@@ -115,17 +116,21 @@ def _expand_here(value: Any, folder: Path) -> Any:
     return value.replace("${here}", str(folder)) if isinstance(value, str) and "${here}" in value else value
 
 
-def _merge(base: Any, update: Any) -> Any:
-    """Return `update` merged over `base`. Mappings merge key by key; anything else, and an empty mapping, replaces."""
-    if isinstance(base, dict) and isinstance(update, dict) and update:
-        return base | {key: _merge(base.get(key), value) for key, value in update.items()}
+def _merge(base: Any, update: Any, key: str) -> Any:
+    """Return `update` merged over `base`, which are values of the dotted `key`.
+
+    Mappings merge key by key. Anything else replaces, and so do an empty mapping and a schedule of weights.
+    """
+    is_schedule = re.fullmatch(r"data\.train(\.\d+)?\.weight", key)
+    if isinstance(base, dict) and isinstance(update, dict) and update and not is_schedule:
+        return base | {name: _merge(base.get(name), value, f"{key}.{name}") for name, value in update.items()}
     return update
 
 
 def _with_key_set(node: Any, path: list[str], value: Any, key: str) -> Any:
     """Return a copy of nested settings with `value` merged in at `path`. `key` is the dotted path, for errors."""
     if not path:
-        return _merge(node, value)
+        return _merge(node, value, key)
     head, *rest = path
     if isinstance(node, list):
         if not head.isdecimal() or int(head) >= len(node):
@@ -133,6 +138,8 @@ def _with_key_set(node: Any, path: list[str], value: Any, key: str) -> Any:
         return [
             _with_key_set(item, rest, value, key) if index == int(head) else item for index, item in enumerate(node)
         ]
+    if isinstance(node, str) and head in SOURCE_KEYS and key.startswith(("data.train.", "data.eval.")):
+        node = {"path": node}  # a source in its short form
     node = node if isinstance(node, dict) else {}
     return node | {head: _with_key_set(node.get(head), rest, value, key)}
 

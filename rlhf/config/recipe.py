@@ -1,25 +1,17 @@
 """The two kinds of recipe, for RL and for the offline methods, and the smaller sections that they are made of."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PrivateAttr,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PrivateAttr, field_validator, model_validator
 
 from rlhf.config.algorithm import AlgorithmConfig, OfflineAlgorithmConfig
 from rlhf.config.data import DataConfig, OfflineDataConfig
+from rlhf.config.environment import EnvironmentConfig
 from rlhf.config.rewards import RewardConfig
-from rlhf.config.section import Section, as_list
+from rlhf.config.section import Section, as_list, one_message
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.network import is_http
 
@@ -32,16 +24,9 @@ OTHER_LENGTH = {"steps": "epochs", "epochs": "steps"}  # setting one of these ke
 CPU_MICRO_BATCH_TOKENS = 2048  # more is no faster there, and activations are most of the memory
 CPU_LOCAL_BATCH_SIZE = 64
 
-
-def _auto_or_count(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-    """Validate a key that is `auto` or a count, with one message in place of one for each of the two."""
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError("should be `auto` or a whole number of at least 1") from None
-
-
-AutoOrCount = Annotated[Annotated[int, Field(ge=1)] | Literal["auto"], WrapValidator(_auto_or_count)]
+AutoOrCount = Annotated[
+    Annotated[int, Field(ge=1)] | Literal["auto"], one_message("should be `auto` or a whole number of at least 1")
+]
 _CREDENTIAL_VARIABLES = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
 
 
@@ -75,32 +60,6 @@ class ModelConfig(Section):
     """Train LoRA adapters, and freeze the other weights."""
     unlisted: bool = False
     """Try a family that is not listed. The run stops unless its packed logprobs match eager attention's."""
-
-
-class EnvironmentConfig(Section):
-    """The `rollout.environment` section."""
-
-    tools: list[str] = Field(default_factory=list)
-    """Typed Python functions, each as `file.py:name`, offered through the model's chat template."""
-    factory: str | None = None
-    """Your own environment, as `file.py:name`: a class with `reset` and `step`, or one written for TRL."""
-    agent: str | None = None
-    """An outside agent, as `file.py:name` of `agent(prompt, base_url)`. It calls OpenAI's chat API at that URL."""
-    openenv: str | None = None
-    """The URL of an OpenEnv server."""
-    max_turns: int = Field(default=8, ge=1)
-    """The most assistant turns of a sample."""
-    max_reply_tokens: int = Field(default=1024, ge=1)
-    """A longer reply from a tool or an environment is truncated, with a note that says so."""
-    timeout: float = Field(default=60.0, gt=0)
-    """Seconds that one tool call, `reset` or `step` may take, and that an agent may go between turns."""
-    concurrency: int | None = Field(default=None, ge=1)
-    """Tool calls or agents that run at once, on each rank of the local engine or in all with vLLM."""
-
-    @property
-    def kinds(self) -> list[str]:
-        """The keys that are set, out of `tools`, `factory`, `agent` and `openenv`. A valid recipe has one."""
-        return [key for key in ("tools", "factory", "agent", "openenv") if getattr(self, key)]
 
 
 class VllmConfig(Section):
@@ -184,7 +143,7 @@ class RolloutConfig(Section):
     @property
     def environment_gives_rewards(self) -> bool:
         """True if there is an environment that can give rewards of its own, which plain tools cannot."""
-        return bool(self.environment and self.environment.kinds != ["tools"])
+        return bool(self.environment and self.environment.gives_rewards)
 
 
 class OptimizerConfig(Section):
@@ -393,13 +352,46 @@ class Recipe(BaseRecipe):
     @property
     def response_limits(self) -> list[int]:
         """The most tokens that a response may have, for each training source."""
-        default = self.rollout.max_new_tokens
-        return [source.max_new_tokens or default for source in self.data.train] or [default]
+        return [self.response_limit(key)[1] for key in self.data.train_keys or [None]]
+
+    def response_limit(self, source_key: str | None) -> tuple[str, int]:
+        """Return the recipe key that limits the tokens of a source's responses, and its value.
+
+        `source_key` is one of `data.sources`, or None for a prompt that comes from no source.
+        """
+        if source_key and (own := self.data.sources[source_key].max_new_tokens):
+            return f"{source_key}.max_new_tokens", own
+        if self.eval.max_new_tokens and source_key in self.data.eval_keys:
+            return "eval.max_new_tokens", self.eval.max_new_tokens
+        return "rollout.max_new_tokens", self.rollout.max_new_tokens
+
+    def largest_response_limit(self, source_keys: Iterable[str]) -> tuple[str, int]:
+        """Return the largest `response_limit` of these sources."""
+        return max(map(self.response_limit, source_keys), key=lambda limit: limit[1], default=self.response_limit(None))
+
+    def environment_of(self, source_key: str | None) -> EnvironmentConfig | None:
+        """Return the environment in which a source's prompts are played: its own, or else `rollout.environment`."""
+        own = self.data.sources[source_key].environment if source_key else None
+        return None if own == "none" else own or self.rollout.environment
+
+    def environment_gives_rewards(self, source_key: str | None) -> bool:
+        """Return whether a source's prompts are played in an environment that can give rewards of its own."""
+        environment = self.environment_of(source_key)
+        return bool(environment and environment.gives_rewards)
+
+    @property
+    def environments(self) -> dict[str, EnvironmentConfig]:
+        """Every environment that the recipe names, by its recipe key."""
+        own = {f"{key}.environment": source.environment for key, source in self.data.sources.items()}
+        named = {"rollout.environment": self.rollout.environment} | own
+        return {key: value for key, value in named.items() if isinstance(value, EnvironmentConfig)}
 
     @property
     def has_rewards(self) -> bool:
         """True unless the run is distillation with no reward or environment to score its samples."""
-        return bool(self.rewards) or self.rollout.environment_gives_rewards or not self.algorithm.spec.needs_teacher
+        if self.rewards or not self.algorithm.spec.needs_teacher:
+            return True
+        return any(environment.gives_rewards for environment in self.environments.values())
 
 
 class OfflineRecipe(BaseRecipe):

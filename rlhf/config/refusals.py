@@ -28,6 +28,7 @@ def rl_refusals(recipe: Recipe) -> list[str]:
         _options_are_the_plugins_own,
         _rl_keys_have_an_effect,
         _samples_and_rewards_have_a_source,
+        _every_step_has_a_source,
         _optimizer_and_zero_settings_agree,
         _vllm_servers_can_start,
     )
@@ -36,7 +37,8 @@ def rl_refusals(recipe: Recipe) -> list[str]:
 
 def offline_refusals(recipe: OfflineRecipe) -> list[str]:
     """Return a message for each rule that a recipe for SFT, a reward model or DPO breaks."""
-    return [*_offline_keys_have_an_effect(recipe), *_optimizer_and_zero_settings_agree(recipe)]
+    rules = _offline_keys_have_an_effect, _every_step_has_a_source, _optimizer_and_zero_settings_agree
+    return [message for rule in rules for message in rule(recipe)]
 
 
 def _shown(recipe: AnyRecipe, key: str) -> str:
@@ -115,10 +117,10 @@ def _bounds_are_in_order(recipe: Recipe) -> Iterator[str]:
             f"{_shown(recipe, 'algorithm.advantage_clip_low')} is above "
             f"{_shown(recipe, 'algorithm.advantage_clip_high')}. Both are signed values: for ±2, write -2 and 2."
         )
-    if (algorithm.overlong_buffer or 0) > (shortest := min(recipe.response_limits)):
-        section = "rollout" if shortest == recipe.rollout.max_new_tokens else "data.train"
+    key, shortest = min(map(recipe.response_limit, recipe.data.train_keys or [None]), key=lambda limit: limit[1])
+    if (algorithm.overlong_buffer or 0) > shortest:
         yield (
-            f"{_shown(recipe, 'algorithm.overlong_buffer')} is above {section}.max_new_tokens={shortest}. "
+            f"{_shown(recipe, 'algorithm.overlong_buffer')} is above {key}={shortest}. "
             "The buffer is the last part of that budget, so lower it."
         )
 
@@ -209,7 +211,7 @@ def _rl_keys_have_an_effect(recipe: Recipe) -> Iterator[str]:
 
 
 def _samples_and_rewards_have_a_source(recipe: Recipe) -> Iterator[str]:
-    rollout, environment = recipe.rollout, recipe.rollout.environment
+    rollout = recipe.rollout
     if rollout.engine == "replay":
         if rollout.replay_path is None:
             yield "rollout.engine=replay needs rollout.replay_path, a saved rollouts.jsonl."
@@ -218,9 +220,13 @@ def _samples_and_rewards_have_a_source(recipe: Recipe) -> Iterator[str]:
         yield f"{_shown(recipe, 'rollout.replay_path')} needs rollout.engine=replay. Set that, or remove the key."
     if rollout.urls and rollout.engine == "local":
         yield f"{_shown(recipe, 'rollout.urls')} is read only by rollout.engine=vllm. Set that, or rollout.urls=[]."
-    if not recipe.rewards and not recipe.algorithm.spec.needs_teacher and not rollout.environment_gives_rewards:
-        name = _shown(recipe, "algorithm.name")
-        yield f"rewards=[] leaves {name} nothing to learn from. Add a verifier or a function."
+    if not recipe.rewards and not recipe.algorithm.spec.needs_teacher:
+        name, keys = _shown(recipe, "algorithm.name"), [*(recipe.data.train_keys or [None]), *recipe.data.eval_keys]
+        unrewarded = [key for key in keys if not recipe.environment_gives_rewards(key)]
+        if unrewarded == keys:
+            yield f"rewards=[] leaves {name} nothing to learn from. Add a verifier or a function."
+        elif named := ", ".join(filter(None, unrewarded)):
+            yield f"rewards=[] leaves nothing to score {named}. Add a reward, or an environment that gives one."
     names = list(by_name(recipe.rewards))
     for index, entry in enumerate(recipe.rewards):
         if entry.kind is not None and not entry.url and ":" not in entry.kind and entry.kind not in known_verifiers():
@@ -230,8 +236,19 @@ def _samples_and_rewards_have_a_source(recipe: Recipe) -> Iterator[str]:
             )
         if entry.fallback_for is not None and entry.fallback_for not in names[:index]:
             yield f"rewards.{index}.fallback_for={entry.fallback_for} should name an earlier reward: {names[:index]}."
-    if environment and len(environment.kinds) != 1:
-        yield "rollout.environment needs one of tools, factory, agent and openenv, and only one."
+    for key, environment in recipe.environments.items():
+        if len(environment.kinds) != 1:
+            yield f"{key} needs one of tools, factory, agent and openenv, and only one."
+
+
+def _every_step_has_a_source(recipe: AnyRecipe) -> Iterator[str]:
+    sources = recipe.data.train
+    # Weights are linear between the steps that schedules name, so their sum is least at one of those.
+    steps = {max(step, 1) for source in sources if isinstance(source.weight, dict) for step in source.weight}
+    for step in sorted({1, *steps}) if sources else ():
+        if not any(source.weight_at(step) for source in sources):
+            yield f"data.train: every source's weight is 0 at step {step}, which leaves no rows to draw. Raise one."
+            return
 
 
 def _optimizer_and_zero_settings_agree(recipe: AnyRecipe) -> Iterator[str]:
@@ -294,3 +311,7 @@ def _offline_keys_have_an_effect(recipe: OfflineRecipe) -> Iterator[str]:
     named = [source.answer_key for source in (*recipe.data.train, *recipe.data.eval.values())]
     if algorithm.spec.reads_pairs and (any(named) or not recipe.data.has_default("answer_key")):
         yield "data.answer_key has no effect on pairs, whose columns are chosen and rejected. Remove the key."
+    for key, source in recipe.data.sources.items():
+        for name in ("max_new_tokens", "environment"):
+            if getattr(source, name) is not None:
+                yield f"{key}.{name} has no effect with algorithm.name={algorithm.name}. Remove the key."

@@ -32,7 +32,7 @@ class ExampleTable(RowTable):
     """One source of SFT or preference data. Opening it checks every row, and tokenizes a random sample."""
 
     def __init__(self, source: SourceConfig, splits: Sequence[str], recipe: OfflineRecipe, encoder: "Encoder") -> None:
-        self._splits, self._recipe, self._encoder = splits, recipe, encoder
+        self._splits, self._recipe, self.encoder = splits, recipe, encoder
         self.is_log = False  # whether any of its files is a run's rollouts.jsonl
         layout = self._make_layout(DocumentLayout, source)
         super().__init__(source, self._open(source, layout), layout, encoder.chat.given_template)
@@ -62,13 +62,13 @@ class ExampleTable(RowTable):
         """
         layout = self._make_layout(LegacyLayout, self.source)
         try:
-            table = RowTable(self.source, self._open(self.source, layout), layout, self._encoder.chat.given_template)
+            table = RowTable(self.source, self._open(self.source, layout), layout, self.encoder.chat.given_template)
         except InputError:
             return None
         return table.fingerprint
 
     def _make_layout(self, kind: type[DocumentLayout], source: SourceConfig) -> DocumentLayout:
-        has_chat_template = self._encoder.chat.has_template
+        has_chat_template = self.encoder.chat.has_template
         return kind(source, self._recipe.data, self._recipe.algorithm, has_chat_template, self._splits == EVAL_SPLITS)
 
     def _open(self, source: SourceConfig, layout: DocumentLayout) -> OpenSource:
@@ -89,7 +89,7 @@ class ExampleTable(RowTable):
     def _example(self, index: int) -> Example:
         document, origin = self.row(index), self.origin(index)
         with errors_from(origin):
-            completions = self._encoder.encode(document)
+            completions = self.encoder.encode(document)
         return Example(origin, (self.fingerprint, index), completions, document.get("margin", 0.0))
 
     def _require_usable_rows(self) -> None:
@@ -110,10 +110,10 @@ class ExampleTable(RowTable):
         if not has_usable:
             which = "every row" if tried == len(self) else f"each of {tried} random rows"
             raise InputError(
-                f"{self.source.path}: {which} is over the limit of {self._encoder.limit} tokens, and rows are never "
+                f"{self.source.path}: {which} is over the limit of {self.encoder.limit} tokens, and rows are never "
                 "cut. Raise data.max_tokens, if the model's context allows."
             )
-        unembedded, _ = self._encoder.chat.tokens_without_embedding()
+        unembedded, _ = self.encoder.chat.tokens_without_embedding()
         for index in self.rows_containing(unembedded):
             self.draw(index)  # raises now what it would raise in mid-run
 

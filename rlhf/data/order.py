@@ -3,61 +3,86 @@
 A group is "flat" if all its responses got the same reward, so that it gives no gradient.
 """
 
+import copy
 import hashlib
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
+from rlhf.config.data import SourceConfig
+from rlhf.data.mix import HALF, Mix, Place
 from rlhf.data.table import RowTable
 
 
-class Order:
-    """The endless sequence of rows drawn from a weighted mix of tables, each reshuffled every epoch.
+@dataclass(frozen=True)
+class SourcePlace:
+    """One source's part of a `Place`, as a checkpoint stores it."""
 
-    The number of rows drawn so far, the "position", alone decides which comes next.
-    """
+    fingerprint: str  # of its rows
+    shuffle_key: int  # its index in the mix that it was first part of, which seeds its order
+    drawn: int = 0
+    wait: str = str(HALF)
+
+
+class Order:
+    """The endless sequence of rows drawn from a weighted mix of tables, each reshuffled every epoch."""
 
     def __init__(self, tables: Sequence[RowTable], seed: int, shuffle: bool, salt: str = "") -> None:
-        self.sizes, self._seed, self._shuffle = [len(table) for table in tables], seed, shuffle
-        if all(table.source.weight is None for table in tables):
-            weights = [Fraction(size) for size in self.sizes]
-        else:
-            weights = [Fraction(str(table.source.weight or 1)) for table in tables]
-        self._shares = [weight / sum(weights) for weight in weights]
+        self.sources, self.sizes = [table.source for table in tables], [len(table) for table in tables]
+        self.mix, self._seed, self._shuffle, self._salt = Mix(self.sources, self.sizes), seed, shuffle, salt
+        self.fingerprints = [table.fingerprint for table in tables]
+        self.fingerprint = self._hash(self.fingerprints)  # by which a resume knows the rows
+        self.start = self.seek([SourcePlace(rows, index) for index, rows in enumerate(self.fingerprints)])
+
+    def seek(self, saved: Sequence[SourcePlace], position: int = 0) -> Place:
+        """Take up each source's `saved` order, and return their place, advanced to `position` if that is further."""
+        self._shuffle_keys = [source.shuffle_key for source in saved]
         self._permutations: dict[int, tuple[int, np.ndarray]] = {}  # by source: its latest epoch, and that one's order
-        self._salt = salt
-        self.fingerprint = self.fingerprint_of([table.fingerprint for table in tables])
+        place = Place(tuple(source.drawn for source in saved), tuple(Fraction(source.wait) for source in saved))
+        self._is_steady = not self.mix.has_schedule and place == self.mix.place_after(place.position)
+        if self._is_steady and position > place.position:
+            place = self.mix.place_after(position)
+        while place.position < position:  # steps were replayed since
+            _, place = self.mix.advance(place, 1)
+        # The draws of one epoch. A source that the run never draws from does not count.
+        counted = zip(self.sources, self.sizes, place.drawn, strict=True)
+        self.epoch_size = sum(size for source, size, drawn in counted if drawn or not source.is_switched_off)
+        return place
 
-    def fingerprint_of(self, fingerprints: Sequence[str | None]) -> str:
-        """Return a hash of the tables' `fingerprints`, their shares and the salt, by which a resume knows the mix."""
-        mix = [(fingerprint, str(share)) for fingerprint, share in zip(fingerprints, self._shares, strict=True)]
-        return hashlib.sha256((repr(mix) + self._salt).encode()).hexdigest()[:16]
+    def to_save(self, place: Place) -> tuple[SourcePlace, ...]:
+        """Return `place` in the form that `seek` takes."""
+        return tuple(map(SourcePlace, self.fingerprints, self._shuffle_keys, place.drawn, map(str, place.waits)))
 
-    def after(self, position: int) -> Iterator[tuple[int, int]]:
-        """Yield the source index and row index of every draw after the first `position` draws, without end."""
-        drawn = self.drawn_before(position)
+    def old_place(
+        self, fingerprint: str, position: int, weights: Sequence[float | None], fingerprints: Sequence[str | None]
+    ) -> Place | None:
+        """Return the place of a checkpoint that has only a `position`, or None if its rows were not `fingerprints`.
+
+        Its `fingerprint` also covers its `weights`, which were constant. With none given, they are today's.
+        """
+        if len(weights) not in (0, len(self.sizes)):
+            return None
+        mix = Mix([SourceConfig(path="-", weight=weight) for weight in weights], self.sizes) if weights else self.mix
+        is_same = fingerprint == self._hash(list(zip(fingerprints, map(str, mix.shares(1)), strict=True)))
+        return mix.place_after(position) if is_same else None
+
+    def after(self, place: Place, step: int) -> Iterator[tuple[int, int, Place]]:
+        """Yield the source index, row index and next place of every draw after `place`, by the weights of `step`."""
         while True:
-            source = self._next_source(drawn)
-            yield source, self.row(source, drawn[source])
-            drawn[source] += 1
+            source, place = self.mix.advance(place, step)
+            yield source, self.row(source, place.drawn[source] - 1), place
 
-    def drawn_before(self, position: int) -> list[int]:
-        """Return how many of the first `position` draws came from each source."""
-        # Jump in closed form to a point slightly earlier, and take the last few draws one by one.
-        earlier = max(position - len(self._shares), 0)
-        drawn = [math.ceil(earlier * share - Fraction(1, 2)) for share in self._shares]
-        while sum(drawn) < position:
-            drawn[self._next_source(drawn)] += 1
-        return drawn
-
-    def epoch_of(self, source: int, position: int) -> float:
-        """Return how many passes over one source the first `position` draws make. With weights, sources differ."""
-        return position * float(self._shares[source]) / self.sizes[source]
+    def epoch_of(self, source: int, place: Place) -> float:
+        """Return how many passes over one source the draws up to `place` make. With weights, sources differ."""
+        if self._is_steady:  # the weights have never changed
+            return place.position * float(self.mix.shares(1)[source]) / self.sizes[source]
+        return place.drawn[source] / self.sizes[source]
 
     def row(self, source: int, draw: int) -> int:
         """Return the index of the row that a source gives at its draw number `draw`, counted from 0."""
@@ -67,13 +92,18 @@ class Order:
             return index
         if source not in self._permutations or self._permutations[source][0] != epoch:
             # NumPy promises that RandomState, unlike Generator, gives the same order in every release.
-            generator = np.random.RandomState(np.random.MT19937([source, epoch, self._seed]))
+            generator = np.random.RandomState(np.random.MT19937([self._shuffle_keys[source], epoch, self._seed]))
             self._permutations[source] = epoch, generator.permutation(size)
         return int(self._permutations[source][1][index])
 
-    def _next_source(self, drawn: list[int]) -> int:
-        """Return the source that is due next. Its k-th row is due at time (k + ½) / share, which spreads it evenly."""
-        return min(range(len(drawn)), key=lambda source: (2 * drawn[source] + 1) / self._shares[source])
+    def copy(self) -> "Order":
+        """Return the same order with a cache of its own, for a reader that is epochs ahead."""
+        order = copy.copy(self)
+        order._permutations = {}
+        return order
+
+    def _hash(self, sources: Sequence[object]) -> str:
+        return hashlib.sha256((repr(sources) + self._salt).encode()).hexdigest()[:16]
 
 
 _ENTRY = np.dtype(
@@ -106,6 +136,11 @@ class PromptRecord:
             if len(known):
                 entries[: len(known)] = known
             self._sources[source] = entries
+
+    def rearrange(self, origins: Sequence[int | None]) -> None:
+        """Give each source the entries of the one whose index is in `origins`, or none. Call `resize` afterwards."""
+        known = self._sources
+        self._sources = {source: known[old] for source, old in enumerate(origins) if old is not None and old in known}
 
     def is_new(self, source: int, row: int) -> bool:
         """Return True if no group of this prompt has been recorded."""
@@ -153,7 +188,7 @@ class PromptRecord:
         import pyarrow.parquet
 
         parts = []
-        for source, entries in self._sources.items():
+        for source, entries in sorted(self._sources.items()):
             rows = np.flatnonzero(entries["draws"])
             columns = {"source": np.full(len(rows), source, np.int32), "row": rows}
             columns |= {name: entries[name][rows] for name in _ENTRY.names or ()}

@@ -54,7 +54,10 @@ class PromptLayout(Layout):
 
     def __init__(self, source: SourceConfig, config: DataConfig, require_reference: bool) -> None:
         super().__init__(source, config)
-        self._data_source, self._system_prompt = source.data_source, config.system_prompt
+        self._data_source, self._system_prompt = source.data_source, config.for_source(source).system_prompt
+        self._template_kwargs, self._max_new_tokens = source.chat_template_kwargs or {}, source.max_new_tokens
+        self._source_key = config.key_of(source)
+        self._source_name = config.names_in_the_mix().get(self._source_key or "")
         self._require_reference = require_reference
         self._nested_answers = [key.split(".") for key in self._answer_keys if "." in key]
         if "answer" in self._answer_keys:
@@ -153,7 +156,10 @@ class PromptLayout(Layout):
             origin=origin,
             tools=tools,
             system_prompt=system,
-            template_kwargs=read_template_kwargs(row.get(TEMPLATE_KWARGS)),
+            template_kwargs=self._template_kwargs | read_template_kwargs(row.get(TEMPLATE_KWARGS)),
+            max_new_tokens=self._max_new_tokens,
+            source_name=self._source_name,
+            source_key=self._source_key,
         )
 
     def _check_other_columns(self, row: Row, chat: list[Message], reference: Any, answer_column: str) -> str:

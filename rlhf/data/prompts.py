@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -28,7 +28,18 @@ from rlhf.data.table import (
 from rlhf.runtime.errors import InputError
 from rlhf.types import Prompt
 
-_LIMIT_HINT = "data.max_prompt_tokens or, if the model's context is the limit, lower rollout.max_new_tokens."
+_LIMIT_HINT = "data.max_prompt_tokens or, if the model's context is the limit, lower {}."
+
+
+class PromptFormat(NamedTuple):
+    """How one source's prompts become tokens."""
+
+    chat: ChatFormat  # with the source's system prompt, template arguments and tools
+    token_budget: int | None = None  # what the model's context leaves for a prompt
+    response_key: str = "rollout.max_new_tokens"  # the recipe key that takes the rest, for messages
+
+
+FormatOf = Callable[[str], PromptFormat]  # by a source's recipe key
 
 
 def prompt_limit(config: DataConfig, token_budget: int | None) -> float:
@@ -83,8 +94,11 @@ class PromptTable(RowTable):
                 failures[index] = str(failure)
         require_few_template_failures(failures, len(rows))
 
-    def require_a_usable_row(self, chat_format: ChatFormat, limit: float) -> None:
-        """Raise InputError if no prompt of a large random sample has at most `limit` tokens."""
+    def require_a_usable_row(self, chat_format: ChatFormat, limit: float, response_key: str) -> None:
+        """Raise InputError if no prompt of a large random sample has at most `limit` tokens.
+
+        `response_key` is the recipe key that limits its responses.
+        """
         lengths, failures, rows = [], [], self.random_rows(LENGTH_TRIAL_ROWS)
         for index in rows:
             try:
@@ -99,7 +113,7 @@ class PromptTable(RowTable):
         tried = "every prompt" if len(rows) == len(self) else f"each of {len(rows)} random prompts"
         raise InputError(
             f"{self.source.path}: {tried} is over the limit of {limit} tokens; the shortest has {min(lengths)} or "
-            f"more. Raise {_LIMIT_HINT}"
+            f"more. Raise {_LIMIT_HINT.format(response_key)}"
         )
 
     def require_embedded_tokens(self, chat_format: ChatFormat, limit: float) -> None:
@@ -154,37 +168,30 @@ class Draw(NamedTuple):
 class PromptStream:
     """The endless stream of tokenized prompts from `data.train`. Overlong and failing rows are skipped and counted.
 
-    `position` counts the rows drawn, and alone decides which comes next. With informative sampling, the `picker`
+    `place` in the mix and the step's weights decide which row comes next. With informative sampling, the `picker`
     replaces each usable row by one of its choice from the same source. So the mix, the epochs and the counts of
     skipped rows are the same with it as without.
     """
 
-    def __init__(
-        self,
-        config: DataConfig,
-        chat_format: ChatFormat,
-        seed: int,
-        max_prompt_tokens: int | None,
-        require_reference: bool,
-    ) -> None:
+    def __init__(self, config: DataConfig, format_of: FormatOf, seed: int, require_reference: bool) -> None:
         if not config.train:
             raise InputError("data.train is missing. Name a file of prompts.")
-        self.position = 0
         self.dropped = 0  # rows skipped as overlong
         self.failed = 0  # rows skipped because a template failed
         self.picker: InformativePicker | None = None
-        self._chat_format, self._shuffle, self._seed = chat_format, config.shuffle, seed
+        self._seed = seed
         self._last_tried: dict[tuple[int, int], Prompt] = {}  # holds one row, so that it is tokenized only once
-        self._limit = prompt_limit(config, max_prompt_tokens)
+        self._formats = list(map(format_of, config.train_keys))
+        self._limits = [prompt_limit(config, each.token_budget) for each in self._formats]
         self._tables = [PromptTable(source, config, TRAIN_SPLITS, require_reference) for source in config.train]
-        for table in self._tables:
-            table.require_working_templates(chat_format)
-            table.require_a_usable_row(chat_format, self._limit)
-            table.require_embedded_tokens(chat_format, self._limit)
-            table.report_unused(chat_format)
+        for table, (chat, _, response_key), limit in zip(self._tables, self._formats, self._limits, strict=True):
+            table.require_working_templates(chat)
+            table.require_a_usable_row(chat, limit, response_key)
+            table.require_embedded_tokens(chat, limit)
+            table.report_unused(chat)
         self._status = [bytearray(len(table)) for table in self._tables]  # so that no epoch retries a bad row
-        self._order = Order(self._tables, seed, config.shuffle, chat_format.given_template)
-        self.fingerprint, self.sizes = self._order.fingerprint, self._order.sizes
+        self.order = Order(self._tables, seed, config.shuffle, self._formats[0].chat.given_template)
+        self.place = self.order.start
 
     def check_held_out(self, held_out: Mapping[str, PromptTable]) -> None:
         """Raise InputError if a held-out set fell back on a train split, and warn of rows that this stream also has."""
@@ -196,26 +203,23 @@ class PromptStream:
         `cursors` and `decided` restore a saved InformativePicker. With no cursors, each source continues from where
         the plain order stands.
         """
-        order = Order(self._tables, self._seed, self._shuffle)  # a second one, since the picker runs epochs ahead
-        cursors = cursors or order.drawn_before(self.position)
-        self.picker = InformativePicker(order, record, self._seed, cursors, decided)
+        self.picker = InformativePicker(self.order.copy(), record, self._seed, cursors or self.place.drawn, decided)
 
-    def draw(self, count: int) -> list[Draw]:
-        """Return the next `count` usable prompts, as one round, and advance the position past them."""
+    def draw(self, count: int, step: int = 1) -> list[Draw]:
+        """Return the next `count` usable prompts by the weights of `step`, as one round, and advance past them."""
         draws: list[Draw] = []
-        upcoming, picker = self._order.after(self.position), self.picker
+        upcoming, picker = self.order.after(self.place, step), self.picker
         if picker:
             picker.begin_round()
         while len(draws) < count:
-            source, row = next(upcoming)
-            self.position += 1
+            source, row, self.place = next(upcoming)
             if not self._is_usable(source, row):
                 if self._status[source][row] == _OVERLONG:
                     self.dropped += 1
                 else:
                     self.failed += 1
                 continue
-            epoch, cursor = self._order.epoch_of(source, self.position), None
+            epoch, cursor = self.order.epoch_of(source, self.place), None
             if picker:
                 row = picker.pick(source, epoch, self._is_usable)
                 cursor = picker.cursors[source]
@@ -223,13 +227,14 @@ class PromptStream:
             draws.append(Draw(prompt, source, row, epoch, cursor))
         return draws
 
-    def epoch(self) -> float:
-        """Return the rows drawn so far divided by the number of rows in all sources: 1.5 after one and a half passes.
+    def epoch(self, step: int = 1) -> float:
+        """Return the rows drawn so far divided by the number of rows in the mix: 1.5 after one and a half passes.
 
-        Unusable rows that come next count as drawn, so that no step is spent on an epoch that has no prompt left.
+        Unusable rows that come next at `step` count as drawn, so that no step is spent on an epoch with no prompt left.
         """
-        upcoming = enumerate(self._order.after(self.position), self.position)
-        return next(position for position, (source, row) in upcoming if self._is_usable(source, row)) / sum(self.sizes)
+        upcoming = self.order.after(self.place, step)
+        usable = next(place for source, row, place in upcoming if self._is_usable(source, row))
+        return (usable.position - 1) / self.order.epoch_size
 
     def rows(self) -> Iterator[Prompt]:
         """Yield every training row once as a prompt without tokens, except those on which the prompt template fails."""
@@ -239,7 +244,7 @@ class PromptStream:
                     yield table.prompt(index, None)
 
     def _prompt(self, source: int, row: int) -> Prompt:
-        return self._tables[source].prompt(row, self._chat_format, self._limit)
+        return self._tables[source].prompt(row, self._formats[source].chat, self._limits[source])
 
     def _is_usable(self, source: int, row: int) -> bool:
         """Return True if a row makes a prompt within the token limit, tokenizing it on the first call.
@@ -250,7 +255,7 @@ class PromptStream:
         if status[row] == _UNTRIED:
             try:
                 prompt = self._prompt(source, row)
-                status[row] = _USABLE if len(prompt.token_ids) <= self._limit else _OVERLONG
+                status[row] = _USABLE if len(prompt.token_ids) <= self._limits[source] else _OVERLONG
                 self._last_tried = {(source, row): prompt}
             except TemplateFailure as failure:
                 status[row] = _FAILED
@@ -282,19 +287,20 @@ class HeldOutPrompts(Sequence[Prompt]):
 
 
 def eval_sets(
-    config: DataConfig, chat_format: ChatFormat, max_prompt_tokens: int | None, require_reference: bool
+    config: DataConfig, format_of: FormatOf, require_reference: bool
 ) -> dict[str, tuple[HeldOutPrompts, int]]:
     """Open each set of `data.eval`, and return {name: (its prompts, the number of rows dropped as overlong)}.
 
-    A row is overlong above `max_prompt_tokens` or `data.max_prompt_tokens`. With `require_reference`, a row without a
-    reference answer raises InputError.
+    A row is overlong above its set's token budget or `data.max_prompt_tokens`. With `require_reference`, a row without
+    a reference answer raises InputError.
     """
-    limit = prompt_limit(config, max_prompt_tokens)
     sets: dict[str, tuple[HeldOutPrompts, int]] = {}
-    for name, source in config.eval.items():
+    for key, (name, source) in zip(config.eval_keys, config.eval.items(), strict=True):
+        chat_format, token_budget, response_key = format_of(key)
+        limit = prompt_limit(config, token_budget)
         table = PromptTable(source, config, EVAL_SPLITS, require_reference)
         table.require_working_templates(chat_format)
-        table.require_a_usable_row(chat_format, limit)
+        table.require_a_usable_row(chat_format, limit, response_key)
         table.report_unused(chat_format)
         kept = HeldOutPrompts(table, chat_format, limit)
         sets[name] = kept, len(table) - len(kept)
@@ -318,7 +324,7 @@ def prompts_from(
         raise InputError(f"prompts should be a list of texts, chats or rows, not {items!r:.60}")
     source = data_config.train[0] if len(data_config.train) == 1 else SourceConfig(path="prompts")
     row_layout = PromptLayout(source, data_config, require_reference=False)
-    bare_source = SourceConfig(path="prompts", prompt_key="prompt", data_source=source.data_source)
+    bare_source = source.model_copy(update={"prompt_key": "prompt", "prompt_template": None, "answer_key": None})
     bare_layout = PromptLayout(bare_source, data_config, require_reference=False)
 
     # As with a file, all rows are checked first, because a layout learns from all of them how to read each.
@@ -341,7 +347,7 @@ def prompts_from(
         if len(prompt.token_ids) > limit:
             raise InputError(
                 f"{origin}: it has {len(prompt.token_ids)} tokens or more, and the limit is {limit}. Shorten it, raise "
-                f"{_LIMIT_HINT}"
+                f"{_LIMIT_HINT.format('rollout.max_new_tokens')}"
             )
-        prompts.append(prompt)
+        prompts.append(replace(prompt, source_key=data_config.key_of(source)))
     return prompts

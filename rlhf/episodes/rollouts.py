@@ -7,6 +7,7 @@ answers the requests for tokens that their `Dialogue`s await.
 import asyncio
 import functools
 import itertools
+import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, nullcontext
 
@@ -15,7 +16,11 @@ import psutil
 from rlhf.chat.codec import ChatCodec
 from rlhf.chat.rendering import Tools
 from rlhf.chat.template import ChatFormat
+from rlhf.config import with_values
+from rlhf.config.data import DataConfig, naming_own_keys
+from rlhf.config.environment import EnvironmentConfig
 from rlhf.config.recipe import Recipe
+from rlhf.data.prompts import PromptFormat
 from rlhf.episodes.agent import Agent
 from rlhf.episodes.dialogue import Dialogue, EpisodeSettings
 from rlhf.episodes.environment import Environment
@@ -65,7 +70,7 @@ class Rollouts:
             self._runner = ranks.create(EpisodeRunner, recipe, policy, len(ranks))
         else:
             self._runner = ranks.cleanup.enter_context(closing(EpisodeRunner(recipe, policy)))
-        self.chat = self._runner.chat
+        self.chat, self.chat_of = self._runner.chat, self._runner.chat_of
         self._synced_version: int | None = None  # None once the engine may have dropped its weights
 
     def check_engine(self) -> None:
@@ -95,6 +100,22 @@ class Rollouts:
         self._engine = engine = vllm.ServedEngine(self._recipe)
         engine.connect(budget_key, budget, self._policy.tokenizer, self._ranks.cleanup)
         return engine
+
+    def format_of(self, source_key: str | None) -> PromptFormat:
+        """`open` a source, and return how its prompts become tokens."""
+        key, new_tokens = self._recipe.response_limit(source_key)
+        return PromptFormat(self.open(source_key), self.prompt_budget(key, new_tokens), key)
+
+    def open(self, source_key: str | None) -> ChatFormat:
+        """Open a source's environment wherever episodes are played, and return the source's chat format.
+
+        Call it for each source before `start_engine`.
+        """
+        if self._is_local:
+            self._ranks.run(self._runner.open, source_key)
+        else:
+            self._runner.open(source_key)
+        return self.chat_of(source_key)
 
     def prompt_budget(self, key: str, new_tokens: int) -> int:
         """Return the most tokens that a prompt may have: the model's context less `new_tokens`.
@@ -170,52 +191,46 @@ class Rollouts:
             )
 
 
-class EpisodeRunner:
-    """Plays the episodes of one process: single answers, or dialogues with the recipe's environment or agent.
+class _Driver:
+    """An open environment or outside agent, or neither. Sources that name the same one share it, and its limits."""
 
-    `ranks` is the number of processes that play episodes, and so share an environment server.
-    """
+    def __init__(self, agent: Agent | None = None, environment: Environment | None = None) -> None:
+        self.agent, self.environment = agent, environment
+        limited = agent or environment
+        self.max_episodes = limited.max_episodes if limited else None  # the most that may run at once
+        self.slots = asyncio.Semaphore(self.max_episodes) if self.max_episodes else nullcontext()
 
-    def __init__(self, recipe: Recipe, policy: Pretrained, ranks: int = 1) -> None:
-        config = recipe.rollout.environment
-        with ExitStack() as stack:
-            stack.enter_context(patched_process(config))
-            self._agent = Agent(config) if config and config.agent else None
-            environment = _open_environment(recipe, policy, ranks, stack)
-            tools = environment.tools if environment else None
-            self.chat = ChatFormat(policy.tokenizer, recipe.data, tools, policy.vocabulary, policy.stop_tokens)
-            if missing := self.chat.missing_stop_token:
-                policy.stop_at(missing)
-            self._settings = EpisodeSettings(
-                codec=ChatCodec(self.chat),
-                seed=recipe.seed,
-                context_length=policy.context,
-                stop=tuple(recipe.rollout.stop),
-                max_turns=config.max_turns if config else None,
-            )
-            self._environment_loop = None
-            if config and environment:
-                self._environment_loop = EnvironmentLoop(environment, config, self._settings, policy.name)
-            if self._agent:
-                self.chat.require_template("rollout.environment.agent")
-            self._cleanup = stack.pop_all()
-        driver = self._agent or environment
-        self.max_episodes = driver.max_episodes if driver else None  # the most that may run at once
-        self._slots = asyncio.Semaphore(self.max_episodes) if self.max_episodes else nullcontext()
 
-    def play(self, engine: Engine, tasks: Sequence[Task], on_finished: OnFinished) -> PendingSamples:
-        """Start an episode for each task on `engine`. Return a function that waits for the samples, in tasks' order."""
-        # Longest first, so that prompts of like length share a local batch, whose cache is as long as its longest.
-        order = sorted(range(len(tasks)), key=lambda index: -len(tasks[index].prompt.token_ids))
-        wait = engine.play([functools.partial(self._episode, tasks[index], on_finished) for index in order])
-        return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
+class _Player:
+    """Plays episodes under one system prompt, one set of template arguments, and one environment or none."""
 
-    async def _episode(self, task: Task, on_finished: OnFinished, sampler: Sampler) -> Sample:
+    def __init__(
+        self, recipe: Recipe, policy: Pretrained, data: DataConfig, config: EnvironmentConfig | None, driver: _Driver
+    ) -> None:
+        self._driver = driver
+        tools = driver.environment.tools if driver.environment else None
+        self.chat = ChatFormat(policy.tokenizer, data, tools, policy.vocabulary, policy.stop_tokens)
+        if missing := self.chat.missing_stop_token:
+            policy.stop_at(missing)
+        self._settings = EpisodeSettings(
+            codec=ChatCodec(self.chat),
+            seed=recipe.seed,
+            context_length=policy.context,
+            stop=tuple(recipe.rollout.stop),
+            max_turns=config.max_turns if config else None,
+        )
+        self._environment_loop = None
+        if config and driver.environment:
+            self._environment_loop = EnvironmentLoop(driver.environment, config, self._settings, policy.name)
+        if driver.agent:
+            self.chat.require_template("rollout.environment.agent")
+
+    async def play(self, task: Task, on_finished: OnFinished, sampler: Sampler) -> Sample:
         """Play one task to its end, and return its unscored sample. The engine supplies `sampler`, for each turn."""
-        async with self._slots:
+        async with self._driver.slots:
             dialogue = Dialogue(task, self._settings, sampler)
-            if self._agent:
-                await self._agent.play(dialogue, self._settings.codec)
+            if self._driver.agent:
+                await self._driver.agent.play(dialogue, self._settings.codec)
             elif self._environment_loop:
                 await self._environment_loop.play(dialogue)
             else:  # a single turn: one request, from the prompt to the response
@@ -224,26 +239,83 @@ class EpisodeRunner:
         on_finished(sample)
         return sample
 
+
+class EpisodeRunner:
+    """Plays the episodes of one process: single answers, or dialogues with each source's environment or agent.
+
+    `ranks` is the number of processes that play episodes, and so share an environment server. A source's own
+    environment waits for `open`, so that an evaluation starts none that only training uses.
+    """
+
+    def __init__(self, recipe: Recipe, policy: Pretrained, ranks: int = 1) -> None:
+        self._recipe, self._policy, self._ranks = recipe, policy, ranks
+        self._drivers: dict[str, _Driver] = {}  # by their settings
+        self._players: dict[str, _Player] = {}  # by their settings
+        self._player_of: dict[str | None, _Player] = {}  # by source key
+        with ExitStack() as stack:
+            self._cleanup = stack
+            for config in recipe.environments.values():
+                stack.enter_context(patched_process(config))
+            self.open(None)
+            self._cleanup = stack.pop_all()
+        self.chat = self.chat_of(None)  # of prompts that come from no source
+
+    @property
+    def max_episodes(self) -> int | None:
+        """The most episodes that may run at once whichever the source, or None if no environment limits them."""
+        return min(filter(None, (driver.max_episodes for driver in self._drivers.values())), default=None)
+
+    def open(self, source_key: str | None) -> None:
+        """Prepare to play a source's prompts, which loads or connects to its environment."""
+        data, config = self._recipe.data, self._recipe.environment_of(source_key)
+        source = data.sources[source_key] if source_key else None
+        data = data.for_source(source) if source else data
+        settings = json.dumps([data.system_prompt, data.chat_template_kwargs, config], default=repr)
+        if settings not in self._players:
+            with naming_own_keys(source_key, source):
+                self._players[settings] = _Player(self._recipe, self._policy, data, config, self._driver(config, data))
+        self._player_of[source_key] = self._players[settings]
+
+    def chat_of(self, source_key: str | None) -> ChatFormat:
+        """Return the chat format of an open source, with its system prompt, template arguments and tools."""
+        return self._player_of[source_key].chat
+
+    def play(self, engine: Engine, tasks: Sequence[Task], on_finished: OnFinished) -> PendingSamples:
+        """Start an episode for each task on `engine`. Return a function that waits for the samples, in tasks' order."""
+        # Longest first, so that prompts of like length share a local batch, whose cache is as long as its longest.
+        order = sorted(range(len(tasks)), key=lambda index: -len(tasks[index].prompt.token_ids))
+        players = [self._player_of[task.prompt.source_key] for task in tasks]
+        wait = engine.play([functools.partial(players[index].play, tasks[index], on_finished) for index in order])
+        return lambda: [sample for _, sample in sorted(zip(order, wait(), strict=True))]
+
     def close(self) -> None:
         self._cleanup.close()
 
+    def _driver(self, config: EnvironmentConfig | None, data: DataConfig) -> _Driver:
+        """Return the environment or agent that `config` names, and open it unless another source has."""
+        if not config:
+            return _Driver()
+        settings = config.model_dump_json(exclude={"max_turns", "max_reply_tokens"})
+        if settings not in self._drivers:
+            if config.agent:
+                self._drivers[settings] = _Driver(agent=Agent(config))
+            else:
+                self._drivers[settings] = _Driver(environment=self._open_environment(config, data))
+        return self._drivers[settings]
 
-def _open_environment(recipe: Recipe, policy: Pretrained, ranks: int, stack: ExitStack) -> Environment | None:
-    """Load or connect to the recipe's environment. Return None if it has none, or has an outside agent.
+    def _open_environment(self, config: EnvironmentConfig, data: DataConfig) -> Environment:
+        """Load or connect to an environment, whose threads end as the runner closes."""
+        policy, is_local = self._policy, self._recipe.rollout.engine == "local"
 
-    `ranks` is the number of trainer processes. Closing `stack` ends the environment's threads.
-    """
-    config, is_local = recipe.rollout.environment, recipe.rollout.engine == "local"
-    if not config or config.agent:
-        return None
+        def can_call(tools: Tools) -> bool:
+            chat = ChatFormat(policy.tokenizer, data, stop_tokens=policy.stop_tokens)
+            return chat.shows_tools(tools or []) and chat.call_format is not None
 
-    def can_call(tools: Tools) -> bool:
-        chat = ChatFormat(policy.tokenizer, recipe.data, stop_tokens=policy.stop_tokens)
-        return chat.shows_tools(tools or []) and chat.call_format is not None
-
-    threads = config.concurrency or (LOCAL_THREADS if is_local else SERVER_THREADS)
-    code = stack.enter_context(closing(UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))))
-    return open_environment(recipe, code, ranks if is_local else 1, can_call)
+        threads = config.concurrency or (LOCAL_THREADS if is_local else SERVER_THREADS)
+        code = UserCode(threads, config.timeout, bounds_async_calls=bool(config.concurrency))
+        self._cleanup.callback(code.close)
+        recipe = with_values(self._recipe, {"rollout.environment": config})
+        return open_environment(recipe, code, self._ranks if is_local else 1, can_call)
 
 
 def _play_share(

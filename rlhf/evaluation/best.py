@@ -82,12 +82,15 @@ def new_best(folder: RunFolder, step: int, rows: Sequence[EvaluationRow]) -> tup
     return place, Best(step, metric, value, rows[-1].fingerprint)
 
 
-def describe_best(folder: RunFolder, rows: Sequence[EvaluationRow]) -> str:
-    """Return the console text that says which step is the best, and which folder holds it."""
+def describe_best(folder: RunFolder, rows: Sequence[EvaluationRow], first_step: int = 0) -> str:
+    """Return the console text that says which step is the best, and which folder holds it.
+
+    `first_step` is that of the starting weights, which in a fork is not 0.
+    """
     by_step = headlines(rows)
     place, best = _current_best(folder, rows, by_step) if rows else (folder.best, None)
     if best:
-        is_gain = _beats(by_step.get(best.step, best.headline), by_step.get(0, -math.inf))
+        is_gain = _beats(by_step.get(best.step, best.headline), by_step.get(first_step, -math.inf))
         caveat = "" if is_gain else ", and no better than the starting weights"
         lines = [f"The best step is {best.step} (held-out {best.metric} {best.value:.4g}{caveat}), in {place}"]
     else:

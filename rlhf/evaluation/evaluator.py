@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from rlhf.config.recipe import Recipe
 from rlhf.config.rewards import by_name
 from rlhf.evaluation.figures import Results, ScoreAccumulator, lowered_floors, why_no_headline, wilson_interval
-from rlhf.evaluation.held_out import EvalSets, HeldOutExamples, response_budget, rows_fingerprint
+from rlhf.evaluation.held_out import EvalSets, HeldOutExamples, rows_fingerprint
 from rlhf.evaluation.output import encode_group
 from rlhf.methods.offline import OfflineLoss, loss_metrics
 from rlhf.rewards.scorer import Scorer, applies
@@ -128,7 +128,7 @@ class Evaluator:
 
     def _tasks(self, group: str, prompt: Prompt, mode: str) -> list[Task]:
         config, rollout = self._recipe.eval, self._recipe.rollout
-        task = partial(Task, group=group, prompt=prompt, max_tokens=response_budget(self._recipe)[1])
+        task = partial(Task, group=group, prompt=prompt, max_tokens=self._recipe.response_limit(prompt.source_key)[1])
         if mode == "greedy":
             return [task(member=0, temperature=0.0)]
         temperature = config.temperature or rollout.temperature

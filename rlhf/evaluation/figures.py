@@ -232,11 +232,11 @@ def mean_interval(values: Sequence[float]) -> Interval | None:
         return None
     mean = fmean(values)
     error = math.hypot(*(value - mean for value in values)) / math.sqrt(count * (count - 1))
-    radius = _student_quantile(count - 1) * error
+    radius = student_quantile(count - 1) * error
     return mean - radius, mean + radius
 
 
-def _student_quantile(freedom: int) -> float:
+def student_quantile(freedom: int) -> float:
     """Return the 97.5% quantile of Student's t with `freedom` degrees of freedom, by Fisher's expansion."""
     if freedom <= len(_STUDENT_QUANTILES):
         return _STUDENT_QUANTILES[freedom - 1]

@@ -1,11 +1,10 @@
 """Loads the held-out sets in `data.eval`: as prompts for the policy or an endpoint, or as an offline method's rows."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from rlhf.chat.template import ChatFormat
 from rlhf.config.data import SourcesConfig
 from rlhf.config.recipe import Recipe
 from rlhf.data import eval_sets
@@ -13,6 +12,7 @@ from rlhf.data.examples import ExampleTable
 from rlhf.data.prompts import PromptTable
 from rlhf.data.sources import EVAL_SPLITS
 from rlhf.data.table import RowTable
+from rlhf.episodes.rollouts import Rollouts
 from rlhf.rewards.scorer import needs_reference
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.fingerprints import digest
@@ -51,20 +51,13 @@ class HeldOutExamples:
 
 
 def response_budget(recipe: Recipe) -> tuple[str, int]:
-    """Return the recipe key that limits a held-out response's tokens, and its value."""
-    if recipe.eval.max_new_tokens:
-        return "eval.max_new_tokens", recipe.eval.max_new_tokens
-    return "rollout.max_new_tokens", recipe.rollout.max_new_tokens
+    """Return the recipe key that allows a held-out response the most tokens, and its value."""
+    return recipe.largest_response_limit(recipe.data.eval_keys)
 
 
-def open_eval_sets(recipe: Recipe, chat: ChatFormat, prompt_budget: Callable[[str, int], int]) -> EvalSets:
-    """Load and tokenize the sets in `data.eval`, dropping the prompts that are too long.
-
-    `prompt_budget` takes what `response_budget` returns, and gives the most tokens that a prompt may have.
-    """
-    if not recipe.data.eval:
-        return {}
-    sets = eval_sets(recipe.data, chat, prompt_budget(*response_budget(recipe)), needs_reference(recipe.rewards))
+def open_held_out_prompts(recipe: Recipe, rollouts: Rollouts) -> EvalSets:
+    """Load and tokenize the sets in `data.eval`, dropping the prompts that are too long."""
+    sets = eval_sets(recipe.data, rollouts.format_of, needs_reference(recipe.rewards))
     return {
         name: EvalSet(kept.table, kept, sorted(set(range(len(kept.table))) - set(kept.rows)))
         for name, (kept, _) in sets.items()
@@ -73,8 +66,10 @@ def open_eval_sets(recipe: Recipe, chat: ChatFormat, prompt_budget: Callable[[st
 
 def open_endpoint_sets(recipe: Recipe) -> EvalSets:
     """Load the recipe's evaluation sets as untokenized chats. Raise InputError if a chat API cannot score them."""
+    played = [key for key in recipe.data.eval_keys if recipe.environment_of(key)]
+    own = [f"{key}.environment" for key in played if recipe.data.sources[key].environment]
     unusable = {
-        "rollout.environment": (recipe.rollout.environment, "its turns are played in the model's own tokens"),
+        next(iter(own), "rollout.environment"): (played, "its turns are played in the model's own tokens"),
         "data.chat_template": (recipe.data.chat_template, "the endpoint applies its own"),
         "eval.load_weights": (recipe.eval.load_weights, "the endpoint takes no weights"),
     }

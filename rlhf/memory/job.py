@@ -130,7 +130,7 @@ class Job:
         recipe = self.recipe
         if isinstance(recipe, OfflineRecipe):
             return (recipe.data.max_tokens or 0) * (2 if recipe.algorithm.spec.reads_pairs else 1)
-        return self._sample_tokens(recipe, recipe.rollout.max_new_tokens)
+        return self._sample_tokens(recipe, recipe.data.train_keys)
 
     @property
     def longest_generated(self) -> int:
@@ -140,18 +140,22 @@ class Job:
         """
         recipe = self.recipe
         assert isinstance(recipe, Recipe)
-        held_out = recipe.eval.max_new_tokens if recipe.data.eval else None
-        return self._sample_tokens(recipe, max(recipe.rollout.max_new_tokens, held_out or 0))
+        return max(self.longest_trained, self._sample_tokens(recipe, recipe.data.eval_keys or recipe.data.train_keys))
 
-    def _sample_tokens(self, recipe: Recipe, new_tokens: int) -> int:
-        tokens = (recipe.data.max_prompt_tokens or 0) + _response_tokens(recipe, new_tokens)
+    def _sample_tokens(self, recipe: Recipe, source_keys: list[str]) -> int:
+        tokens = (recipe.data.max_prompt_tokens or 0) + _response_tokens(recipe, source_keys)
         return min(tokens, context_length(self.shape.backbone.config))
 
 
-def _response_tokens(recipe: Recipe, new_tokens: int) -> int:
-    """Return the most tokens that follow a prompt: `new_tokens` sampled ones, and any environment's replies."""
-    environment = recipe.rollout.environment
-    return new_tokens + ((environment.max_turns - 1) * environment.max_reply_tokens if environment else 0)
+def _response_tokens(recipe: Recipe, source_keys: list[str]) -> int:
+    """Return the most tokens that follow a prompt of these sources: sampled ones, and any environment's replies."""
+
+    def tokens_of(key: str | None) -> int:
+        environment = recipe.environment_of(key)
+        replies = (environment.max_turns - 1) * environment.max_reply_tokens if environment else 0
+        return recipe.response_limit(key)[1] + replies
+
+    return max(map(tokens_of, source_keys or [None]))
 
 
 def _gpus_per_shared_server(recipe: AnyRecipe) -> int:
@@ -285,18 +289,17 @@ def _useful_cache_bytes(job: Job, recipe: Recipe) -> float:
     rollout, context = recipe.rollout, _vllm_context(job, recipe)
     prompt = min(recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS, context)
     groups_on_a_server = math.ceil(rollout.prompts_per_step / (job.nodes * _servers_per_node(job, recipe)))
-    rounds = [(groups_on_a_server * rollout.samples_per_prompt, rollout.samples_per_prompt, rollout.max_new_tokens)]
+    rounds = [(groups_on_a_server * rollout.samples_per_prompt, rollout.samples_per_prompt, recipe.data.train_keys)]
     if recipe.data.eval:  # a held-out set is usually large enough to saturate
-        new_tokens = recipe.eval.max_new_tokens or rollout.max_new_tokens
-        rounds.append((SATURATING_ROWS, max(recipe.eval.samples_per_prompt, 1), new_tokens))
+        rounds.append((SATURATING_ROWS, max(recipe.eval.samples_per_prompt, 1), recipe.data.eval_keys))
     sizes = [_vllm_cache_bytes(job, recipe, context, rows=1)]
     if recurrent := job.shape.recurrent_layers:
         # vLLM does not start without a block for each row that it may run. A block has the states of as many recurrent
         # layers as there are other layers.
         blocks_per_row = max(recurrent // max(job.shape.layers - recurrent, 1), 1)
         sizes.append(_vllm_cache_bytes(job, recipe, 0, math.ceil(VLLM_MAX_ROWS / blocks_per_row)))
-    for samples, group_size, new_tokens in rounds:
-        rows, response = min(samples, SATURATING_ROWS), min(_response_tokens(recipe, new_tokens), context)
+    for samples, group_size, source_keys in rounds:
+        rows, response = min(samples, SATURATING_ROWS), min(_response_tokens(recipe, source_keys), context)
         prompts = math.ceil(rows / group_size) * prompt  # a group shares its prompt's blocks
         sizes.append(_vllm_cache_bytes(job, recipe, prompts + rows * response, rows))
     return max(sizes)

@@ -178,7 +178,8 @@ def _memory_settings(job: Job) -> Iterator[tuple[str, Sequence[object]]]:
     if isinstance(recipe, OfflineRecipe):
         yield "data.max_tokens", _halves(recipe.data.max_tokens or 0)
     else:
-        yield "rollout.max_new_tokens", _halves(recipe.rollout.max_new_tokens)
+        key, tokens = recipe.largest_response_limit(recipe.data.train_keys)
+        yield key, _halves(tokens)
 
 
 def _generation_settings(job: Job, recipe: Recipe) -> Iterator[tuple[str, Sequence[object]]]:

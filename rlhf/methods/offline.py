@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from rlhf.algorithms.offline_losses import PairInputs, dpo_loss, reward_model_loss, sft_loss
 from rlhf.chat.template import ChatFormat
 from rlhf.config.algorithm import OfflineAlgorithmConfig
+from rlhf.config.data import SourceConfig, naming_own_keys
 from rlhf.config.recipe import OfflineRecipe, OfflineTrainConfig
 from rlhf.data.examples import FAILED, OVERLONG, Encoder, ExampleTable
+from rlhf.data.mix import Place
 from rlhf.data.order import Order
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
 from rlhf.data.table import check_held_out
@@ -36,31 +38,35 @@ from rlhf.types import Example, TokenSequence
 _HEAD = HeadOptions(marks_likeliest=True)
 
 
-def encoder_for(recipe: OfflineRecipe, policy: Pretrained) -> Encoder:
-    """Return the encoder that turns the recipe's rows into tokens for this model."""
-    chat = ChatFormat(policy.tokenizer, recipe.data, vocabulary=policy.vocabulary, stop_tokens=policy.stop_tokens)
-    limit = min(recipe.data.max_tokens or policy.context, policy.context)
-    return Encoder(chat, recipe.algorithm, limit)
+def open_table(source: SourceConfig, splits: Sequence[str], recipe: OfflineRecipe, policy: Pretrained) -> ExampleTable:
+    """Open one source, whose rows become tokens for this model under the source's own chat settings."""
+    data = recipe.data.for_source(source)
+    with naming_own_keys(recipe.data.key_of(source), source):
+        chat = ChatFormat(policy.tokenizer, data, vocabulary=policy.vocabulary, stop_tokens=policy.stop_tokens)
+    limit = min(data.max_tokens or policy.context, policy.context)
+    return ExampleTable(source, splits, recipe, Encoder(chat, recipe.algorithm, limit))
 
 
-def open_held_out(recipe: OfflineRecipe, encoder: Encoder) -> dict[str, ExampleTable]:
+def open_held_out_tables(recipe: OfflineRecipe, policy: Pretrained) -> dict[str, ExampleTable]:
     """Open the sets in `data.eval`, by name."""
-    return {name: ExampleTable(source, EVAL_SPLITS, recipe, encoder) for name, source in recipe.data.eval.items()}
+    return {name: open_table(source, EVAL_SPLITS, recipe, policy) for name, source in recipe.data.eval.items()}
 
 
-def open_training_rows(
-    recipe: OfflineRecipe, policy: Pretrained, encoder: Encoder, held_out: dict[str, ExampleTable]
+def open_training_tables(
+    recipe: OfflineRecipe, policy: Pretrained, held_out: dict[str, ExampleTable]
 ) -> list[ExampleTable]:
     """Open the sources in `data.train`, and check them against the `held_out` sets.
 
     If they hold chats, the template's end-of-turn token is added to the end-of-sequence tokens of a language model.
     """
-    tables = [ExampleTable(source, TRAIN_SPLITS, recipe, encoder) for source in recipe.data.train]
+    tables = [open_table(source, TRAIN_SPLITS, recipe, policy) for source in recipe.data.train]
     check_held_out(tables, held_out)
-    if recipe.data.min_reward is not None and not any(table.is_log for table in (*tables, *held_out.values())):
+    everything = *tables, *held_out.values()
+    if recipe.data.min_reward is not None and not any(table.is_log for table in everything):
         raise InputError("data.min_reward has no effect, as no source is a run's rollouts.jsonl. Remove the key.")
-    if encoder.has_met_a_chat and not recipe.algorithm.spec.scores:
-        policy.stop_at(encoder.chat.turns.end)
+    chats = [table.encoder.chat for table in everything if table.encoder.has_met_a_chat]
+    if chats and not recipe.algorithm.spec.scores:
+        policy.stop_at(chats[0].turns.end)
     return tables
 
 
@@ -79,14 +85,19 @@ class ExampleSource:
     A dropped row gives its place to the next, and an epoch's last batch may be short.
     """
 
-    def __init__(self, recipe: OfflineRecipe, tables: Sequence[ExampleTable], state: DataState) -> None:
-        self._config, self._tables, self._size = recipe.train, tables, sum(map(len, tables))
+    def __init__(
+        self, recipe: OfflineRecipe, tables: Sequence[ExampleTable], saved: DataState, steps_done: int
+    ) -> None:
+        self._config, self._tables = recipe.train, tables
         self._order = order = Order(tables, recipe.seed, recipe.data.shuffle)
-        differs = state.fingerprint not in (None, order.fingerprint)
-        if differs and state.fingerprint == order.fingerprint_of([table.legacy_fingerprint() for table in tables]):
-            state = replace(state, fingerprint=order.fingerprint)
-        self.state = state.for_rows(order.fingerprint, recipe.output_dir)
-        self._batches = self._read(self.state)
+        state = saved.for_order(
+            order, recipe.output_dir, legacy_fingerprints=lambda: [table.legacy_fingerprint() for table in tables]
+        )
+        place = order.seek(state.sources, state.position)
+        self._size = order.epoch_size
+        groups = state.groups if state.position == saved.position else state.position  # a fork left some rows behind
+        self.state = replace(state, groups=groups, epoch=state.position / self._size)
+        self._batches = self._read(self.state, place, steps_done + 1)
         self._reader = ThreadPoolExecutor(1, "tokenizer")
         self._ahead = self._reader.submit(next, self._batches)  # not in `state`, so a resumed run reads it again
 
@@ -101,24 +112,29 @@ class ExampleSource:
     def close(self) -> None:
         self._reader.shutdown(cancel_futures=True)
 
-    def _read(self, state: DataState) -> Iterator[_Rows]:
-        """Tokenize the rows after `state`, and yield them a batch at a time."""
-        size, end = self._size, last_position(self._config, self._size)
-        places = itertools.islice(self._order.after(state.position), end and max(end - state.position, 0))
-        draws = (self._tables[table].draw(index) for table, index in places)
+    def _read(self, state: DataState, place: Place, step: int) -> Iterator[_Rows]:
+        """Tokenize the rows after `state` and its `place`, and yield them a batch at a time, from that of `step` on."""
+        order, size, end = self._order, self._size, last_position(self._config, self._size)
         examples, dropped, epoch = list[Example](), Counter[str](), 0
         # A batch closes only at the next usable row, so that no last step is left with nothing to train.
-        for position, drawn in enumerate(itertools.chain(draws, [None]), state.position):
+        for position in itertools.count(state.position):
+            is_full = bool(examples) and (len(examples) == self._config.batch_size or position // size > epoch)
+            before, drawn = place, None
+            if end is None or position < end:
+                table, index, place = next(order.after(place, step + 1 if is_full else step))
+                drawn = self._tables[table].draw(index)
             if isinstance(drawn, str):
                 dropped[drawn] += 1
                 continue
-            if examples and (not drawn or len(examples) == self._config.batch_size or position // size > epoch):
+            if examples and (is_full or not drawn):
                 state = replace(state, position=position, groups=state.groups + len(examples), epoch=position / size)
+                state = replace(state, sources=order.to_save(before))
                 yield _Rows(examples, {cause: dropped[cause] for cause in (OVERLONG, FAILED)}, state)
-                examples, dropped = [], Counter()
-            if drawn:
-                examples.append(drawn)
-                epoch = position // size
+                examples, dropped, step = [], Counter(), step + 1
+            if not drawn:
+                break
+            examples.append(drawn)
+            epoch = position // size
         raise InputError(f"train.epochs={self._config.epochs} leaves only rows that are dropped. Raise it.")
 
 

@@ -52,6 +52,7 @@ class RunLogger:
     throughput: Throughput
     trackers: list[Tracker] = field(default_factory=list)
     row_fingerprints: dict[str, str] = field(default_factory=dict)  # of the held-out sets, by name
+    first_step: int = 0  # a fork's starting step
 
     def __post_init__(self) -> None:
         self._health, self._hacks = HealthMonitor(self.recipe), RewardHackMonitor()
@@ -107,7 +108,7 @@ class RunLogger:
         metric = metric_of([row])
         self.folder.append(logs.EVALUATIONS, [row.encode()])
         self.console.evaluation(f"After step {step}" if step else "Before training", results, metric)
-        if step and isinstance(self.recipe, Recipe):
+        if step > self.first_step and isinstance(self.recipe, Recipe):
             self._mean_rewards |= {at: mean for at, _, mean in self._metrics_log.new_lines() if mean is not None}
             for warning in self._hacks.after_evaluation(evaluations, self._mean_rewards, metric):
                 self.console.warn(warning)
@@ -128,13 +129,13 @@ class RunLogger:
         return headlines(self._comparable_rows())
 
     def finish(self, step: int) -> None:
-        """Print where the trained model is, and the held-out figures at step 0 beside those at the last `step`."""
+        """Print where the trained model is, and the held-out figures at the start beside those at the last `step`."""
         self.console.say(f"The trained model is in {self.folder.model}")
         evaluated = {row.step for row in self.evaluation_rows()}
         rows = {row.step: row for row in self._comparable_rows()}
-        if 0 in rows and step in rows:
-            self.console.before_and_after(rows[0].sets, rows[step].sets, metric_of([rows[step]]))
-        elif self.row_fingerprints and (incomparable := sorted({0, step} & evaluated - rows.keys())):
+        if self.first_step in rows and step in rows:
+            self.console.before_and_after(rows[self.first_step].sets, rows[step].sets, metric_of([rows[step]]))
+        elif self.row_fingerprints and (incomparable := sorted({self.first_step, step} & evaluated - rows.keys())):
             self.console.say(
                 f"The start and the end are not compared: step {incomparable[-1]} {_INCOMPARABLE}. "
                 "`rlhf eval` scores a model on those of this recipe."

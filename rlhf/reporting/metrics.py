@@ -17,27 +17,51 @@ def sample_metrics(step: int, samples: Sequence[Sample], has_rewards: bool) -> d
 
     A mean over no samples is left out.
     """
-    rewarded = samples if has_rewards else []
-    scored = [sample for sample in rewarded if sample.reward is not None]
-    judged = [sample for sample in rewarded if sample.reward is not None or sample.correct is False]
-    groups = [[s.reward for s in group if s.reward is not None] for group in by_group(rewarded) if len(group) > 1]
+    scored = [sample for sample in samples if has_rewards and sample.reward is not None]
     staleness = [step - 1 - sample.weights_version for sample in samples if sample.weights_version is not None]
     populations: dict[str, Sequence[float]] = {
-        "reward/mean": [sample.reward or 0.0 for sample in scored],
-        "accuracy": [sample.is_right for sample in judged],
-        "response_len/mean": [sample.length for sample in samples],
         "response_len/Correct/mean": [sample.length for sample in scored if sample.is_right],
         "response_len/Incorrect/mean": [sample.length for sample in scored if not sample.is_right],
-        "truncated_fraction": [sample.truncated for sample in samples],
-        "flat_group_fraction": [is_flat(rewards) for rewards in groups if rewards],
         "staleness/mean": staleness,
     }
-    metrics = {name: fmean(values) for name, values in populations.items() if values}
+    metrics = _outcomes(samples, has_rewards) | _means(populations)
     metrics["tokens/response"] = sum(sample.length for sample in samples)
     metrics["num_response_failures"] = sum(sample.failure == "response" for sample in samples)
-    metrics |= _episode_metrics(samples)
+    metrics |= _episode_metrics(samples) | _source_metrics(samples, has_rewards)
     if staleness:
         metrics["staleness/max"] = max(staleness)
+    return metrics
+
+
+def _outcomes(samples: Sequence[Sample], has_rewards: bool) -> dict[str, float]:
+    """Return the means that are logged both for a whole step and for each data source."""
+    rewarded = samples if has_rewards else []
+    judged = [sample for sample in rewarded if sample.reward is not None or sample.correct is False]
+    groups = [[s.reward for s in group if s.reward is not None] for group in by_group(rewarded) if len(group) > 1]
+    populations: dict[str, Sequence[float]] = {
+        "reward/mean": [sample.reward for sample in rewarded if sample.reward is not None],
+        "accuracy": [sample.is_right for sample in judged],
+        "response_len/mean": [sample.length for sample in samples],
+        "truncated_fraction": [sample.truncated for sample in samples],
+        "flat_group_fraction": [is_flat(rewards) for rewards in groups if rewards],
+    }
+    return _means(populations)
+
+
+def _means(populations: dict[str, Sequence[float]]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in populations.items() if values}
+
+
+def _source_metrics(samples: Sequence[Sample], has_rewards: bool) -> dict[str, float]:
+    """Return each data source's outcomes, and the number and share of its samples, under `source/DATA_SOURCE/`."""
+    by_source: dict[str, list[Sample]] = {}
+    for sample in samples:
+        if (source := sample.prompt.data_source) is not None:
+            by_source.setdefault(source, []).append(sample)
+    metrics = {}
+    for source, own in sorted(by_source.items()):
+        values = _outcomes(own, has_rewards) | {"samples": len(own), "share": len(own) / len(samples)}
+        metrics |= {f"source/{source}/{name}": value for name, value in values.items()}
     return metrics
 
 

@@ -13,7 +13,7 @@ from rlhf.data.examples import OVERLONG, ExampleTable
 from rlhf.data.prompts import PromptTable, prompt_limit
 from rlhf.data.sources import EVAL_SPLITS, TRAIN_SPLITS
 from rlhf.episodes.rollouts import EpisodeRunner
-from rlhf.methods.offline import encoder_for
+from rlhf.methods.offline import open_table
 from rlhf.models.pretrained import Pretrained
 from rlhf.runtime.errors import InputError
 from rlhf.runtime.text import printable
@@ -29,11 +29,13 @@ def preview(recipe: AnyRecipe, count: int) -> Iterator[str]:
     if not data.train and not data.eval:
         raise InputError("--show needs data.train or data.eval.")
     policy, splits = open_policy(recipe), TRAIN_SPLITS if data.train else EVAL_SPLITS
-    for source in data.train or data.eval.values():
+    for key in data.train_keys or data.eval_keys:
+        source = data.sources[key]
         if isinstance(recipe, OfflineRecipe):
-            shown = _show_examples(ExampleTable(source, splits, recipe, encoder_for(recipe, policy)), recipe, policy)
+            shown = _show_examples(open_table(source, splits, recipe, policy), recipe, policy)
         else:
-            shown = _show_prompts(PromptTable(source, recipe.data, splits, require_reference=False), recipe, policy)
+            table = PromptTable(source, recipe.data, splits, require_reference=False)
+            shown = _show_prompts(table, key, recipe, policy)
         yield from map(printable, itertools.islice(shown, count))
 
 
@@ -57,13 +59,14 @@ def _show_examples(table: ExampleTable, recipe: OfflineRecipe, policy: Pretraine
         yield "\n".join(lines) + "\n"
 
 
-def _show_prompts(table: PromptTable, recipe: Recipe, policy: Pretrained) -> Iterator[str]:
+def _show_prompts(table: PromptTable, source_key: str, recipe: Recipe, policy: Pretrained) -> Iterator[str]:
     """Yield each RL row as the text that the model continues, or the reason that it is dropped."""
     with closing(EpisodeRunner(recipe, policy)) as runner:
-        chat = runner.chat
+        runner.open(source_key)
+        chat = runner.chat_of(source_key)
     table.require_working_templates(chat)
     table.report_unused(chat)
-    limit = prompt_limit(recipe.data, policy.context - recipe.rollout.max_new_tokens)
+    limit = prompt_limit(recipe.data, policy.context - recipe.response_limit(source_key)[1])
     for index in range(len(table)):
         try:
             tokens = table.prompt(index, chat, limit).token_ids.tolist()

@@ -18,6 +18,7 @@ from transformers import AutoConfig
 
 from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.config.rewards import RewardConfig
+from rlhf.models.chat_templates import model_template_fingerprint
 from rlhf.models.hub import is_checkpoint, local_folder, weight_files
 from rlhf.models.shape import ModelShape
 from rlhf.runtime.errors import InputError
@@ -131,7 +132,8 @@ def input_fingerprints(recipe: AnyRecipe) -> Inputs:
     Files that are not on this machine are left out.
     """
     found = {key: _model_files(name) for key, name in base_names(recipe.model_dump(mode="json")).items()}
-    found["data.chat_template"] = _file(recipe.data.chat_template)
+    template = recipe.data.chat_template
+    found["data.chat_template"] = _file(template) or model_template_fingerprint(template)
     if isinstance(recipe, Recipe):
         found |= _algorithm_code(recipe)
         if recipe.rollout.engine != "replay":
@@ -159,12 +161,11 @@ def _algorithm_code(recipe: Recipe) -> Inputs:
 
 
 def _environment_code(recipe: Recipe) -> Inputs:
-    environment = recipe.rollout.environment
-    if not environment:
-        return {}
-    tools = {f"tools.{index}": tool for index, tool in enumerate(environment.tools)}
-    addresses = tools | {"factory": environment.factory, "agent": environment.agent}
-    return {f"rollout.environment.{key}": code_fingerprints(address) for key, address in addresses.items() if address}
+    addresses: dict[str, str | None] = {}
+    for key, environment in recipe.environments.items():
+        addresses |= {f"{key}.tools.{index}": tool for index, tool in enumerate(environment.tools)}
+        addresses |= {f"{key}.factory": environment.factory, f"{key}.agent": environment.agent}
+    return {key: code_fingerprints(address) for key, address in addresses.items() if address}
 
 
 def _reward_inputs(entry: RewardConfig) -> Inputs:

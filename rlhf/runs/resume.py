@@ -1,16 +1,17 @@
 """Resuming: whether a recipe may continue the run that its folder already holds, and what changes if it does."""
 
 import math
+import re
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from rlhf.config.data import column_changes
+from rlhf.config.data import GLOBAL_TWINS, column_changes, paired_sources
 from rlhf.config.recipe import AnyRecipe, OfflineRecipe, Recipe
 from rlhf.config.rewards import RewardConfig
-from rlhf.config.stored import CONFIG, settings_to_compare
+from rlhf.config.stored import CONFIG, settings_to_compare, value_at
 from rlhf.models.hub import is_checkpoint
 from rlhf.runs.checkpoints import list_checkpoints, read_settings, read_state
 from rlhf.runs.folder import RunFolder
@@ -24,7 +25,11 @@ _FIXED = (
     "seed", "model.name", "model.lora", "algorithm.", "optimizer.name", "data.", "train.updates_per_step",
     "train.passes_per_step",
 )  # fmt: skip
-_NOT_FIXED = ("data.sampling",)  # the record of each prompt's rewards is kept under either value
+# The record of each prompt's rewards is kept under either `data.sampling`, and each source's place under any weights.
+_SOURCE_ROLLOUT = r"data\.train\.(\d+\.)?(weight|max_new_tokens|environment)"
+_NOT_FIXED = re.compile(rf"data\.sampling|{_SOURCE_ROLLOUT}")
+# Keys whose values are mappings with keys of the user's choice, so that one that is added or removed is a change.
+_FREE_FORM = ("algorithm.teachers", "algorithm.options", "data.chat_template_kwargs")
 # Keys whose values are not compared. The data is compared by its content instead, and the engine by `update_engine`.
 _FREE = (
     "output_dir", "algorithm.plugin", "data.train", "data.eval", "eval.", "log.", "trackers",
@@ -32,7 +37,7 @@ _FREE = (
     "rollout.local_batch_size", "train.steps", "train.micro_batch_tokens", "train.zero_stage",
     "train.sequence_parallel", "train.activation_checkpointing", "train.offload", "train.checkpoint_every",
     "train.keep_checkpoints", "train.compile", "rollout.environment.concurrency", "model.unlisted",
-    "train.epochs", "train.keep_best", "rollout.environment.openenv", "train.deterministic",
+    "train.epochs", "train.keep_best", "rollout.environment.openenv", "train.deterministic", "train.fork_from",
 )  # fmt: skip
 
 
@@ -105,10 +110,16 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe, saved: SavedRun | None
         raise too_few_epochs(epochs, folder.path, state.data.epoch)
     if state.step > steps:
         raise InputError(f"train.steps={recipe.train.steps}, but {folder.path} has already trained {state.step} steps.")
-    if any(key.startswith("rollout.") for key in changes):
-        # Rollout settings decide which rows fit and where a round ends, so prompts picked ahead no longer hold.
-        state.data = replace(state.data, decided=())
+    if any(key.startswith("rollout.") or re.match(_SOURCE_ROLLOUT, key) for key in changes):
+        # These settings decide which rows fit and where a round ends, so prompts picked ahead no longer hold.
+        state.data = state.data.without_plans()
+    state.data = state.data.with_old_weights(saved.settings)
     return state, [*moves, *changes.values()]
+
+
+def changed_settings(saved: dict[str, Any], recipe: AnyRecipe) -> dict[str, Change]:
+    """Return what `recipe` changes in a checkpoint's `saved` settings, by dotted key."""
+    return _changed_settings(*settings_to_compare(_with_defaults(saved, recipe), recipe))
 
 
 def changed_inputs(folder: RunFolder, recipe: AnyRecipe, before: Inputs, now: Inputs, finished: bool) -> list[Change]:
@@ -165,7 +176,7 @@ def _refuse(folder: RunFolder, changes: list[Change], finished: bool, what: str)
 
 
 def _is_fixed(key: str) -> bool:
-    return key.startswith(_FIXED) and key not in _NOT_FIXED
+    return key.startswith(_FIXED) and not _NOT_FIXED.match(key)
 
 
 def _epoch_limit(recipe: AnyRecipe) -> float:
@@ -197,16 +208,43 @@ def _changed_settings(before: Any, now: Any, key: str = "") -> dict[str, Change]
     """Compare two dumped recipes, or their values at `key`, and return what differs by dotted key."""
     if key.startswith(_FREE):
         return {}
-    has_other_teachers = key == "algorithm.teachers" and set(before) != set(now)
-    if isinstance(before, dict) and isinstance(now, dict) and not has_other_teachers:
+    is_mapping = isinstance(before, dict) and isinstance(now, dict)
+    if is_mapping and not (key.startswith(_FREE_FORM) and set(before) != set(now)):
         changes: dict[str, Change] = {}
         for name in now:
             if name in before:
                 changes |= _changed_settings(before[name], now[name], f"{key}.{name}".lstrip("."))
         if key == "data":
             changes |= {name: Change(name, None, None, text) for name, text in column_changes(before, now).items()}
-        return changes
+        return changes if key else changes | _source_changes(before, now)
     is_same_folder = key == "model.name" and Path(before).resolve() == Path(now).resolve()
     if before == now or is_same_folder:
         return {}
-    return {key: Change(key, before, now, f"{key} was {before}, and is now {now}")}
+    return {key: _change(key, before, now)}
+
+
+def _source_changes(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Change]:
+    """Compare the training sources' weights and own settings in two dumped recipes, each as its global twin is."""
+    changes = []
+    for source_key, old, new in paired_sources(before["data"], now["data"]):
+        if (was := old.get("weight")) != (is_now := new.get("weight")):
+            changes.append(_change(f"{source_key}.weight", was, is_now))
+        for name, twin in GLOBAL_TWINS.items():
+            if name in old or name in new:
+                found = _changed_settings(_in_effect(before, old, name), _in_effect(now, new, name), twin).values()
+                own = f"{source_key}.{name}"
+                changes += [_change(own + one.key.removeprefix(twin), one.before, one.after) for one in found]
+    return {change.key: change for change in changes}
+
+
+def _in_effect(settings: dict[str, Any], source: dict[str, Any], name: str) -> Any:
+    """Return the value that one of `GLOBAL_TWINS` has for a dumped source: its own, or else the recipe's."""
+    inherited = value_at(settings, GLOBAL_TWINS[name])
+    if name == "chat_template_kwargs":
+        return (inherited or {}) | source.get(name, {})
+    value = source.get(name, inherited)
+    return None if (name, value) in (("environment", "none"), ("system_prompt", "")) else value
+
+
+def _change(key: str, before: Any, now: Any) -> Change:
+    return Change(key, before, now, f"{key} was {before}, and is now {now}")

@@ -249,7 +249,7 @@ def trial_task(recipe: Recipe, is_sampled: bool) -> Task:
         member=0,
         prompt=Prompt(content=TRIAL_PROMPT, system_prompt=recipe.data.system_prompt),
         temperature=(config.temperature or rollout.temperature) if is_sampled else 0.0,
-        max_tokens=config.max_new_tokens or rollout.max_new_tokens,
+        max_tokens=recipe.largest_response_limit(recipe.data.eval_keys)[1],
         top_p=config.top_p,
         top_k=config.top_k,
     )

@@ -12,6 +12,7 @@ from rlhf.cli import main
 from rlhf.data import PromptStream
 from rlhf.runs.disk_space import checkpoint_bytes, needed_bytes
 from rlhf.samplers.vllm.launch import place
+from tests.support.mixes import same_format
 from tests.support.published_shapes import published_config
 from tests.support.runs import ROOT, write_rows
 
@@ -67,5 +68,5 @@ def test_rows_in_the_layout_of_its_data_become_prompts_that_ask_for_a_box(tiny, 
     data = rlhf.load_recipe(RECIPE).data
     data.train[0].path = str(tmp_path)
     chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(tiny()), data, None)
-    prompt = PromptStream(data, chat, 0, None, True).draw(1)[0].prompt
+    prompt = PromptStream(data, same_format(chat), 0, True).draw(1)[0].prompt
     assert prompt.content.startswith("Find x.\n") and "\\boxed{}" in prompt.content and prompt.reference == "34"

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerFast
 from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
 from rlhf.data import PromptStream
+from tests.support.mixes import same_format
 from tests.support.prompts import next_prompts
 
 TEMPLATE = (
@@ -39,7 +40,7 @@ def tokenizer(make_tokenizer):
 def stream(tokenizer):
     def make(train, seed=0, room=None, require_reference=True, **settings):
         config = DataConfig(train=train if isinstance(train, list | dict) else str(train), **settings)
-        return PromptStream(config, ChatFormat(tokenizer, config), seed, room, require_reference)
+        return PromptStream(config, same_format(ChatFormat(tokenizer, config), room), seed, require_reference)
 
     return make
 

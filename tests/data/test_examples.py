@@ -8,9 +8,8 @@ import pyarrow.parquet
 import pytest
 
 import rlhf
-from rlhf.data.examples import ExampleTable
 from rlhf.data.sources import TRAIN_SPLITS
-from rlhf.methods.offline import encoder_for
+from rlhf.methods.offline import open_table
 from rlhf.trainer.recipe_models import open_policy
 from tests.support.runs import write_rows
 
@@ -44,7 +43,7 @@ def table(tiny, tmp_path):
         WRITERS[kind](path := tmp_path / f"rows.{kind}", rows)
         settings = {"model": {"name": str(tiny())}, "algorithm": {"name": name}, "data": {"train": str(path), **data}}
         recipe = rlhf.load_recipe(settings)
-        return ExampleTable(recipe.data.train[0], TRAIN_SPLITS, recipe, encoder_for(recipe, open_policy(recipe)))
+        return open_table(recipe.data.train[0], TRAIN_SPLITS, recipe, open_policy(recipe))
 
     return read
 

@@ -11,6 +11,7 @@ from rlhf.config.data import DataConfig
 from rlhf.data.gym_rows import Refusal, rows
 from rlhf.data.prompts import eval_sets
 from rlhf.runtime.errors import InputError
+from tests.support.mixes import same_format
 from tests.support.prompts import next_prompts
 from tests.support.runs import live_settings, read_rows, train
 from tests.support.samples import recipe
@@ -38,7 +39,7 @@ def test_a_generator_mixes_with_a_file_and_its_rows_do_not_depend_on_the_hash_se
     monkeypatch.setenv("PYTHONHASHSEED", "1")
     first = stream(mix)
     monkeypatch.setenv("PYTHONHASHSEED", "2")
-    assert stream(mix).fingerprint == first.fingerprint
+    assert stream(mix).order.fingerprint == first.order.fingerprint
     sources = [prompt.metadata.get("data_source") for prompt in next_prompts(first, 12)]
     assert sources.count("reasoning-gym:ransom_note") == 9
 
@@ -47,7 +48,7 @@ def test_a_generator_mixes_with_a_file_and_its_rows_do_not_depend_on_the_hash_se
 def test_a_held_out_set_takes_the_generators_options(tokenizer):
     options = {"min_animals": 1, "max_animals": 1}
     config = DataConfig(eval={"seed": {"path": LEGS, "options": options}})
-    prompts, _ = eval_sets(config, ChatFormat(tokenizer, config), None, True)["seed"]
+    prompts, _ = eval_sets(config, same_format(ChatFormat(tokenizer, config)), True)["seed"]
     assert [prompt.content for prompt in prompts] == [
         row["prompt"] for row in islice(rows("leg_counting", options, 0, True), 200)
     ]

@@ -19,6 +19,7 @@ from rlhf.cli import main
 from rlhf.config.data import DataConfig
 from rlhf.data import PromptStream, eval_sets
 from rlhf.runtime.errors import InputError
+from tests.support.mixes import same_format
 from tests.support.prompts import next_prompts
 from tests.support.runs import live_settings, merge, read_rows, train, write_recipe, write_rows
 
@@ -96,7 +97,7 @@ def test_a_row_of_10_mb_is_dropped_with_little_of_it_tokenized(name, with_a_larg
     prompts = stream(path, max_prompt_tokens=64, shuffle=False)
     assert ([prompt.content for prompt in next_prompts(prompts, 50)], prompts.dropped) == (["a"] * 50, 49)
     config = DataConfig(eval=str(path), max_prompt_tokens=64)
-    kept, dropped = eval_sets(config, ChatFormat(tokenizer, config), None, True)["eval"]
+    kept, dropped = eval_sets(config, same_format(ChatFormat(tokenizer, config)), True)["eval"]
     assert (len(kept), dropped) == (1, 1)
     assert 0 < sum(tokenized) < MB / 2
 
@@ -156,14 +157,14 @@ def test_a_template_that_fails_on_row_151_skips_it(keys, template, make_tokenize
     path = write("a.jsonl", numbered(200, {151}))
     config = DataConfig(train=path, eval=path, shuffle=False, **keys)
     chat_format = ChatFormat(make_tokenizer(template), config)
-    prompts = PromptStream(config, chat_format, 0, None, True)
+    prompts = PromptStream(config, same_format(chat_format), 0, True)
     expected = [f"w5 {line}" for line in range(1, 201) if line != 151]
     assert [prompt.content for prompt in next_prompts(prompts, 398)] == expected * 2
     assert (prompts.failed, prompts.dropped) == (2, 0)
     [warning] = [message for message in caplog.messages if not message.endswith("environments only: 'n'.")]
     assert "a.jsonl, line 151: " in warning
     with pytest.raises(InputError, match="line 151: "):  # held-out rows are all made at start-up
-        eval_sets(config, chat_format, None, True)
+        eval_sets(config, same_format(chat_format), True)
 
 
 def test_a_template_that_fails_on_many_rows_is_refused_at_start_up(write, stream):
@@ -214,4 +215,4 @@ def test_an_ordinary_token_past_the_embedding_is_named_in_a_row(tiny, write):
     config = DataConfig(train=write("a.jsonl", [{"prompt": "w29"}] * 150 + [{"prompt": "w30"}]))
     chat_format = ChatFormat(AutoTokenizer.from_pretrained(tiny()), config, vocabulary=30)
     with pytest.raises(InputError, match="line 151: the token 'w30' has the id 30"):
-        PromptStream(config, chat_format, 0, None, False)
+        PromptStream(config, same_format(chat_format), 0, False)

@@ -12,6 +12,7 @@ from rlhf.config import dump_recipe, load_recipe
 from rlhf.config.data import DataConfig
 from rlhf.data import PromptStream, eval_sets, prompts_from
 from rlhf.runtime.errors import InputError
+from tests.support.mixes import same_format
 from tests.support.prompts import next_prompts
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -46,14 +47,14 @@ def test_what_needs_a_template_is_refused_without_one(make_tokenizer, write):
         ChatFormat(tokenizer, DataConfig(system_prompt="Be brief."))
     config = DataConfig(train=write("a.jsonl", [{"prompt": "Hi"}] * 99 + [{"prompt": CHAT}]))
     with pytest.raises(InputError, match="line 100: a chat prompt needs a chat template"):
-        PromptStream(config, ChatFormat(tokenizer, config), 0, None, False)
+        PromptStream(config, same_format(ChatFormat(tokenizer, config)), 0, False)
 
 
 def test_a_template_that_refuses_a_row_names_it(make_tokenizer, write):
     config = DataConfig(train=write("a.jsonl", [{"prompt": "Hi"}]))
     chat = ChatFormat(make_tokenizer("{{ raise_exception('roles must alternate') }}"), config)
     with pytest.raises(InputError, match=r"line 1: .*roles must alternate"):
-        PromptStream(config, chat, 0, None, False)
+        PromptStream(config, same_format(chat), 0, False)
 
 
 def test_text_and_chats_share_a_file(write, epoch):
@@ -125,7 +126,7 @@ def test_sources_dump_as_typed_and_load_again(data, write):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("data.train=[a.csv, {path: b.csv, weight: 0}]", r"data\.train\.1\.weight=0"),
+        ("data.train=[a.csv, {path: b.csv, weight: -1}]", r"data\.train\.1\.weight=-1"),
         ("data.train={path: a, splitt: b}", r"Did you mean data\.train\.split"),
         ("data.eval=[a.csv, b.csv]", "give each source a name"),
         ("data.eval={path: a.csv, weight: 2}", "weight has no effect"),
@@ -210,7 +211,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order(write, stream):
 
 
 def test_the_order_is_the_same_in_every_release(write, stream):
-    """A checkpoint holds only the position."""
+    """A checkpoint holds no list of rows."""
     assert "".join(contents(next_prompts(stream(write("a.jsonl", rows("abcdef"))), 12))) == "fadcbebadefc"
 
 
@@ -224,7 +225,7 @@ def test_a_position_alone_continues_a_mix_exactly(tmp_path_factory, stream, sour
     unbroken = contents(next_prompts(stream(train, room=FRAME + 2), 40))
     first, resumed = stream(train, room=FRAME + 2), stream(train, room=FRAME + 2)
     before = contents(next_prompts(first, done))
-    resumed.position = first.position
+    resumed.place = resumed.order.mix.place_after(first.place.position)
     assert before + contents(next_prompts(resumed, 40 - done)) == unbroken
 
 
@@ -233,7 +234,7 @@ def test_weights_are_shares_however_far_the_run_is(weights, counts, write, strea
     paths = write("a.jsonl", rows("a")), write("b.jsonl", rows("bbbb"))
     prompts = stream([{"path": path, "weight": weight} for path, weight in zip(paths, weights, strict=True)])
     for position in (0, 10**15):
-        prompts.position = position
+        prompts.place = prompts.order.mix.place_after(position)
         assert Counter(contents(next_prompts(prompts, 40))) == dict(zip("ab", counts, strict=True))
 
 
@@ -245,7 +246,7 @@ def test_overlong_prompts_are_dropped_and_counted(room, setting, write, stream, 
     prompts = stream(path, room=room, max_prompt_tokens=setting, shuffle=False)
     assert (contents(next_prompts(prompts, 4)), prompts.dropped) == (["aa", "c", "aa", "c"], 2)
     config = DataConfig(eval={"held_out": path}, max_prompt_tokens=setting)
-    kept, dropped = eval_sets(config, ChatFormat(tokenizer, config), room, True)["held_out"]
+    kept, dropped = eval_sets(config, same_format(ChatFormat(tokenizer, config), room), True)["held_out"]
     assert (contents(kept), dropped) == (["aa", "c"], 1)
 
 
@@ -255,10 +256,10 @@ def test_a_source_with_only_overlong_prompts_is_refused(write, stream):
 
 
 def test_the_fingerprint_follows_the_rows_and_not_the_file(write, stream):
-    fingerprint = stream(write("a.jsonl", rows("ab"))).fingerprint
-    assert stream(write("moved/b.json", json.dumps(rows("ab"), indent=2))).fingerprint == fingerprint
+    fingerprint = stream(write("a.jsonl", rows("ab"))).order.fingerprint
+    assert stream(write("moved/b.json", json.dumps(rows("ab"), indent=2))).order.fingerprint == fingerprint
     for other in (rows("a"), rows("ba"), [*rows("a"), {"prompt": "b", "answer": 2}]):
-        assert stream(write("a.jsonl", other)).fingerprint != fingerprint
+        assert stream(write("a.jsonl", other)).order.fingerprint != fingerprint
 
 
 def test_editing_the_file_does_not_reach_the_run(write, stream):

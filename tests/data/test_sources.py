@@ -19,6 +19,7 @@ from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
 from rlhf.data import eval_sets, formats
 from rlhf.runtime.errors import InputError, RunError
+from tests.support.mixes import same_format
 from tests.support.prompts import next_prompts
 
 EXPECTED = [("Café, or not?", "007"), ("Two\nlines", "1.50"), ("None", "0")]
@@ -210,7 +211,9 @@ def test_splits_are_never_mixed(kind, tmp_path, write, epoch, tokenizer, monkeyp
         load, source = datasets.load_dataset, "someone/sums"
         monkeypatch.setattr(datasets, "load_dataset", lambda *_: load(f"{tmp_path}/files", cache_dir=f"{tmp_path}/c"))
     config = DataConfig(eval=source)
-    assert [p.content for p in eval_sets(config, ChatFormat(tokenizer, config), None, True)["eval"][0]] == ["test"]
+    assert [p.content for p in eval_sets(config, same_format(ChatFormat(tokenizer, config)), True)["eval"][0]] == [
+        "test"
+    ]
     assert [p.content for p in epoch(source)] == ["train"]
     assert [p.content for p in epoch({"path": source, "split": "test"})] == ["test"]
     with pytest.raises(InputError, match=r"no split 'dev'\. It has train, test"):

@@ -15,7 +15,7 @@ from rlhf.data.order import PromptRecord
 from rlhf.data.prompts import Draw
 from rlhf.episodes.rollouts import PendingSamples, Rollouts
 from rlhf.methods import Metrics
-from rlhf.rewards.scorer import Scorer
+from rlhf.rewards.scorer import Scorer, needs_reference
 from rlhf.runs.folder import RunFolder
 from rlhf.runs.logs import METRICS, read_step
 from rlhf.runs.resume import too_few_epochs
@@ -39,6 +39,7 @@ class _Prompts:
     """The prompts of one round. A step uses one round, or more with dynamic sampling."""
 
     draws: dict[str | int, Draw]  # by group
+    step: int  # whose weights chose their sources
     state: DataState  # after these prompts
     skipped: dict[str, int]  # the prompts that were passed over, by cause
 
@@ -69,13 +70,14 @@ class RolloutSource:
     again with newer weights, so no prompt is lost, and timing never decides what a step trains on.
 
     `state` and the prompts' record change only when a batch is complete. A resumed run draws again the rounds that
-    were drawn ahead, and `state.decided` makes them the same.
+    were drawn ahead, and `state.decided` and `state.planned` make them the same.
     """
 
     def __init__(self, recipe: Recipe, stream: PromptStream, rollouts: Rollouts, scorer: Scorer, run: RunState) -> None:
         self._recipe, self._stream, self._rollouts, self._scorer = recipe, stream, rollouts, scorer
         self._record: PromptRecord = run.prompts
-        self.state = self._seek(run.data)
+        self.state = self._seek(run.data, run.step)
+        self._planned = deque(self.state.planned)
         self._newest = self.state  # after the last round that was drawn
         self._queue: deque[_Round] = deque()
         # The local engine decodes only while it is waited for, so it gains nothing from an early start.
@@ -109,18 +111,18 @@ class RolloutSource:
         return batch.samples, self._close_step(step, batch) | early_metrics
 
     def last_step(self, steps_done: int) -> int:
-        return last_step(self._recipe, sum(self._stream.sizes), self.state, steps_done)
+        return last_step(self._recipe, self._stream.order.epoch_size, self.state, steps_done)
 
-    def _seek(self, saved: DataState) -> DataState:
+    def _seek(self, saved: DataState, steps_done: int) -> DataState:
         """Move the prompt stream to the `saved` position, and return the data state to go on from."""
         stream, recipe, epochs = self._stream, self._recipe, self._recipe.train.epochs
-        state = saved.for_rows(stream.fingerprint, recipe.output_dir)
-        stream.position = state.position
-        epoch = stream.epoch() if state.position else 0.0
+        state = saved.for_order(stream.order, recipe.output_dir, self._record)
+        stream.place = stream.order.seek(state.sources, state.position)
+        epoch = stream.epoch(steps_done) if state.position else 0.0
         # Format 1, or a replay, saved no epoch for `state_to_resume` to check.
         if epochs and saved.epoch < epochs < epoch:
             raise too_few_epochs(epochs, recipe.output_dir, epoch)
-        self._record.resize(stream.sizes)
+        self._record.resize(stream.order.sizes)
         if recipe.data.sampling == "informative":
             stream.pick_by(self._record, state.cursors, state.decided)
         return replace(state, epoch=epoch, cursors=self._cursors())
@@ -128,7 +130,7 @@ class RolloutSource:
     def _warn_if_steps_cut_epochs_short(self, steps_done: int) -> None:
         train = self._recipe.train
         uncapped = self._recipe.model_copy(update={"train": train.model_copy(update={"steps": None})})
-        needed = last_step(uncapped, sum(self._stream.sizes), self.state, steps_done)
+        needed = last_step(uncapped, self._stream.order.epoch_size, self.state, steps_done)
         if train.epochs and needed > self.last_step(steps_done):
             log.warning(
                 "train.steps=%d may end the run before train.epochs=%g, which takes about %d steps. "
@@ -163,7 +165,8 @@ class RolloutSource:
         rollout, train = self._recipe.rollout, self._recipe.train
         # Even rounds past the run's end are drawn, so that a run that is made longer gets the prompts of a long one.
         while len(self._queue) < len(plan):
-            self._queue.append(_Round(self._draw_prompts()))
+            meant_for = self._planned.popleft() if self._planned else plan[len(self._queue)]
+            self._queue.append(_Round(self._draw_prompts(meant_for)))
         epoch = batch.prompts[-1].state.epoch if batch.prompts else self.state.epoch
         for planned_step, round_ in zip(plan, self._queue, strict=False):
             is_past_the_end = planned_step > (train.steps or math.inf) or epoch >= (train.epochs or math.inf)
@@ -192,19 +195,23 @@ class RolloutSource:
         self._start_rounds(step, batch, [each for each in self._plan(step + 1) if each <= step + self._max_staleness])
         return {"dynamic_sampling/discarded_rounds": discarded} if self._recipe.algorithm.dynamic_sampling else {}
 
-    def _draw_prompts(self) -> _Prompts:
-        """Take the next `prompts_per_step` rows of the shuffled data, already tokenized, and number their groups."""
+    def _draw_prompts(self, step: int) -> _Prompts:
+        """Take the next `prompts_per_step` rows by the weights of `step`, tokenized, and number their groups."""
         stream, before = self._stream, self._newest
         dropped, failed = stream.dropped, stream.failed
         draws: dict[str | int, Draw] = dict(
-            enumerate(stream.draw(self._recipe.rollout.prompts_per_step), before.groups)
+            enumerate(stream.draw(self._recipe.rollout.prompts_per_step, step), before.groups)
         )
-        groups = before.groups + len(draws)
         self._newest = replace(
-            before, position=stream.position, groups=groups, epoch=stream.epoch(), cursors=self._cursors()
+            before,
+            position=stream.place.position,
+            sources=stream.order.to_save(stream.place),
+            groups=before.groups + len(draws),
+            epoch=stream.epoch(step),
+            cursors=self._cursors(),
         )
         skipped = {"num_overlong_prompts": stream.dropped - dropped, "num_template_errors": stream.failed - failed}
-        return _Prompts(draws, self._newest, skipped)
+        return _Prompts(draws, step, self._newest, skipped)
 
     def _cursors(self) -> tuple[int, ...]:
         return tuple(self._stream.picker.cursors) if self._stream.picker else ()
@@ -217,7 +224,7 @@ class RolloutSource:
 
     def _score(self, step: int, round_: _Round, samples: list[Sample], batch: _Collected) -> None:
         """Wait for a round's rewards, and add it to the batch."""
-        metrics = interruptibly(lambda: self._scorer.finish(samples, step))
+        metrics = interruptibly(lambda: self._scorer.finish(samples, step, self._rollouts.chat))
         for sample in samples:
             sample.weights_version = round_.weights_version
         batch.failed += filter(_has_failed, samples)
@@ -231,7 +238,9 @@ class RolloutSource:
         """Advance `state` and the prompts' record past a complete batch, and return the batch's metrics."""
         state, picker, record = batch.prompts[-1].state, self._stream.picker, self._record
         self._stop_if_episodes_keep_failing(batch.failed, len(batch.samples))
-        state = replace(state, unscored_steps=self._count_unscored_steps(step, batch.samples, state), decided=())
+        state = replace(state.without_plans(), unscored_steps=self._count_unscored_steps(step, batch.samples, state))
+        if self._stream.order.mix.has_schedule:
+            state = replace(state, planned=(*(round_.prompts.step for round_ in self._queue), *self._planned))
         label_untrained_for_log(batch.samples, self._recipe)
         draws = {group: draw for prompts in batch.prompts for group, draw in prompts.draws.items()}
         new = {(draw.source, draw.row) for draw in draws.values() if record.is_new(draw.source, draw.row)}
@@ -266,13 +275,18 @@ class RolloutSource:
         played = [sample for sample in samples if not _has_failed(sample)]
         is_unscored = self._recipe.has_rewards and played and all(sample.reward is None for sample in samples)
         steps = self.state.unscored_steps + 1 if is_unscored else 0
-        is_whole_run = steps == step == last_step(self._recipe, sum(self._stream.sizes), state, step)
+        is_whole_run = steps == step == last_step(self._recipe, self._stream.order.epoch_size, state, step)
         if steps >= MAX_STEPS_WITHOUT_A_REWARD or is_whole_run:
             raise RunError(
                 f"No sample of {steps} {'step' if steps == 1 else 'steps'} in a row has a reward, so nothing was "
                 f"learnt. The last one's cause is: {_causes(played[-1]) or 'no reward gave it a number'}"
             )
         return steps
+
+
+def open_stream(recipe: Recipe, rollouts: Rollouts) -> PromptStream:
+    """Open the sources in `data.train`, each with its own chat format and token budget."""
+    return PromptStream(recipe.data, rollouts.format_of, recipe.seed, needs_reference(recipe.rewards))
 
 
 def require_rewards_for_informative_sampling(recipe: Recipe) -> None:
@@ -303,7 +317,7 @@ def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> i
         return steps_done
     groups_left, rounds = (train.epochs - state.epoch) * rows, 1.0
     if steps_done and state.groups:
-        groups_left *= state.groups / (state.epoch * rows)
+        groups_left *= state.groups / max(state.epoch * rows, state.groups)  # a fork may have left rows behind
         if algorithm.dynamic_sampling:
             rounds = min(max(state.groups / (steps_done * prompts), 1), algorithm.dynamic_sampling_max_rounds)
     steps = steps_done + max(math.ceil(round(groups_left / (prompts * rounds), 6)), 1)
@@ -311,7 +325,11 @@ def last_step(recipe: Recipe, rows: int, state: DataState, steps_done: int) -> i
 
 
 def tasks_of(group: str | int, prompt: Prompt, count: int, temperature: float, max_tokens: int) -> list[Task]:
-    """Return `count` tasks that each ask for one sample of `prompt`. `group` is the id that they share."""
+    """Return `count` tasks that each ask for one sample of `prompt`. `group` is the id that they share.
+
+    `max_tokens` holds unless the prompt's source has a limit of its own.
+    """
+    max_tokens = prompt.max_new_tokens or max_tokens
     return [
         Task(group=group, member=member, prompt=prompt, temperature=temperature, max_tokens=max_tokens)
         for member in range(count)

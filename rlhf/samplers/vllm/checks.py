@@ -79,7 +79,7 @@ async def _require_trainable(recipe: Recipe) -> None:
             raise ServerFault(fault)
         if rollout.weight_sync == "stream" and not can_stream(info.backend, ON_GPU):
             raise ServerFault(why_no_stream(info.backend))
-        require_context(server, "rollout.max_new_tokens", rollout.max_new_tokens)
+        require_context(server, *recipe.largest_response_limit(recipe.data.train_keys))
 
     async with open_session(rollout.vllm.timeout) as client:
         await require_usable([Server(url, client, os.environ.get("VLLM_API_KEY")) for url in rollout.urls], check)

@@ -20,6 +20,7 @@ from rlhf.methods.rl.source import RolloutSource
 from rlhf.runs.state import DataState, RunState
 from rlhf.runtime.clock import Clock
 from rlhf.types import Sample, by_group
+from tests.support.mixes import same_format
 from tests.support.runs import merge, write_rows
 from tests.support.samples import sequence
 
@@ -52,8 +53,8 @@ class Run:
         self.version, self.staleness, self.scored_at = None, [], []
         # Each round takes a second, beside any number of others, and training takes longer than that.
         self.now, self.waits, self.running, self.running_at_release = 0, [], set(), []
-        stream = PromptStream(recipe.data, ChatFormat(tokenizer, recipe.data), recipe.seed, 20, False)
-        rollouts = SimpleNamespace(start=self.start, sync=self.sync, release=self.release)
+        stream = PromptStream(recipe.data, same_format(ChatFormat(tokenizer, recipe.data), 20), recipe.seed, False)
+        rollouts = SimpleNamespace(start=self.start, sync=self.sync, release=self.release, chat=None)
         run = RunState(step, state or DataState())
         run.prompts = self.record
         self.source = RolloutSource(recipe, stream, rollouts, SimpleNamespace(finish=self.score), run)
@@ -82,7 +83,7 @@ class Run:
 
         return wait
 
-    def score(self, samples, step):
+    def score(self, samples, step, chat):
         if len(self.rounds) == self.fails_after:
             raise ConnectionError
         self.rounds.append([group[0].prompt.content for group in by_group(samples)])
@@ -334,3 +335,49 @@ def test_it_may_be_switched_on_and_off(start, folder):
 def test_a_run_of_epochs_without_any_reward_fails(start):
     with pytest.raises(rlhf.RunError, match="No sample of 2 steps"):
         start(rows(unscored=8), train={"epochs": 1}).go()
+
+
+CROSSFADE = {3: 1, 9: 0}, {3: 0, 9: 1}
+AHEAD = {"rollout": {"engine": "vllm", "max_staleness": 2}}
+DYNAMIC = {"algorithm": {"dynamic_sampling": True}}
+
+
+def named(name, count):
+    return [{"prompt": f"lucky {name} {number}"} for number in range(count)]
+
+
+@pytest.mark.parametrize("more", [{}, AHEAD], ids=["local", "ahead"])
+def test_a_step_has_the_prompts_of_its_own_weights(start, more):
+    run = start(named("a", 9), named("b", 7), weights=CROSSFADE, more=more, train={"steps": 11}).go()
+    counts = [sum(" b " in prompt for prompt in prompts) for prompts in run.rounds]
+    assert counts[:3] == [0] * 3 and counts[8:] == [4] * 3
+    for step in range(4, 9):
+        assert abs(sum(counts[:step]) - sum(4 * (each - 3) / 6 for each in range(4, step + 1))) < 1
+
+
+@pytest.mark.parametrize("more", [DYNAMIC, AHEAD, merge(merge(AHEAD, DYNAMIC), INFORMATIVE)])
+def test_a_schedule_resumes_exactly_after_every_step(start, folder, more):
+    sources, keys = (named("a", 19), named("b", 17)), {"weights": CROSSFADE, "more": more, "train": {"steps": 12}}
+    whole, run = start(*sources, **keys).go(), start(*sources, **keys)
+    for step in range(1, 13):
+        run = run.go(step).resumed(run.recipe, folder)
+    assert (run.rounds, run.source.state) == (whole.rounds, whole.source.state)
+
+
+def test_an_epoch_leaves_out_a_source_that_is_never_drawn(start):
+    run = start(named("a", 12), named("b", 40), weights=(None, 0), train={"epochs": 1}).go()
+    assert sorted(run.prompts) == sorted(row["prompt"] for row in named("a", 12))
+
+
+def test_a_fork_keeps_the_place_and_record_of_each_source_that_it_still_has(start, caplog):
+    parent = start(named("a", 9), named("b", 20), weights=(1, 1), more=INFORMATIVE).go(3)
+    seen = [prompt for prompt in parent.prompts if " b " in prompt]
+    recipe = start(named("b", 20), named("c", 3), weights=(7, 1), more=INFORMATIVE).recipe
+    with pytest.raises(rlhf.InputError, match="other rows"):
+        Run(recipe, parent.tokenizer, parent.source.state, parent.record, 3)
+    fork = Run(recipe, parent.tokenizer, replace(parent.source.state, may_change_rows=True), parent.record, 3)
+    assert "1.jsonl has other rows" in caplog.text and "0.jsonl" not in caplog.text
+    assert {f"lucky b {row}" for row in range(20) if not fork.record.is_new(0, row)} == set(seen)
+    assert all(fork.record.is_new(1, row) for row in range(3))
+    rest = [prompt for prompt in fork.go(7).prompts if " b " in prompt]
+    assert sorted(seen + rest) == sorted(row["prompt"] for row in named("b", 20))
