@@ -147,6 +147,7 @@ def assemble(ranks: Ranks, recipe: AnyRecipe) -> Run:
     weights = models.policy_weights(recipe.model.lora)
     learner, evaluator = method.start(models, weights)
     logger.row_fingerprints = evaluator.fingerprints if evaluator else {}
+    logger.first_step = state.first_step
     source, checkpoints = method.source, BackgroundCheckpoints(ranks, folder, recipe, models)
     return Run(
         recipe, ranks, folder, logger, state, models, weights, source, learner, evaluator, method.rollouts, checkpoints

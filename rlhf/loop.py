@@ -120,7 +120,7 @@ def _finish(run: Run, callbacks: Callbacks) -> None:
             run.rollouts.sync(step)  # servers that outlive the run keep its last weights
         run.logger.finish(step)
     if run.recipe.train.keep_best:
-        console.say(describe_best(run.folder, run.logger.evaluation_rows()))
+        console.say(describe_best(run.folder, run.logger.evaluation_rows(), run.state.first_step))
     with _saving_on_failure(run):
         callbacks.end()
 

@@ -179,6 +179,8 @@ def open_fork(recipe: AnyRecipe, folder: RunFolder, saved: SavedRun | None) -> F
         source, checkpoint = _kept_start(name, path, folder) or _link_start(name, path, folder)
         _adopt_exported_models(recipe, RunFolder(source.parent.parent), folder)
     except OSError as error:
+        if isinstance(error, PermissionError) and not Path(error.filename).is_relative_to(folder.path):
+            raise InputError(f"{KEY}={name} cannot be read: {error.filename}: {error.strerror}") from None
         raise write_error(folder.base, error) from None
     return Fork(name, source, checkpoint, read_state(checkpoint), read_settings(checkpoint / CONFIG))
 
@@ -223,7 +225,7 @@ def _link_start(name: str, path: Path, folder: RunFolder) -> tuple[Path, Path]:
             if (source / MANIFEST).exists():
                 return source, checkpoint
         except (InputError, OSError):
-            if source.exists():  # otherwise the parent has just deleted it, and has a newer one
+            if os.path.lexists(source):  # otherwise the parent has just deleted it, and has a newer one
                 release_parent(folder)
                 raise
 

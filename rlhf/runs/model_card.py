@@ -134,7 +134,7 @@ def _results(training: Training) -> str:
 
 def _figures(row: EvaluationRow) -> dict[tuple[str, str], float]:
     """Return an evaluation's main figures, by the label of their set and their own name."""
-    figures = {}
+    figures: dict[tuple[str, str], float] = {}
     for name, result in row.sets.items():
         unit = "rows" if "rows" in result else "prompts"
         label = f"`{_plain(_shared_text(name))}`, {result.get(unit, 0):,} {unit}"

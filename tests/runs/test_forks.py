@@ -205,6 +205,8 @@ def test_what_cannot_work_gets_one_line(mortal, tiny, tmp_path):
     run, settings = mortal
     tensors = run / "checkpoints/step-000004/policy/state-00000.safetensors"
     tensors.write_bytes(tensors.read_bytes()[:-4] + torch.tensor(7.0).numpy().tobytes())
+    (tmp_path / "archived/checkpoints").mkdir(parents=True)
+    (tmp_path / "archived/checkpoints/step-000001").symlink_to(tmp_path / "gone")
     before = contents(run)
     for change, words in (
         ({"output_dir": str(run)}, "overlaps the run"),
@@ -214,9 +216,15 @@ def test_what_cannot_work_gets_one_line(mortal, tiny, tmp_path):
         ({"train": {"fork_from": str(run / "model")}}, r"goes in model\.name"),
         ({"train": {"fork_from": str(run), "steps": 5}}, r"parent/checkpoints/step-000004 is not a whole checkpoint"),
         ({"model": {"name": str(tiny(seed=1))}}, "holds other weights"),
+        ({"train": {"fork_from": str(tmp_path / "archived")}}, "step-000001 is not a whole checkpoint"),
         ({"model": {"lora": {"rank": 2}}}, "without LoRA"),
     ):
         with pytest.raises(rlhf.InputError, match=words) as caught:
             rlhf.train(merge(branch(settings, tmp_path / "fork"), change))
         assert "\n" not in str(caught.value)
     assert contents(run) == before and not (tmp_path / "fork/base").exists()
+
+
+def test_a_policy_starts_from_it_too(parent, tmp_path):
+    with rlhf.Policy(branch(parent[1], tmp_path / "fork", "")) as policy:
+        assert policy.steps == 4 and weights_of(policy.export(tmp_path / "out")).equal(weights_of(parent[0] / "model"))
