@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils import get_json_schema
 
 import rlhf
+from rlhf.chat.codec import ChatCodec
 from rlhf.chat.detokenizer import Detokenizer, StopStrings
 from rlhf.rewards.scorer import Scorer
 from rlhf.samplers.interface import Completion, Request
@@ -208,7 +209,7 @@ def test_a_call_as_the_template_writes_it_runs_the_tool(name):
     except rlhf.InputError as error:
         assert "does not show tools" in str(error) and "look_up" not in shown_by(encoder.chat)
         return
-    chat, codec = stage.runner.chat, stage.runner._settings.codec
+    chat, codec = stage.runner.chat, ChatCodec(stage.runner.chat)
     said = "hm</think>" if chat.text("Hi").rstrip().endswith("<think>") else ""
     call = assistant(said) | {"tool_calls": [{"type": "function", "id": "call00001", "function": function}]}
     shaped = chat.call_format.for_template([user("Hi"), call])
