@@ -158,7 +158,8 @@ class Bench:
     def everything(self, output):
         algorithm = {"name": "everything", "plugin": str(PLUGINS), "options": {"entropy": 0.25}}
         algorithm["teachers"] = {"far": str(self.tiny(seed=2))}
-        return self.replayed(output, EverythingOracle, algorithm, {"name": "grpo"}, train={"updates_per_step": 2})
+        keys = {"train": {"updates_per_step": 2}, "optimizer": {"lr": 0.02}}  # its gradient is large
+        return self.replayed(output, EverythingOracle, algorithm, {"name": "grpo"}, **keys)
 
     def process_dapo(self, output):
         return self.replayed(output, ProcessOracle, {"name": "dapo", "credit": "process"})
@@ -184,7 +185,8 @@ def bench(tiny, tmp_path_factory):
 
 def assert_matches(settings, expected):
     oracle, output = expected(), settings["output_dir"]
-    assert update_error(settings["model"]["name"], oracle.policy, f"{output}/model") < 1e-4
+    print(f"{output}: {(error := update_error(settings['model']['name'], oracle.policy, f'{output}/model')):.1e}")
+    assert error < 1e-4
     for row, figures in zip(read_rows(f"{output}/metrics.jsonl"), oracle.log, strict=True):
         assert {name: row[name] for name in figures} == pytest.approx(figures, rel=1e-4, abs=1e-5)
 

@@ -58,9 +58,9 @@ def objective_that_fails(tokens, config):
 rlhf.register_algorithm(rlhf.AlgorithmSpec(name="failing", objective=objective_that_fails, norm_mean="running"))
 
 
-def every_third_word(prompt, response, reference):
+def every_third_word(data_source, solution_str, ground_truth, extra_info):
     """A step ends at each word whose number divides by 3, and earns that number's last digit."""
-    words = [match for match in re.finditer(r"w(\d+)", response) if int(match[1]) % 3 == 0]
+    words = [match for match in re.finditer(r"w(\d+)", solution_str) if int(match[1]) % 3 == 0]
     return {"score": len(words) / 2, "steps": [[match.end(), int(match[1]) % 10] for match in words]}
 
 
