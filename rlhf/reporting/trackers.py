@@ -69,7 +69,7 @@ def _open_tensorboard(folder: Path, steps_done: int, stack: ExitStack) -> Tracke
 
     def log(step: int, metrics: dict[str, float], shown: Excerpts) -> None:
         for name, value in metrics.items():
-            writer.add_scalar(name, value, step)
+            writer.add_scalar(printable(name), value, step)
         for name, excerpts in shown.items():
             writer.add_text(name, "\n\n---\n\n".join(map(as_markdown, excerpts)), step)
         writer.flush()
@@ -108,7 +108,7 @@ def _open_wandb(recipe: AnyRecipe, folder: Path, gets_responses: bool, stack: Ex
     def log(step: int, metrics: dict[str, float], shown: Excerpts) -> None:
         columns: list[str | int] = list(Excerpt._fields)
         tables = {name: wandb.Table(columns=columns, data=list(map(list, rows))) for name, rows in shown.items()}
-        run.log({**metrics, **tables}, step=step)
+        run.log({printable(name): value for name, value in (metrics | tables).items()}, step=step)
 
     return log
 

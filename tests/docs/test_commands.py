@@ -242,6 +242,7 @@ SCRIPTS = {
     "benchmarks/large_data.py": ("100", "parquet:"),
     "benchmarks/large_step.py": ("--samples 32 --tokens 20", "on 2 ranks"),
     "benchmarks/many_episodes.py": ("--samples 16 --tokens 20", "64 samples"),
+    "benchmarks/process_credit.py": ("--seeds 1 --lr 1e-3 --steps 1", "process: a mean of"),
     "benchmarks/prompt_sampling.py": ("--seeds 1 --lr 1e-4 --epochs 0.1", "useful groups per generated token"),
     "benchmarks/report_page.py": ("--steps 2 --tokens 8", "MB"),
 }

@@ -9,7 +9,7 @@ from tests.support.manual import examples
 from tests.support.runs import ROOT
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_the_guides_seeds_are_trained_watched_and_compared(desk, capsys):
     """The shell only prints each command's words, which then run in this process."""
     outputs = []

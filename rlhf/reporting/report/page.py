@@ -295,7 +295,7 @@ def _newest_best(folder: Path) -> JsonObject | None:
 
 
 class _KeyChange(NamedTuple):
-    """A recipe key that changed at a resume. `before` is its old value, or None if its code or files were edited."""
+    """A recipe key that changed at a resume or fork. `before` is its old value, or None if its files were edited."""
 
     step: int
     key: str
@@ -333,6 +333,8 @@ def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
 def _read_changes(folder: Path) -> list[_KeyChange]:
     changes = []
     for row in logs.read_changes(folder):
+        if row.key == "train.fork_from":  # the summary names the fork, and the recipe its checkpoint
+            continue
         if row.kind == "files":
             changes.append(_KeyChange(row.step, printable(row.key), None))
             continue

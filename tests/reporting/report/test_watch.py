@@ -167,8 +167,16 @@ def test_the_open_page_follows_the_run_and_keeps_the_readers_place(make_run, bro
         tab.on("pageerror", lambda error: errors.append(error.stack))
         tab.goto(out.as_uri())
         advance(1, 2, 3)
+        tab.evaluate("getSelection().selectAllChildren(document.querySelector('#summary'))")
+        train(run, 4)
+        watcher.refresh()
+        tab.wait_for_selector("#live :text('Paused')")
+        assert len(drawn(tab, "Reward")[0]) == 3
         tab.select_option("#smoothing", "3")
+        tab.evaluate("getSelection().empty()")
+        tab.wait_for_selector("#live :text('Live')")
         tab.click("#group-list button >> nth=1")
+        asked = tab.text_content("#group pre")
         tab.evaluate("""() => {
             document.querySelector("#group .response pre").scrollTop = 50;
             getSelection().selectAllChildren(document.querySelector("#group pre"));
@@ -179,9 +187,9 @@ def test_the_open_page_follows_the_run_and_keeps_the_readers_place(make_run, bro
             document.querySelector("#group .response pre").scrollTop,
         ]"""
         before = tab.evaluate(place)
-        evaluate(run, 3)  # a section and a chart appear above the reader
-        advance(*range(4, 60))
-        assert tab.evaluate(place) == [pytest.approx(before[0], abs=1), *before[1:]] and before[2] == "asks 3.1"
+        evaluate(run, 4)  # a section and a chart appear above the reader
+        advance(*range(5, 60))
+        assert tab.evaluate(place) == [pytest.approx(before[0], abs=1), *before[1:]] and before[2] == asked
         assert before[-1] == 50 and tab.input_value("#smoothing") == "3" and len(drawn(tab, "Reward")[0]) == 59
         assert figure(tab, "Held-out accuracy, greedy").count() == 1 and "Live" in tab.text_content("#live")
 

@@ -2,6 +2,7 @@
 // another, and draws it in place. Nothing that the reader is using is redrawn.
 
 const POLL_MILLISECONDS = 1000;
+const POINTER_REST_MILLISECONDS = 5000; // a pointer that was left on a chart must not hold updates back for ever
 const SELECTIONS = { "held-out": "held.row", groups: "group" }; // the key of each section's chosen item in the address
 const shownIn = new Map(); // by section: its data, as JSON
 
@@ -25,12 +26,16 @@ function isOnScreen(node) {
 const isBeingRead = (section) =>
   (isOnScreen(section) && section.querySelector(".list button")) || address.get(SELECTIONS[section.id]);
 
-// Returns whether the reader has a readout or a menu open, or has selected text that new data would replace.
+let pointedAt = -Infinity;
+
+// Returns whether the reader is using a readout or a menu, or has selected text that new data would replace.
 function isBusy() {
   const { isCollapsed, anchorNode } = getSelection();
   const hasSelection = !isCollapsed && !anchorNode.parentElement?.closest(".browser");
   const hasMenu = CSS.supports("selector(:open)") && document.querySelector("select:open");
-  return hasSelection || hasMenu || (!byId("readout").hidden && isOnScreen(byId("readout")));
+  const isPointing = performance.now() - pointedAt < POINTER_REST_MILLISECONDS;
+  const hasReadout = isOnScreen(byId("readout")) && (isPointing || document.querySelector("canvas:focus-visible"));
+  return hasSelection || hasMenu || hasReadout;
 }
 
 // Starts a section of responses with new data. If it is being read, a button offers to do so instead.
@@ -63,23 +68,24 @@ function keepingPlace(draw) {
 
 async function followReport({ name, version }) {
   const status = byId("live");
-  const showTime = () => {
-    const time = new Date(Number(version) / 1e6).toLocaleTimeString();
-    fill(status, element("b", {}, "● Live"), ` · updated at ${time}`);
-  };
   let [latest, wasWatched] = [version, false];
+  const showStatus = () => {
+    const time = new Date(Number(version) / 1e6).toLocaleTimeString();
+    fill(status, element("b", {}, latest > version ? "● Paused" : "● Live"), ` · updated at ${time}`);
+  };
+  for (const event of ["pointermove", "pointerdown"]) addEventListener(event, () => (pointedAt = performance.now()));
   window.receiveVersion = (received) => (latest = received);
   window.receiveReport = (text) => {
     const report = JSON.parse(text);
     version = report.live.version;
     keepingPlace(() => showReport(report, browseWhenIdle));
-    showTime();
   };
   status.hidden = false;
-  showTime();
+  showStatus();
   while (await loadScript(`${name}.version.js`)) {
     wasWatched = true;
     if (latest !== version && !document.hidden && !isBusy()) await loadScript(`${name}.data.js`);
+    showStatus();
     await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
   }
   // The command has ended, and has left the final report in this page's file.

@@ -89,6 +89,7 @@ function drawSourceTable(lines, shown, onToggle) {
     const first = onToggle ? element("button", { ...button, onclick: () => onToggle(line.source) }, ...name) : name;
     return tableRow("td", [first, ...cells.filter(isLogged)]);
   };
-  const head = tableRow("th", [onToggle ? "Source" : "Run", ...SOURCE_FIGURES.filter(isLogged).map(({ title }) => title)]);
+  const titles = SOURCE_FIGURES.filter(isLogged).map(({ title }) => title);
+  const head = tableRow("th", [onToggle ? "Source" : "Run", ...titles]);
   fillKeepingFocus(byId("source-table"), ...(lines.length ? [head, ...lines.map(row)] : []));
 }
