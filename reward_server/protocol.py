@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import numbers
 import sys
 from typing import Any, Literal, Self
 
@@ -153,7 +152,7 @@ def _plain(value: Any) -> Any:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and bool(abs(value) <= sys.float_info.max)  # also of an integer of any size
+    return isinstance(value, int | float) and abs(value) <= sys.float_info.max  # also of an integer of any size
 
 
 class ScoreRequest(BaseModel):

@@ -184,7 +184,7 @@ class Scorer:
         Its `reward` includes any process rewards.
         """
         results = self._run_reward(name, samples, 1, {})[0]
-        return [result and Result(**dict(result) | {"reward": result.total, "steps": []}) for result in results]
+        return [each and Result.model_validate(dict(each) | {"reward": each.total, "steps": []}) for each in results]
 
     def ask(
         self, name: str, prompt: Prompt, response: str, truncated: bool = False, opening: list[Message] | None = None

@@ -180,6 +180,18 @@ def test_turns_count_in_a_whole_group_or_not_at_all():
     assert alone.reward == 3 and not has_column(alone)
 
 
+@pytest.mark.integration
+def test_an_openenv_servers_rewards_are_placed_on_their_turns():
+    from tests.support.openenv_servers import Echo, serving  # slow to import
+
+    with serving(Echo) as server:
+        rollout = {"environment": {"openenv": server.url}}
+        stage = Stage(rollout=rollout)
+        sample = stage.run("hi" + END, "there" + END)
+    score(stage, [sample], rollout=rollout)
+    assert placed(stage, sample) == [("hi" + END, 2), ("there" + END, 5)]
+
+
 def test_turns_steps_and_tokens_together_skip_the_replies(tmp_path):
     def per_token(completion_ids, action_masks):
         pairs = zip(completion_ids[0], action_masks[0], strict=True)
@@ -356,3 +368,12 @@ def test_a_run_saves_its_steps_before_a_bad_list_and_its_log_replays_to_the_same
         train(replay_settings(model, folder / "rollouts.jsonl", tmp_path / credit, **keys))
         errors[credit] = update_error(model, folder / "model", tmp_path / credit / "model")
     assert errors["process"] < 1e-5 and errors["outcome"] > 0.1
+
+
+@pytest.mark.integration
+def test_a_policy_scores_with_the_sum_from_a_function_in_its_own_process(tmp_path):
+    rewards = [{"function": f"{USERS}:halves", "process": True}]
+    with rlhf.Policy(live_settings(write_model(tmp_path / "model"), tmp_path, rewards=rewards)) as policy:
+        (group,) = policy.sample([{"prompt": "w5 w6", "answer": "1"}], n=4)
+        lengths = [len(episode.sequences[0].response_tokens) for episode in group]
+        assert policy.score(group) == [1 + 2 + 0.5 * length for length in lengths]

@@ -27,6 +27,11 @@ def words(completions, completion_ids, trainer_state, bad_at=None):
     ]
 
 
+def halves(completions, completion_ids):
+    pairs = zip(completions, completion_ids, strict=True)
+    return [{"score": 1, "steps": [[len(text), 2]], "tokens": [0.5] * len(ids)} for text, ids in pairs]
+
+
 class Scripted:
     """An environment that gives the rewards in the row's reference, one for each turn."""
 
