@@ -11,6 +11,7 @@ from rlhf.config.validation import recipe_keys
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "recipes.md"
 MARKER = "<!-- `make docs` writes everything below from rlhf/config. -->\n"
+REPEATED = ("data.eval.", "data.train.environment.")  # their keys are those of data.train and rollout.environment
 
 
 def choices(annotation: Any) -> list[str]:
@@ -26,7 +27,7 @@ def page() -> str:
     shared = {key: (field.description, field.default) for key, field in recipe_keys()}
     own = [(key, f) for key, f in recipe_keys(OfflineRecipe) if shared.get(key) != (f.description, f.default)]
     for number, (key, field) in enumerate([*recipe_keys(), *own]):
-        if not field.description or key.startswith("data.eval."):  # those are the keys of data.train's sources
+        if not field.description or key.startswith(REPEATED):
             continue
         default = "required" if field.is_required() else field.get_default(call_default_factory=True)
         if isinstance(default, BaseModel):

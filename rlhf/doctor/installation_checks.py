@@ -106,6 +106,6 @@ def _no_sandbox(cause: str, context: PartContext) -> Finding:
 
 
 def _runs_code_here(recipe: Recipe) -> bool:
-    tools = recipe.rollout.environment.tools if recipe.rollout.environment else []
+    tools = [tool for environment in recipe.environments.values() for tool in environment.tools]
     verifiers = [(reward.verifier or "").split("=")[-1] for reward in recipe.rewards if not reward.url]
     return recipe.rollout.engine != "replay" and ("code" in verifiers or "rlhf.tools:python" in tools)

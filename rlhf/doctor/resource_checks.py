@@ -92,7 +92,7 @@ def _requests_to_vllm(recipe: Recipe) -> int:
         return 0
     rounds = recipe.algorithm.dynamic_sampling_max_rounds if recipe.algorithm.dynamic_sampling else 1
     step, evaluation = rounds * rollout.prompts_per_step, MAX_GROUPS_IN_FLIGHT if recipe.data.eval else 0
-    if rollout.environment:  # a group is one request, until its samples' later turns set them apart
+    if recipe.environments:  # a group is one request, until its samples' later turns set them apart
         step *= rollout.samples_per_prompt
         evaluation *= max(1, recipe.eval.samples_per_prompt)
     # The rounds that were started for later steps go on during an evaluation.
