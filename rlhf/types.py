@@ -96,7 +96,7 @@ class Prompt:
     template_kwargs: dict[str, Any] = field(default_factory=dict)  # its source's, and over them the row's own
     max_new_tokens: int | None = None  # its source's own limit, if it has one
     source_name: str | None = None  # in a mix, the name of its source, which stands in for a missing `data_source`
-    source_key: str | None = None  # its source's recipe key, such as `data.train.1`, which selects its environment
+    source_key: str | None = field(default=None, compare=False)  # such as `data.train.1`; selects its environment
 
     @property
     def data_source(self) -> str | None:

@@ -179,8 +179,9 @@ class SourcesConfig(Section):
         folders = [PurePath(source.path).parent.name for source in self.train]
         for marks in (folders, list(map(str, range(len(names))))):
             counts, pairs = Counter(names), list(zip(names, marks, strict=True))
+            pair_counts = Counter(pairs)
             for index, (name, mark) in enumerate(pairs):
-                if counts[name] > 1 and mark and pairs.count((name, mark)) == 1 and not self.train[index].data_source:
+                if counts[name] > 1 and mark and pair_counts[name, mark] == 1 and not self.train[index].data_source:
                     names[index] = f"{name}-{mark}"
         return dict(zip(self.train_keys, names, strict=True))
 

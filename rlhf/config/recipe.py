@@ -140,11 +140,6 @@ class RolloutConfig(Section):
     def _as_list(cls, value: Any) -> Any:
         return as_list(value)
 
-    @property
-    def environment_gives_rewards(self) -> bool:
-        """True if there is an environment that can give rewards of its own, which plain tools cannot."""
-        return bool(self.environment and self.environment.gives_rewards)
-
 
 class OptimizerConfig(Section):
     """The `optimizer` section."""
@@ -350,9 +345,14 @@ class Recipe(BaseRecipe):
     log: LogConfig = Field(default_factory=LogConfig)
 
     @property
+    def training_keys(self) -> list[str | None]:
+        """The recipe key of each training source, or only None if the prompts come from elsewhere, as in a replay."""
+        return [*self.data.train_keys] or [None]
+
+    @property
     def response_limits(self) -> list[int]:
         """The most tokens that a response may have, for each training source."""
-        return [self.response_limit(key)[1] for key in self.data.train_keys or [None]]
+        return [self.response_limit(key)[1] for key in self.training_keys]
 
     def response_limit(self, source_key: str | None) -> tuple[str, int]:
         """Return the recipe key that limits the tokens of a source's responses, and its value.

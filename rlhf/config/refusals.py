@@ -117,7 +117,7 @@ def _bounds_are_in_order(recipe: Recipe) -> Iterator[str]:
             f"{_shown(recipe, 'algorithm.advantage_clip_low')} is above "
             f"{_shown(recipe, 'algorithm.advantage_clip_high')}. Both are signed values: for ±2, write -2 and 2."
         )
-    key, shortest = min(map(recipe.response_limit, recipe.data.train_keys or [None]), key=lambda limit: limit[1])
+    key, shortest = min(map(recipe.response_limit, recipe.training_keys), key=lambda limit: limit[1])
     if (algorithm.overlong_buffer or 0) > shortest:
         yield (
             f"{_shown(recipe, 'algorithm.overlong_buffer')} is above {key}={shortest}. "
@@ -221,7 +221,7 @@ def _samples_and_rewards_have_a_source(recipe: Recipe) -> Iterator[str]:
     if rollout.urls and rollout.engine == "local":
         yield f"{_shown(recipe, 'rollout.urls')} is read only by rollout.engine=vllm. Set that, or rollout.urls=[]."
     if not recipe.rewards and not recipe.algorithm.spec.needs_teacher:
-        name, keys = _shown(recipe, "algorithm.name"), [*(recipe.data.train_keys or [None]), *recipe.data.eval_keys]
+        name, keys = _shown(recipe, "algorithm.name"), [*recipe.training_keys, *recipe.data.eval_keys]
         unrewarded = [key for key in keys if not recipe.environment_gives_rewards(key)]
         if unrewarded == keys:
             yield f"rewards=[] leaves {name} nothing to learn from. Add a verifier or a function."

@@ -1,6 +1,7 @@
 """A job's memory on given hardware: on a GPU during training, weight sync and generation, and on the host."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -130,7 +131,7 @@ class Job:
         recipe = self.recipe
         if isinstance(recipe, OfflineRecipe):
             return (recipe.data.max_tokens or 0) * (2 if recipe.algorithm.spec.reads_pairs else 1)
-        return self._sample_tokens(recipe, recipe.data.train_keys)
+        return self._sample_tokens(recipe, recipe.training_keys)
 
     @property
     def longest_generated(self) -> int:
@@ -140,14 +141,14 @@ class Job:
         """
         recipe = self.recipe
         assert isinstance(recipe, Recipe)
-        return max(self.longest_trained, self._sample_tokens(recipe, recipe.data.eval_keys or recipe.data.train_keys))
+        return max(self.longest_trained, self._sample_tokens(recipe, recipe.data.eval_keys or recipe.training_keys))
 
-    def _sample_tokens(self, recipe: Recipe, source_keys: list[str]) -> int:
+    def _sample_tokens(self, recipe: Recipe, source_keys: Sequence[str | None]) -> int:
         tokens = (recipe.data.max_prompt_tokens or 0) + _response_tokens(recipe, source_keys)
         return min(tokens, context_length(self.shape.backbone.config))
 
 
-def _response_tokens(recipe: Recipe, source_keys: list[str]) -> int:
+def _response_tokens(recipe: Recipe, source_keys: Sequence[str | None]) -> int:
     """Return the most tokens that follow a prompt of these sources: sampled ones, and any environment's replies."""
 
     def tokens_of(key: str | None) -> int:
@@ -155,7 +156,7 @@ def _response_tokens(recipe: Recipe, source_keys: list[str]) -> int:
         replies = (environment.max_turns - 1) * environment.max_reply_tokens if environment else 0
         return recipe.response_limit(key)[1] + replies
 
-    return max(map(tokens_of, source_keys or [None]))
+    return max(map(tokens_of, source_keys))
 
 
 def _gpus_per_shared_server(recipe: AnyRecipe) -> int:
@@ -289,7 +290,8 @@ def _useful_cache_bytes(job: Job, recipe: Recipe) -> float:
     rollout, context = recipe.rollout, _vllm_context(job, recipe)
     prompt = min(recipe.data.max_prompt_tokens or ASSUMED_PROMPT_TOKENS, context)
     groups_on_a_server = math.ceil(rollout.prompts_per_step / (job.nodes * _servers_per_node(job, recipe)))
-    rounds = [(groups_on_a_server * rollout.samples_per_prompt, rollout.samples_per_prompt, recipe.data.train_keys)]
+    rounds: list[tuple[int, int, Sequence[str | None]]]
+    rounds = [(groups_on_a_server * rollout.samples_per_prompt, rollout.samples_per_prompt, recipe.training_keys)]
     if recipe.data.eval:  # a held-out set is usually large enough to saturate
         rounds.append((SATURATING_ROWS, max(recipe.eval.samples_per_prompt, 1), recipe.data.eval_keys))
     sizes = [_vllm_cache_bytes(job, recipe, context, rows=1)]

@@ -58,7 +58,7 @@ def _source_metrics(samples: Sequence[Sample], has_rewards: bool) -> dict[str, f
     for sample in samples:
         if (source := sample.prompt.data_source) is not None:
             by_source.setdefault(source, []).append(sample)
-    metrics = {}
+    metrics: dict[str, float] = {}
     for source, own in sorted(by_source.items()):
         values = _outcomes(own, has_rewards) | {"samples": len(own), "share": len(own) / len(samples)}
         metrics |= {f"source/{source}/{name}": value for name, value in values.items()}

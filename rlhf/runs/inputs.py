@@ -155,9 +155,12 @@ def _algorithm_code(recipe: Recipe) -> Inputs:
     if recipe.algorithm.plugin:
         return {"algorithm.plugin": code_fingerprints(recipe.algorithm.plugin)}
     spec = recipe.algorithm.spec  # a program may have registered it
-    fields = ((field.name, getattr(spec, field.name), field.default) for field in dataclasses.fields(spec))
-    chosen = tuple((name, value) for name, value, default in fields if value != default)
-    return {"algorithm.name": {f"the algorithm {spec.name}": callable_fingerprint(chosen)}}
+    chosen = []  # without the defaults, so that a field that a later release adds is no change
+    for field in dataclasses.fields(spec):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if (value := getattr(spec, field.name)) != default:
+            chosen.append((field.name, value))
+    return {"algorithm.name": {f"the algorithm {spec.name}": callable_fingerprint(tuple(chosen))}}
 
 
 def _environment_code(recipe: Recipe) -> Inputs:
