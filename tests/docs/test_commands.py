@@ -31,7 +31,7 @@ from tests.support.vllm_servers import GLOO, PROCESSED, PROGRAM, real_server
 PLACEHOLDERS = {"RECIPE": "recipe.yaml", "RUN": "runs/quickstart", "FOLDER": "folder", "N": "2", "K": "0"}
 SMALL = ["train.steps=2", "data.eval=train.jsonl", "eval.samples_per_prompt=1"]
 # Python files that only define things. Every other example runs as a program.
-CALLED_BY_A_RECIPE = ["weather.py", "checking.py", "guessing.py", "counter.py", "my_rewards.py"]
+CALLED_BY_A_RECIPE = ["weather.py", "checking.py", "guessing.py", "counter.py", "my_rewards.py", "steps.py"]
 CALLED_BY_A_COMMAND = [
     "rewards.py",
     "best_of_group.py",
@@ -353,6 +353,7 @@ def validate(words):
 @pytest.mark.parametrize("line", [*lines_of("elsewhere"), *lines_of("cannot run"), *lines_of("script")])
 def test_a_line_that_does_not_run_as_written_is_valid(line, desk):
     subprocess.run(["bash", "-nc", line], check=True)
+    line = re.sub(r"^for seed in .*; do (.*); done$", r"\1", line).replace("$seed", "1")
     validate(split(line.replace("$(which vllm)", "vllm"))[1])
 
 

@@ -71,6 +71,14 @@ def audited():
     return set()
 
 
+def few_local_rows(source, desk):
+    source = source if isinstance(source, dict) else {"path": source}
+    if rows := STAND_INS.get(source["path"]):
+        path = write_rows(desk / f"{source['path'].replace('/', '-')}.jsonl", rows)
+        source = {"path": path, "prompt_template": source.get("prompt_template")}
+    return source | {"limit": 8}
+
+
 @pytest.mark.xdist_group("audited_recipes")
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_shipped_recipe_passes_the_audit(name, desk, audited, tiny, tmp_path, monkeypatch):
@@ -84,18 +92,14 @@ def test_a_shipped_recipe_passes_the_audit(name, desk, audited, tiny, tmp_path, 
         assert not settings.get("rewards"), "an offline recipe has no reward to audit"
         return
     data = settings["data"]
-    source = data["train"] or data["eval"]
-    source = source if isinstance(source, dict) else {"path": source}
-    if rows := STAND_INS.get(source["path"]):
-        path = write_rows(desk / f"{source['path'].replace('/', '-')}.jsonl", rows)
-        source = {"path": path, "prompt_template": source.get("prompt_template")}
+    sources = data["train"] if isinstance(data["train"], list) else [data["train"] or data["eval"]]
     recipe = {
         "model": {"name": str(tiny())},
         "data": {key: data[key] for key in ("prompt_key", "answer_key", "prompt_template")},
         "rewards": [{key: value for key, value in entry.items() if key != "url"} for entry in settings["rewards"]],
         "rollout": {"environment": settings["rollout"]["environment"], "max_new_tokens": 128},
     }
-    recipe["data"]["train"] = source | {"limit": 8}
+    recipe["data"]["train"] = [few_local_rows(source, desk) for source in sources]
     if (text := json.dumps(recipe)) not in audited:
         (tmp_path / "recipe.yaml").write_text(text)
         status, output = run_command("verify", tmp_path / "recipe.yaml", "--audit")
