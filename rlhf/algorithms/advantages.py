@@ -175,7 +175,23 @@ def _normalize_placed_rewards(trajectories: Sequence[Trajectory], config: Algori
         own = list(itertools.islice(remaining, len(positions)))
         trajectory.normalized_reward = math.fsum(own)
         trajectory.normalized_token_rewards = trajectory.spread(positions, own)
+    for peers in by_group(placed) if len(by_group(trajectories)) < len(trajectories) else [list(placed)]:
+        if any(len(placed[peer][0]) > 1 for peer in peers):
+            _keep_failures_last(peers)
     return running
+
+
+def _keep_failures_last(peers: Sequence[Trajectory]) -> None:
+    """Lower the last reward of each sample whose response caused a failure, until its normalized sum is the lowest.
+
+    It was given the lowest sum of its peers. As one reward among their many smaller ones, that would count as the best.
+    """
+    worst = min((t.normalized_reward for t in peers if t.sample.failure is None), default=math.inf)
+    for trajectory in peers:
+        if trajectory.sample.failure == "response" and (excess := trajectory.normalized_reward - worst) > 0:
+            assert trajectory.normalized_token_rewards is not None
+            trajectory.normalized_token_rewards[-1:] -= excess
+            trajectory.normalized_reward = worst
 
 
 # An estimator takes a trajectory and the scored members of its group, which include itself and masked ones. It returns

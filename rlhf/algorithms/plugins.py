@@ -53,22 +53,28 @@ def call_objective(
     objective: Callable[..., Any], tokens: Any, config: AlgorithmConfig
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     """Return a plug-in's loss for each token, whether it clipped that token, and its own per-token metrics by name."""
+    # The backward pass and the loss's other terms read these afterwards. PyTorch counts the changes to each tensor.
+    shared = {name: getattr(tokens, name) for name in ("ratio", "old", "sampler", "reference")}
+    versions = {name: tensor._version for name, tensor in shared.items() if tensor is not None}
     result = _call("objective", objective, config, tokens)
+    if changed := next((name for name, version in versions.items() if shared[name]._version != version), None):
+        raise _mistake("objective", config, f"changed tokens.{changed} in place. Use torch.where, or change a clone().")
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
         raise _mistake("objective", config, "should return (losses, clipped) or (losses, clipped, metrics).")
-    losses, clipped, metrics = (*result, {})[:3]
+    returned, clipped, metrics = result[0], result[1], result[2] if len(result) == 3 else {}
     if not isinstance(metrics, Mapping):
         raise _mistake("objective", config, f"should return its metrics as a dict, not {type(metrics).__name__}.")
+    # One number would be a mean over the micro-batch, and so depend on how the update is split.
+    losses = _per_token(returned, tokens.logprobs, "objective", "losses", config, allows_scalar=False)
+    if tokens.logprobs.requires_grad and not losses.requires_grad and losses.any():
+        advice = "Return one tensor that is computed from tokens.logprobs, ratio, entropy or top_logprobs."
+        raise _mistake("objective", config, f"returned losses with no gradient, which train nothing. {advice}")
 
     def each(value: Any, what: str) -> Tensor:
         return _per_token(value, tokens.logprobs, "objective", what, config).expand_as(tokens.logprobs)
 
-    return (
-        # One number would be a mean over the micro-batch, and so depend on how the update is split.
-        _per_token(losses, tokens.logprobs, "objective", "losses", config, allows_scalar=False),
-        each(clipped, "`clipped`"),
-        {f"custom/{name}": each(value, f"the metric {name!r}") for name, value in metrics.items()},
-    )
+    custom = {f"custom/{name}": each(value, f"the metric {name!r}") for name, value in metrics.items()}
+    return losses, each(clipped, "`clipped`"), custom
 
 
 def _call(role: str, function: Callable[..., Any], config: AlgorithmConfig, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """The RL algorithms, each as one entry of data. Other code reads an entry's fields, and never compares its name."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -63,6 +64,12 @@ class AlgorithmSpec:
             raise ValueError(f"{self.name}: top_k should be a count of tokens, for an objective that is a function")
         if not isinstance(self.options, Mapping):
             raise ValueError(f"{self.name}: options should map each option's name to its default")
+        for name, default in self.options.items():
+            if not _is_json({name: default}):  # or else the run's config.yaml would not repeat the run
+                raise ValueError(
+                    f"{self.name}: a recipe cannot hold the option {name}={default!r:.60}; "
+                    "use a finite number, text, a boolean, None, or a list or a dict by name of those"
+                )
 
     @property
     def has_functions(self) -> bool:
@@ -80,6 +87,14 @@ class AlgorithmSpec:
     @property
     def reads_clip_range(self) -> bool:
         return self.objective not in ("sapo", "reinforce")
+
+
+def _is_json(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_is_json, value))
+    return math.isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
 
 
 _NORMALIZATION: tuple[Lockable, ...] = ("norm_mean", "norm_std", "whiten_advantages")

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from rlhf.algorithms.advantages import Moments, assign_advantages, whiten
 from rlhf.algorithms.filters import apply_masks, sample_dynamically, shaped_reward
+from rlhf.rewards.process import set_token_rewards
 from rlhf.types import Turn
 from tests.support.samples import algorithm, sample, trajectory, vector
 
@@ -136,3 +137,16 @@ def test_dynamic_sampling_keeps_the_first_groups_whose_raw_rewards_differ():
     kept, metrics = sample_dynamically(samples, 2)
     assert [s.group for s in kept] == ["a", "a", "b", "b"]
     assert (metrics["dynamic_sampling/dropped_groups"], metrics["dynamic_sampling/surplus_groups"]) == (3, 1)
+
+
+@pytest.mark.parametrize("groups", [[0, 0, 0], [0, 1, 2]])
+def test_with_process_credit_a_response_gains_nothing_by_failing(groups):
+    steps = [[1.0, 1.0, 1.0, 1.0], [1.0, 0.0, 1.0, 1.0]]
+    scored = [trajectory(sum(own), 4, group) for own, group in zip(steps, groups, strict=False)]
+    for each, own in zip(scored, steps, strict=True):
+        set_token_rewards(each.sample, vector(*own).numpy())
+    failed = trajectory(3.0, 4, groups[2], failure="response")  # with the lowest reward, as `settle_failures` leaves it
+    config = algorithm(credit="process", norm_mean="batch", norm_std="none")
+    assign_advantages([*scored, failed], config, Moments())
+    assert [t.advantages[0].item() for t in scored] == pytest.approx([4 - 4 * 10 / 9, 3 - 4 * 10 / 9])
+    assert failed.advantages.tolist() == pytest.approx([3 - 4 * 10 / 9] * 4)

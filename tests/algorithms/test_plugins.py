@@ -33,6 +33,8 @@ def trapped(tiny, tmp_path):
         ("column", r"returned shape \(\d+, 1\) as losses"),
         ("alone", r"should return \(losses, clipped\) or \(losses, clipped, metrics\)"),
         ("metric", "as the metric 'odd' of"),
+        ("detached", "returned losses with no gradient"),
+        ("in_place", "changed tokens.ratio in place"),
         ("option", "reads algorithm.options.missing, which is not set. The recipe has trap."),
         ("reference", r"raised TypeError at .*plugins.py:\d+: .* `reference` is None without algorithm.kl_coef"),
     ],
@@ -86,6 +88,12 @@ def test_listed_options_have_defaults_and_refuse_others():
         algorithm("everything", options={"entrpy": 1}, **keys)
     with pytest.raises(rlhf.InputError, match=r"has no effect with algorithm.name=grpo"):
         algorithm(options={"entropy": 1})
+
+
+@pytest.mark.parametrize("default", [float("inf"), abs, {1: 0.5}, [{0.5}]])
+def test_a_default_that_a_recipe_cannot_hold_is_refused(default):
+    with pytest.raises(ValueError, match="cannot hold the option cap="):
+        rlhf.AlgorithmSpec(name="mine", options={"band": (0.1, None), "cap": default})
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,8 @@ def objective_that_fails(tokens, config):
         "column": lambda: (losses[:, None], False),
         "alone": lambda: losses,
         "metric": lambda: (losses, False, {"odd": torch.ones(len(losses) + 1)}),
+        "detached": lambda: (losses.detach(), False),
+        "in_place": lambda: (-tokens.advantages * tokens.ratio.clamp_(max=2), False),
         "option": lambda: config.options["missing"],
         "reference": lambda: (losses - tokens.reference, False),
     }[mistake]()
