@@ -139,6 +139,7 @@ def _preview(recipe: AnyRecipe, count: int) -> str:
     from rlhf.reporting.console import silenced_libraries
 
     with silenced_libraries():
+        _import_heavy("rlhf.runs.forks").require_parent(recipe)
         return "\n".join(_import_heavy("rlhf.reporting.preview").preview(recipe, count))
 
 

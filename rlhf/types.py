@@ -244,7 +244,7 @@ class Example:
     """One row of an SFT or preference data set, as tokens."""
 
     origin: str  # the file and row, for messages
-    key: tuple[str, int]  # its source's fingerprint, and its index there
+    key: tuple[str, int]  # its table's `tokens_key`, and its index there
     completions: list[list[TokenSequence]]  # the sequences of its only completion, or of the chosen and rejected ones
     margin: float = 0.0
 

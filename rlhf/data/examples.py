@@ -23,6 +23,7 @@ from rlhf.data.rows import Rows
 from rlhf.data.sources import EVAL_SPLITS, OpenSource, best_rollouts, is_rollout, open_source
 from rlhf.data.table import LENGTH_TRIAL_ROWS, TEMPLATE_TRIAL_ROWS, RowTable, errors_from, require_few_template_failures
 from rlhf.runtime.errors import InputError
+from rlhf.runtime.fingerprints import digest
 from rlhf.types import Example, Mask, Message, TokenIds, TokenSequence
 
 OVERLONG, FAILED = "num_overlong_rows", "num_template_errors"  # why a row is dropped, by the name of its metric
@@ -39,6 +40,12 @@ class ExampleTable(RowTable):
         self._dropped: dict[int, str] = {}  # by row index, so that no later epoch tokenizes the row again
         layout.unused.report(source.path, encoder.chat, self.origin, is_rl=False)
         self._require_usable_rows()
+
+    @functools.cached_property
+    def tokens_key(self) -> str:
+        """The name of its rows' tokens within a run. Two sources of one file differ in it if their chat settings do."""
+        own = self.source.model_dump(mode="json", include={"system_prompt", "chat_template_kwargs"}, exclude_none=True)
+        return f"{self.fingerprint}-{digest([json.dumps(own, sort_keys=True)])}" if own else self.fingerprint
 
     def draw(self, index: int) -> Example | str:
         """Return a row as a tokenized example, or the reason that it is dropped: OVERLONG or FAILED.
@@ -90,7 +97,7 @@ class ExampleTable(RowTable):
         document, origin = self.row(index), self.origin(index)
         with errors_from(origin):
             completions = self.encoder.encode(document)
-        return Example(origin, (self.fingerprint, index), completions, document.get("margin", 0.0))
+        return Example(origin, (self.tokens_key, index), completions, document.get("margin", 0.0))
 
     def _require_usable_rows(self) -> None:
         """Tokenize a random sample of rows, and raise InputError if over a tenth fail or none fits the token limit."""

@@ -165,7 +165,7 @@ class OfflineLoss:
         self._config, self._models = config, models
         self.reference: ReferenceLogprobs = {}
         for table in tables if config.needs_reference else ():
-            self.reference[table.fingerprint] = known.get(table.fingerprint, np.full((len(table), 2), np.nan))
+            self.reference[table.tokens_key] = known.get(table.tokens_key, np.full((len(table), 2), np.nan))
 
     def batch_of(self, examples: Sequence[Example]) -> Batch:
         """Return a `Batch` of the examples' sequences, with a loss function that averages over all of these examples.

@@ -80,10 +80,11 @@ class HealthMonitor:
                 f"too easy or too hard, or the reward cannot read the answers; look at {log}."
             )  # fmt: skip
         if (truncated := self._recent_mean("truncated_fraction") or 0) >= 0.9:
-            limits = dict(
-                [recipe.response_limit(key) for key in recipe.data.train_keys] or [recipe.response_limit(None)]
-            )
-            limits |= {f"{key}.max_turns": environment.max_turns for key, environment in recipe.environments.items()}
+            sources: list[str | None] = [*recipe.data.train_keys] or [None]
+            limits, played = dict(map(recipe.response_limit, sources)), list(map(recipe.environment_of, sources))
+            for key, environment in recipe.environments.items():
+                if any(environment is one for one in played):
+                    limits[f"{key}.max_turns"] = environment.max_turns
             where = " or ".join(f"{key}={value}" for key, value in limits.items())
             yield "truncated", (
                 f"{truncated:.0%} of responses are truncated at {where}. Raise it, or ask for shorter answers."

@@ -8,16 +8,19 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from rlhf.config import with_values
+from rlhf.config.data import training_sources
 from rlhf.config.recipe import AnyRecipe, LoraConfig
-from rlhf.config.stored import CONFIG, with_stored_defaults
+from rlhf.config.stored import CONFIG, settings_to_compare, with_stored_defaults
 from rlhf.runs.checkpoints import (
     CONTENTS,
     MANIFEST,
     find_checkpoint,
+    list_checkpoints,
     load_records,
     load_weights,
     read_settings,
@@ -71,12 +74,14 @@ class Fork:
         state.free_data(self.settings)
         if any(key.startswith(("seed", "data.", "rollout.")) for key in changes):
             state.data = state.data.without_plans()
+        if any(key.startswith(("data.", "algorithm.train_on")) for key in changes):
+            state.reference = {}  # the same rows may now give other tokens
         if changes.keys() & {"algorithm.kl_coef", "algorithm.kl_target"}:
             state.learner.kl_coef = None
         if "optimizer.name" in changes:
             state.optimizer_start = dict(state.learner.updates)
         origin = Change(KEY, None, str(self.source), f"Forked from {self.source}, after step {state.step}")
-        return state, [origin, *changes.values()]
+        return state, [origin, *_changed_paths(self.settings, recipe), *changes.values()]
 
     def verify(self, ranks: Ranks, resolved: AnyRecipe) -> None:
         """Raise InputError if the checkpoint is damaged, or a quick hash shows that its base is not `model.name`."""
@@ -159,6 +164,15 @@ def require_other_folder(recipe: AnyRecipe, folder: RunFolder) -> None:
             )
 
 
+def require_parent(recipe: AnyRecipe) -> None:
+    """Raise InputError if `train.fork_from` is no checkpoint, unless the run has begun and no longer needs it."""
+    if not (name := recipe.train.fork_from):
+        return
+    folder = RunFolder(recipe.output_dir)
+    if not list_checkpoints(folder) and not is_export_of(folder.base / KEY, name):
+        read_state(_named_checkpoint(name, Path(name).expanduser().absolute()))
+
+
 def open_fork(recipe: AnyRecipe, folder: RunFolder, saved: SavedRun | None) -> Fork | None:
     """Link the checkpoint that `train.fork_from` names into the run folder, and return the fork that starts from it.
 
@@ -198,6 +212,28 @@ def _meaning_of(lora: LoraConfig) -> dict[str, Any]:
     return {"rank": lora.rank, "alpha": lora.effective_alpha, "reuse": bool(lora.reuse), "train_tokens": tokens}
 
 
+def _changed_paths(saved: dict[str, Any], recipe: AnyRecipe) -> list[Change]:
+    """Return a Change for each position in `data.train` at which the fork reads another file than its parent."""
+    before, now = ([one["path"] for one in training_sources(own["data"])] for own in settings_to_compare(saved, recipe))
+    changes = []
+    for index, (old, new) in enumerate(zip_longest(before, now)):
+        if old != new:
+            key = f"data.train.{index}.path" if max(len(before), len(now)) > 1 else "data.train"
+            changes.append(Change(key, old, new, f"{key} was {old}, and is now {new}"))
+    return changes
+
+
+def _named_checkpoint(name: str, path: Path) -> Path:
+    """Return the checkpoint at `path`, or a run's newest. Raise InputError if it is neither."""
+    source = find_checkpoint(path)
+    if not (source / MANIFEST).exists() and not (source / "policy").exists() and source == path:
+        raise InputError(
+            f"{KEY}={name} is not a checkpoint, such as RUN/checkpoints/step-000050, or a run that has one."
+            + (" A model or an adapter goes in model.name." if any(path.glob("*config.json")) else "")
+        )
+    return source
+
+
 def _kept_start(name: str, path: Path, folder: RunFolder) -> tuple[Path, Path] | None:
     """Return the parent's checkpoint and the links to it that a killed start of this fork left, or None."""
     place = folder.base / KEY
@@ -211,12 +247,7 @@ def _kept_start(name: str, path: Path, folder: RunFolder) -> tuple[Path, Path] |
 def _link_start(name: str, path: Path, folder: RunFolder) -> tuple[Path, Path]:
     """Link the checkpoint at `path`, or a run's newest, into the fork's folder. Return it and the folder of links."""
     while True:
-        source = find_checkpoint(path)
-        if not (source / MANIFEST).exists() and not (source / "policy").exists() and source == path:
-            raise InputError(
-                f"{KEY}={name} is not a checkpoint, such as RUN/checkpoints/step-000050, or a run that has one."
-                + (" A model or an adapter goes in model.name." if any(path.glob("*config.json")) else "")
-            )
+        source = _named_checkpoint(name, path)
         try:
             read_state(source)
             release_parent(folder)

@@ -119,7 +119,8 @@ def state_to_resume(folder: RunFolder, recipe: AnyRecipe, saved: SavedRun | None
 
 def changed_settings(saved: dict[str, Any], recipe: AnyRecipe) -> dict[str, Change]:
     """Return what `recipe` changes in a checkpoint's `saved` settings, by dotted key."""
-    return _changed_settings(*settings_to_compare(_with_defaults(saved, recipe), recipe))
+    is_same_kind = ("rollout" in saved) == isinstance(recipe, Recipe)  # SFT never ran with RL's defaults
+    return _changed_settings(*settings_to_compare(_with_defaults(saved, recipe) if is_same_kind else saved, recipe))
 
 
 def changed_inputs(folder: RunFolder, recipe: AnyRecipe, before: Inputs, now: Inputs, finished: bool) -> list[Change]:

@@ -19,7 +19,7 @@ from rlhf.runtime.text import printable
 
 log = logging.getLogger(__name__)
 
-# DPO's reference logprobs as [rows, 2], by the fingerprint of the rows' table. NaN until a row is computed.
+# DPO's reference logprobs as [rows, 2], by the `tokens_key` of the rows' table. NaN until a row is computed.
 ReferenceLogprobs = dict[str, NDArray[np.float64]]
 
 

@@ -15,6 +15,7 @@ from rlhf.runs.inputs import input_fingerprints
 from rlhf.runs.resume import changed_settings
 from tests.support.mixes import mix_settings
 from tests.support.models import TEMPLATE, weights_of
+from tests.support.offline import offline_settings
 from tests.support.runs import logs_without_timings, read_rows, train_on_ranks, write_recipe, write_rows
 
 SWITCHED = "{{ mode }} " + TEMPLATE
@@ -194,3 +195,12 @@ def test_a_key_that_is_added_to_or_removed_from_a_free_form_mapping_is_a_change(
 def test_two_ranks_play_each_source_in_its_own_environment(model, tmp_path):
     train_on_ranks(2, [mix_settings(model, tmp_path, train={"steps": 5})], tmp_path)
     assert_each_source_has_its_settings(model, tmp_path / "run")
+
+
+@pytest.mark.integration
+def test_dpo_keeps_the_reference_of_one_file_apart_under_each_system_prompt(tiny, tmp_path):
+    settings = offline_settings(tiny(), tmp_path, "sigmoid", optimizer={"lr": 0.0})
+    path = settings["data"]["train"]
+    settings["data"]["train"] = [path, {"path": path, "system_prompt": "w30 w31"}]
+    margins = [row["margin"] for row in read_rows(rlhf.train(settings) / "metrics.jsonl")]
+    assert margins == pytest.approx([0] * 4, abs=1e-5)  # the policy is still the reference

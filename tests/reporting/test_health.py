@@ -3,6 +3,7 @@ import pytest
 import rlhf
 from rlhf.evaluation.figures import wilson_interval
 from rlhf.reporting.health import HealthMonitor, RewardHackMonitor
+from tests.support.mixes import mix_settings
 from tests.support.runs import live_settings, write_rows
 from tests.support.samples import recipe
 from tests.support.scoring import sample
@@ -67,3 +68,9 @@ def test_a_lasting_problem_is_warned_of_once(name, healthy, sick, words):
     warnings = [health.warnings({name: value}) for value in (healthy, healthy, *[sick] * 6)]
     assert not any(warnings[:2])
     assert [words in warning for step in warnings for warning in step] == [True]
+
+
+def test_truncation_names_the_limits_of_the_training_sources_alone(tmp_path):
+    health = HealthMonitor(rlhf.load_recipe(mix_settings("model", tmp_path)))
+    [warning] = [warning for _ in range(8) for warning in health.warnings({"truncated_fraction": 1.0})]
+    assert "data.train.1.environment.max_turns=2" in warning and "data.eval" not in warning

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.runs import forks
+from tests.support.commands import run_command
 from tests.support.models import load, update_error, weights_of
 from tests.support.offline import offline_settings
 from tests.support.runs import (
@@ -20,6 +21,7 @@ from tests.support.runs import (
     read_rows,
     train,
     train_on_ranks,
+    write_recipe,
     write_rows,
 )
 
@@ -126,7 +128,8 @@ def test_other_settings_apply_and_the_reference_stays_the_base(parent, tiny, tmp
     assert tokens == {30, 31, 32, 33}
     state = state_of(fork, 3)
     assert state["rounding_key"] == state_of(run, 2)["rounding_key"] and state["learner"]["updates"] == {"policy": 3}
-    assert {"seed", "algorithm.name", "optimizer.lr"} <= {row["key"] for row in read_rows(fork / "changes.jsonl")}
+    changed = {row["key"]: row["after"] for row in read_rows(fork / "changes.jsonl")}
+    assert {"seed", "algorithm.name", "optimizer.lr"} <= set(changed) and changed["data.train"].endswith("b.jsonl")
 
     again = rlhf.train(merge(branch(other, tmp_path / "again", "", train={"steps": 4}), PPO))
     assert state_of(again, 4)["learner"]["updates"] == {"policy": 4, "critic": 1}
@@ -139,6 +142,8 @@ def test_rl_goes_on_from_sft_and_a_new_optimizer_takes_its_own_first_step(tiny, 
     settings = live_settings(tiny(), tmp_path, train={"steps": 3, "fork_from": sft["output_dir"]})
     run = rlhf.train(settings)
     assert (weights_of(run / "model") - start).abs().median().item() == pytest.approx(0.01, rel=0.01)
+    changed = {row["key"] for row in read_rows(run / "changes.jsonl")}
+    assert "algorithm.name" in changed and not changed & {"rewards", "rollout.max_new_tokens"}  # SFT had neither
     whole = rlhf.train(merge(settings, {"output_dir": str(tmp_path / "whole"), "train": {"steps": 4}}))
     rlhf.train(merge(settings, {"train": {"steps": 4}}))
     assert weights_of(run / "model").equal(weights_of(whole / "model"))
@@ -153,6 +158,14 @@ def test_dpo_computes_another_references_logprobs_anew(tiny, tmp_path):
     expected = train(merge(settings | {"output_dir": str(tmp_path / "fresh")}, other))[0]["margin"]
     forked = train(branch(settings, tmp_path / "fork", "", train={"epochs": 2}, **other))[0]["margin"]
     assert abs(expected) > 0.01 and forked == pytest.approx(expected, rel=1e-4)
+
+
+def test_so_it_does_when_the_same_rows_give_other_tokens(tiny, tmp_path):
+    settings = offline_settings(tiny(), tmp_path, "sigmoid", optimizer={"lr": 0.0})
+    rlhf.train(settings)
+    for section, keys in {"data": {"system_prompt": "w30 w31"}, "algorithm": {"train_on": "last"}}.items():
+        [row] = train(branch(settings, tmp_path / section, "", train={"steps": 3}, **{section: keys}))
+        assert row["margin"] == pytest.approx(0, abs=1e-5)  # the policy is still the reference
 
 
 def test_it_outlives_its_parent_through_a_kill_and_a_resume(mortal, parent, tmp_path, monkeypatch):
@@ -223,6 +236,17 @@ def test_what_cannot_work_gets_one_line(mortal, tiny, tmp_path):
             rlhf.train(merge(branch(settings, tmp_path / "fork"), change))
         assert "\n" not in str(caught.value)
     assert contents(run) == before and not (tmp_path / "fork/base").exists()
+
+
+def test_check_refuses_what_is_no_checkpoint_unless_the_fork_has_begun(parent, tmp_path):
+    def check(*overrides):
+        return run_command("check", write_recipe(tmp_path / "recipe.yaml", parent[1]), *overrides, "--show", "1")
+
+    new = f"output_dir={tmp_path}/fork"
+    assert check(new, f"train.fork_from={parent[0]}")[0] == 0 and not (tmp_path / "fork").exists()
+    status, output = check(new, f"train.fork_from={tmp_path}/typo")
+    assert status == 2 and "typo is not a checkpoint" in output
+    assert check(f"train.fork_from={tmp_path}/deleted")[0] == 0
 
 
 def test_a_policy_starts_from_it_too(parent, tmp_path):
