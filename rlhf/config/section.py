@@ -14,6 +14,8 @@ from pydantic import (
     WrapValidator,
 )
 
+JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?\Z")
+
 
 class Section(BaseModel):
     """A group of recipe keys. Each key's docstring is its entry in the manual, which `make docs` rewrites."""
@@ -110,8 +112,7 @@ def _with_json_types(value: Any) -> Any:
     if isinstance(value, Unquoted):
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
-        is_number = re.fullmatch(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?", value)
-        return json.loads(value) if is_number else str(value)
+        return json.loads(value) if JSON_NUMBER.match(value) else str(value)
     return value
 
 

@@ -16,6 +16,7 @@ from rlhf.config.files import Location, Settings, flat_key, leaves, map_leaves, 
 from rlhf.config.recipe import AnyRecipe, Recipe
 from rlhf.config.refusals import unread_keys
 from rlhf.config.registry import ALGORITHMS
+from rlhf.config.section import JSON_NUMBER
 from rlhf.config.validation import default_lr, parse
 from rlhf.runtime.errors import InputError
 
@@ -52,7 +53,7 @@ def dump_recipe(recipe: AnyRecipe) -> str:
     """Return the recipe as the YAML of a `config.yaml`, with every default filled in and every secret masked."""
     settings = as_written(recipe)
     derived = {DERIVED: settings.pop(DERIVED)}
-    return _as_yaml(masked(settings)) + _DERIVED_NOTE + _as_yaml(derived)
+    return as_yaml(masked(settings)) + _DERIVED_NOTE + as_yaml(derived)
 
 
 def recipe_files(recipe: AnyRecipe) -> dict[str, str]:
@@ -161,8 +162,16 @@ def _without_masked_login(value: Any) -> Any:
     return value.replace(f"://{MASK}@", "://") if isinstance(value, str) else value
 
 
-def _as_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e-3`, which is no number to PyYAML, but is one in a recipe's options."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", JSON_NUMBER, list("-0123456789"))
+
+
+def as_yaml(settings: Settings) -> str:
+    """Return settings as YAML that reads back as the same recipe."""
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class Layer(NamedTuple):

@@ -12,10 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from reward_server.secrets import for_sharing, redact
-from rlhf.config.stored import DERIVED
+from rlhf.config.stored import DERIVED, as_yaml
 from rlhf.models.hub import hub_origin
 from rlhf.models.pretrained import ADAPTER_CONFIG, base_of
 from rlhf.runs.logs import EvaluationRow
@@ -90,7 +88,7 @@ def _card(base: str, training: Training | None, is_adapter: bool) -> str:
     named = _link(hub_name) if hub_name else f"the local model `{_plain(_shared_text(base))}`"
     if ancestor and not hub_name:
         named += f", which comes from {_link(ancestor)}"
-    parts = [f"---\n{_as_yaml(_without_nulls(metadata))}---", f"# {'LoRA adapter' if is_adapter else 'Model'} card"]
+    parts = [f"---\n{as_yaml(_without_nulls(metadata))}---", f"# {'LoRA adapter' if is_adapter else 'Model'} card"]
     if not training:
         parts.append(f"These are the weights of {named}, merged or dequantized by `rlhf export`.")
         return "\n\n".join(parts) + "\n\n"
@@ -147,7 +145,7 @@ def _figures(row: EvaluationRow) -> dict[tuple[str, str], float]:
 def _recipe(training: Training) -> str:
     """Return the recipe as a block of YAML, without the keys that describe the machine."""
     left_out = _MACHINE_KEYS | ({"algorithm"} if training.is_own_loop else set())
-    text = printable(_as_yaml(_shared(for_sharing(training.settings), "", left_out)))
+    text = printable(as_yaml(_shared(for_sharing(training.settings), "", left_out)))
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])  # which no text inside can close
     return f"Secrets and addresses are masked, and paths are shortened.\n\n{fence}yaml\n{text}{fence}"
 
@@ -183,7 +181,3 @@ def _link(hub_name: str) -> str:
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
-
-
-def _as_yaml(settings: dict[str, Any]) -> str:
-    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

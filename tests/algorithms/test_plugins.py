@@ -5,6 +5,7 @@ import logging
 import pytest
 
 import rlhf
+from rlhf.config.stored import dump_recipe
 from tests.support.models import update_error
 from tests.support.runs import ROOT, live_settings, logs_without_timings, merge, read_rows, train
 from tests.support.samples import algorithm
@@ -107,3 +108,10 @@ def test_a_default_that_a_recipe_cannot_hold_is_refused(default):
 def test_process_credit_is_refused_where_it_has_no_formula(keys, message):
     with pytest.raises(rlhf.InputError, match=message):
         algorithm(credit="process", **keys)
+
+
+def test_a_stored_recipe_gives_each_option_back_as_it_was(tmp_path):
+    options = {"text": "1e-3", "number": 1e-3, "count": 3, "digits": "007", "word": "true", "list": ["2E5", 1e20]}
+    keys = {"name": "failing", "plugin": PLUGINS, "options": options}
+    (tmp_path / "config.yaml").write_text(dump_recipe(rlhf.load_recipe({"model": {"name": "m"}, "algorithm": keys})))
+    assert rlhf.load_recipe(tmp_path / "config.yaml").algorithm.options == options
