@@ -32,7 +32,7 @@ from rlhf.trainer.snapshot import load_snapshot, save_snapshot
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 MANIFEST = "state.json"  # holds the RunState, and the checksums of all the other files
 REFERENCE = "reference.safetensors"
 PROMPTS = "prompts.parquet"

@@ -209,9 +209,10 @@ def test_a_run_folder_of_each_released_format_resumes(fixture, tmp_path, monkeyp
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/runs/released" / fixture, tmp_path / "copy"))
     assert main(["train", "run/config.yaml"]) == 0  # as it has finished
     folder = rlhf.train(rlhf.load_recipe("run/config.yaml", ["train.steps=4"]))
-    assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == [1, 2, 3, 4]
+    steps = [2, 3, 4] if fixture == "format-5" else [1, 2, 3, 4]  # that one is a fork
+    assert [row["step"] for row in read_rows(folder / "metrics.jsonl")] == steps
     assert update_error("model", "expected", folder / "model") < 1e-3
-    if fixture == "format-4":  # its evaluations stay comparable with later ones
+    if fixture in ("format-4", "format-5"):  # their evaluations stay comparable with later ones
         assert len({row["fingerprint"] for row in read_rows(folder / "eval.jsonl")}) == 1
 
 
