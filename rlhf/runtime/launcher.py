@@ -27,6 +27,7 @@ from rlhf.runtime.processes import ChildProcess
 
 _LAUNCHER = "deepspeed.launcher.launch"
 _ARGUMENTS = "RLHF_ARGUMENTS"  # a variable with the unmasked arguments, as any user can read a command line
+_RANK_VARIABLES = {"RANK", "LOCAL_RANK"}
 _POLL_SECONDS = 0.2
 _FROM_THE_KERNEL = 0x80  # SI_KERNEL
 
@@ -49,7 +50,7 @@ def stop_signals() -> set[signal.Signals]:
 
 def launch(arguments: Sequence[str], gpus: int, nodes: Nodes) -> int:
     """Run `rlhf ARGUMENTS` on this machine's ranks, and return their exit status once all are gone."""
-    if {"RANK", "LOCAL_RANK"} <= os.environ.keys():
+    if os.environ.keys() >= _RANK_VARIABLES:
         raise InputError("--gpus starts the launcher, and this process already runs under one. Leave it out.")
     accelerator, devices = _choose_devices(gpus)
     world = json.dumps({f"node-{rank}": devices for rank in range(nodes.count)})
@@ -185,7 +186,7 @@ def _supervise(launcher: psutil.Popen) -> int:
     while launcher.poll() is None or any(map(_is_running, ranks)):
         time.sleep(_POLL_SECONDS)  # not sigtimedwait, which can return garbage after Ctrl-Z
         with suppress(psutil.NoSuchProcess):
-            ranks.update(launcher.children())
+            ranks.update([child for child in launcher.children() if child not in ranks and _is_rank(child)])
         if pending := signal.sigpending() & stop_signals():
             sender = signal.sigwaitinfo(pending)
             arrival = sender.si_signo
@@ -207,6 +208,13 @@ def _supervise(launcher: psutil.Popen) -> int:
     if status > 256 - signal.NSIG:  # the launcher exits with -N, modulo 256, if signal N killed a rank
         return 128 + 256 - status
     return status
+
+
+def _is_rank(child: psutil.Process) -> bool:
+    """Return whether a child of the launcher is a rank, and not one of the short commands that its imports run."""
+    with suppress(psutil.Error):
+        return child.environ().keys() >= _RANK_VARIABLES
+    return False
 
 
 def _is_running(process: psutil.Process) -> bool:

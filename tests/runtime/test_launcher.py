@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from rlhf.cli import main
-from rlhf.runtime.launcher import _choose_devices
+from rlhf.runtime.launcher import _choose_devices, _supervise
 from tests.support.checkpoints import USER_CODE, assert_all_gone, rank_of, saved_steps, start_stalled, wait_until
 from tests.support.runs import ROOT, command, finish, launcher, live_settings, read_rows, start, train, write_recipe
 
@@ -128,6 +128,7 @@ def test_a_thread_that_hangs_in_a_users_function_does_not_keep_the_process(tiny,
     assert (status, output.splitlines()[-1]) == (143, STOPPED)
 
 
+@pytest.mark.slow
 @pytest.mark.vllm
 def test_on_vllm_a_hung_reward_function_does_not_keep_a_python_program(stalling, tmp_path):
     from tests.support.vllm_servers import PROGRAM, SMALL, write_model
@@ -181,3 +182,9 @@ def test_ranks_get_the_gpus_that_the_user_made_visible(monkeypatch):
     assert _choose_devices(2) == ("cuda", ["5", "GPU-7a"])
     with pytest.raises(ValueError, match="--gpus 4, but PyTorch sees 3 GPUs under CUDA_VISIBLE_DEVICES"):
         _choose_devices(4)
+
+
+def test_a_command_that_the_launcher_ran_is_not_taken_for_a_dead_rank():
+    """Once a rank is dead, the supervisor kills any that is suspended."""
+    script = "sleep 0.5; RANK=0 LOCAL_RANK=0 sleep 1 & sleep 0.3; kill -STOP $!; sleep 0.5; kill -CONT $!; wait $!"
+    assert _supervise(psutil.Popen(["sh", "-c", script])) == 0
