@@ -125,6 +125,7 @@ pathlib.Path(f"seen-{os.environ['RANK']}.json").write_text(json.dumps(seen))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_on_two_ranks_every_rank_gets_the_outcome_and_a_callback_may_run_jobs(settings, tmp_path):
     (tmp_path / "program.py").write_text(NESTED_JOBS)

@@ -43,6 +43,7 @@ def test_inputs_have_the_stated_tokens_and_follow_the_seed(inputs, tmp_path):
     assert written(inputs.write_examples, 0, "sft", 1) == rows != written(inputs.write_examples, 1, "sft", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_both_sides_do_the_same_work_and_the_page_gets_their_ratio(tmp_path):
     results, page = tmp_path / "results.jsonl", tmp_path / "page.md"

@@ -39,6 +39,7 @@ def test_the_gpu_benchmark_runs_at_its_small_size(tmp_path):
     assert again.splitlines()[-2:] == output.splitlines()[-2:]
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_a_side_that_fails_is_reported_and_the_rest_go_on(tmp_path):
     results, overrides = tmp_path / "results.jsonl", ["rollout.vllm.program=no-such-program", "train.zero_stage=3"]

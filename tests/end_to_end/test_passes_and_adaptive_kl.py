@@ -83,6 +83,7 @@ def test_one_rank(oracle_of, settings_of, name):
         assert [row.get("lr") for row in metrics] == [None, 0.1, 0.05]
 
 
+@pytest.mark.slow
 def test_two_ranks(oracle_of, settings_of, tmp_path):
     layouts = {"all": {"micro_batch_tokens": 60}, "kl_in_loss": {"micro_batch_tokens": 60, "sequence_parallel": 2}}
     recipes = {name: settings_of(merge(CASES[name], {"train": keys}), output=name) for name, keys in layouts.items()}

@@ -175,6 +175,7 @@ def test_the_update_is_pefts(tiny, tmp_path, family, tied):
     assert_as_in_peft(settings)
 
 
+@pytest.mark.slow
 def test_the_update_is_pefts_on_two_ranks(tiny, tmp_path):
     layouts = [(True, {"zero_stage": 3}), (False, {"zero_stage": 3}), (True, {"zero_stage": 2, "sequence_parallel": 2})]
     cases = [

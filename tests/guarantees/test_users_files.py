@@ -201,6 +201,7 @@ def test_a_healthy_run_ends_with_as_many_checkpoints_as_it_was_told(settings):
     assert saved(rlhf.train(settings(train={"steps": 3, "checkpoint_every": 1, "keep_checkpoints": 1}))) == [3]
 
 
+@pytest.mark.slow
 def test_the_good_steps_are_saved_on_two_ranks(tiny, tmp_path):
     recipe = write_recipe(tmp_path / "recipe.yaml", with_nans_from(2, tiny, tmp_path))
     status, output = finish(start(command("train", recipe, "--gpus", "2")))

@@ -87,6 +87,7 @@ def test_under_the_launcher_only_rank_0_runs_the_block_and_its_error_ends_all(ti
     assert_exact(tiny, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_notebook_outlives_a_dead_rank_and_leaves_none(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", accelerator_for(["--gpus", 2]))
     with run_kernel(cwd=str(ROOT)) as kernel:

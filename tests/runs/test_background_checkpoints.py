@@ -252,6 +252,7 @@ def test_callbacks_find_the_checkpoint_of_an_evaluation_and_one_that_they_asked_
     assert seen["step", 2] == ["1"] and seen["evaluation", 3] == ["1", "3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message", "ranks_that_raise"),
     [("full", "step-000006 could not be written: No space left on device.", 2), ("killed", "died without a", 1)],

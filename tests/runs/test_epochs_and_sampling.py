@@ -146,6 +146,7 @@ def test_informative_sampling_needs_groups_and_rewards(settings, tiny):
             train(settings(1, **INFORMATIVE, **sections))
 
 
+@pytest.mark.slow
 def test_two_ranks_draw_the_same_prompts_and_end_together(settings, tmp_path):
     sections = INFORMATIVE | {"algorithm": {"dynamic_sampling": True}, "optimizer": {"lr": 0}}
     train(settings(3, "one", **sections))

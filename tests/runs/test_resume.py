@@ -79,6 +79,7 @@ def test_ranks_and_layout_may_change_at_a_resume(tiny, tmp_path, replayed):
         assert update_error(tiny(), tmp_path / "whole/model", tmp_path / name / "model") < 1e-4
 
 
+@pytest.mark.slow
 def test_two_ranks_outlive_a_full_disk_on_either_and_resume_bit_for_bit(tiny, tmp_path):
     run, settings = tmp_path / "run", merge(live_settings(tiny(), tmp_path), PPO)
     attempts = [  # each with the rank that can write no large file

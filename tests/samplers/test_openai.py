@@ -328,6 +328,7 @@ def test_ctrl_c_does_not_wait_for_requests_in_flight(api, evaluate):
     ended.set()
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_two_ranks_ask_for_each_sample_once(api, settings, tmp_path):
     recipe = write_recipe(tmp_path / "recipe.yaml", settings(rewards=[{"verifier": "math"}]))

@@ -150,6 +150,7 @@ def test_the_key_follows_the_seed_and_the_starting_weights(base, tiny, tmp_path)
     assert len({first, key("seed", base, 1), key("next", tmp_path / "first/model", 0)}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_one_rank_and_three_round_the_same_master_weights_alike(base, tmp_path):
     """Each layout resumes one checkpoint and takes a step at a rate of 0, so its export is its own rounding of that."""

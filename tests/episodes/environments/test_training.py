@@ -24,6 +24,7 @@ def test_a_server_with_fewer_sessions_than_a_batch_fails_no_episode(tiny, tmp_pa
     assert [reward is None for reward in rewards_of(tmp_path / "openenv")] == [False] * 16
 
 
+@pytest.mark.slow
 @pytest.mark.integration
 def test_two_ranks_take_turns_at_one_session_and_hand_their_instances_to_reward_functions(tiny, tmp_path):
     counting = live_settings(

@@ -169,6 +169,7 @@ def test_a_trainer_that_fits_stays_and_no_prompt_is_cached_from_old_weights(
     assert not {"offload", "offload optimizer", "reload"} & set(weights.calls)
 
 
+@pytest.mark.slow
 def test_a_run_moves_nothing_on_a_large_gpu_and_both_sides_once_others_fill_it(
     model, tmp_path, monkeypatch, capsys, routes
 ):
