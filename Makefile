@@ -11,7 +11,8 @@ WORKERS ?= logical
 PARALLEL = --numprocesses $(WORKERS) $(if $(filter logical,$(WORKERS)),--maxprocesses 4) --dist loadgroup
 EXACT := tests/end_to_end/test_exact_updates.py
 GPU_TESTS := tests/models tests/trainer tests/samplers/local tests/samplers/vllm/test_ipc.py tests/runs/test_resume.py \
-	tests/runs/test_background_checkpoints.py tests/policy/test_calls.py tests/api/test_freeing_memory.py $(EXACT)
+	tests/runs/test_background_checkpoints.py tests/policy/test_calls.py tests/api/test_freeing_memory.py $(EXACT) \
+	tests/end_to_end/test_methods.py
 VERSION_TESTS := $(EXACT) tests/models tests/trainer tests/samplers/local tests/api/test_freeing_memory.py \
 	$(addprefix tests/reward_server/,sandbox/test_confine.py sandbox/test_shortage.py verifiers/code/test_verifier.py test_workers.py)
 
