@@ -74,9 +74,11 @@ def test_the_service_recovers_when_its_processes_are_killed(serve, eventually, t
         victims = [psutil.Process(server.process.pid)]
         for _ in range(depth):
             victims = [child for victim in victims for child in victim.children()]
+        # The template's workers die a moment after it, and an item that meets two dying workers is an error.
+        followers = victims[0].children() if depth == 1 else []
         for victim in victims:
             victim.kill()
-        assert eventually(lambda: victims and not alive(victims))
+        assert eventually(lambda: victims and not alive([*victims, *followers]))
         assert server.verdicts("code", *[right] * 8) == [(1, "ok")] * 8
 
 
