@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 from rlhf.chat.template import ChatFormat
 from rlhf.config.data import DataConfig
-from rlhf.data import PromptStream
+from rlhf.data.prompts import PromptFormat, PromptStream
 
 FILLER = "A shop sells apples and pears by the box. " * 12  # makes a row as long as one of GSM8K
 
@@ -67,7 +67,7 @@ def measure(path: Path) -> str:
     config = DataConfig.model_validate({"train": str(path)})
     chat = ChatFormat(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"), config)
     before = getrusage(RUSAGE_SELF).ru_maxrss
-    ours = seconds(lambda: PromptStream(config, chat, 0, None, True).draw(8))
+    ours = seconds(lambda: PromptStream(config, lambda _: PromptFormat(chat), 0, True).draw(8))
     megabytes = (getrusage(RUSAGE_SELF).ru_maxrss - before) // 1024
     return f"{ours:.1f} CPU s, {ours / seconds(lambda: parse_only(path)):.1f}× a bare pass, {megabytes} MB more"
 
