@@ -48,7 +48,7 @@ def test_a_rank_is_sent_only_the_tokens_that_it_trains(tiny, tmp_path, ranks):
     ("name", "expected", "words"),
     [
         ("misshapen", 2, "its estimator returned shape (1, 1)"),
-        pytest.param("raising", 1, "ZeroDivisionError", marks=pytest.mark.slow),
+        pytest.param("raising", 2, "its estimator raised ZeroDivisionError", marks=pytest.mark.slow),
     ],
 )
 def test_an_error_on_rank_0_ends_every_rank_and_is_told_once(tiny, tmp_path, name, expected, words):
